@@ -1,0 +1,40 @@
+"""The errors and the warning that meshwright raises. Importing this module does not load torch."""
+
+
+class MeshwrightError(Exception):
+    """The base of every error that meshwright raises on purpose."""
+
+
+class InputError(MeshwrightError, ValueError):
+    """The caller's input is wrong. The message names the cause and the remedy.
+
+    Inside a job it is raised on every rank, so no rank is left waiting for another.
+    """
+
+
+class MeshError(InputError):
+    """A mesh is malformed, or does not fit the job."""
+
+
+class BatchError(InputError):
+    """A batch cannot be trained on, or the ranks disagree about it."""
+
+
+class CaptureError(InputError):
+    """The model or the loss cannot be recorded as one graph."""
+
+
+class ShardingError(InputError):
+    """A placement or a plan cannot be carried out."""
+
+
+class UnsupportedError(InputError):
+    """An option that this version does not carry out."""
+
+
+class DeadlockError(MeshwrightError, RuntimeError):
+    """The ranks would wait for each other for ever."""
+
+
+class MeshwrightWarning(UserWarning):
+    """The run is right, but slower or larger than the caller may expect."""

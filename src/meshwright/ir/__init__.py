@@ -1,0 +1,1 @@
+"""Operations on typed values: the form that global and local graphs share."""

@@ -1,0 +1,1 @@
+"""Where numbers live: meshes, placements, shard arithmetic, routes and the transport."""

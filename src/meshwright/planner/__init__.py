@@ -1,0 +1,1 @@
+"""The Plan, and the solver that finds it."""

@@ -1,0 +1,1 @@
+"""The Program: what one rank does in one step."""

@@ -1,0 +1,1 @@
+"""What a rank keeps between steps: weights, buffers, gradients and the optimizer."""

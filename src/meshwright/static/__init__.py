@@ -1,0 +1,1 @@
+"""Static mode: partition a planned graph into Programs, and run them."""
