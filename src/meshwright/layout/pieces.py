@@ -1,0 +1,78 @@
+"""Cutting pieces out of a local tensor, and joining pieces into one."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from meshwright.layout import cuts
+from meshwright.layout.cuts import Runs
+from meshwright.layout.placement import Reduction, Region, Shape, extent
+
+
+def take(tensor: Tensor, region: Region) -> Tensor:
+    """The elements at the positions `region`. The result may be a view."""
+    for dim, runs in enumerate(region):
+        size = tensor.shape[dim]
+        if len(runs) <= 1:
+            start, stop = runs[0] if runs else (0, 0)
+            if stop - start < size:
+                tensor = tensor.narrow(dim, start, stop - start)
+        elif _is_regular(runs, size):
+            start, stop = runs[0]
+            rows = tensor.unflatten(dim, (len(runs), size // len(runs)))
+            tensor = rows.narrow(dim + 1, start, stop - start).flatten(dim, dim + 1)
+        else:
+            tensor = torch.cat([tensor.narrow(dim, a, b - a) for a, b in runs], dim)
+    return tensor
+
+
+def join(pieces: Sequence[Tensor], regions: Sequence[Region], shape: Shape) -> Tensor:
+    """The tensor of `shape` that has each piece at its positions. The regions tile it as a grid."""
+    filled = [(piece, region) for piece, region in zip(pieces, regions) if all(extent(region))]
+    return _join_from(0, filled, shape) if filled else pieces[0].new_empty(shape)
+
+
+def _join_from(dim: int, pieces: list[tuple[Tensor, Region]], shape: Shape) -> Tensor:
+    if len(pieces) == 1:
+        return pieces[0][0]
+    rows: dict[Runs, list[tuple[Tensor, Region]]] = {}
+    for piece, region in pieces:
+        rows.setdefault(region[dim], []).append((piece, region))
+    slabs = {runs: _join_from(dim + 1, rows[runs], shape) for runs in sorted(rows)}
+    if len(slabs) == 1:
+        return next(iter(slabs.values()))
+    repeats = len(next(iter(slabs)))
+    if repeats > 1 and all(len(r) == repeats and _is_regular(r, shape[dim]) for r in slabs):
+        folded = [slab.unflatten(dim, (repeats, -1)) for slab in slabs.values()]
+        return torch.cat(folded, dim + 1).flatten(dim, dim + 1)
+    parts = {
+        start: slab.narrow(dim, cuts.below(runs, start), stop - start)
+        for runs, slab in slabs.items()
+        for start, stop in runs
+    }
+    return torch.cat([parts[start] for start in sorted(parts)], dim)
+
+
+def _is_regular(runs: Runs, size: int) -> bool:
+    """Whether the runs are the same columns of every row, with the dimension read as rows."""
+    step, rest = divmod(size, len(runs))
+    start, stop = runs[0]
+    return not rest and runs == tuple((start + i, stop + i) for i in range(0, size, step))
+
+
+def indices(runs: Runs, device: torch.device) -> Tensor:
+    """The indices themselves, in order."""
+    ranges = [torch.arange(start, stop, device=device) for start, stop in runs or ((0, 0),)]
+    return ranges[0] if len(ranges) == 1 else torch.cat(ranges)
+
+
+def neutral(reduction: Reduction, dtype: torch.dtype) -> float:
+    """The term that does not change a reduction."""
+    if reduction == "sum":
+        return 0
+    if dtype == torch.bool:
+        return reduction == "min"
+    if dtype.is_floating_point:
+        return -torch.inf if reduction == "max" else torch.inf
+    return torch.iinfo(dtype).min if reduction == "max" else torch.iinfo(dtype).max

@@ -1,0 +1,185 @@
+"""The transport of a real job, on torch.distributed."""
+
+import atexit
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from meshwright.errors import MeshError
+from meshwright.layout.transport import Collective, Transport, Wait
+
+T = TypeVar("T")
+_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+
+
+class ProcessTransport(Transport):
+    """Collectives on the default process group, or on none where this is the only process.
+
+    Attributes:
+        native: Use the back end's own all-gather and reduce-scatter. On gloo, whose
+            reduce-scatter is a whole all-reduce, sends and receives do better.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        joined = dist.is_initialized()
+        self.rank = dist.get_rank() if joined else 0
+        self.world_size = dist.get_world_size() if joined else 1
+        self.device = device
+        self.native = device.type == "cuda"
+        self._groups: dict[tuple[int, ...], Any] = {}
+        self._host: Any = None
+        if joined:
+            self._groups[tuple(range(self.world_size))] = dist.group.WORLD
+        if self.world_size > 1:
+            # Agreements go over the host's network, so that they never wait for a GPU.
+            self._host = dist.new_group(backend="gloo")
+            # NCCL builds its communicator in the first call, in which all ranks must take part.
+            dist.all_reduce(torch.zeros(1, device=device))
+
+    def open_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
+        for ranks in sorted({tuple(sorted(group)) for group in groups} - self._groups.keys()):
+            if dist.is_initialized():
+                self._groups[ranks] = dist.new_group(list(ranks))
+
+    def group(self, ranks: tuple[int, ...]) -> Any:
+        """The process group of ranks that `open_groups` has been given."""
+        if not dist.is_initialized():
+            dist.init_process_group(
+                _backend(self.device), store=dist.HashStore(), rank=0, world_size=1
+            )
+        return self._groups.get(tuple(sorted(ranks))) or dist.group.WORLD
+
+    def start(
+        self,
+        collective: Collective,
+        tensors: Sequence[Tensor],
+        dtype: torch.dtype,
+        *,
+        in_place: bool = False,
+    ) -> Wait:
+        kind, op = collective.kind, _OPS[collective.reduction]
+        if kind == "all_reduce":
+            total = tensors[0]
+            if not in_place:
+                total = total.clone(memory_format=torch.contiguous_format)
+            group = self._groups[tuple(sorted(collective.to))]
+            return _waiting([dist.all_reduce(total, op, group, async_op=True)], [total])
+
+        tensors = [tensor.contiguous() for tensor in tensors]
+        if self.native and kind in ("all_gather", "reduce_scatter") and _is_plain(collective):
+            group = self._groups[collective.to]
+            results = [self._empty(shape, dtype) for shape in collective.received]
+            if kind == "all_gather":
+                work = dist.all_gather(results, tensors[0], group, async_op=True)
+            else:
+                work = dist.reduce_scatter(results[0], tensors, op, group, async_op=True)
+            return _waiting([work], results)
+
+        outgoing = collective.outgoing(tensors)
+        arriving = {
+            peer: outgoing[peer] if peer == self.rank else self._empty(shape, dtype)
+            for peer, shape in collective.incoming().items()
+        }
+        operations = [
+            dist.P2POp(operation, tensor, peer)
+            for operation, side in ((dist.irecv, arriving), (dist.isend, outgoing))
+            for peer, tensor in side.items()
+            if peer != self.rank and tensor.numel()
+        ]
+        works = dist.batch_isend_irecv(operations) if operations else []
+        wait = _waiting(works, list(arriving.values()), keep=outgoing)
+        return lambda: collective.combine(wait())
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        if self.world_size > 1 and tensor.numel():
+            group = self._host if tensor.device.type == "cpu" else None
+            dist.broadcast(tensor.detach().reshape(-1).view(torch.uint8), 0, group)
+
+    def share(self, item: T) -> list[T]:
+        items = [item] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(items, item, self._host)
+        return items
+
+    def same_everywhere(self, number: int) -> bool:
+        if self.world_size == 1:
+            return True
+        bounds = torch.tensor([number, -number], device="cpu")
+        dist.all_reduce(bounds, dist.ReduceOp.MAX, self._host)
+        return bool(bounds[0] == -bounds[1])
+
+
+def _is_plain(collective: Collective) -> bool:
+    """Whether the pieces are equal and not empty, and the ranks in their process group's order."""
+    shapes = {*collective.sent, *collective.received}
+    in_order = collective.to == tuple(sorted(collective.to))
+    return in_order and len(shapes) == 1 and all(shapes.pop())
+
+
+def _waiting(works: Sequence[Any], results: list[Tensor], keep: object = None) -> Wait:
+    """`keep` holds outgoing tensors alive until they have left."""
+
+    def wait(_alive: object = keep) -> list[Tensor]:
+        for work in works:
+            work.wait()
+        return results
+
+    return wait
+
+
+def job_size() -> int:
+    """The number of ranks, known before any of them is contacted."""
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def join_job() -> ProcessTransport:
+    """This process's transport. The first call under a launcher starts the process group."""
+    if not dist.is_initialized() and job_size() > 1:
+        device = _local_device()
+        dist.init_process_group(
+            _backend(device), device_id=device if device.type == "cuda" else None
+        )
+        atexit.register(_leave_job)
+    return _transport_of(dist.group.WORLD if job_size() > 1 else None)
+
+
+@lru_cache(maxsize=1)
+def _transport_of(world: object) -> ProcessTransport:
+    """One transport for each default group, so that meshes share their process groups."""
+    if dist.is_initialized() and "nccl" not in dist.get_backend_config():
+        return ProcessTransport(torch.device("cpu"))
+    return ProcessTransport(_local_device())
+
+
+def _local_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    visible = torch.cuda.device_count()
+    wanted = max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    if wanted > visible:
+        raise MeshError(
+            f"{wanted} processes were started on a host with {visible} GPUs. Start one for each "
+            'GPU, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _backend(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
+def _leave_job() -> None:
+    # After an uncaught exception the others may be inside a collective, and closing would block.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()

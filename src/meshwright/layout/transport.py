@@ -1,0 +1,126 @@
+"""What ranks can ask of the network. A real job and the simulator both answer it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from meshwright.errors import InputError
+from meshwright.layout.placement import Reduction, Shape
+
+T = TypeVar("T")
+CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "transfer"]
+Wait = Callable[[], list[Tensor]]
+"""Waits for a collective, and gives the tensors that arrived."""
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One rank's part in an exchange.
+
+    `sent` has a shape for each rank of `to`, or a single one where all get the same tensor
+    (all-reduce, all-gather). `received` has a shape for each rank of `sources`, or a single one
+    where the terms are reduced (all-reduce, reduce-scatter). In a transfer, which is a set of
+    sends and receives, `to` and `sources` are any ranks; otherwise both are the whole group.
+    """
+
+    kind: CollectiveKind
+    to: tuple[int, ...]
+    sources: tuple[int, ...]
+    sent: tuple[Shape, ...]
+    received: tuple[Shape, ...]
+    reduction: Reduction = "sum"
+
+    @classmethod
+    def all_reduce(
+        cls, group: tuple[int, ...], shape: Shape, reduction: Reduction = "sum"
+    ) -> "Collective":
+        return cls("all_reduce", group, group, (shape,), (shape,), reduction)
+
+    @property
+    def reduces(self) -> bool:
+        return self.kind in ("all_reduce", "reduce_scatter")
+
+    def outgoing(self, items: Sequence[T]) -> dict[int, T]:
+        """For each receiver its item, out of a list like `sent`."""
+        return dict(zip(self.to, items if len(items) > 1 else [*items] * len(self.to)))
+
+    def incoming(self) -> dict[int, Shape]:
+        """For each sender the shape that it sends to this rank."""
+        shapes = self.received * len(self.sources) if self.reduces else self.received
+        return dict(zip(self.sources, shapes))
+
+    def elements_sent(self, rank: int) -> int:
+        """What `rank` puts on the wire, with an all-reduce counted as a ring does it."""
+        shapes = self.outgoing(self.sent)
+        total = sum(math.prod(shape) for peer, shape in shapes.items() if peer != rank)
+        return 2 * total // len(self.to) if self.kind == "all_reduce" else total
+
+    def combine(self, arrived: list[Tensor]) -> list[Tensor]:
+        """The result, from one tensor for each rank of `sources`."""
+        if not self.reduces:
+            return arrived
+        fold = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}[self.reduction]
+        total = arrived[0]
+        for term in arrived[1:]:
+            total = fold(total, term)
+        return [total]
+
+
+class Transport(ABC):
+    """One rank's connection to the others. Unless a method says otherwise, every rank calls it."""
+
+    rank: int
+    world_size: int
+    device: torch.device
+
+    @abstractmethod
+    def open_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
+        """Get these groups ready for collectives. All ranks name the same groups, members or not."""
+
+    @abstractmethod
+    def start(
+        self,
+        collective: Collective,
+        tensors: Sequence[Tensor],
+        dtype: torch.dtype,
+        *,
+        in_place: bool = False,
+    ) -> Wait:
+        """Begin an exchange, on the ranks that it names.
+
+        With `in_place`, an all-reduce leaves its result in the contiguous tensor that it is given.
+        """
+
+    @abstractmethod
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite a contiguous tensor with rank 0's."""
+
+    @abstractmethod
+    def share(self, item: T) -> list[T]:
+        """Every rank's Python object, in the order of the ranks."""
+
+    def same_everywhere(self, number: int) -> bool:
+        """Whether all ranks give the same number, which is below 2**63."""
+        return len(set(self.share(number))) == 1
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the body, which does not communicate, fails on some rank, raise on all of them."""
+        try:
+            yield
+        except InputError as error:
+            self.share((type(error), str(error)))
+            raise
+        except Exception as error:
+            self.share((RuntimeError, f"rank {self.rank} failed: {error!r}"))
+            raise
+        for failure in self.share(None):
+            if failure is not None:
+                kind, message = failure
+                raise kind(message)

@@ -1,0 +1,145 @@
+"""Every rank of a job in one process, with real numbers.
+
+Each rank is a thread that runs the same code as a real rank would, down to the transport. Only
+one thread runs at a time, and it keeps running until it has to wait, so a simulation repeats
+exactly. A wait that no rank can end raises instead of hanging.
+"""
+
+import copy
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from meshwright.errors import DeadlockError
+from meshwright.layout.mesh import Mesh, resolve_sizes
+from meshwright.layout.process_mesh import ProcessMesh
+from meshwright.layout.transport import Collective, Transport, Wait
+
+T = TypeVar("T")
+
+
+def simulate(sizes: Mapping[str, int], script: Callable[[ProcessMesh], T]) -> list[T]:
+    """Run `script(mesh)` as every rank of a mesh, and give each rank's result.
+
+    If ranks raise, the error of the first one to do so is raised here.
+    """
+    grid = Mesh.of(resolve_sizes(sizes, None))
+    network = _Network(len(grid.ranks))
+    results: dict[int, T] = {}
+    errors: list[BaseException] = []
+
+    def run(rank: int) -> None:
+        try:
+            network.wait_for_turn(rank)
+            results[rank] = script(ProcessMesh._on(grid, _SimulatedTransport(rank, network)))
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            network.finish(rank)
+
+    threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in grid.ranks]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return [results[rank] for rank in grid.ranks]
+
+
+class _Network:
+    """The messages under way, and whose turn it is to run."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.messages: dict[Hashable, Any] = {}
+        self._awaited: dict[int, Hashable] = dict.fromkeys(range(size))
+        self._turns = [threading.Semaphore(int(rank == 0)) for rank in range(size)]
+
+    def wait_for_turn(self, rank: int) -> None:
+        self._turns[rank].acquire()
+
+    def receive(self, rank: int, key: Hashable) -> Any:
+        if key not in self.messages:
+            self._awaited[rank] = key
+            random_state = torch.get_rng_state()  # each real rank has a generator of its own
+            self._pass_turn()
+            self.wait_for_turn(rank)
+            torch.set_rng_state(random_state)
+        if key not in self.messages:
+            raise DeadlockError(f"rank {rank} waits for {key}, which no rank will send.")
+        return self.messages.pop(key)
+
+    def finish(self, rank: int) -> None:
+        del self._awaited[rank]
+        if self._awaited:
+            self._pass_turn()
+
+    def _pass_turn(self) -> None:
+        ready = (r for r, key in self._awaited.items() if key is None or key in self.messages)
+        self._turns[next(ready, min(self._awaited))].release()
+
+
+class _SimulatedTransport(Transport):
+    def __init__(self, rank: int, network: _Network) -> None:
+        self.rank, self.world_size, self.device = rank, network.size, torch.device("cpu")
+        self._network = network
+        self._counts: dict[str, Counter[Hashable]] = defaultdict(Counter)
+        self._groups: set[frozenset[int]] = set()
+
+    def _key(self, side: str, channel: str, sender: int, receiver: int) -> Hashable:
+        """Messages between two ranks on one channel are matched in order."""
+        line = f"{channel} from rank {sender} to rank {receiver}"
+        self._counts[side][line] += 1
+        return f"message {self._counts[side][line]} of {line}"
+
+    def _exchange(
+        self, channel: str, outgoing: Mapping[int, Any], sources: Iterable[int]
+    ) -> Callable[[], list[Any]]:
+        for peer, item in outgoing.items():
+            self._network.messages[self._key("sent", channel, self.rank, peer)] = item
+        keys = [self._key("received", channel, peer, self.rank) for peer in sources]
+        return lambda: [self._network.receive(self.rank, key) for key in keys]
+
+    def open_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
+        self._groups.update(map(frozenset, groups))
+
+    def start(
+        self,
+        collective: Collective,
+        tensors: Sequence[Tensor],
+        dtype: torch.dtype,
+        *,
+        in_place: bool = False,
+    ) -> Wait:
+        if collective.kind != "transfer" and frozenset(collective.to) not in self._groups:
+            raise DeadlockError(f"the group {collective.to} was never opened.")
+        copies = {
+            peer: tensor.detach().clone(memory_format=torch.contiguous_format)
+            for peer, tensor in collective.outgoing(tensors).items()
+        }
+        arrive = self._exchange(collective.kind, copies, collective.sources)
+
+        def wait() -> list[Tensor]:
+            arrived = arrive()
+            found = [(tuple(tensor.shape), tensor.dtype) for tensor in arrived]
+            if found != [(shape, dtype) for shape in collective.incoming().values()]:
+                raise DeadlockError(f"rank {self.rank} got {found} in {collective} of {dtype}.")
+            results = collective.combine(arrived)
+            return [tensors[0].copy_(results[0])] if in_place else results
+
+        return wait
+
+    def broadcast(self, tensor: Tensor) -> None:
+        outgoing = {}
+        if self.rank == 0:
+            outgoing = dict.fromkeys(range(self.world_size), tensor.detach().clone())
+        tensor.detach().copy_(self._exchange("broadcast", outgoing, [0])()[0])
+
+    def share(self, item: T) -> list[T]:
+        everyone = range(self.world_size)
+        return self._exchange("share", dict.fromkeys(everyone, copy.deepcopy(item)), everyone)()

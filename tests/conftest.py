@@ -1,0 +1,35 @@
+import sys
+
+import cloudpickle
+import pytest
+import torch
+from hypothesis import settings
+from support.workers import Workers
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        # Workers cannot import a test module, so its functions travel by value.
+        if item.module.__name__ in sys.modules:
+            cloudpickle.register_pickle_by_value(item.module)
+        if "cuda" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_plan_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MESHWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def workers():
+    """`workers(4).run(fn, *args)` runs `fn` on 4 real processes, which later tests use again."""
+    pools = {}
+    yield lambda size: pools.setdefault(size, Workers(size))
+    for pool in pools.values():
+        pool.close()
