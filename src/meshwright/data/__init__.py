@@ -1,0 +1,1 @@
+"""Readers and samplers. Nothing here knows of sharding."""

@@ -1,0 +1,62 @@
+"""Fixed-length samples of a token stream, and the order in which they are trained on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshwright.errors import InputError
+
+Rows = NDArray[np.integer]
+"""Token ids, one sample to a row."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    train: Rows
+    held_out: Rows
+
+
+def split_samples(tokens: NDArray[np.integer], seq_len: int, held_out: float) -> Samples:
+    """Cut `tokens` into rows, and keep the last `held_out` of them, at least one, from training."""
+    count = len(tokens) // seq_len
+    needed = 2 if held_out else 1
+    if count < needed:
+        raise InputError(
+            f"the data holds {len(tokens)} tokens, but a run with samples of {seq_len} needs at "
+            f"least {needed * seq_len}. Give more text, or a smaller --seq-len."
+        )
+    kept = min(max(round(count * held_out), 1), count - 1) if held_out else 0
+    rows = tokens[: count * seq_len].reshape(count, seq_len)
+    return Samples(train=rows[: count - kept], held_out=rows[count - kept :])
+
+
+def spread(rows: Rows, count: int) -> Rows:
+    """At most `count` rows, evenly spaced."""
+    return rows[np.linspace(0, len(rows), min(count, len(rows)), endpoint=False).astype(int)]
+
+
+class Sampler:
+    """The global batch of any step, as a function of the seed and the step alone.
+
+    Each epoch is a permutation of the rows. Batches run on from one epoch into the next.
+    """
+
+    def __init__(self, rows: Rows, batch_size: int, seed: int) -> None:
+        self._rows = rows
+        self._batch_size = batch_size
+        self._seed = seed
+        self._latest: dict[int, NDArray[np.integer]] = {}
+
+    def batch(self, step: int) -> Rows:
+        """The rows of `step`, which counts from 1."""
+        positions = range((step - 1) * self._batch_size, step * self._batch_size)
+        places = (divmod(position, len(self._rows)) for position in positions)
+        return self._rows[[self._order(epoch)[index] for epoch, index in places]]
+
+    def _order(self, epoch: int) -> NDArray[np.integer]:
+        if epoch not in self._latest:
+            # Unlike Generator, RandomState gives the same numbers in every release of NumPy.
+            random = np.random.RandomState([self._seed, epoch])
+            self._latest = {epoch: random.permutation(len(self._rows))}
+        return self._latest[epoch]
