@@ -1,0 +1,1 @@
+"""One-device models and their tokenizers. Nothing here knows of sharding."""

@@ -1,0 +1,73 @@
+"""The tokenizer of a run: the model's own, another by name, or plain bytes."""
+
+import os
+import warnings
+from dataclasses import dataclass
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.models.reading import as_input_error
+from meshwright.models.source import ModelSource
+
+_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_REMEDY = "Name one with --tokenizer NAME_OR_DIR, or give --tokenizer bytes."
+
+
+class ByteTokenizer:
+    """One token for each byte of UTF-8, so any vocabulary of 256 or more will do."""
+
+    end_of_text = 0
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return [list(text.encode()) for text in texts]
+
+
+@dataclass(frozen=True)
+class PretrainedTokenizer:
+    tokenizer: PreTrainedTokenizerBase
+
+    @property
+    def end_of_text(self) -> int | None:
+        return self.tokenizer.eos_token_id
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return self.tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
+        )["input_ids"]
+
+
+def load_tokenizer(source: ModelSource, name: str | None) -> ByteTokenizer | PretrainedTokenizer:
+    """The tokenizer called `name`, or else the model's own.
+
+    Fresh weights with no tokenizer fall back to bytes. Trained weights never do: their ids
+    already have a meaning.
+    """
+    if name == "bytes":
+        return ByteTokenizer()
+    if name is not None:
+        return _load(os.path.expanduser(name))
+    if source.location is not None and not _lacks_tokenizer(source.location):
+        return _load(source.location)
+    if source.has_weights:
+        raise InputError(f"the model {source.name} has weights but no tokenizer. {_REMEDY}")
+    warnings.warn(
+        f"the model {source.name} has no tokenizer, so each byte of the text is one token. "
+        "Name a tokenizer with --tokenizer NAME_OR_DIR.",
+        MeshwrightWarning,
+        stacklevel=2,
+    )
+    return ByteTokenizer()
+
+
+def _lacks_tokenizer(location: str) -> bool:
+    return os.path.isdir(location) and not set(_FILES) & set(os.listdir(location))
+
+
+def _load(location: str) -> PretrainedTokenizer:
+    with as_input_error(f"cannot load the tokenizer of {location}", _REMEDY):
+        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+    # Given a config and no vocabulary, transformers builds a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise InputError(f"{location} holds no tokenizer vocabulary. {_REMEDY}")
+    return PretrainedTokenizer(tokenizer)
