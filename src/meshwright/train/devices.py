@@ -1,0 +1,36 @@
+"""What this machine offers, found without loading torch into this process."""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+
+from meshwright.layout.mesh import resolve_sizes
+
+_CPU_PROCESSES = 2
+
+
+def local_mesh(sizes: Mapping[str, int]) -> dict[str, int]:
+    """Resolve `sizes`. An open size, or no size at all, takes every GPU, or two CPU processes."""
+    if sizes and -1 not in sizes.values():
+        return resolve_sizes(sizes, None)
+    return resolve_sizes(sizes, count_gpus() or _CPU_PROCESSES)
+
+
+def count_gpus() -> int:
+    if importlib.metadata.version("torch").endswith("+cpu"):
+        return 0
+    # Only torch knows which GPUs it can use: its build, the driver and the environment all count.
+    probe = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
+    return int(subprocess.run(probe, stdout=subprocess.PIPE, check=True).stdout.split()[-1])
+
+
+def count_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

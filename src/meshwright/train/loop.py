@@ -1,0 +1,91 @@
+"""What one rank does, from its config to its last step."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
+
+import torch
+import torch.distributed as dist
+
+import meshwright as mw
+from meshwright.data.samples import Sampler, spread
+from meshwright.layout.mesh import format_sizes
+from meshwright.models.causal_lm import count_parameters
+from meshwright.train.config import RunConfig
+from meshwright.train.evaluation import held_out_loss
+from meshwright.train.events import Evaluated, Finished, Report, Started, Stepped, Working
+from meshwright.train.inputs import quiet_libraries, read_model, read_samples, read_source, to_batch
+from meshwright.train.job import Place, RunError
+from meshwright.train.metrics import MetricsLog
+
+
+def train(config: RunConfig, place: Place, report: Report) -> None:
+    """Train on the mesh of `config`, whose sizes are resolved. Rank 0 writes the metrics."""
+    quiet_libraries()
+    mesh = mw.init_mesh(**config.mesh)
+    source = read_source(config)
+    samples = read_samples(config, source)
+    model = read_model(config, source, copies=place.local_world_size)
+    report(
+        Started(
+            model=source.name,
+            parameters=count_parameters(model),
+            fresh=not source.has_weights,
+            mesh=format_sizes(config.mesh),
+            device=mesh.device.type,
+            train_tokens=samples.train.size,
+        )
+    )
+    held_out = spread(samples.held_out, math.ceil(config.eval_tokens / config.seq_len))
+    if len(held_out):
+        report(Evaluated(0, held_out_loss(model, held_out, place, mesh.device)))
+
+    report(Working("planning and compiling" if config.strategy.compile else "planning"))
+    sampler = Sampler(samples.train, config.batch_size, config.seed)
+    optimizer = torch.optim.AdamW(model.parameters(), config.lr, weight_decay=config.weight_decay)
+    # An infinite limit has the gradient norm measured, and clips nothing.
+    limit = config.strategy.clip_grad_norm or math.inf
+    run = mw.distribute(
+        model,
+        optimizer,
+        to_batch(sampler.batch(1)),
+        mesh,
+        strategy=dataclasses.replace(config.strategy, clip_grad_norm=limit),
+        mode=config.mode,
+    )
+    with closing(MetricsLog(config.out)) if mesh.is_main else nullcontext() as log:
+        for stepped in _steps(run, optimizer, sampler, config.steps):
+            if log is not None:
+                log.write(stepped)
+            report(stepped)
+
+    if len(held_out):
+        with run.gathered() as whole:
+            report(Evaluated(config.steps, held_out_loss(whole, held_out, place, mesh.device)))
+    if log is not None:
+        report(Finished(log.path))
+    # Only a run that ended well is closed in order: after an error, that could block.
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def _steps(
+    run: mw.DistModel, optimizer: torch.optim.Optimizer, sampler: Sampler, steps: int
+) -> Iterator[Stepped]:
+    for step in range(1, steps + 1):
+        began = time.perf_counter()
+        rows = sampler.batch(step)
+        lr = optimizer.param_groups[0]["lr"]
+        loss = float(run(to_batch(rows)))
+        assert run.grad_norm is not None
+        grad_norm = float(run.grad_norm)
+        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            raise RunError(
+                f"the run diverged at step {step}: the loss is {loss:.4g} and the gradient norm "
+                f"is {grad_norm:.4g}. Try a lower --lr, or --clip-grad-norm 1."
+            )
+        seconds = time.perf_counter() - began
+        yield Stepped(step, loss, grad_norm, lr, seconds, rows.size / seconds)

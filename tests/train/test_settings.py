@@ -1,0 +1,95 @@
+from pathlib import Path
+
+import pytest
+
+from meshwright import Strategy
+from meshwright.errors import InputError, UnsupportedError
+from meshwright.train import devices
+from meshwright.train.settings import UNSUPPORTED_KEYS, load_config
+
+TOML = 'version = 1\nmodel = "m"\nsteps = 1\nseed = 1\nlr = 1\ncompile = false\nmesh = {tp = 2}\n'
+
+
+def test_flags_win_over_the_file_and_set_over_both(tmp_path):
+    (tmp_path / "run.toml").write_text(TOML)
+    config = load_config(
+        tmp_path / "run.toml", {"steps": "2", "seed": "2"}, ["seed=3", "clip-grad-norm = 0.5"]
+    )
+    assert (config.lr, config.steps, config.seed, config.mesh) == (1, 2, 3, {"tp": 2})
+    assert config.strategy == Strategy(clip_grad_norm=0.5, compile=False)
+
+
+def test_a_config_saved_on_windows_reads_the_same(tmp_path):
+    (tmp_path / "a.toml").write_text(TOML)
+    (tmp_path / "B.TOML").write_bytes(TOML.replace("\n", "\r\n\r\n").encode("utf-8-sig"))
+    assert load_config(tmp_path / "B.TOML", {}) == load_config(tmp_path / "a.toml", {})
+
+
+def test_values_are_read_as_people_type_them():
+    assignments = ["compile=False", "mesh=dp=2, tp=-1", "data=~/a=b.txt", "clip_grad_norm=null"]
+    config = load_config(None, {"model": "m", "clip_grad_norm": "1"}, assignments)
+    assert config.strategy == Strategy(compile=False)
+    assert config.mesh == {"dp": 2, "tp": -1}
+    assert config.data == Path.home() / "a=b.txt"
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("bach_size=2", 'unknown key "bach_size" in --set. Did you mean "batch_size"'),
+        ("steps", "KEY=VALUE"),
+        ("steps=0", "steps is '0'.*greater than or equal to 1"),
+        ("lr=nan", "lr is 'nan'"),
+        ("lr=inf", "lr is 'inf'.*finite"),
+        ("seed=-1", "seed is '-1'"),
+        ("data=", "data is ''.*empty"),
+        ("mode=eager", "'static' or 'dynamic'"),
+        ("compile=maybe", "compile is 'maybe'"),
+        ("clip_grad_norm=-1", "clip_grad_norm is -1.0. Give a number above 0"),
+        ("mesh=dp2", "such as dp=2,tp=2"),
+        ("mesh=dp=2,dp=2", "twice"),
+        ("mesh=auto", "does not search for a mesh"),
+    ],
+)
+def test_a_bad_value_is_named(assignment, message):
+    with pytest.raises(InputError, match=message):
+        load_config(None, {"model": "m"}, [assignment])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.toml", 'model = "m"', "version = 1"),
+        ("a.toml", "version = 2", "has version 2"),
+        ("a.toml", "version = 1\n\nmodel = m", "not valid TOML.*line 3"),
+        ("a.toml", "version = 1", "no model is given"),
+        ("a.toml", 'version = 1\nmodel = "m"\nsteps = true', "steps is True"),
+        ("a.toml", "version = 1\nseq_len = 4\nseq-len = 8", "twice"),
+        ("a.json", "{}", "PaddleNLP"),
+    ],
+)
+def test_a_bad_file_is_refused(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / name, {})
+
+
+@pytest.mark.parametrize("key", UNSUPPORTED_KEYS)
+def test_a_reserved_key_is_refused_by_name(key):
+    with pytest.raises(UnsupportedError, match=key):
+        load_config(None, {"model": "m"}, [f"{key}=2"])
+
+
+@pytest.mark.parametrize(
+    ("gpus", "asked", "sizes"),
+    [
+        (0, {}, {"dp": 2}),
+        (1, {}, {"dp": 1}),
+        (8, {}, {"dp": 8}),
+        (8, {"mp": 2, "dp": -1}, {"dp": 4, "tp": 2}),
+        (0, {"dp": 2, "tp": 3}, {"dp": 2, "tp": 3}),
+    ],
+)
+def test_an_open_mesh_takes_every_gpu_or_two_processes(monkeypatch, gpus, asked, sizes):
+    monkeypatch.setattr(devices, "count_gpus", lambda: gpus)
+    assert devices.local_mesh(asked) == sizes
