@@ -1,0 +1,1 @@
+"""The `meshwright` command, one file for each subcommand: arguments in, text out."""

@@ -1,0 +1,74 @@
+"""The entry point: it picks the command, and turns errors into a message and an exit status."""
+
+import importlib.metadata
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from meshwright.cli.plan import plan
+from meshwright.cli.train import train
+from meshwright.errors import InputError, MeshwrightError, UnsupportedError
+
+FAILED = 1
+BAD_INPUT = 2
+
+_UNSUPPORTED_COMMANDS = ("verify", "eval", "export", "prepare", "sample", "bench")
+_TURN_SECONDS = 10
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command("train")(train)
+app.command("plan")(plan)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"meshwright {importlib.metadata.version('meshwright')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _meshwright(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Write a model for one device, and train it on many."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if arguments[0] in _UNSUPPORTED_COMMANDS:
+            raise UnsupportedError(
+                f'the command "{arguments[0]}" is not supported by this version. Use train or plan.'
+            )
+        status = app(arguments, prog_name="meshwright", standalone_mode=False)
+    except typer.TyperException as error:
+        _fail(f"{error.format_message().rstrip('.')}. See --help.", BAD_INPUT)
+    except MeshwrightError as error:
+        _fail(str(error), BAD_INPUT if isinstance(error, InputError) else FAILED)
+    sys.exit(status or 0)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    in_job = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    if in_job and status == BAD_INPUT and os.environ.get("LOCAL_RANK", "0") != "0":
+        # The first rank of this host almost always has the same error. When it has spoken and
+        # left, torchrun ends this one. If that does not happen, the error is this rank's alone.
+        signal.signal(signal.SIGTERM, lambda number, frame: os._exit(status))
+        time.sleep(_TURN_SECONDS)
+        message = f"on rank {os.environ['RANK']}, {message}"
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    if in_job:
+        os._exit(status)  # An orderly exit could wait for ranks that are stuck in a collective.
+    sys.exit(status)

@@ -1,0 +1,87 @@
+"""The options that the commands share, derived from the fields of `RunConfig` and `Strategy`."""
+
+import inspect
+import re
+import typing
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from meshwright.strategy import Strategy
+from meshwright.train.config import RunConfig
+from meshwright.train.settings import STRATEGY_KEYS, UNSUPPORTED_KEYS, flag_of, load_config
+
+# The keys of RunConfig that have a flag, with the name of its value. `--set` reaches the others.
+_FLAGS = {
+    "model": "NAME_OR_DIR",
+    "tokenizer": "NAME_OR_DIR",
+    "data": "PATH",
+    "mesh": "AXIS=N,...",
+    "mode": "static|dynamic",
+    "steps": "N",
+    "batch_size": "N",
+    "seq_len": "N",
+    "lr": "X",
+    "seed": "N",
+    "out": "DIR",
+}
+
+_ConfigFile = Annotated[
+    Path | None, typer.Argument(metavar="CONFIG", help="A TOML file. Flags win over it.")
+]
+_Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set any config key.")
+]
+
+
+def with_run_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` the shared options. They reach it as a `RunConfig`, its first argument."""
+    own = list(inspect.signature(command).parameters.values())[1:]
+    shared = dict(_flags())
+
+    def with_config(config: Path | None, assignments: list[str] | None, **values: Any) -> None:
+        flags = {key: value for key in shared if (value := values.pop(key)) is not None}
+        command(load_config(config, flags, assignments or ()), **values)
+
+    annotations = {"config": _ConfigFile, **shared, "assignments": _Assignments}
+    parameters = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in annotations.items()
+    ] + [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in own]
+    with_config.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_config.__annotations__ = {p.name: p.annotation for p in parameters}
+    with_config.__doc__ = command.__doc__
+    return with_config
+
+
+def _flags() -> Iterator[tuple[str, Any]]:
+    """Values stay strings here: the config checks them, wherever they come from."""
+    for key, metavar in _FLAGS.items():
+        field = RunConfig.model_fields[key]
+        default = (
+            f" Default: {field.default}." if isinstance(field.default, str | int | float) else ""
+        )
+        yield key, _option(key, False, metavar=metavar, help=f"{field.description}{default}")
+    hints = typing.get_type_hints(Strategy)
+    for key in STRATEGY_KEYS:
+        if hints[key] in (bool, bool | None):
+            yield key, _option(key, True, help=_strategy_help(key))
+        else:
+            yield key, _option(key, False, metavar="VALUE", help=_strategy_help(key))
+    for key in UNSUPPORTED_KEYS:
+        yield key, _option(key, key == "sequence_parallel", hidden=True)
+
+
+def _option(key: str, is_switch: bool, **settings: Any) -> Any:
+    if is_switch:
+        names = f"{flag_of(key)}/{flag_of('no_' + key)}"
+        return Annotated[bool | None, typer.Option(names, show_default=False, **settings)]
+    return Annotated[str | None, typer.Option(flag_of(key), show_default=False, **settings)]
+
+
+def _strategy_help(key: str) -> str:
+    """The entry for `key` under "Attributes:" in the docstring of `Strategy`."""
+    entry = re.search(rf"^( +){key}: (.*(?:\n\1 .*)*)", Strategy.__doc__ or "", re.MULTILINE)
+    return " ".join(entry[2].split()) if entry else ""

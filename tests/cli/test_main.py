@@ -1,0 +1,64 @@
+import dataclasses
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from meshwright import Strategy
+from meshwright.cli.main import main
+from meshwright.train.settings import KEYS, flag_of
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train", "no model is given"),
+        ("train --model m --stepz 3", "--steps"),
+        ("train --model m --steps many", "steps is 'many'"),
+        ("train --model m --set [bold]=1", 'unknown key "[bold]"'),
+        ("train --model m --mesh xp=2", '"xp" is not a mesh axis'),
+        ("train --model m --data missing.txt", "missing.txt does not exist"),
+        ("train --model m --data empty.txt", "empty.txt is empty"),
+        ("train --model m --out earlier", "already holds a run"),
+        ("train --model m --save-every 5", "(--save-every) is not supported"),
+        ("train missing.toml", "cannot read missing.toml"),
+        ("plan --model m --mesh dp=3 --devices 8 --json", "needs 3 ranks"),
+        ("plan --model m --devices 0", "--devices"),
+        ("plan --model m --hardware h100-80gb", "(--hardware) is not supported"),
+        ("plan --model ./missing --json", "./missing does not exist"),
+        ("export run out", '"export" is not supported'),
+        ("trian", "Did you mean 'train'"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(tmp_path, monkeypatch, capfd, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    Path("empty.txt").touch()
+    Path("earlier").mkdir()
+    Path("earlier/metrics.jsonl").write_text("{}\n")
+    with pytest.raises(SystemExit) as stop:
+        main(arguments.split())
+    out, err = capfd.readouterr()
+    (line,) = err.splitlines()
+    assert line.startswith("error: ")
+    assert message in line
+    assert (stop.value.code, out) == (2, "")
+
+
+@pytest.mark.parametrize("command", ["train", "plan"])
+def test_each_field_of_strategy_has_a_flag(capsys, command):
+    with pytest.raises(SystemExit) as stop:
+        main([command, "--help"])
+    assert stop.value.code == 0
+    words = capsys.readouterr().out.split()
+    assert {flag_of(field.name) for field in dataclasses.fields(Strategy)} <= set(words)
+
+
+def test_the_manual_lists_every_key():
+    manual = (Path(__file__).parents[2] / "docs/command-line.md").read_text()
+    assert [key for key in KEYS if f"| `{key}` |" not in manual] == []
+
+
+def test_the_launching_process_loads_neither_torch_nor_transformers():
+    code = "import sys, meshwright.cli.main; print({'torch', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
