@@ -1,6 +1,6 @@
 """Cutting pieces out of a local tensor, and joining pieces into one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +8,12 @@ from torch import Tensor
 from meshwright.layout import cuts
 from meshwright.layout.cuts import Runs
 from meshwright.layout.placement import Reduction, Region, Shape, extent
+
+FOLDS: dict[Reduction, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 
 def take(tensor: Tensor, region: Region) -> Tensor:

@@ -56,10 +56,13 @@ class Layout:
 
     Every `Split` speaks of global indices, and a rank holds the indices that all of its axes give
     it. So the axes do not depend on each other, and can be planned and changed in any order.
+
+    `part` narrows the tensor to some indices of one dimension: those of one micro-batch.
     """
 
     mesh: Mesh
     placements: tuple[Placement, ...]
+    part: tuple[int, Runs] | None = None
 
     @classmethod
     def replicated(cls, mesh: Mesh) -> "Layout":
@@ -89,7 +92,8 @@ class Layout:
 
     def along(self, axis: int, placement: Placement) -> "Layout":
         """This layout with another placement on one axis."""
-        return Layout(self.mesh, (*self.placements[:axis], placement, *self.placements[axis + 1 :]))
+        placements = (*self.placements[:axis], placement, *self.placements[axis + 1 :])
+        return Layout(self.mesh, placements, self.part)
 
     def axes(self, kind: type[Placement]) -> tuple[int, ...]:
         """The axes of more than one rank whose placement is of that kind."""
@@ -102,7 +106,7 @@ class Layout:
     def reduced(self) -> "Layout":
         """This layout once every pending reduction has been carried out."""
         placements = (REPLICATED if isinstance(p, Pending) else p for p in self.placements)
-        return Layout(self.mesh, tuple(placements))
+        return Layout(self.mesh, tuple(placements), self.part)
 
     def region(self, shape: Shape, rank: int) -> Region:
         """The indices that `rank` holds. Outside the mesh there are none."""
@@ -151,6 +155,8 @@ def _region(layout: Layout, shape: Shape, rank: int) -> Region:
     if rank not in layout.mesh:
         return ((),) * len(shape)
     region = list(whole(shape))
+    if layout.part is not None:
+        region[layout.part[0]] = layout.part[1]
     for placement, index in zip(layout.placements, layout.mesh.coordinate(rank)):
         if isinstance(placement, Split):
             mine = cuts.held(placement.cut, shape[placement.dim], index)

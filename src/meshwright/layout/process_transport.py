@@ -61,20 +61,18 @@ class ProcessTransport(Transport):
         tensors: Sequence[Tensor],
         dtype: torch.dtype,
         *,
-        in_place: bool = False,
+        into: Sequence[Tensor] | None = None,
     ) -> Wait:
         kind, op = collective.kind, _OPS[collective.reduction]
         if kind == "all_reduce":
-            total = tensors[0]
-            if not in_place:
-                total = total.clone(memory_format=torch.contiguous_format)
+            total = (into[0] if into else self._empty(collective.sent[0], dtype)).copy_(tensors[0])
             group = self._groups[tuple(sorted(collective.to))]
             return _waiting([dist.all_reduce(total, op, group, async_op=True)], [total])
 
         tensors = [tensor.contiguous() for tensor in tensors]
         if self.native and kind in ("all_gather", "reduce_scatter") and _is_plain(collective):
             group = self._groups[collective.to]
-            results = [self._empty(shape, dtype) for shape in collective.received]
+            results = list(into or (self._empty(shape, dtype) for shape in collective.received))
             if kind == "all_gather":
                 work = dist.all_gather(results, tensors[0], group, async_op=True)
             else:
@@ -82,8 +80,12 @@ class ProcessTransport(Transport):
             return _waiting([work], results)
 
         outgoing = collective.outgoing(tensors)
+        given = dict(zip(collective.sources, into)) if into and not collective.reduces else {}
+        if self.rank in outgoing:
+            own = outgoing[self.rank]
+            given[self.rank] = given[self.rank].copy_(own) if self.rank in given else own
         arriving = {
-            peer: outgoing[peer] if peer == self.rank else self._empty(shape, dtype)
+            peer: given[peer] if peer in given else self._empty(shape, dtype)
             for peer, shape in collective.incoming().items()
         }
         operations = [
@@ -94,7 +96,7 @@ class ProcessTransport(Transport):
         ]
         works = dist.batch_isend_irecv(operations) if operations else []
         wait = _waiting(works, list(arriving.values()), keep=outgoing)
-        return lambda: collective.combine(wait())
+        return lambda: collective.combine(wait(), into)
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

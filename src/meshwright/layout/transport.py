@@ -1,5 +1,6 @@
 """What ranks can ask of the network. A real job and the simulator both answer it."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from meshwright.errors import InputError
+from meshwright.layout.pieces import FOLDS
 from meshwright.layout.placement import Reduction, Shape
 
 T = TypeVar("T")
@@ -61,15 +63,11 @@ class Collective:
         total = sum(math.prod(shape) for peer, shape in shapes.items() if peer != rank)
         return 2 * total // len(self.to) if self.kind == "all_reduce" else total
 
-    def combine(self, arrived: list[Tensor]) -> list[Tensor]:
-        """The result, from one tensor for each rank of `sources`."""
-        if not self.reduces:
-            return arrived
-        fold = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}[self.reduction]
-        total = arrived[0]
-        for term in arrived[1:]:
-            total = fold(total, term)
-        return [total]
+    def combine(self, arrived: list[Tensor], into: Sequence[Tensor] | None) -> list[Tensor]:
+        """The results, from one tensor for each rank of `sources`."""
+        if self.reduces:
+            arrived = [functools.reduce(FOLDS[self.reduction], arrived)]
+        return [target.copy_(result) for target, result in zip(into, arrived)] if into else arrived
 
 
 class Transport(ABC):
@@ -81,7 +79,7 @@ class Transport(ABC):
 
     @abstractmethod
     def open_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
-        """Get these groups ready for collectives. All ranks name the same groups, members or not."""
+        """Get groups ready for collectives. All ranks name the same ones, members or not."""
 
     @abstractmethod
     def start(
@@ -90,11 +88,11 @@ class Transport(ABC):
         tensors: Sequence[Tensor],
         dtype: torch.dtype,
         *,
-        in_place: bool = False,
+        into: Sequence[Tensor] | None = None,
     ) -> Wait:
         """Begin an exchange, on the ranks that it names.
 
-        With `in_place`, an all-reduce leaves its result in the contiguous tensor that it is given.
+        `into` are contiguous tensors for the results. This rank's own may be the one it sends.
         """
 
     @abstractmethod

@@ -114,7 +114,7 @@ class _SimulatedTransport(Transport):
         tensors: Sequence[Tensor],
         dtype: torch.dtype,
         *,
-        in_place: bool = False,
+        into: Sequence[Tensor] | None = None,
     ) -> Wait:
         if collective.kind != "transfer" and frozenset(collective.to) not in self._groups:
             raise DeadlockError(f"the group {collective.to} was never opened.")
@@ -129,8 +129,7 @@ class _SimulatedTransport(Transport):
             found = [(tuple(tensor.shape), tensor.dtype) for tensor in arrived]
             if found != [(shape, dtype) for shape in collective.incoming().values()]:
                 raise DeadlockError(f"rank {self.rank} got {found} in {collective} of {dtype}.")
-            results = collective.combine(arrived)
-            return [tensors[0].copy_(results[0])] if in_place else results
+            return collective.combine(arrived, into)
 
         return wait
 

@@ -1,0 +1,188 @@
+"""Every private part of torch that meshwright uses, each with the reason why no public one will do."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+# The decompositions that torch itself maintains.
+from torch._decomp import get_decompositions
+
+# Tensors with shapes and no numbers, and the errors for operations that need the numbers.
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+
+# Seeing every operation below autograd, and stepping out of that.
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as outside_dispatch_modes
+
+# Nested arguments, with the containers that transformers registers.
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "get_decompositions",
+    "outside_dispatch_modes",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+]
+
+
+def autograd_node_number() -> int:
+    """The number of the node whose backward is running, or -1. It ties that to its forward."""
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else node._sequence_nr()
+
+
+def next_autograd_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr()
+
+
+@contextmanager
+def replaying_views() -> Iterator[None]:
+    """Autograd repeats view operations, where it would call `as_strided`."""
+    with torch.autograd._force_original_view_tracking(True):
+        yield
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Fail as torch's own CUDA kernels do on a bad index, with no wait for the device."""
+    torch._assert_async(condition, message)
+
+
+def inductor_compile(
+    module: torch.fx.GraphModule, inputs: Sequence[torch.Tensor], options: dict[str, Any]
+) -> Callable[..., Any]:
+    """Inductor on a graph that we already have. `torch.compile` would trace and guard it again."""
+    from torch._inductor import standalone_compile
+
+    return standalone_compile(
+        module,
+        list(inputs),
+        dynamic_shapes="from_example_inputs",
+        options={"config_patches": options},
+    )
+
+
+def pipeline_order(
+    schedule: str, ranks: int, stages_per_rank: int, micro_batches: int
+) -> list[list[tuple[str, int, int]]]:
+    """For each pipeline rank, torch's order of (action, stage, micro-batch).
+
+    The schedules are public, but their lists are not. They read only these fields of a stage.
+    """
+    from torch.distributed import pipelining
+
+    stages = [
+        SimpleNamespace(
+            stage_index=index * ranks,
+            num_stages=ranks * stages_per_rank,
+            group_size=ranks,
+            group_rank=0,
+            submod=None,
+        )
+        for index in range(stages_per_rank)
+    ]
+    order = getattr(pipelining, schedule)(stages, micro_batches).pipeline_order
+    return [
+        [
+            (action.computation_type.value, action.stage_index, action.microbatch_index)
+            for action in order[rank]
+            if action is not None
+        ]
+        for rank in range(ranks)
+    ]
+
+
+# Dynamic mode's tensor subclass. Torch documents how to write one, but has no public calls for it.
+
+
+def dtensor_base() -> type:
+    """Before 2.12, torch ignores the `__torch_dispatch__` of a subclass of DTensor."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor if torch.__version__ >= (2, 12) else torch.Tensor  # type: ignore[operator]
+
+
+def make_wrapper(cls: type, shape: Any, like: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """A tensor with no memory. It has the strides of `like`, if that is not None."""
+    strides = None if like is None else like.stride()
+    make = torch.Tensor._make_wrapper_subclass
+    return make(cls, shape, strides=strides, dtype=dtype, device=device)  # type: ignore[arg-type]
+
+
+def restride(wrapper: torch.Tensor, shape: Any, strides: Any) -> None:
+    """Change a wrapper's shape and strides in place, without its `__torch_dispatch__`."""
+    with torch._C._DisableTorchDispatch():
+        wrapper.as_strided_(shape, strides)
+
+
+def without_torch_function() -> Any:
+    """Inside, subclasses' `__torch_function__` is not called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def without_override_check(func: Any) -> Any:
+    """A copy of one of torch's Python functions that does not hand itself to `__torch_function__`.
+
+    The calls inside it still do. `torch.overrides.redispatch_function` is too new to rely on.
+    """
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    names = {**func.__globals__, **dict.fromkeys(checks, lambda *_: False)}
+    copy = type(func)(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy
+
+
+def composite_kernel(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """An operation as autograd would have written it out. `decompose` prefers tracing's forms."""
+    key = torch.DispatchKey.CompositeImplicitAutograd
+    if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key):
+        return func._op_dk(key, *args, **kwargs)
+    return func.decompose(*args, **kwargs)
+
+
+def in_backward() -> bool:
+    """Whether autograd's engine is running this code."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_keeps_graph() -> bool:
+    """The `retain_graph` of the backward pass that is running."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def leaf_in_backward() -> Any:
+    """The leaf that gets the first gradient of the running autograd node, if a leaf does."""
+    node = torch._C._current_autograd_node()
+    edges = node.next_functions if node is not None else ()
+    return getattr(edges[0][0], "variable", None) if edges else None
+
+
+def device_mesh(device_type: str, ranks: Any, names: Any, rank: int, groups: Any) -> Any:
+    """Torch's mesh on process groups that exist. `from_group` needs their ranks to be sorted."""
+    from torch.distributed.device_mesh import DeviceMesh
+
+    mesh = DeviceMesh(device_type, ranks, mesh_dim_names=names, _init_backend=False, _rank=rank)
+    mesh._dim_group_names = [group.group_name for group in groups]
+    getattr(mesh, "_pg_registry", {}).update({group.group_name: group for group in groups})
+    return mesh
+
+
+def dtensor_spec(mesh: Any, placements: Any, tensor: torch.Tensor) -> Any:
+    """What torch's own tools, such as its checkpoints, read off a DTensor."""
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    return DTensorSpec(mesh, placements, TensorMeta(tensor.shape, tensor.stride(), tensor.dtype))

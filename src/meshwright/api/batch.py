@@ -1,0 +1,187 @@
+"""A batch as a run sees it: named tensors in global shapes, of which this rank may hold a part."""
+
+import enum
+import zlib
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from meshwright.api.trees import Leaf, Named, map_leaves
+from meshwright.errors import BatchError
+from meshwright.ir.call import TensorType
+from meshwright.layout import pieces
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.placement import REPLICATED, Layout, Shape
+from meshwright.layout.routes import relayout
+from meshwright.layout.transport import Transport
+from meshwright.planner.axis import DATA_AXES
+
+_PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Part(Leaf):
+    """This rank's part of a tensor. With no layout it is the whole, the same on every rank.
+
+    Attributes:
+        marked: The layout is the user's own mark, and not just where the rows happen to be.
+    """
+
+    local: Tensor
+    shape: Shape
+    layout: Layout | None = None
+    marked: bool = False
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Part":
+        if type(tensor) not in (Tensor, nn.Parameter):
+            from meshwright.dynamic.tensors import MeshTensor, layout_of
+
+            if isinstance(tensor, MeshTensor):
+                return cls(tensor._local_tensor, tuple(tensor.shape), layout_of(tensor), True)
+        return cls(tensor.detach(), tuple(tensor.shape))
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.shape, self.local.dtype)
+
+    @property
+    def mark(self) -> Layout | None:
+        return self.layout if self.marked else None
+
+    def in_layout(self, layout: Layout, transport: Transport) -> Tensor:
+        """This rank's piece, on its device. Every rank calls this."""
+        if self.layout is not None:
+            local = self.local.to(transport.device)
+            return relayout(local, self.shape, self.layout, layout, transport).contiguous()
+        if transport.rank not in layout.mesh:
+            return self.local.new_empty(0, device=transport.device)
+        piece = pieces.take(self.local, layout.region(self.shape, transport.rank))
+        piece = piece.to(transport.device).contiguous()
+        return relayout(piece, self.shape, layout.reduced(), layout, transport)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """`tree` is the user's nesting, with a `Named` for each tensor.
+
+    Attributes:
+        rows: The most common size of dimension 0. Tensors that have it are split by rows.
+        unpadded: Masks that hold nothing but ones. They are captured as constants, which keeps
+            attention causal and fused.
+    """
+
+    tree: Any
+    parts: dict[str, Part]
+    rows: int
+    unpadded: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, batch: Any) -> "Batch":
+        parts: dict[str, Part] = {}
+
+        def enter(path: str, leaf: Any) -> Any:
+            leaf = torch.as_tensor(leaf.copy()) if _is_numeric_array(leaf) else leaf
+            if isinstance(leaf, Tensor | Part):
+                name = f"batch.{path}".rstrip(".")
+                name += "'" * sum(other.rstrip("'") == name for other in parts)
+                parts[name] = leaf if isinstance(leaf, Part) else Part.of(leaf)
+                return Named(name)
+            if isinstance(leaf, np.generic):
+                return leaf.item()
+            if not isinstance(leaf, _PLAIN):
+                raise BatchError(
+                    f"{f'the item {path!r} of ' if path else ''}the batch is a {type(leaf).__name__}. "
+                    "Give tensors, numbers and strings, in dicts, lists, tuples or dataclasses."
+                )
+            return leaf
+
+        tree = map_leaves(batch, enter)
+        sizes = Counter(part.shape[0] for part in parts.values() if part.shape)
+        # A tensor of one row may be meant to broadcast.
+        rows = max(sizes, key=lambda size: (size != 1, sizes[size]), default=1)
+        return cls(tree, parts, rows)
+
+    def has_rows(self, name: str) -> bool:
+        return self.parts[name].shape[:1] == (self.rows,)
+
+    def outline(self) -> str:
+        """All that a capture depends on, and that the ranks must agree about."""
+
+        def show(_: str, leaf: Any) -> Any:
+            part = self.parts[leaf.name] if isinstance(leaf, Named) else None
+            return leaf if part is None else (part.type, part.layout) if part.layout else part.type
+
+        return repr(map_leaves(self.tree, lambda path, leaf: _Shown(show(path, leaf))))
+
+    def masks(self) -> list[str]:
+        return [
+            name for name, part in self.parts.items() if "mask" in name and len(part.shape) == 2
+        ]
+
+
+@dataclass(frozen=True)
+class _Shown(Leaf):
+    item: Any
+
+    def __repr__(self) -> str:
+        return repr(self.item)
+
+
+def _is_numeric_array(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+
+
+def checksum(tensor: Tensor) -> int:
+    raw = tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
+    return zlib.crc32(raw.numpy().data)
+
+
+def from_local_rows(local: Any, mesh: Mesh, transport: Transport) -> Any:
+    """The global batch whose rows are those of the data-parallel ranks, one after another."""
+    with transport.failing_together():
+        batch = Batch.of(local)
+    by_rows = [name for name in batch.parts if batch.has_rows(name)]
+    outline = {
+        name: TensorType(part.shape[name in by_rows :], part.type.dtype)
+        for name, part in batch.parts.items()
+    }
+    sums = [checksum(batch.parts[name].local) for name in by_rows]
+    seen = transport.share((outline, by_rows, batch.rows, sums))
+    axes = [axis for axis, name in enumerate(mesh.names) if name in DATA_AXES]
+    others = [axis for axis in range(len(mesh.shape)) if axis not in axes]
+    for rank, (their_outline, their_rows, *content) in enumerate(seen):
+        first = mesh.group(rank, *others)[0]
+        if (their_outline, their_rows) != seen[0][:2]:
+            raise BatchError(
+                f"a row of the batch is {seen[0][0]} on rank 0 and {their_outline} on rank {rank}. "
+                "Pad the rows of all ranks to one length."
+            )
+        if tuple(content) != seen[first][2:]:
+            raise BatchError(
+                f"ranks {first} and {rank} have the same place on the data-parallel axis, but pass "
+                'different rows. Choose the rows by mesh.get_rank_by_dim_and_process_id("dp", rank).'
+            )
+    owners = mesh.group(mesh.ranks[0], *axes)
+    counts = [seen[rank][2] for rank in owners]
+
+    def part_of(name: str) -> Part:
+        part = batch.parts[name]
+        if name not in by_rows:
+            return part
+        shape = (sum(counts), *part.shape[1:])
+        wanted = tuple(0 if axis in axes else REPLICATED for axis in range(len(mesh.shape)))
+        layout = Layout.chunked(mesh, shape, wanted)
+        if counts == [layout.local_shape(shape, rank)[0] for rank in owners]:
+            return Part(part.local, shape, layout)
+        # Rows that do not lie as a shard would, at the end of an epoch, are passed round.
+        shared = transport.share(part.local.cpu().clone() if transport.rank in owners else None)
+        return Part(torch.cat([t for rank in owners if (t := shared[rank]) is not None]), shape)
+
+    return map_leaves(
+        batch.tree, lambda _, leaf: part_of(leaf.name) if isinstance(leaf, Named) else leaf
+    )

@@ -1,0 +1,154 @@
+"""Taking a model's weights into a store, and lending the model back whole."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.api.batch import Part
+from meshwright.api.initialiser import Initialiser
+from meshwright.api.task import Task
+from meshwright.errors import InputError, MeshwrightError
+from meshwright.graph.marks import capturing
+from meshwright.graph.stand_ins import standing_in
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.placement import Layout
+from meshwright.state.optimizer import Updater
+
+_GUARD = "_meshwright_guard"
+
+
+class _Guard:
+    """A hook that stops a model whose parameters are shards from being called, saved or loaded."""
+
+    lent = False
+    """Set while the run itself calls the model."""
+
+    def __call__(self, *_: Any) -> None:
+        if not self.lent and not capturing():
+            raise MeshwrightError(
+                "this model belongs to a run, and holds only this rank's shards. Call the run, "
+                "or use the model inside `with run.gathered() as model:`."
+            )
+
+
+def check_free(model: nn.Module) -> None:
+    if any(_GUARD in vars(module) for module in model.modules()):
+        raise InputError(
+            "this model already belongs to a run. Build it again, and load run.full_state_dict()."
+        )
+
+
+class Custody:
+    """Fills the store from rank 0's weights, the marked tensors, or the model's initialisation."""
+
+    def __init__(self, task: Task, updater: Updater, initialiser: Initialiser | None) -> None:
+        self._task, self._updater, self._store = task, updater, updater.store
+        self._transport = self._store.transport
+        self._everywhere = Layout.replicated(Mesh.of({"all": self._transport.world_size}))
+        for name in task.buffers:
+            buffer = task.tensor(name)
+            if initialiser is not None and buffer.is_meta:
+                buffer = initialiser.whole(name)
+            task.put(name, self._from_rank_0(buffer, task.buffer_type(name).dtype))
+        for name, parameter in task.parameters.items():
+            if initialiser is not None and parameter.is_meta:
+                self._store.fill(name, self._store.share(name), initialiser.source(name))
+            else:
+                self._take(name, parameter)
+        for state in task.optimizer.state.values() if task.optimizer is not None else ():
+            for key, entry in state.items():
+                if isinstance(entry, Tensor) and entry.ndim and not entry.is_meta:
+                    state[key] = self._from_rank_0(entry, entry.dtype)
+        updater.adopt(task.parameters)
+        task.parameters = updater.handles
+        for name, handle in updater.handles.items():
+            task.put(name, handle)
+        self._store.refresh(task.shapes)
+        self.guard = _Guard()
+        self._hooks = self._hook()
+
+    def _hook(self) -> list[Any]:
+        hooks = []
+        for module in self._task.model.modules():
+            if any(True for _ in module.parameters()):
+                vars(module)[_GUARD] = self.guard
+                hooks.append(module.register_forward_pre_hook(self.guard, prepend=True))
+                hooks.append(module.register_state_dict_pre_hook(self.guard))
+                hooks.append(module.register_load_state_dict_pre_hook(self.guard))
+        return hooks
+
+    def _from_rank_0(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        part, transport = Part.of(tensor), self._transport
+        if part.layout is not None:
+            return part.in_layout(self._everywhere, transport).to(dtype, copy=True)
+        whole = part.local.to(transport.device, dtype, copy=transport.rank != 0).contiguous()
+        transport.broadcast(whole)
+        return whole
+
+    def _take(self, name: str, parameter: Tensor) -> None:
+        store, part = self._store, Part.of(parameter)
+        share = store.share(name)
+        if part.layout is None:
+            store.fill_from_whole(name, share, self._from_rank_0(parameter, share.dtype))
+        else:
+            local = part.in_layout(store.plans[name].stored, self._transport)
+            start, stop = store.storage_of[name].owned_range(name)
+            share.view(-1).copy_(local.reshape(-1)[start:stop])
+
+    @contextmanager
+    def unguarded(self) -> Iterator[None]:
+        """Without the hooks, so that a copy made of the model is a plain model."""
+        for hook in self._hooks:
+            hook.remove()
+        for module in self._task.model.modules():
+            vars(module).pop(_GUARD, None)
+        try:
+            yield
+        finally:
+            self._hooks = self._hook()
+
+    def _whole(self, name: str) -> Tensor:
+        return self._store.whole(name, self._store.share(name))
+
+    def full_state_dict(self, keep: bool) -> dict[str, Any]:
+        def whole(name: str, tensor: Tensor) -> Tensor:
+            found = self._whole(name) if name in self._task.shapes else tensor.detach().clone()
+            return found.cpu() if keep else found.new_empty(0)
+
+        with self.unguarded(), standing_in(self._task.model, whole):
+            return dict(self._task.model.state_dict()) if keep else {}
+
+    @contextmanager
+    def gathered(self) -> Iterator[nn.Module]:
+        """What rank 0 has changed by the end is kept."""
+        task, handles = self._task, self._updater.handles
+        for name in task.shapes:
+            task.put(name, nn.Parameter(self._whole(name), handles[name].requires_grad))
+        try:
+            with self.unguarded():
+                yield task.model
+            self._take_back()
+        finally:
+            for name, handle in handles.items():
+                task.put(name, handle)
+
+    def _take_back(self) -> None:
+        task = self._task
+        with self._transport.failing_together():
+            shapes = {name: tuple(p.shape) for name, p in task.model.named_parameters()}
+            for name in (*shapes, *task.shapes):
+                if shapes.get(name) != task.shapes.get(name):
+                    raise InputError(
+                        f"inside run.gathered(), the shape of {name} went from "
+                        f"{task.shapes.get(name)} to {shapes.get(name)}, so the run keeps its old "
+                        "weights. Change the model's structure before `distribute`."
+                    )
+        for name in task.shapes:
+            self._take(name, task.tensor(name))
+            self._updater.handles[name].requires_grad_(task.tensor(name).requires_grad)
+        for name in task.buffers:
+            task.put(name, self._from_rank_0(task.tensor(name), task.buffer_type(name).dtype))
+        self._updater.reload()

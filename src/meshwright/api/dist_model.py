@@ -1,0 +1,163 @@
+"""A run: the object that `distribute` and `to_static` give."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.api.batch import from_local_rows
+from meshwright.api.call import Call, Mode, agreed
+from meshwright.api.custody import Custody
+from meshwright.api.engine import Engine
+from meshwright.api.sharded_state import restore, sharded_state
+from meshwright.api.task import Task
+from meshwright.api.trees import filled
+from meshwright.errors import InputError, MeshwrightError
+from meshwright.planner.plan import Plan
+from meshwright.program.text import Traffic
+from meshwright.state.optimizer import Updater
+
+_THOROUGH_CALLS = 3
+
+
+class DistModel:
+    """A model, its loss and its optimizer on a mesh. Every rank makes the same calls of it.
+
+    Attributes:
+        plan: Where the parameters live, and how the example batch is computed.
+        metrics: The last call's global metrics: the entries of `loss_fn` other than "loss".
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        plan: Plan,
+        updater: Updater,
+        custody: Custody,
+        engine: Engine,
+        modes: tuple[Mode, ...],
+        as_batch: Callable[[tuple[Any, ...], Mode], Any],
+    ) -> None:
+        self.plan = plan
+        self.metrics: dict[str, Tensor] = {}
+        self._task, self._updater, self._custody, self._engine = task, updater, custody, engine
+        self._transport = updater.store.transport
+        self._modes, self._mode, self._as_batch = modes, modes[0], as_batch
+        self._calls = 0
+        self._lent = False
+
+    def __call__(self, /, *batch: Any, **scalars: Any) -> Any:
+        """One optimizer step on one global batch; or its loss alone, or its outputs.
+
+        Keywords go to `loss_fn`. A number among them may change freely from call to call.
+        """
+        self._require_shards("be called")
+        request: Call | Exception
+        setting = ""
+        try:
+            setting = self._task.setting()
+            request = Call.of(
+                self._mode, self._as_batch(batch, self._mode), scalars, self._task.real
+            )
+        except Exception as error:
+            request = error
+        call = agreed(request, setting, self._calls < _THOROUGH_CALLS, self._transport)
+        self._calls += 1
+        outcome = self._engine.run(call, setting)
+        if call.mode == "predict":
+            self.metrics = {}
+            return filled(outcome.nesting, outcome.results)
+        if call.mode == "train":
+            self._updater.update(outcome.used)
+        self.metrics = {name: t for name, t in outcome.results.items() if name != "loss"}
+        return outcome.results["loss"]
+
+    def train(self) -> "DistModel":
+        """Later calls take a step. Each module is in the mode that its own `training` flag says."""
+        return self._switch("train", "an optimizer and a loss")
+
+    def eval(self) -> "DistModel":
+        """Later calls give the loss alone, with dropout off."""
+        return self._switch("eval", "a loss")
+
+    def predict(self) -> "DistModel":
+        """Later calls give the model's outputs, whole on every rank, with dropout off."""
+        return self._switch("predict", "")
+
+    def _switch(self, mode: Mode, needs: str) -> "DistModel":
+        if mode not in self._modes:
+            raise InputError(f"{mode} mode needs {needs}. Give them when the run is made.")
+        self._mode = mode
+        return self
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's gradient norm before clipping; None where clipping is off."""
+        return self._updater.grad_norm
+
+    @property
+    def steps(self) -> int:
+        """The updates so far. A step that overflows in fp16 makes none."""
+        return self._updater.updates
+
+    @property
+    def loss_scale(self) -> float:
+        """What the next step multiplies the loss by in fp16; otherwise 1."""
+        return self._updater.loss_scale
+
+    def shard_batch(self, local: Any) -> Any:
+        """The global batch made of each `dp` rank's own rows, in the order of the ranks.
+
+        The ranks may hold different numbers of rows, or none. Only the run can read the result.
+        """
+        return from_local_rows(local, self.plan.mesh, self._transport)
+
+    def full_state_dict(self, main_only: bool = False) -> dict[str, Any]:
+        """Whole CPU tensors under the model's own names. With `main_only`, others get `{}`."""
+        self._require_shards("gather its weights")
+        return self._custody.full_state_dict(keep=not main_only or self._transport.rank == 0)
+
+    def full_gradients(self) -> dict[str, Tensor]:
+        """The last step's gradients after clipping, as whole CPU tensors, less the unused ones."""
+        store, used = self._updater.store, self._updater.last_used
+        return {n: store.whole(n, store.gradient(n)).cpu() for n in store.plans if n in used}
+
+    @contextmanager
+    def gathered(self) -> Iterator[nn.Module]:
+        """The plain whole model, on every rank. The run goes on from rank 0's weights."""
+        self._require_shards("be gathered again")
+        self._lent = True
+        try:
+            with self._custody.gathered() as model:
+                yield model
+        finally:
+            self._lent = False
+
+    def _require_shards(self, action: str) -> None:
+        if self._lent:
+            raise MeshwrightError(f"the run cannot {action} inside run.gathered(). Leave it first.")
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's part of the weights, buffers and optimizer state. The tensors are not copies."""
+        self._require_shards("give its state")
+        return sharded_state(self._task, self._updater)
+
+    @torch.no_grad()
+    def set_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load what `state_dict` gave on the same rank of a run with the same layout."""
+        self._require_shards("load a state")
+        restore(self._task, self._updater, state)
+
+    def serial_main_program(self) -> str:
+        """The one-device graph of the last call, or before that of the example batch."""
+        return str(self._engine.compiled()[0])
+
+    def dist_main_program(self) -> str:
+        """This rank's Program for the last call, with its local graphs."""
+        return str(self._engine.compiled()[1])
+
+    def collectives(self) -> Traffic:
+        """This rank's collectives in the last call, with their bytes, modules and source lines."""
+        return self._engine.traffic()

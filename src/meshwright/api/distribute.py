@@ -1,0 +1,159 @@
+"""`distribute`: an unmodified model, on a mesh."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright.api import planning
+from meshwright.api.call import Mode, agreed
+from meshwright.api.custody import Custody, check_free
+from meshwright.api.dist_model import DistModel
+from meshwright.api.initialiser import Initialiser
+from meshwright.api.static_engine import StaticEngine, plan_together
+from meshwright.api.task import ForwardFunction, LossFunction, Task
+from meshwright.errors import InputError, MeshError, UnsupportedError
+from meshwright.ir.call import TensorType
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.process_mesh import ProcessMesh
+from meshwright.layout.transport import Transport
+from meshwright.planner.plan import Plan
+from meshwright.state.buckets import Sharding
+from meshwright.state.optimizer import Updater, check_optimizer
+from meshwright.state.store import Store
+from meshwright.strategy import Strategy
+
+
+def distribute(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None,
+    example_batch: Any,
+    mesh: ProcessMesh,
+    *,
+    loss_fn: LossFunction | None = None,
+    forward_fn: ForwardFunction | None = None,
+    strategy: Strategy | None = None,
+    mode: str = "static",
+    plan: Plan | None = None,
+    weights: str | None = None,
+) -> DistModel:
+    """Plan a one-device model for a mesh, and give the run that trains it. Every rank calls this.
+
+    Args:
+        model: Any module. It starts from rank 0's weights, or is initialised shard by shard if it
+            is on the meta device. Afterwards it belongs to the run.
+        optimizer: Any torch optimizer on the model's parameters; None to evaluate or predict only.
+        example_batch: A global batch. A mapping is called as `model(**batch)`, and a tuple or a
+            list as `model(*batch)`. Later batches may have other shapes.
+        mesh: From `init_mesh`.
+        loss_fn: `loss_fn(output, batch, **scalars)` gives a scalar, or a dict of "loss" and
+            metrics. The default is `output.loss`, or the output itself.
+        forward_fn: `forward_fn(model, batch)` replaces the call of the model.
+        strategy: The options.
+        mode: "static" compiles the step. "dynamic" runs the model's Python code in every step.
+        plan: A plan to use, such as `Plan.from_json(text)`.
+        weights: Refused in this version.
+    """
+    if not isinstance(mesh, ProcessMesh):
+        raise MeshError(f"the mesh is {mesh!r}. Give what meshwright.init_mesh returns.")
+    strategy = Strategy() if strategy is None else strategy
+    transport = mesh._transport
+    with transport.failing_together():
+        if mode not in ("static", "dynamic"):
+            raise InputError(f'mode is {mode!r}. Give "static" or "dynamic".')
+        if mode == "dynamic":
+            raise UnsupportedError('mode="dynamic" is not in this version. Use mode="static".')
+        if weights is not None:
+            raise UnsupportedError(
+                "`weights` is not in this version. Load the weights into the model first."
+            )
+        if len(mesh.process_ids) != transport.world_size:
+            raise MeshError(
+                f"{mesh} leaves out some of the job's {transport.world_size} ranks. Give "
+                "`distribute` a mesh of all of them."
+            )
+        if not isinstance(strategy, Strategy):
+            raise InputError(f"the strategy is {strategy!r}. Give a meshwright.Strategy.")
+        task = Task(model, optimizer, loss_fn, forward_fn, strategy)
+    modes: tuple[Mode, ...] = ("train", "eval", "predict")[optimizer is None :]
+    sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree)
+    return start_run(task, example_batch, mesh._grid, transport, sharding, modes, _one_batch, plan)
+
+
+def _one_batch(arguments: tuple[Any, ...], mode: Mode) -> Any:
+    if len(arguments) != 1:
+        raise InputError(
+            f"the run got {len(arguments)} positional arguments. Give it one batch: run(batch)."
+        )
+    return arguments[0]
+
+
+def start_run(
+    task: Task,
+    example: Any,
+    mesh: Mesh,
+    transport: Transport,
+    sharding: Sharding,
+    modes: tuple[Mode, ...],
+    as_batch: Callable[[tuple[Any, ...], Mode], Any],
+    given: Plan | None = None,
+) -> DistModel:
+    """The model and the optimizer are not touched until everything that could be refused is past."""
+    with transport.failing_together():
+        check_free(task.model)
+        planning.check_strategy(task.strategy, mesh, sharding)
+        if task.optimizer is not None:
+            check_optimizer(task.optimizer, sharding.stage)
+        if given is not None:
+            planning.check_given_plan(given, task, mesh)
+        call = planning.example_call(task, modes[0], example)
+    seed = _agree_on_setup(task, mesh, transport)
+    call = agreed(call, task.setting(), None, transport)
+    with transport.failing_together():
+        call, prepared = planning.prepare_example(
+            task, mesh, call, given.parameters if given else {}
+        )
+        on_meta = any(task.tensor(name).is_meta for name in task.slots)
+        initialiser = Initialiser(task, seed, transport.device) if on_meta else None
+    plan = plan_together(task, mesh, prepared.graph, given, transport)
+
+    buckets = planning.buckets_for(task, plan, sharding, transport.rank)
+    store = Store(
+        {name: plan.parameters[name] for name in task.shapes}, buckets, sharding, transport
+    )
+    updater = Updater(store, task.optimizer, task.strategy, seed)
+    engine = StaticEngine(task, plan, updater)
+    engine.install(call, task.setting(), prepared, plan)
+    custody = Custody(task, updater, initialiser)
+    return DistModel(task, plan, updater, custody, engine, modes, as_batch)
+
+
+def _agree_on_setup(task: Task, mesh: Mesh, transport: Transport) -> int:
+    """Check that the ranks describe one run. Gives its seed, which is rank 0's."""
+    optimizer = task.optimizer
+    states = optimizer.state.values() if optimizer is not None else ()
+    own = {
+        "mesh": str(mesh),
+        "strategy": repr(task.strategy),
+        "optimizer": type(optimizer).__name__,
+        "optimizer's state": sum(map(len, states)),
+        "optimizer's groups": [
+            {key: item for key, item in group.items() if isinstance(item, int | float | tuple)}
+            for group in (optimizer.param_groups if optimizer is not None else ())
+        ],
+        **{
+            f"tensor {name}": (str(TensorType.of(task.tensor(name))), task.tensor(name).is_meta)
+            for name in task.slots
+        },
+    }
+    seen = transport.share((own, torch.initial_seed()))
+    first = seen[0][0]
+    for rank, (theirs, _) in enumerate(seen):
+        for key in (*first, *theirs):
+            if first.get(key) != theirs.get(key):
+                raise InputError(
+                    f"the ranks disagree about the {key}: it is {first.get(key)} on rank 0 and "
+                    f"{theirs.get(key)} on rank {rank}. Build the same run on every rank."
+                )
+    return seen[0][1]

@@ -1,0 +1,128 @@
+"""Initial weights for a model on the meta device, computed shard by shard.
+
+The model's own initialisation is captured as a graph, with our layout-independent random numbers.
+A rank then computes, through the rules, just the rows and columns that it stores.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.api.task import Task
+from meshwright.errors import CaptureError, InputError
+from meshwright.graph.capture import Spec, capture
+from meshwright.graph.graph import Graph
+from meshwright.graph.marks import drawing_as
+from meshwright.ir.call import TensorType
+from meshwright.ir.node import Value, depending_on, producers
+from meshwright.layout import pieces
+from meshwright.layout.placement import Region, whole
+from meshwright.layout.random import draw_key
+from meshwright.rules.local import input_regions, local_call
+from meshwright.state.store import Source
+
+
+class Initialiser:
+    """Raises, when it is made, if the initialisation leaves a tensor without values."""
+
+    def __init__(self, task: Task, seed: int, device: torch.device) -> None:
+        self._seed, self._device = seed, device
+        self._task = task
+        self._graph = _captured(task)
+        self._producer = producers(self._graph.nodes)
+        self._inputs = {source.value: source for source in self._graph.inputs}
+        self._values = {o.name: o.value for o in self._graph.outputs if o.kind == "update"}
+        self._wholes: dict[Value, Tensor] = {}
+        blank = {
+            v
+            for v, i in self._inputs.items()
+            if i.name in task.slots and task.tensor(i.name).is_meta
+        }
+        tainted = depending_on(blank, self._graph.nodes)
+        for name in task.slots:
+            if task.tensor(name).is_meta and (
+                name not in self._values or self._values[name] in tainted
+            ):
+                raise InputError(
+                    f"{name} is on the meta device, and no `reset_parameters` or `init_weights` of "
+                    "the model sets all of it. Set it in one, or build the model with real weights."
+                )
+
+    def source(self, name: str) -> Source:
+        self._wholes.clear()
+        return partial(self._compute, self._values[name])
+
+    def whole(self, name: str) -> Tensor:
+        return self.source(name)(whole(self._values[name].shape)).clone()
+
+    def _compute(self, value: Value, region: Region) -> Tensor:
+        if value in self._wholes:
+            return pieces.take(self._wholes[value], region)
+        if value in self._inputs:
+            return pieces.take(self._input(value), region)
+        node = self._producer[value]
+        regions = input_regions(node.call, region) if len(node.outputs) == 1 else None
+        if regions is not None:
+            call = local_call(node.call, regions, [region])
+            reads = [] if call.op == "mw.filled" else list(map(self._compute, node.inputs, regions))
+            return call.evaluate(reads, self._device)[0]
+        reads = [self._compute(operand, whole(operand.shape)) for operand in node.inputs]
+        self._wholes.update(zip(node.outputs, node.call.evaluate(reads, self._device)))
+        return pieces.take(self._wholes[value], region)
+
+    def _input(self, value: Value) -> Tensor:
+        source = self._inputs[value]
+        if source.kind == "random":
+            return torch.tensor(draw_key(self._seed, -1, source.name), device=self._device)
+        constants: Mapping[str, Tensor] = self._graph.constants
+        found = (
+            constants[source.name] if source.kind == "constant" else self._task.tensor(source.name)
+        )
+        return found.detach().to(self._device, value.type.dtype)
+
+
+def _captured(task: Task) -> Graph:
+    types = {
+        name: TensorType(task.shapes[name], kinds.master) for name, kinds in task.types.items()
+    }
+    types |= {name: task.buffer_type(name) for name in task.buffers}
+    state = {name: Spec("buffer", type) for name, type in types.items()}
+
+    def run(_: object) -> dict[str, Tensor]:
+        _initialise(task.model)
+        return {}
+
+    try:
+        return capture(task.model, state, {}, run, backward=False).graph
+    except CaptureError as error:
+        cause = str(error).removeprefix("cannot capture the model: ").split(". Use mode=")[0]
+        raise CaptureError(
+            f"cannot initialise the model from the meta device: {cause}. Build it with real weights."
+        ) from error
+
+
+def _initialise(model: nn.Module) -> None:
+    """Parts before their parents, as constructors do it: a parent may override what a part set."""
+    modules = {module: path for path, module in model.named_modules()}
+
+    def visit(module: nn.Module, owner: Any) -> None:
+        # A transformers model initialises each of its modules in one method.
+        owner = module if hasattr(module, "_init_weights") else owner
+        path = modules.pop(module)
+        for child in module.children():
+            if child in modules:
+                visit(child, owner)
+        with drawing_as(path):
+            for name in ("reset_parameters", "_reset_parameters"):
+                getattr(module, name, lambda: None)()
+            if owner is not None:
+                owner._init_weights(module)
+            elif custom := getattr(
+                module, "init_weights", getattr(module, "initialize_weights", None)
+            ):
+                custom()
+
+    visit(model, None)

@@ -1,0 +1,195 @@
+"""From a call to its Graph and its Plan. No weight is touched, and no other rank is needed."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.api.call import Call, Mode
+from meshwright.api.task import Task
+from meshwright.errors import (
+    CaptureError,
+    InputError,
+    MeshError,
+    MeshwrightWarning,
+    ShardingError,
+    UnsupportedError,
+)
+from meshwright.graph.capture import Captured, capture
+from meshwright.graph.graph import Graph
+from meshwright.graph.origins import repeated_modules
+from meshwright.graph.precision import check_op_names
+from meshwright.ir.kernels import PIN
+from meshwright.layout.mesh import Mesh
+from meshwright.planner import homes
+from meshwright.planner.dealing import deal
+from meshwright.planner.micro_batches import RowsCoupledError, in_micro_batches, micro_cut
+from meshwright.planner.plan import ParameterPlan, Plan
+from meshwright.planner.planning import Request, data_axes, fits, make_plan, warn_of_missing_rules
+from meshwright.planner.stages import by_marks, staged
+from meshwright.program import schedules
+from meshwright.state.buckets import Bucket, Sharding, make_buckets
+from meshwright.strategy import Strategy
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A captured call.
+
+    Attributes:
+        graph: `captured.graph`, in its stages and micro-batches.
+        nesting: In predict mode, how the outputs are nested.
+    """
+
+    captured: Captured
+    graph: Graph
+    stages: int
+    nesting: Any
+
+
+def check_strategy(strategy: Strategy, mesh: Mesh, sharding: Sharding) -> None:
+    """Refuse, before anything is captured, what this mesh cannot carry out."""
+    sizes = mesh.sizes
+    for axis, what in ("ep", "expert"), ("cp", "context"):
+        if sizes.get(axis, 1) > 1:
+            raise UnsupportedError(
+                f'this version has no {what} parallelism. Give the ranks of "{axis}" to "dp" or "tp".'
+            )
+    check_op_names(strategy)
+    schedules.check_micro_batches(strategy, sizes.get("pp", 1))
+    ranks = sizes.get(sharding.axis, 1)
+    if ranks % (sharding.degree or 1):
+        divisors = ", ".join(str(n) for n in range(1, ranks + 1) if ranks % n == 0)
+        raise MeshError(
+            f"sharding_degree is {sharding.degree}, which does not divide the {ranks} ranks of "
+            f'"{sharding.axis}". Give one of {divisors}.'
+        )
+    stages = len(schedules.stage_owners(strategy, sizes.get("pp", 1)))
+    if strategy.pipeline_cuts and len(strategy.pipeline_cuts) != stages - 1:
+        raise ShardingError(
+            f"pipeline_cuts names {len(strategy.pipeline_cuts)} modules, and the pipeline has "
+            f"{stages} stages (pp times virtual_stages). Name {stages - 1}."
+        )
+
+
+def example_call(task: Task, mode: Mode, batch: Any) -> Call:
+    """The call that the plan is made for. Keywords of `loss_fn` with no default are numbers."""
+    return Call.of(mode, batch, dict.fromkeys(task.required_keywords(), 1.0), task.real)
+
+
+def prepare_example(
+    task: Task, mesh: Mesh, call: Call, fixed: Mapping[str, ParameterPlan]
+) -> tuple[Call, Prepared]:
+    """A `loss_fn(output, batch, **scalars)` shows which keywords it wants only by missing them."""
+    while True:
+        try:
+            return call, prepare(task, mesh, call, fixed)
+        except CaptureError as error:
+            missed = error.__cause__.args[0] if isinstance(error.__cause__, KeyError) else None
+            if (
+                not isinstance(missed, str)
+                or missed in call.scalars
+                or not task.takes_any_keyword()
+            ):
+                raise
+            scalars = {**call.scalars, missed: torch.ones((), dtype=task.real, device="cpu")}
+            call = replace(call, scalars=dict(sorted(scalars.items())))
+
+
+def prepare(task: Task, mesh: Mesh, call: Call, fixed: Mapping[str, ParameterPlan]) -> Prepared:
+    """`fixed` are the parameters' plans, once they are stored."""
+    nesting = []
+
+    def run(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        results, tree = task.run(call, tensors, "cpu")
+        nesting.append(tree)
+        return results
+
+    captured = capture(task.model, *task.specs(call), run, backward=call.mode == "train")
+    meshes, graph = _in_stages(captured.graph, mesh, task.strategy, fixed)
+    if len(mesh.ranks) > 1:
+        warn_of_missing_rules(graph)
+    if task.strategy.micro_batches > 1:
+        axes = data_axes(graph)
+        ranks = math.prod(size for name, size in meshes[0].sizes.items() if name in axes)
+        try:
+            graph = in_micro_batches(
+                graph, micro_cut(call.batch.rows, ranks, task.strategy.micro_batches)
+            )
+        except RowsCoupledError as cause:
+            warnings.warn(
+                f"{cause} couples the rows of a batch, so micro-batches would change the result. "
+                "The batch runs as one micro-batch instead, which takes more memory.",
+                MeshwrightWarning,
+                stacklevel=1,
+            )
+    return Prepared(captured, graph, len(meshes), nesting[0])
+
+
+def _in_stages(
+    graph: Graph, mesh: Mesh, strategy: Strategy, fixed: Mapping[str, ParameterPlan]
+) -> tuple[Sequence[Mesh], Graph]:
+    pins = (node.call.args[1] for node in graph.nodes if node.call.op == PIN)
+    marked = any(pins) or any(source.mark for source in graph.inputs)
+    if mesh.names[:1] == ("pp",) and not marked:
+        layers = homes.layers(mesh)
+        meshes = [layers[owner] for owner in schedules.stage_owners(strategy, len(layers))]
+        stored = {name: plan.stage for name, plan in fixed.items()}
+        stages = deal(graph, len(meshes), strategy.pipeline_cuts, stored)
+        return meshes, staged(graph, meshes, stages, dealt=True)
+    meshes, stages = by_marks(graph, mesh)
+    distinct = list(dict.fromkeys(meshes))
+    if strategy.pipeline_cuts:
+        raise ShardingError("the marks decide the stages of this model. Leave out pipeline_cuts.")
+    if len(meshes) > 1 and (
+        strategy.virtual_stages > 1 or strategy.schedule not in ("1f1b", "gpipe")
+    ):
+        schedules.check_micro_batches(strategy, len(distinct))
+        found, wanted = (
+            list(map(distinct.index, meshes)),
+            schedules.stage_owners(strategy, len(distinct)),
+        )
+        if found != wanted:
+            raise ShardingError(
+                f"the marks visit their meshes in the order {found}, and the schedule "
+                f'"{strategy.schedule}" with virtual_stages={strategy.virtual_stages} needs {wanted}. '
+                'Mark it so, or use the schedule "1f1b" with virtual_stages=1, which takes any order.'
+            )
+    return meshes, staged(graph, meshes, stages, dealt=False)
+
+
+def plan_for(task: Task, mesh: Mesh, graph: Graph, known: Plan | None) -> Plan:
+    """The plan of a graph. The parameters stay as `known` has them."""
+    if known is not None and fits(known, graph):
+        return known
+    fixed = known.parameters if known is not None else {}
+    return make_plan(
+        graph, Request(mesh, task.shapes, task.marks, fixed, task.strategy.sequence_parallel)
+    )
+
+
+def check_given_plan(plan: Plan, task: Task, mesh: Mesh) -> None:
+    if not isinstance(plan, Plan):
+        raise InputError(f"the plan is a {type(plan).__name__}. Give a Plan: see Plan.from_json.")
+    remedy = "Leave out `plan` to have a new one made."
+    if plan.mesh != mesh:
+        raise ShardingError(f"the plan is for the mesh {plan.mesh}, and not for {mesh}. {remedy}")
+    for name in (*task.shapes, *plan.parameters):
+        planned = plan.parameters.get(name)
+        theirs, ours = planned and planned.shape, task.shapes.get(name)
+        if theirs != ours:
+            raise ShardingError(
+                f"the plan is for another model: the shape of {name} is {theirs} there and {ours} "
+                f"here. {remedy}"
+            )
+        if planned and task.marks.get(name, planned.stored) != planned.stored:
+            raise ShardingError(f"the plan contradicts the mark on {name}. {remedy}")
+
+
+def buckets_for(task: Task, plan: Plan, sharding: Sharding, rank: int) -> list[Bucket]:
+    in_order = {name: plan.parameters[name] for name in task.shapes}
+    return make_buckets(in_order, task.types, repeated_modules(task.model), sharding, rank)

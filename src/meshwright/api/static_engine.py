@@ -1,0 +1,162 @@
+"""Static mode: each kind of call is captured, planned and partitioned once, and then replayed."""
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from meshwright._torch import assert_on_device
+from meshwright.api.batch import Part, checksum
+from meshwright.api.call import Call
+from meshwright.api.engine import Outcome
+from meshwright.api.planning import Prepared, plan_for, prepare
+from meshwright.api.task import Task
+from meshwright.errors import BatchError, InputError, MeshwrightWarning
+from meshwright.graph.capture import LOSS_SCALE
+from meshwright.graph.graph import Graph
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.random import draw_key
+from meshwright.layout.transport import Transport
+from meshwright.planner.plan import Plan
+from meshwright.program.program import Port, Program
+from meshwright.program.text import Traffic
+from meshwright.state.optimizer import Updater
+from meshwright.static.compiler import Compiler
+from meshwright.static.executor import Executor
+from meshwright.static.partition import partition
+
+_CAPTURES_BEFORE_WARNING = 8
+_CAPTURES_KEPT = 64
+
+
+def plan_together(
+    task: Task, mesh: Mesh, graph: Graph, known: Plan | None, transport: Transport
+) -> Plan:
+    """Rank 0 solves, since ties could break differently elsewhere. First the graphs must agree."""
+    constants = [checksum(graph.constants[i.name]) for i in graph.inputs if i.kind == "constant"]
+    seen = transport.share((graph.fingerprint, constants))
+    for rank, (fingerprint, sums) in enumerate(seen):
+        if fingerprint != seen[0][0]:
+            raise InputError(
+                f"the model or the loss computes something else on rank {rank} than on rank 0. "
+                "Write both for one device, with nothing in them that depends on the rank."
+            )
+        if sums != seen[0][1]:
+            raise InputError(
+                f"a tensor from outside the model, which the model or the loss reads, differs "
+                f"between ranks 0 and {rank}. Make it alike on all ranks, or register it as a buffer."
+            )
+    plan = None
+    with transport.failing_together():
+        if transport.rank == 0:
+            plan = plan_for(task, mesh, graph, known)
+    text = transport.share(plan.to_json() if plan and transport.world_size > 1 else "")[0]
+    return plan or Plan.from_json(text)
+
+
+@dataclass(frozen=True, eq=False)
+class _Entry:
+    prepared: Prepared
+    executor: Executor
+
+
+class StaticEngine:
+    def __init__(self, task: Task, plan: Plan, updater: Updater) -> None:
+        self._task, self._plan, self._updater = task, plan, updater
+        self._store, self._transport = updater.store, updater.store.transport
+        self.compiler = Compiler(self._transport.device, task.strategy.compile)
+        self.captures = 0
+        self._entries: dict[tuple[object, ...], _Entry] = {}
+
+    def install(self, call: Call, setting: str, prepared: Prepared, plan: Plan) -> None:
+        buckets = [storage.bucket for storage in self._store.storages]
+        with self._transport.failing_together():
+            program = partition(
+                prepared.graph,
+                plan,
+                prepared.stages,
+                buckets,
+                self._task.strategy,
+                self._transport.rank,
+            )
+        executor = Executor(program, self._store, self.compiler)
+        self._entries[_key(call, setting)] = _Entry(prepared, executor)
+        self.captures += 1
+        if len(self._entries) > _CAPTURES_KEPT:
+            del self._entries[next(iter(self._entries))]
+        if self.captures == _CAPTURES_BEFORE_WARNING:
+            warnings.warn(
+                f"the model has been captured {self.captures} times, last for {call.outline()}. Each "
+                "new shape, or plain value in the batch or on the model, costs a capture. Pad batches "
+                "to a few lengths, and pass changing numbers as tensors or as keywords of the call.",
+                MeshwrightWarning,
+                stacklevel=1,
+            )
+
+    def _entry(self, call: Call, setting: str) -> _Entry:
+        key, task, mesh = _key(call, setting), self._task, self._plan.mesh
+        if key not in self._entries:
+            with self._transport.failing_together():
+                prepared = prepare(task, mesh, call, self._plan.parameters)
+            plan = plan_together(task, mesh, prepared.graph, self._plan, self._transport)
+            self.install(call, setting, prepared, plan)
+        self._entries[key] = self._entries.pop(key)  # the last used is the last to be dropped
+        return self._entries[key]
+
+    def compiled(self) -> tuple[Graph, Program]:
+        entry = next(reversed(self._entries.values()))
+        return entry.prepared.captured.graph, entry.executor.program
+
+    def traffic(self) -> Traffic:
+        return Traffic.of(self.compiled()[1])
+
+    def run(self, call: Call, setting: str) -> Outcome:
+        seed, step, loss_scale = (
+            self._updater.seed,
+            self._updater.attempts,
+            self._updater.loss_scale,
+        )
+        entry, parts = self._entry(call, setting), call.parts()
+        program, constants = entry.executor.program, entry.prepared.graph.constants
+
+        def source(port: Port) -> Part:
+            if port.kind == "random":
+                return Part.of(torch.tensor(draw_key(seed, step, port.name), device="cpu"))
+            if port.kind == "buffer":
+                return Part.of(self._task.tensor(port.name))
+            if port.kind == "constant":
+                return Part.of(constants[port.name])
+            if port.name == LOSS_SCALE:
+                return Part.of(torch.tensor(loss_scale, dtype=port.type.dtype, device="cpu"))
+            return parts[port.name]
+
+        pieces = [source(port).in_layout(port.layout, self._transport) for port in program.inputs]
+        inputs = {port.slot: t for port, t in zip(program.inputs, pieces) if port.slot is not None}
+        if call.mode == "train":
+            self._store.begin_step()
+        tensors, used = entry.executor.run(inputs)
+        outputs: dict[str, dict[str, Tensor]] = {"check": {}, "update": {}, "result": {}}
+        for port, tensor in zip(program.outputs, tensors):
+            if port.kind == "check":
+                self._check(tensor, port.name)
+            outputs[port.kind][port.name] = (
+                tensor.clone()
+            )  # it may be a view of a weight or a buffer
+        for name, tensor in outputs["update"].items():
+            self._task.tensor(name).detach().copy_(tensor)
+        for (table, key), value in entry.prepared.captured.effects:
+            table[key] = value
+        return Outcome(outputs["result"], entry.prepared.nesting, used)
+
+    def _check(self, violations: Tensor, message: str) -> None:
+        if violations.is_cuda:
+            assert_on_device(violations == 0, message)
+        elif violations.item():
+            for storage in self._store.storages:
+                storage.finish_sums()
+            raise BatchError(message)
+
+
+def _key(call: Call, setting: str) -> tuple[object, ...]:
+    return call.outline(), call.batch.unpadded, setting

@@ -1,0 +1,212 @@
+"""The one-device program: a model, how it is called, its loss and its optimizer."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.api.batch import Part
+from meshwright.api.call import Call, Mode
+from meshwright.api.trees import Named, filled, map_leaves
+from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.graph.capture import Spec
+from meshwright.graph.loss import default_loss, loss_and_metrics
+from meshwright.graph.precision import LOW_TYPES, compute_type, mixed_precision, widened
+from meshwright.graph.stand_ins import setting_slots, tensor_slots
+from meshwright.ir.call import TensorType
+from meshwright.state.buckets import ParameterTypes
+from meshwright.strategy import Strategy
+
+LossFunction = Callable[..., Any]
+ForwardFunction = Callable[[nn.Module, Any], Any]
+
+
+class Task:
+    """It notes the parameters' global shapes, which the model no longer shows once distributed.
+
+    Attributes:
+        parameters: The tensors that the optimizer may hold, by name.
+        trains_all: With no optimizer at hand, take every parameter that requires a gradient.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        loss_fn: LossFunction | None,
+        forward_fn: ForwardFunction | None,
+        strategy: Strategy,
+        *,
+        trains_all: bool = False,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"the model is a {type(model).__name__}. Give a torch.nn.Module.")
+        self.model, self.optimizer, self.strategy = model, optimizer, strategy
+        self.loss_fn, self.forward_fn, self.trains_all = loss_fn, forward_fn, trains_all
+        self.slots = tensor_slots(model)
+        self.parameters: dict[str, nn.Parameter] = dict(model.named_parameters())
+        self.buffers = [name for name in self.slots if name not in self.parameters]
+        if lazy := [n for n in self.slots if nn.parameter.is_lazy(self.tensor(n))]:
+            raise InputError(f"{lazy[0]} has no shape yet. Call the model once, to give it one.")
+        parts = {name: Part.of(parameter) for name, parameter in self.parameters.items()}
+        self.shapes = {name: part.shape for name, part in parts.items()}
+        self.marks = {name: part.layout for name, part in parts.items() if part.layout}
+        dtypes = {part.type.dtype for part in parts.values()}
+        self.real = torch.float64 if torch.float64 in dtypes else torch.float32
+        self.widens = strategy.precision == "fp32" and not dtypes.isdisjoint(LOW_TYPES.values())
+        trained = self.trained()
+        masters = {name: _master_type(part.type.dtype) for name, part in parts.items()}
+        self.types = {
+            name: ParameterTypes(master, compute_type(strategy, master), name in trained)
+            for name, master in masters.items()
+        }
+        self._settings = setting_slots(model)
+        if self.widens:
+            warnings.warn(
+                'the model has 16-bit weights, and precision is "fp32", so it is trained in fp32. '
+                'For 16-bit compute, give Strategy(precision="bf16").',
+                MeshwrightWarning,
+                stacklevel=1,
+            )
+
+    def tensor(self, name: str) -> Tensor:
+        table, key = self.slots[name][0]
+        return table[key]
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        for table, key in self.slots[name]:
+            table[key] = tensor
+
+    def buffer_type(self, name: str) -> TensorType:
+        shape, dtype = TensorType.of(self.tensor(name))
+        return TensorType(shape, _master_type(dtype) if self.widens else dtype)
+
+    def trained(self) -> frozenset[str]:
+        """The parameters that the optimizer holds now, less the frozen ones."""
+        names = {id(parameter): name for name, parameter in self.parameters.items()}
+        held = set(self.parameters) if self.trains_all else set()
+        for group in self.optimizer.param_groups if self.optimizer is not None else ():
+            for parameter in group["params"]:
+                if id(parameter) not in names:
+                    raise InputError(
+                        f"the optimizer holds a tensor of shape {list(parameter.shape)} that is not "
+                        "a parameter of the model. Make it one, and build the optimizer after the "
+                        "model has its final parameters and marks."
+                    )
+                held.add(names[id(parameter)])
+        return frozenset(
+            name
+            for name in held
+            if self.parameters[name].requires_grad and self.tensor(name).requires_grad
+        )
+
+    def setting(self) -> str:
+        """What a capture takes as fixed about the model. When it changes, a new one is needed."""
+        values = [table.get(key) for table, key in self._settings]
+        buffers = [isinstance(self.tensor(n), Tensor) and self.buffer_type(n) for n in self.buffers]
+        return repr((values, buffers, sorted(self.trained())))
+
+    def specs(self, call: Call) -> tuple[dict[str, Spec], dict[str, Spec]]:
+        """What a capture needs to know of the model's tensors, and of the call's."""
+        trained, batch = self.trained(), call.batch
+        state = {
+            name: Spec("parameter", TensorType(shape, self.types[name].compute), name in trained)
+            for name, shape in self.shapes.items()
+        }
+        state.update({name: replace(state[name], mark=mark) for name, mark in self.marks.items()})
+        for name in self.buffers:
+            if isinstance(self.tensor(name), Tensor):
+                state[name] = Spec("buffer", self.buffer_type(name))
+        arguments = {
+            name: Spec(
+                "batch", part.type, False, batch.has_rows(name), name in batch.unpadded, part.mark
+            )
+            for name, part in batch.parts.items()
+        }
+        arguments |= {name: Spec("scalar", TensorType.of(t)) for name, t in call.scalars.items()}
+        return state, arguments
+
+    def _keywords(self) -> list[inspect.Parameter]:
+        """The arguments of `loss_fn` after the output and the batch."""
+        try:
+            return list(inspect.signature(self.loss_fn or (lambda: None)).parameters.values())[2:]
+        except (TypeError, ValueError):
+            return []
+
+    def required_keywords(self) -> list[str]:
+        named = (a for a in self._keywords() if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD))
+        return [argument.name for argument in named if argument.default is argument.empty]
+
+    def takes_any_keyword(self) -> bool:
+        return any(argument.kind == argument.VAR_KEYWORD for argument in self._keywords())
+
+    @contextmanager
+    def _in_mode(self, mode: Mode) -> Iterator[None]:
+        """Training keeps each module's own mode. The others turn dropout off for a while."""
+        modes = {module: module.training for module in self.model.modules()}
+        try:
+            if mode != "train":
+                self.model.eval()
+            yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    def run(
+        self, call: Call, tensors: Mapping[str, Tensor], device_type: str
+    ) -> tuple[dict[str, Tensor], Any]:
+        """Call the model and the loss on `tensors`, which stand for those of the call.
+
+        Gives the results by name: the loss and the metrics, or in predict mode the outputs. There
+        it also gives their nesting, with None for what is not a tensor or a plain value (a cache).
+        """
+        if call.mode != "predict" and self.loss_fn is None and (call.scalars or call.flags):
+            raise InputError(
+                f"the call has the keywords {[*call.scalars, *call.flags]}, which are for loss_fn, "
+                "and there is none. Pass loss_fn to distribute, or put them in the batch."
+            )
+        given = {name: widened(t) if self.widens else t for name, t in tensors.items()}
+        batch = filled(call.batch.tree, given)
+        with self._in_mode(call.mode), mixed_precision(self.strategy, device_type):
+            output = self._forward(batch)
+            if call.mode == "predict":
+                return _named_outputs(output)
+            if self.loss_fn is None:
+                results = loss_and_metrics(default_loss(output))
+            else:
+                if self.strategy.precision != "fp32":
+                    output = map_leaves(
+                        output, lambda _, x: widened(x) if isinstance(x, Tensor) else x
+                    )
+                keywords = {name: given[name] for name in call.scalars} | dict(call.flags)
+                results = loss_and_metrics(self.loss_fn(output, batch, **keywords))
+        return {name: widened(result) for name, result in results.items()}, None
+
+    def _forward(self, batch: Any) -> Any:
+        if self.forward_fn is not None:
+            return self.forward_fn(self.model, batch)
+        if isinstance(batch, Mapping):
+            return self.model(**batch)
+        return self.model(*batch) if isinstance(batch, list | tuple) else self.model(batch)
+
+
+def _master_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in LOW_TYPES.values() else dtype
+
+
+def _named_outputs(output: Any) -> tuple[dict[str, Tensor], Any]:
+    tensors: dict[str, Tensor] = {}
+
+    def enter(path: str, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf if isinstance(leaf, bool | int | float | str) else None
+        name = f"output {len(tensors)} {path}".strip()
+        tensors[name] = leaf
+        return Named(name)
+
+    return tensors, map_leaves(output, enter)

@@ -1,0 +1,157 @@
+"""A call: an operation with its constant arguments and the types of its tensors."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright.ir.kernels import KERNELS
+from meshwright.layout.placement import Shape
+
+
+class TensorType(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "TensorType":
+        return cls(tuple(tensor.shape), tensor.dtype)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Stands, among the arguments, for the call's tensor number `index`."""
+
+    index: int
+
+    def __repr__(self) -> str:
+        return f"${self.index}"
+
+
+class _Device:
+    def __repr__(self) -> str:
+        return "device"
+
+
+DEVICE = _Device()
+"""Stands, among the arguments, for the device that the call will run on."""
+
+FIRST = Operand(0)
+
+RESHAPE = "aten.reshape.default"
+PERMUTE = "aten.permute.default"
+EXPAND = "aten.expand.default"
+SLICE = "aten.slice.Tensor"
+FULL = "aten.full.default"
+CAST = "aten._to_copy.default"
+ADD = "aten.add.Tensor"
+VIEWS = frozenset({RESHAPE, PERMUTE, EXPAND, SLICE})
+"""The operations that copy nothing. Every other view of torch's is written with these."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """`op` is an ATen overload such as "aten.mm.default", or one of our kernels such as "mw.pad".
+
+    Calls are equal when they print alike, which tells 1 from 1.0 and 0.0 from -0.0.
+    """
+
+    op: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    inputs: tuple[TensorType, ...]
+    outputs: tuple[TensorType, ...]
+
+    @cached_property
+    def key(self) -> str:
+        return f"{self.op}{self.args}{self.kwargs or ''} {self.inputs} -> {self.outputs}"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return self.key
+
+    @property
+    def name(self) -> str:
+        """The operation without namespace and overload: "mm"."""
+        return self.op.split(".")[1]
+
+    @property
+    def target(self) -> Callable[..., Any]:
+        if self.op in KERNELS:
+            return KERNELS[self.op]
+        namespace, name, overload = self.op.split(".")
+        return getattr(getattr(getattr(torch.ops, namespace), name), overload)
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def bind(self, tensors: Sequence[Any], device: torch.device) -> tuple[Any, dict[str, Any]]:
+        """The arguments, with the tensors and the device in their places."""
+
+        def fill(item: Any) -> Any:
+            if isinstance(item, Operand):
+                return tensors[item.index]
+            if type(item) in (tuple, list):
+                return type(item)(map(fill, item))
+            return device if item is DEVICE else item
+
+        return fill(self.args), {name: fill(item) for name, item in self.kwargs.items()}
+
+    def evaluate(self, tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+        args, kwargs = self.bind(tensors, device)
+        return tensors_in(self.target(*args, **kwargs))
+
+
+def tensors_in(result: Any) -> list[Tensor]:
+    """The outputs of an operation, less those that it left out."""
+    items = result if isinstance(result, tuple | list) else [result]
+    return [item for item in items if item is not None]
+
+
+def reshape(source: TensorType, shape: Shape) -> Call:
+    return Call(RESHAPE, (FIRST, shape), {}, (source,), (TensorType(shape, source.dtype),))
+
+
+def expand(source: TensorType, shape: Shape) -> Call:
+    return Call(EXPAND, (FIRST, shape), {}, (source,), (TensorType(shape, source.dtype),))
+
+
+def permute(source: TensorType, order: Sequence[int]) -> Call:
+    result = TensorType(tuple(source.shape[dim] for dim in order), source.dtype)
+    return Call(PERMUTE, (FIRST, tuple(order)), {}, (source,), (result,))
+
+
+def slice_of(source: TensorType, dim: int, start: int, stop: int, step: int = 1) -> Call:
+    shape = (*source.shape[:dim], len(range(start, stop, step)), *source.shape[dim + 1 :])
+    result = TensorType(shape, source.dtype)
+    return Call(SLICE, (FIRST, dim, start, stop, step), {}, (source,), (result,))
+
+
+def full(result: TensorType, fill: Any) -> Call:
+    return Call(
+        FULL, (result.shape, fill), {"dtype": result.dtype, "device": DEVICE}, (), (result,)
+    )
+
+
+def identity(op: str, source: TensorType, *args: Any) -> Call:
+    return Call(op, (FIRST, *args), {}, (source,), (source,))

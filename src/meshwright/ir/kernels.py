@@ -1,0 +1,76 @@
+"""Our own operations, as functions of local tensors. Inductor traces through them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.ir import attention
+from meshwright.layout import cuts, pieces, random
+from meshwright.layout.cuts import Runs
+from meshwright.layout.placement import Shape
+
+
+def _local_rows(ids: Tensor, rows: Runs) -> tuple[Tensor, Tensor]:
+    """Which ids are among the `rows` that this rank holds, and where. The others get row 0."""
+    found = torch.zeros_like(ids, dtype=torch.bool)
+    position = torch.zeros_like(ids)
+    for start, stop in rows:
+        inside = (ids >= start) & (ids < stop)
+        found = found | inside
+        position = torch.where(inside, ids + (cuts.below(rows, start) - start), position)
+    return found, position
+
+
+def lookup(table: Tensor, ids: Tensor, rows: Runs) -> Tensor:
+    """An embedding in a table that holds only `rows`. Other ids give zeros."""
+    found, position = _local_rows(ids, rows)
+    return torch.where(found.unsqueeze(-1), torch.embedding(table, position), 0)
+
+
+def lookup_backward(gradient: Tensor, ids: Tensor, rows: Runs, padding: int) -> Tensor:
+    found, position = _local_rows(ids, rows)
+    # Frequent ids sum thousands of terms, which bf16 would lose.
+    terms = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+    terms = torch.where((found & (ids != padding)).unsqueeze(-1), terms, 0)
+    total = torch.ops.aten.embedding_dense_backward(terms, position, cuts.count(rows), -1, False)
+    return total.to(gradient.dtype)
+
+
+def pad(tensor: Tensor, dim: int, before: int, after: int, fill: float) -> Tensor:
+    return torch.constant_pad_nd(tensor, [0, 0] * (tensor.ndim - 1 - dim) + [before, after], fill)
+
+
+def filled(fills: Sequence[tuple[Shape, torch.dtype, float]], device: torch.device) -> Any:
+    tensors = [torch.full(shape, fill, dtype=dtype, device=device) for shape, dtype, fill in fills]
+    return tensors if len(tensors) > 1 else tensors[0]
+
+
+def _same(tensor: Tensor, *_: Any) -> Tensor:
+    return tensor
+
+
+PIN, SELECT, COLLECT = "mw.pin", "mw.select", "mw.collect"
+"""Identities: a mark; the step from a whole batch to one micro-batch; and the step back."""
+
+PIN_GRADIENT = "mw.pin_gradient"
+"""An identity that sends a gradient back to the mesh of its second operand."""
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "mw.attention": attention.forward,
+    "mw.attention_backward": attention.backward,
+    "mw.lookup": lookup,
+    "mw.lookup_backward": lookup_backward,
+    "mw.pad": pad,
+    "mw.filled": filled,
+    "mw.bits": random.bits,
+    "mw.uniform": random.uniform,
+    "mw.normal": random.normal,
+    "mw.take": pieces.take,
+    "mw.join": pieces.join,
+    PIN: _same,
+    PIN_GRADIENT: _same,
+    SELECT: _same,
+    COLLECT: _same,
+}

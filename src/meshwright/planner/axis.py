@@ -1,0 +1,170 @@
+"""Planning one mesh axis: what is pinned, what is offered, and what the solver picks."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from meshwright.ir.kernels import PIN
+from meshwright.layout import cuts
+from meshwright.layout.placement import (
+    REPLICATED,
+    SUMMED,
+    Layout,
+    Pending,
+    Placement,
+    Shape,
+    Split,
+)
+from meshwright.planner.candidates import Seed, Spread
+from meshwright.planner.costs import Costs
+from meshwright.planner.problem import Problem, Unit
+from meshwright.planner.solver import solve
+from meshwright.rules.rule import Choice
+
+DATA_AXES = ("dp",)
+Given = Callable[[Unit], tuple[Layout | None, Layout | None]]
+"""For a parameter's unit: its layout and that of its gradient, where they are already decided."""
+
+
+def placement_on(layout: Layout, name: str, ranks: int) -> Placement | None:
+    """The placement on the axis of that name and size, if the layout's mesh has one."""
+    mesh = layout.mesh
+    return layout.placements[mesh.names.index(name)] if mesh.sizes.get(name) == ranks else None
+
+
+@dataclass
+class AxisPlanner:
+    problem: Problem
+    name: str
+    ranks: int
+    carries_batch: bool
+    sequence_parallel: bool | None
+    given: Given
+
+    def plan(self) -> None:
+        """Enter the axis in `chosen` of each unit whose mesh has it."""
+        units = [
+            u for u in self.problem.units.values() if u.mesh.sizes.get(self.name) == self.ranks
+        ]
+        pinned = {unit: choices for unit in units if (choices := self._pinned(unit))}
+        offered = self._offered(units, pinned)
+        costs = Costs(self.problem, self.ranks, self.carries_batch, self.sequence_parallel)
+        priced = {u: {c: costs.of_choice(u, c) for c in offered[u]} for u in units}
+        for unit, choice in solve(priced, self.problem.edges, costs.of_conversion).items():
+            unit.chosen[self.name] = choice
+
+    def _on_axis(self, layout: Layout | None) -> Placement | None:
+        return None if layout is None else placement_on(layout, self.name, self.ranks)
+
+    def _pinned(self, unit: Unit) -> list[Choice]:
+        """The only choices of a unit that is marked, an input or an output; none for the rest."""
+        source = unit.source
+        if unit.rule is not None:
+            if unit.rule.call.op != PIN:
+                return []
+            mark = self._on_axis(unit.rule.call.args[1]) or REPLICATED
+            return [Choice((mark,), (mark,))]
+        if source is None:
+            return [Choice((placement,), ()) for placement in (REPLICATED, SUMMED)]
+        if source.kind != "parameter":
+            placement = self._on_axis(source.mark) or REPLICATED
+            if source.mark is None and source.rows and self.carries_batch:
+                placement = self._rows(source.value.shape)
+            return [Choice((), (placement,))]
+        stored, gradient = map(self._on_axis, self.given(unit))
+        if stored is None and self.carries_batch:
+            stored = REPLICATED
+        if stored is None:
+            return []
+        if gradient is not None:
+            return [Choice((gradient,), (stored,))]
+        if stored != REPLICATED:
+            return [Choice((stored,), (stored,))]
+        gradients = [SUMMED] if self.carries_batch else [REPLICATED, SUMMED]
+        return [Choice((placement,), (stored,)) for placement in gradients]
+
+    def _rows(self, shape: Shape) -> Placement:
+        return Split(0, cuts.chunked(shape[0], self.ranks)) if shape[0] > 1 else REPLICATED
+
+    def _offered(
+        self, units: list[Unit], pinned: dict[Unit, list[Choice]]
+    ) -> dict[Unit, list[Choice]]:
+        spread = Spread(units, self.problem.edges)
+        marked = [seed for unit, choices in pinned.items() for seed in _splits(unit, choices[0])]
+        offered, _ = spread.choices(marked)
+        if not self.carries_batch:
+            # This axis is for the model. Were it free to split the rows, it would be a second `dp`.
+            rows = [
+                ((unit, 0), placement)
+                for unit in units
+                if unit.source and unit.source.rows
+                if isinstance(placement := self._rows(unit.outputs[0].shape), Split)
+            ]
+            taken = spread.choices(rows)[1]
+            for unit, choices in spread.choices([*marked, *self._chunks(units)])[0].items():
+                offered[unit] += [
+                    choice
+                    for choice in choices
+                    if choice not in offered[unit]
+                    and taken.isdisjoint(_splits(unit, choice))
+                    and self._divides_evenly(unit, choice)
+                ]
+        for unit in units:
+            if unit in pinned:
+                offered[unit] = pinned[unit]
+            elif unit.rule is not None:
+                offered[unit].insert(0, unit.rule.whole())
+            else:
+                offered[unit][:0] = [Choice((g,), (REPLICATED,)) for g in (REPLICATED, SUMMED)]
+        self._offer_sums(offered, pinned)
+        return offered
+
+    def _chunks(self, units: list[Unit]) -> Iterator[Seed]:
+        for unit in units:
+            for tensor, type in enumerate(unit.outputs, len(unit.inputs)):
+                for dim, size in enumerate(type.shape):
+                    if size > 1 and unit.learned:
+                        yield (unit, tensor), Split(dim, cuts.chunked(size, self.ranks))
+
+    def _divides_evenly(self, unit: Unit, choice: Choice) -> bool:
+        """Whether the splits divide what the earlier axes have left on the first rank."""
+        types = (*unit.inputs, *unit.outputs)
+        for (_, tensor), split in _splits(unit, choice):
+            size = types[tensor].shape[split.dim]
+            mine = cuts.held(split.cut, size, 0)
+            for earlier in unit.chosen.values():
+                other = (*earlier.inputs, *earlier.outputs)[tensor]
+                if isinstance(other, Split) and other.dim == split.dim:
+                    theirs = cuts.held(other.cut, size, 0)
+                    both = cuts.count(cuts.common(mine, theirs))
+                    if both * size != cuts.count(mine) * cuts.count(theirs):
+                        return False
+        return True
+
+    def _offer_sums(
+        self, offered: dict[Unit, list[Choice]], pinned: dict[Unit, list[Choice]]
+    ) -> None:
+        """Let linear operations pass a partial sum through, wherever one can arrive."""
+        readers: dict[tuple[Unit, int], list[tuple[Unit, int]]] = {}
+        for edge in self.problem.edges:
+            readers.setdefault(edge.writer, []).extend(port for port, _ in edge.readers)
+        pending = list(offered)
+        while pending:
+            writer = pending.pop()
+            for output in range(len(writer.outputs)):
+                if not any(choice.outputs[output] == SUMMED for choice in offered[writer]):
+                    continue
+                for unit, index in readers.get((writer, output), []):
+                    if unit not in offered or unit in pinned or unit.rule is None:
+                        continue
+                    for choice in unit.rule.passing_sums():
+                        if (
+                            isinstance(choice.inputs[index], Pending)
+                            and choice not in offered[unit]
+                        ):
+                            offered[unit].append(choice)
+                            pending.append(unit)
+
+
+def _splits(unit: Unit, choice: Choice) -> list[Seed]:
+    placements = enumerate((*choice.inputs, *choice.outputs))
+    return [((unit, tensor), p) for tensor, p in placements if isinstance(p, Split)]

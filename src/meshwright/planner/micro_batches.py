@@ -1,0 +1,197 @@
+"""Micro-batches, as a split of the one global graph along an axis in time.
+
+The rows of the batch are split over that axis, and the rules carry the split through the graph
+just as they do on a mesh. So a loss is normalised over the whole batch without being recognised:
+
+    before    what needs the whole batch but no weight, such as the count of labels
+    each      everything split by rows; sums over rows stay partial
+    after     what needs those sums complete, such as the loss that is reported
+
+A gradient that would need a complete sum means that the rows are coupled.
+"""
+
+from dataclasses import replace
+
+from meshwright.graph.graph import Graph, Output
+from meshwright.ir import call as calls
+from meshwright.ir.call import FIRST, Call
+from meshwright.ir.kernels import COLLECT, SELECT
+from meshwright.ir.node import Node, Value, producers, run_order
+from meshwright.layout import cuts
+from meshwright.layout.cuts import Cut
+from meshwright.layout.placement import REPLICATED, SUMMED, Pending, Placement, Split
+from meshwright.rules.rule import Choice, Windows, end_to_end
+from meshwright.rules.table import rule_or_whole
+
+_EACH, _BEFORE, _AFTER = "each", "before", "after"
+Need = tuple[str, Placement]
+"""When a value is needed, and its placement over the micro-batches."""
+
+
+class RowsCoupledError(Exception):
+    """The gradient of one row depends on other rows, through `node`."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(f"`{node.call.name}` in {node.origin}")
+
+
+def micro_cut(rows: int, data_ranks: int, count: int) -> Cut:
+    """Each micro-batch takes the same stretch of every data-parallel rank's rows."""
+    ((_, share),) = cuts.chunked(rows, data_ranks)
+    piece = -(-share // count)
+    lengths = (min(share, rows - start) for start in range(0, rows, share))
+    return cuts.shortest(tuple((length, min(piece, length)) for length in lengths))
+
+
+def in_micro_batches(graph: Graph, cut: Cut) -> Graph:
+    """The graph with each value's `micro` placement, and with "before" and "after" phases."""
+    count = max(-(-length // piece) for length, piece in cut)
+    return graph if count == 1 else _Splitter(graph, Split(0, cut), count).rebuilt()
+
+
+class _Splitter:
+    def __init__(self, graph: Graph, rows: Split, count: int) -> None:
+        self.graph, self.count = graph, count
+        self.producer = producers(graph.nodes)
+        self.learned = graph.computed_from("parameter")
+        self.natural: dict[Value, Placement] = {i.value: rows for i in graph.inputs if i.rows}
+        self.choices: dict[Node, Choice] = {}
+        self.late: dict[Value, Node] = {}
+        for node in graph.nodes:
+            self._follow(node)
+
+    def _follow(self, node: Node) -> None:
+        """Carry the split forward, or find that the node has to wait for the whole batch."""
+        given = [self.natural.get(value) for value in node.inputs]
+        causes = [self.late[value] for value in node.inputs if value in self.late]
+        if not causes and not any(given):
+            return
+        choice = None if causes else self._choice_for(node, given)
+        learned = node.outputs[0] in self.learned
+        if choice is not None and (learned or all(isinstance(p, Split) for p in choice.outputs)):
+            self.choices[node] = choice
+            self.natural.update(zip(node.outputs, choice.outputs))
+        elif learned:
+            self.late.update(dict.fromkeys(node.outputs, causes[0] if causes else node))
+
+    def _choice_for(self, node: Node, given: list[Placement | None]) -> Choice | None:
+        rule = rule_or_whole(node.call)
+        bound = {i: p for i, p in enumerate(given) if p and node.inputs[i] in self.learned}
+        splits = {i: p for i, p in enumerate(given) if isinstance(p, Split)}
+        options = [rule.following(i, p) for i, p in splits.items()]
+        if isinstance(rule, Windows) and len(splits) == rule.parent > 1:
+            parts = [(p.cut, rule.shapes[i][p.dim]) for i, p in splits.items()]
+            options.append(rule.following(rule.parent, Split(rule.dim, end_to_end(parts))))
+        if node.call.name == "lookup":  # its local form names its rows, which must not vary
+            options = [c for c in options if c and not isinstance(c.outputs[0], Pending)]
+        if SUMMED in bound.values():
+            options += rule.passing_sums()
+        return next(
+            (
+                choice
+                for choice in options
+                if choice is not None
+                and all(choice.inputs[i] == p for i, p in bound.items())
+                and all(
+                    p != SUMMED or i in bound or node.inputs[i].type.dtype.is_floating_point
+                    for i, p in enumerate(choice.inputs)
+                )
+            ),
+            None,
+        )
+
+    def _recipe(self, value: Value, need: Need) -> Choice | Need:
+        """How to have a value as needed: by its node with a choice, or from another form of it."""
+        when, placement = need
+        node = self.producer.get(value)
+        natural = self.natural.get(value)
+        if when == _EACH and value in self.late:
+            raise RowsCoupledError(self.late[value])
+        if when == _AFTER and natural is not None and value in self.learned:
+            return _EACH, natural
+        if when == _EACH and node is not None and natural == placement:
+            return self.choices[node]
+        if when == _EACH and placement == SUMMED:
+            return _EACH, REPLICATED
+        if when == _EACH and isinstance(placement, Split):
+            choice = None
+            if node is not None:
+                tensor = len(node.inputs) + node.outputs.index(value)
+                choice = rule_or_whole(node.call).following(tensor, placement)
+            return choice or (_BEFORE, REPLICATED)
+        if node is None:
+            return Choice((), ())
+        if when != _BEFORE and value in self.from_batch and value not in self.learned:
+            return _BEFORE, REPLICATED
+        return rule_or_whole(node.call).whole()
+
+    def rebuilt(self) -> Graph:
+        graph = self.graph
+        self.from_batch = graph.computed_from("batch")
+        needs: dict[Value, dict[Need, Choice | Need]] = {}
+
+        def require(value: Value, need: Need) -> None:
+            if need not in needs.setdefault(value, {}):
+                recipe = needs[value][need] = self._recipe(value, need)
+                if not isinstance(recipe, Choice):
+                    require(value, recipe)
+
+        for output in graph.outputs:
+            require(output.value, self._need_of(output))
+        runs: dict[Node, dict[tuple[str, Choice], None]] = {}
+        for node in reversed(graph.nodes):
+            for value in node.outputs:
+                for (when, _), recipe in needs.get(value, {}).items():
+                    if isinstance(recipe, Choice):
+                        runs.setdefault(node, {})[when, recipe] = None
+            for when, choice in runs.get(node, ()):
+                for value, placement in zip(node.inputs, choice.inputs):
+                    require(value, (when, placement))
+
+        made: dict[tuple[Value, Need], Value] = {}
+        nodes: list[Node] = []
+
+        def have(value: Value, need: Need, reader: Node | None) -> Value:
+            if (value, need) not in made:
+                recipe = needs[value][need]
+                if isinstance(recipe, Choice):
+                    return value  # an input of the graph
+                source = have(value, recipe, reader)
+                maker = self.producer.get(value)
+                beside = (reader or maker) if need[0] == _EACH else (maker or reader)
+                made[value, need] = self._convert(source, need, beside, nodes)
+            return made[value, need]
+
+        for node in graph.nodes:
+            for when, choice in runs.get(node, ()):
+                reads = tuple(have(v, (when, p), node) for v, p in zip(node.inputs, choice.inputs))
+                writes = tuple(Value(v.type, p) for v, p in zip(node.outputs, choice.outputs))
+                phase = node.phase if when == _EACH else when
+                nodes.append(replace(node, inputs=reads, outputs=writes, phase=phase))  # type: ignore[arg-type]
+                for old, new in zip(node.outputs, writes):
+                    made.setdefault((old, (when, new.micro)), new)
+        outputs = [replace(o, value=have(o.value, self._need_of(o), None)) for o in graph.outputs]
+        nodes.sort(key=run_order)
+        return replace(graph.rebuilt(nodes, outputs), micro_batches=self.count)
+
+    def _need_of(self, output: Output) -> Need:
+        if output.kind != "gradient":
+            return _AFTER, REPLICATED
+        if self.natural.get(output.value, SUMMED) != SUMMED:
+            raise RowsCoupledError(self.producer[output.value])
+        return _EACH, SUMMED
+
+    def _convert(self, source: Value, need: Need, beside: Node | None, nodes: list[Node]) -> Value:
+        placement = need[1]
+        if placement == source.micro:
+            return source  # computed before the micro-batches, and read by all of them
+        assert beside is not None
+        call = calls.identity(SELECT if isinstance(placement, Split) else COLLECT, source.type)
+        if placement == SUMMED:
+            call = Call("aten.div.Scalar", (FIRST, self.count), {}, call.inputs, call.outputs)
+        result = Value(source.type, placement)
+        node = replace(beside, call=call, inputs=(source,), outputs=(result,))
+        if call.op == COLLECT:
+            node = replace(node, phase=_AFTER, origin=replace(node.origin, block=""))  # type: ignore[arg-type]
+        nodes.append(node)
+        return result

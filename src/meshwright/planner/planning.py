@@ -1,0 +1,210 @@
+"""From a staged graph to its Plan: one integer program for each mesh axis, data axes first."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from meshwright.errors import MeshwrightWarning
+from meshwright.graph.graph import Graph, Input
+from meshwright.ir.node import Node, Value
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.placement import REPLICATED, SUMMED, Layout, Shape, Split
+from meshwright.planner import cache, homes
+from meshwright.planner.axis import DATA_AXES, AxisPlanner
+from meshwright.planner.plan import OperationPlan, ParameterPlan, Plan
+from meshwright.planner.problem import Problem, Unit
+from meshwright.rules.rule import Choice
+from meshwright.rules.table import rule_for, rule_or_whole
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a plan is made for, beside the graph.
+
+    Attributes:
+        shapes: Every parameter of the model, used by this graph or not.
+        marks: Layouts that the user gave.
+        fixed: Parameters that are already stored, and must stay as they are.
+    """
+
+    mesh: Mesh
+    shapes: Mapping[str, Shape]
+    marks: Mapping[str, Layout] = field(default_factory=dict)
+    fixed: Mapping[str, ParameterPlan] = field(default_factory=dict)
+    sequence_parallel: bool | None = None
+
+
+def make_plan(graph: Graph, request: Request) -> Plan:
+    question = f"{graph.fingerprint} {request}"
+    plan = cache.recall(question)
+    if plan is None or not fits(plan, graph):
+        plan = _Planner(graph, request).plan()
+        cache.remember(question, plan)
+    return plan
+
+
+def warn_of_missing_rules(graph: Graph) -> None:
+    """An operation with no rule runs replicated: slower, never wrong."""
+    active = graph.computed_from("batch", "parameter")
+    missing: dict[str, Node] = {}
+    for node in graph.nodes:
+        if node.outputs[0] in active and rule_for(node.call) is None:
+            missing.setdefault(node.call.op, node)
+    for op, node in missing.items():
+        warnings.warn(
+            f"{op} (in {node.origin}) has no rule for splitting it, so every rank computes it whole.",
+            MeshwrightWarning,
+            stacklevel=1,
+        )
+
+
+def fits(plan: Plan, graph: Graph) -> bool:
+    """Whether the plan is for this graph, and its rules admit every choice in it."""
+    sizes = (len(plan.inputs), len(plan.operations))
+    if plan.graph != graph.fingerprint or sizes != (len(graph.inputs), len(graph.nodes)):
+        return False
+    for source, layout in zip(graph.inputs, plan.inputs):
+        if source.kind == "parameter" and source.mesh is not None:
+            stored = plan.parameters[source.name].stored
+            if layout != homes.seen_from(stored, source.mesh, source.name):
+                return False
+    for call, mesh, operation in {
+        (node.call, node.mesh, operation) for node, operation in zip(graph.nodes, plan.operations)
+    }:
+        layouts = (*operation.inputs, *operation.outputs)
+        types = (*call.inputs, *call.outputs)
+        if mesh is None or [layout.mesh for layout in layouts] != [mesh] * len(types):
+            return False
+        for layout, type in zip(layouts, types):
+            layout.check(type.shape, f"a value of {call.op}")
+        for axis in range(len(mesh.shape)):
+            sides = (operation.inputs, operation.outputs)
+            choice = Choice(*(tuple(at.placements[axis] for at in side) for side in sides))
+            if call.name != "pin" and not rule_or_whole(call).admits(choice):
+                return False
+    return True
+
+
+def data_axes(graph: Graph) -> set[str]:
+    """The axes that share out the rows of the batch: `dp`, and any that the batch is marked with."""
+    marks = (i.mark for i in graph.inputs if i.kind == "batch" and i.mark is not None)
+    return set(DATA_AXES) | {
+        name
+        for mark in marks
+        for name, placement in zip(mark.mesh.names, mark.placements)
+        if isinstance(placement, Split) and placement.dim == 0
+    }
+
+
+class _Planner:
+    def __init__(self, graph: Graph, request: Request) -> None:
+        self.graph, self.request = graph, request
+        self.uses: dict[str, list[Input]] = {}
+        for source in graph.inputs:
+            if source.kind == "parameter":
+                self.uses.setdefault(source.name, []).append(source)
+        self.meshes = {name: self._meshes_of(name) for name in request.shapes}
+        given = {name: self._given(name, uses[0].mesh) for name, uses in self.uses.items()}
+        self.problem = Problem(graph, {name: repr(layouts) for name, layouts in given.items()})
+
+    def _meshes_of(self, name: str) -> list[Mesh]:
+        return [source.mesh for source in self.uses.get(name, []) if source.mesh is not None]
+
+    def _given(self, name: str, mesh: Mesh | None) -> tuple[Layout | None, Layout | None]:
+        """The layouts of a parameter and of its gradient on a stage's mesh, where not ours to pick."""
+        assert mesh is not None
+        if fixed := self.request.fixed.get(name):
+            stored, gradient = fixed.stored, fixed.gradient
+        elif name in self.request.marks:
+            return self.request.marks[name], None
+        elif len(meshes := self.meshes[name]) > 1 and homes.stacked(meshes) is None:
+            stored, gradient = homes.on_all(meshes, REPLICATED), homes.on_all(meshes, SUMMED)
+        else:
+            return None, None
+        return homes.seen_from(stored, mesh, name), homes.seen_from(gradient, mesh, name)
+
+    def plan(self) -> Plan:
+        graph, problem, batch_axes = self.graph, self.problem, data_axes(self.graph)
+
+        def given(unit: Unit) -> tuple[Layout | None, Layout | None]:
+            assert unit.source is not None
+            return self._given(unit.source.name, unit.mesh)
+
+        axes = {axis: None for unit in problem.units.values() for axis in unit.mesh.sizes.items()}
+        for name, ranks in sorted(axes, key=lambda axis: axis[0] not in batch_axes):
+            if ranks > 1:
+                wish = self.request.sequence_parallel
+                AxisPlanner(problem, name, ranks, name in batch_axes, wish, given).plan()
+
+        layouts: dict[Value, Layout] = {
+            i.value: _layouts(problem.unit_of[i.value], i.mesh)[1][0] for i in graph.inputs
+        }
+        inputs = tuple(layouts.values())
+        known: dict[tuple[object, ...], OperationPlan] = {}
+        operations = []
+        for node in graph.nodes:
+            unit, arriving = problem.unit_of[node], tuple(layouts[value] for value in node.inputs)
+            key = (unit, node.mesh, node.phase, arriving)
+            if key not in known:
+                shapes = tuple(type.shape for type in (*unit.inputs, *unit.outputs))
+                around = _layouts(unit, node.mesh)
+                known[key] = OperationPlan(node.call.op, node.phase, shapes, arriving, *around)
+            operations.append(known[key])
+            layouts.update(zip(node.outputs, known[key].outputs))
+        stages: dict[Value, int] = {}
+        for node in graph.nodes:
+            stages.update((value, node.stage) for value in node.inputs if value not in stages)
+        parameters = {name: self._parameter(name, stages) for name in self.request.shapes}
+        modules = tuple(node.origin.module for node in graph.nodes)
+        return Plan(
+            self.request.mesh, parameters, graph.fingerprint, inputs, modules, tuple(operations)
+        )
+
+    def _parameter(self, name: str, stages: Mapping[Value, int]) -> ParameterPlan:
+        request, shape, meshes = self.request, self.request.shapes[name], self.meshes[name]
+        if name in request.fixed:
+            return request.fixed[name]
+        if not meshes:
+            return unplanned(shape, request.mesh, request.marks.get(name))
+        first = self.uses[name][0]
+        stage = min(stages.get(use.value, 0) for use in self.uses[name])
+        (gradient,), (stored,) = _layouts(self.problem.unit_of[first.value], first.mesh)
+        if name in request.marks:
+            reason, stored = "it is marked", request.marks[name]
+            placements = zip(stored.placements, gradient.placements)
+            gradient = Layout(
+                stored.mesh, tuple(g if s == REPLICATED else s for s, g in placements)
+            )
+        elif stored.axes(Split):
+            reason = "this split divides the work that uses it with the least traffic"
+        elif name in self.problem.matrices and len(shape) > 1:
+            reason = "no axis but a data axis can divide the work that uses it"
+        else:
+            reason = "splitting it would save no matrix work"
+        if len(meshes) > 1 and (home := homes.stacked(meshes)):
+            stored = Layout(home, (REPLICATED, *stored.placements))
+            gradient = Layout(home, (SUMMED, *gradient.placements))
+        elif len(meshes) > 1:
+            stored, gradient = homes.on_all(meshes, REPLICATED), homes.on_all(meshes, SUMMED)
+        if len(meshes) > 1:
+            reason += "; each stage that reads it keeps a copy"
+        return ParameterPlan(shape, stored, gradient, stage, reason)
+
+
+def unplanned(shape: Shape, mesh: Mesh, mark: Layout | None = None) -> ParameterPlan:
+    """For a parameter that the example batch does not use, and a later one may."""
+    stored = mark or Layout.replicated(mesh)
+    placements = tuple(SUMMED if p == REPLICATED else p for p in stored.placements)
+    reason = "it is marked" if mark else "the example batch does not use it"
+    return ParameterPlan(shape, stored, Layout(stored.mesh, placements), 0, reason)
+
+
+def _layouts(unit: Unit, mesh: Mesh | None) -> tuple[tuple[Layout, ...], tuple[Layout, ...]]:
+    """The layouts of a unit's inputs and outputs. An axis of one rank is replicated."""
+    assert mesh is not None
+    whole = Choice((REPLICATED,) * len(unit.inputs), (REPLICATED,) * len(unit.outputs))
+    choices = [unit.chosen.get(name, whole) for name in mesh.names]
+    return (
+        tuple(Layout(mesh, tuple(c.inputs[i] for c in choices)) for i in range(len(unit.inputs))),
+        tuple(Layout(mesh, tuple(c.outputs[i] for c in choices)) for i in range(len(unit.outputs))),
+    )

@@ -1,0 +1,148 @@
+"""Giving each node a stage and a mesh: by the user's marks, or by dealing blocks along `pp`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from meshwright.errors import ShardingError
+from meshwright.graph.graph import Graph, Input
+from meshwright.ir.call import CAST, FIRST, VIEWS
+from meshwright.ir.kernels import PIN, PIN_GRADIENT
+from meshwright.ir.node import Node, Value, run_order
+from meshwright.layout.mesh import Mesh
+
+
+def working_nodes(graph: Graph) -> list[Node]:
+    """The forward nodes that belong to one stage.
+
+    The others depend on no weight, or are views of one. They are cheap, so each stage that needs
+    them computes them again, and masks, positions and rotary tables are never sent.
+    """
+    weights = {i.value for i in graph.inputs if i.kind == "parameter" and i.mark is None}
+    learned = graph.computed_from("parameter")
+    found = []
+    for node in graph.nodes:
+        if (node.call.op in VIEWS or node.call.op == CAST) and node.inputs[0] in weights:
+            weights.update(node.outputs)
+        elif node.phase == "forward" and node.outputs[0] in learned:
+            found.append(node)
+    return found
+
+
+def by_marks(graph: Graph, default: Mesh) -> tuple[list[Mesh], dict[Node, int]]:
+    """A stage is a run of nodes on one mesh. A node is on the mesh of its marked inputs."""
+    on: dict[Value, Mesh] = {i.value: i.mark.mesh for i in graph.inputs if i.mark is not None}
+    names = {i.value: i.name for i in graph.inputs}
+    working = set(working_nodes(graph))
+    meshes: list[Mesh] = []
+    stage_of: dict[Node, int] = {}
+    for node in graph.nodes:
+        found = {on[value]: value for value in node.inputs if value in on}
+        if node.phase != "forward" or not (found or node.call.op == PIN):
+            continue
+        if node.call.op == PIN and node.call.args[1] is not None:
+            found = {node.call.args[1].mesh: node.outputs[0]}
+        if len(found) > 1:
+            (a, x), (b, y) = list(found.items())[:2]
+            raise ShardingError(
+                f"`{node.call.name}` in {node.origin} mixes {names.get(x, x.type)} on the mesh {a} "
+                f"with {names.get(y, y.type)} on the mesh {b}. Move one of them with `reshard`."
+            )
+        for mesh in found:
+            on.update(dict.fromkeys(node.outputs, mesh))
+            if node.call.op in VIEWS and node.inputs[0] in names:
+                names[node.outputs[0]] = names[node.inputs[0]]
+            if node in working:
+                if meshes[-1:] != [mesh]:
+                    meshes.append(mesh)
+                stage_of[node] = len(meshes) - 1
+    # A weight that is only ever moved elsewhere needs a stage to be sent from.
+    marked = (i.mark.mesh for i in graph.inputs if i.kind == "parameter" and i.mark is not None)
+    idle = [mesh for mesh in dict.fromkeys(marked) if mesh not in meshes]
+    return [*idle, *meshes] or [default], {n: s + len(idle) for n, s in stage_of.items()}
+
+
+def staged(graph: Graph, meshes: Sequence[Mesh], forward: Mapping[Node, int], dealt: bool) -> Graph:
+    """The graph in the order of its stages, with a copy of each cheap node wherever it is read.
+
+    `forward` has the stages of the working nodes. Where they were `dealt`, a backward node follows
+    the position of its forward node; otherwise it follows its gradient, through the marks.
+    """
+    graph, stage_of = _with_backward_stages(graph, meshes, forward, dealt)
+    last = len(meshes) - 1
+    home = {value: stage for node, stage in stage_of.items() for value in node.outputs}
+    anchors = _anchors(graph, meshes)
+    leaving = {
+        output: home.get(output.value, anchors.get(output.name, last)) for output in graph.outputs
+    }
+    wanted: dict[Value, set[int]] = {}
+    for output, stage in leaving.items():
+        wanted.setdefault(output.value, set()).add(stage)
+    copies: dict[Node, list[int]] = {}
+    for node in reversed(graph.nodes):
+        asked = {stage for value in node.outputs for stage in wanted.get(value, ())}
+        copies[node] = [stage_of[node]] if node in stage_of else sorted(asked)
+        for value in node.inputs:
+            wanted.setdefault(value, set()).update(copies[node])
+
+    renamed: dict[tuple[Value, int], Value] = {}
+    inputs: dict[tuple[Value, Mesh], Input] = {}
+    for source in graph.inputs:
+        for stage in sorted(wanted.get(source.value, ())):
+            stays = source.kind == "parameter" and source.mark is not None
+            mesh = source.mark.mesh if stays and source.mark else meshes[stage]
+            fresh = replace(source, value=Value(source.value.type), mesh=mesh)
+            renamed[source.value, stage] = inputs.setdefault((source.value, mesh), fresh).value
+    nodes = []
+    for node in graph.nodes:
+        for stage in copies[node]:
+            reads = tuple(renamed.get((value, stage), value) for value in node.inputs)
+            writes = (
+                node.outputs if node in stage_of else tuple(Value(v.type) for v in node.outputs)
+            )
+            mark = node.call.args[1] if node.call.op == PIN else None
+            if mark is not None and mark.mesh != meshes[stage]:
+                writes = reads  # the mark of a cheap value binds only the copy on its own mesh
+            else:
+                nodes.append(
+                    replace(node, inputs=reads, outputs=writes, mesh=meshes[stage], stage=stage)
+                )
+            renamed.update({(old, stage): new for old, new in zip(node.outputs, writes)})
+    nodes.sort(key=run_order)
+    outputs = [replace(o, value=renamed.get((o.value, leaving[o]), o.value)) for o in graph.outputs]
+    return replace(graph, inputs=tuple(inputs.values()), nodes=tuple(nodes), outputs=tuple(outputs))
+
+
+def _anchors(graph: Graph, meshes: Sequence[Mesh]) -> dict[str, int]:
+    """The first stage on the mesh of each marked parameter."""
+    parameters = (i for i in graph.inputs if i.kind == "parameter")
+    return {i.name: meshes.index(i.mark.mesh) for i in parameters if i.mark is not None}
+
+
+def _with_backward_stages(
+    graph: Graph, meshes: Sequence[Mesh], forward: Mapping[Node, int], dealt: bool
+) -> tuple[Graph, dict[Node, int]]:
+    stage_of = dict(forward)
+    anchors = _anchors(graph, meshes)
+    saved = {value: stage for node, stage in forward.items() for value in node.outputs}
+    saved.update({i.value: anchors[i.name] for i in graph.inputs if i.name in anchors})
+    starts: dict[int, int] = {}
+    for node, stage in forward.items():
+        starts.setdefault(stage, node.origin.position)
+    flowing: dict[Value, int] = {}
+    nodes = []
+    for node in graph.nodes:
+        if node.phase != "forward":
+            stages = [flowing[value] for value in node.inputs if value in flowing]
+            kept = [saved[value] for value in node.inputs if value in saved]
+            if node.call.op == PIN_GRADIENT:
+                stages += kept
+                call = replace(node.call, args=(FIRST,), inputs=node.call.inputs[:1])
+                node = replace(node, call=call, inputs=node.inputs[:1])
+            if dealt:
+                begun = (s for s, position in starts.items() if position <= node.origin.position)
+                stages.append(max(begun, default=0))
+            if stages or kept:
+                stage_of[node] = min(stages) if stages else max(kept)
+                flowing.update(dict.fromkeys(node.outputs, stage_of[node]))
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes)), stage_of

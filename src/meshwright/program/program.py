@@ -1,0 +1,179 @@
+"""A Program is a list of instructions over numbered slots.
+
+Running, simulating and predicting read the same Program, so they cannot drift apart. Each
+micro-batch has a set of slots of its own, and can read the slots of the step as a whole.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from meshwright.ir.call import TensorType
+from meshwright.ir.node import Node, Origin, Value
+from meshwright.layout.placement import Layout, Reduction, Region, Shape
+from meshwright.layout.transport import Collective
+
+Slots = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class LocalGraph:
+    """Computation between two exchanges, in local shapes. Equal blocks share one object."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Instruction:
+    reads: Slots = ()
+    writes: Slots = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Compute(Instruction):
+    """Run a local graph: part of the forward, the backward or the weight gradient of `block`."""
+
+    block: str
+    graph: LocalGraph
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Communicate(Instruction):
+    """Begin an exchange. `axis` and `origin` say, for people, where it runs and what caused it."""
+
+    collective: Collective
+    dtype: torch.dtype
+    axis: str
+    origin: Origin
+    phase: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Start(Communicate):
+    """Begin a collective, or sends and receives, and write a ticket for `Wait`.
+
+    With `merged`, several small tensors of these shapes travel as one.
+    """
+
+    merged: tuple[Shape, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Wait(Instruction):
+    """Read a ticket, and write what arrived."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Select(Instruction):
+    """Take this micro-batch's rows out of a tensor of the whole step."""
+
+    rows: tuple[Region, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Collect(Instruction):
+    """Fold this micro-batch's part into a tensor of the whole step: by reduction, or as rows."""
+
+    shape: Shape
+    reduction: Reduction | None
+    dim: int = 0
+    rows: tuple[Region, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Load(Instruction):
+    """Write this rank's part of a parameter, waiting for its `Gather` if there is one."""
+
+    parameter: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Accumulate(Instruction):
+    """Add a term to a parameter's gradient, in its bucket."""
+
+    parameter: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Gather(Communicate):
+    """Begin to fetch a bucket's weights from the ranks that share them (ZeRO-3)."""
+
+    bucket: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Release(Instruction):
+    """Free the weights that `Gather` fetched."""
+
+    bucket: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Scatter(Communicate):
+    """Begin to sum a bucket's gradients onto the ranks that own their shards (ZeRO)."""
+
+    bucket: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reduce(Communicate):
+    """Begin to sum a bucket's gradients over the ranks that hold copies of them."""
+
+    bucket: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Update(Instruction):
+    """Clip the gradients of these parameters, and step the optimizer."""
+
+    parameters: frozenset[str]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Refresh(Communicate):
+    """Fetch the other shards of a bucket's updated weights (ZeRO-1 and 2)."""
+
+    bucket: int
+
+
+class Step(NamedTuple):
+    """An instruction, its micro-batch (None for the step as a whole), and the slots to free."""
+
+    micro: int | None
+    instruction: Instruction
+    frees: Slots = ()
+
+
+class Port(NamedTuple):
+    """An input or output of the graph. `slot` is None on a rank that has no part in it."""
+
+    kind: str
+    name: str
+    type: TensorType
+    layout: Layout
+    slot: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    rank: int
+    inputs: tuple[Port, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Port, ...]
+
+    def exchanges(self) -> Iterator[Communicate]:
+        return (s.instruction for s in self.steps if isinstance(s.instruction, Communicate))
+
+    def graphs(self) -> list[LocalGraph]:
+        """The distinct local graphs, in the order of their first use."""
+        computes = (s.instruction for s in self.steps if isinstance(s.instruction, Compute))
+        return list(dict.fromkeys(compute.graph for compute in computes))
+
+    def __str__(self) -> str:
+        from meshwright.program.text import format_program
+
+        return format_program(self)

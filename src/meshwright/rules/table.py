@@ -1,0 +1,283 @@
+"""The rule of each operation. To add one, enter it here, and add a case to the brute-force test."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from meshwright.ir.call import Call, Operand
+from meshwright.rules.rule import Dim, Factors, Reshape, Rule, Windows
+
+Maker = Callable[[Call], Rule]
+_FIRST, _EITHER = ((0,),), ((0,), (1,))
+
+
+def einsum(text: str, **options: Any) -> Maker:
+    """A rule such as "m k, k n -> m n". `_` stays whole, and `...` is any leading dimensions."""
+    terms = [term.split() for term in text.replace("->", ",").split(",")]
+
+    def make(call: Call) -> Rule:
+        dims = []
+        for term, tensor in zip(terms, (*call.inputs, *call.outputs), strict=True):
+            names: list[Dim] = [None if name == "_" else name for name in term if name != "..."]
+            dims.append([*range(len(tensor.shape) - len(names)), *names])
+        return Factors(call=call, dims=dims, **options)
+
+    return make
+
+
+def _broadcast(call: Call, whole: Iterable[int] = ()) -> list[list[Dim]]:
+    """Dimensions named by their place from the right, less the `whole` ones."""
+    rank = max(len(tensor.shape) for tensor in (*call.inputs, *call.outputs))
+    kept = {dim % rank for dim in whole} if rank else set()
+    names: list[Dim] = [None if dim in kept else dim for dim in range(rank)]
+    return [names[rank - len(tensor.shape) :] for tensor in (*call.inputs, *call.outputs)]
+
+
+def _linear_inputs(call: Call) -> tuple[tuple[int, ...], ...]:
+    """Where an elementwise operation passes a partial sum through."""
+    dtypes = [tensor.dtype for tensor in call.inputs]
+    result, count = call.outputs[0].dtype, len(call.inputs)
+    tensors = [isinstance(argument, Operand) for argument in call.args]
+    match call.name:
+        case "add" | "sub" | "rsub" if count == 2:
+            sets: tuple[tuple[int, ...], ...] = ((0, 1),)
+        case "mul":
+            sets = _EITHER[:count]
+        case "div" if tensors[0] and not call.kwargs.get("rounding_mode"):
+            sets = _FIRST
+        case "where" if count == 3:
+            sets = ((1, 2),)
+        case "masked_fill" if count == 2 and call.args[2] == 0:
+            sets = _FIRST
+        case "_to_copy" if result.is_floating_point or not dtypes[0].is_floating_point:
+            sets = _FIRST if result.itemsize >= min(dtypes[0].itemsize, 4) else ()
+        case name if (
+            name in ("neg", "select", "collect", "pin", "pin_gradient")
+            or name in _ACTIVATION_GRADIENTS
+        ):
+            sets = _FIRST
+        case _:
+            sets = ()
+    return tuple(s for s in sets if torch.bool not in (result, *(dtypes[i] for i in s)))
+
+
+def elementwise(call: Call) -> Rule:
+    return Factors(call=call, dims=_broadcast(call), linear=_linear_inputs(call))
+
+
+def along(position: int, name: str, default: Any = None, **options: Any) -> Maker:
+    """An operation that needs whole the dimensions in that argument, and no others."""
+
+    def make(call: Call) -> Rule:
+        dims = call.argument(position, name, default)
+        if dims in (None, ()):
+            return Rule(call=call)
+        return Factors(
+            call=call, dims=_broadcast(call, [dims] if isinstance(dims, int) else dims), **options
+        )
+
+    return make
+
+
+def _reduction(call: Call) -> Rule:
+    """Capture keeps the reduced dimensions, with size 1."""
+    if call.inputs[0].dtype == torch.bool:
+        return Factors(call=call, dims=_broadcast(call, call.args[1]))
+    if call.name == "sum":
+        return Factors(call=call, dims=_broadcast(call), linear=_FIRST)
+    return Factors(
+        call=call, dims=_broadcast(call), reduction="max" if call.name == "amax" else "min"
+    )
+
+
+def _view_linearity(call: Call) -> tuple[tuple[int, ...], ...]:
+    return () if call.outputs[0].dtype == torch.bool else (tuple(range(len(call.inputs))),)
+
+
+def _permute(call: Call) -> Rule:
+    order = call.args[1]
+    return Factors(call=call, dims=[sorted(order), order], linear=_view_linearity(call))
+
+
+def _windows(
+    call: Call, dim: int, parent: int, windows: dict[int, tuple[int, int]], linear: bool = True
+) -> Rule:
+    sets = _view_linearity(call) if linear else ()
+    dims = _broadcast(call, [dim])
+    return Windows(call=call, dims=dims, linear=sets, dim=dim, parent=parent, windows=windows)
+
+
+def _slice(call: Call) -> Rule:
+    _, dim, start, stop, step = call.args
+    if step != 1:
+        return Factors(call=call, dims=_broadcast(call, [dim]), linear=_view_linearity(call))
+    return _windows(call, dim, 0, {1: (start, stop)})
+
+
+def _pad(call: Call) -> Rule:
+    _, dim, before, _, fill = call.args
+    return _windows(call, dim, 1, {0: (before, before + call.inputs[0].shape[dim])}, fill == 0)
+
+
+def _cat(call: Call) -> Rule:
+    dim = call.args[1]
+    edges = list(accumulate((tensor.shape[dim] for tensor in call.inputs), initial=0))
+    return _windows(call, dim, len(call.inputs), dict(enumerate(zip(edges, edges[1:]))))
+
+
+def _attention(call: Call) -> Rule:
+    """Heads are (KV head, member of its group). Splitting the group replicates keys and values."""
+    backward = call.name == "attention_backward"
+    heads, kv_heads = (call.inputs[backward + i].shape[1] for i in range(2))
+    head: Dim = [("kv", kv_heads), ("group", heads // kv_heads)]
+    row = None if call.args[-2] else "row"  # a causal mask counts rows from 0
+    q: list[Dim] = ["batch", head, row, None]
+    kv: list[Dim] = ["batch", "kv", None, None]
+    mask = [q] if call.args[-3] is not None else []
+    dims = [q, q, kv, kv, q, q[:3], *mask, q, kv, kv] if backward else [q, kv, kv, *mask, q, q[:3]]
+    return Factors(call=call, dims=dims, heavy=True)
+
+
+def _layer_norm(call: Call) -> Rule:
+    """The saved statistics keep the leading dimensions, and their split."""
+    normalised = len(call.args[1 if call.name == "native_layer_norm" else 2])
+    return Factors(call=call, dims=_broadcast(call, range(-normalised, 0)))
+
+
+def _convolution(call: Call) -> Rule:
+    backward = call.name == "convolution_backward"
+    transposed, _, groups = call.args[7:10] if backward else call.args[6:9]
+    space: list[Dim] = [None] * (len(call.inputs[0].shape) - 2)
+    taken, made = ("in", "out") if groups == 1 else (None, None)
+    x, y = ["batch", taken, *space], ["batch", made, *space]
+    weight = [taken, made, *space] if transposed else [made, taken, *space]
+    dims = [y, x, weight, x if call.args[-1][0] else weight] if backward else [x, weight, y]
+    return Factors(call=call, dims=dims, heavy=True)
+
+
+def _spatial(rank: int) -> Maker:
+    """Pooling, resizing and edge padding: batch and channels are free."""
+    return lambda call: Factors(call=call, dims=_broadcast(call, range(-rank, 0)))
+
+
+def _gather_or_scatter(call: Call) -> Rule:
+    shapes = [tensor.shape for tensor in call.inputs]
+    if len(set(map(len, shapes))) > 1:
+        return Rule(call=call)
+    uneven = [dim for dim, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1]
+    return Factors(call=call, dims=_broadcast(call, [call.args[1], *uneven]))
+
+
+def _indexed(call: Call) -> tuple[list[Dim], list[list[Dim]], list[Dim]] | None:
+    """The dimensions of `x`, of each index, and of `x[indices]`."""
+    used = [dim for dim, index in enumerate(call.args[1]) if index is not None]
+    indices = call.inputs[1 : 1 + len(used)]
+    if any(index.dtype in (torch.bool, torch.uint8) for index in indices):
+        return None
+    picks: list[Dim] = [("pick", i) for i in range(max(len(index.shape) for index in indices))]
+    x: list[Dim] = [None if dim in used else dim for dim in range(len(call.inputs[0].shape))]
+    rest = [dim for dim in x if dim is not None]
+    at = used[0] if used[-1] - used[0] == len(used) - 1 else 0
+    return x, [picks[len(picks) - len(i.shape) :] for i in indices], rest[:at] + picks + rest[at:]
+
+
+def _index(call: Call) -> Rule:
+    if (found := _indexed(call)) is None:
+        return Rule(call=call)
+    x, indices, picked = found
+    return Factors(call=call, dims=[x, *indices, picked])
+
+
+def _index_put(call: Call) -> Rule:
+    found, values = _indexed(call), len(call.inputs[-1].shape)
+    if found is None or values > len(found[2]):
+        return Rule(call=call)
+    x, indices, picked = found
+    if not call.argument(3, "accumulate", False) or call.inputs[0].dtype == torch.bool:
+        indices = [[None] * len(index) for index in indices]
+        picked = [dim if isinstance(dim, int) else None for dim in picked]
+    return Factors(call=call, dims=[x, *indices, picked[len(picked) - values :], x], addend=0)
+
+
+def _index_select_or_add(call: Call) -> Rule:
+    rank = len(call.inputs[0].shape)
+    if not rank or len(call.inputs[1].shape) != 1 or call.inputs[0].dtype == torch.bool:
+        return Rule(call=call)
+    x: list[Dim] = [None if dim == call.args[1] % rank else dim for dim in range(rank)]
+    picked = ["pick" if dim is None else dim for dim in x]
+    if call.name == "index_select":
+        return Factors(call=call, dims=[x, ["pick"], picked])
+    return Factors(call=call, dims=[x, ["pick"], picked, x], addend=0)
+
+
+_ACTIVATION_GRADIENTS = {
+    f"{name}_backward"
+    for name in (
+        *("gelu", "silu", "tanh", "sigmoid", "threshold", "softplus", "elu", "mish"),
+        *("leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "logit"),
+    )
+}
+_UNTAGGED_ELEMENTWISE = (
+    *("_to_copy", "full", "masked_fill", "floor_divide", "hardswish", "mish", "softplus"),
+    *("bits", "uniform", "normal", "select", "collect", "pin", "pin_gradient"),
+)
+
+RULES: dict[str, Maker] = {
+    **dict.fromkeys((*_UNTAGGED_ELEMENTWISE, *_ACTIVATION_GRADIENTS), elementwise),
+    "mm": einsum("m k, k n -> m n", heavy=True, linear=_EITHER),
+    "bmm": einsum("b m k, b k n -> b m n", heavy=True, linear=_EITHER),
+    # Splitting the width would save traffic here, but a tied head needs the vocabulary split.
+    "lookup": einsum("v w, ... -> ... w", heavy=True, discouraged="w"),
+    "lookup_backward": einsum("... w, ... -> v w", heavy=True, linear=_FIRST),
+    **dict.fromkeys(("attention", "attention_backward"), _attention),
+    **dict.fromkeys(("convolution", "convolution_backward"), _convolution),
+    **dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), _layer_norm),
+    **dict.fromkeys(("sum", "amax", "amin"), _reduction),
+    "reshape": lambda call: Reshape(call=call, linear=_view_linearity(call)),
+    "expand": lambda call: Factors(call=call, dims=_broadcast(call), linear=_view_linearity(call)),
+    "permute": _permute,
+    "slice": _slice,
+    "pad": _pad,
+    "cat": _cat,
+    **dict.fromkeys(("_softmax", "_safe_softmax", "cumsum", "cumprod"), along(1, "dim")),
+    "_softmax_backward_data": along(2, "dim"),
+    "slice_scatter": along(2, "dim", 0),
+    "flip": along(1, "dims"),
+    "roll": along(2, "dims"),
+    "topk": along(2, "dim", -1),
+    "sort": along(1, "dim", -1),
+    **dict.fromkeys(("gather", "scatter", "scatter_add"), _gather_or_scatter),
+    "index": _index,
+    "index_put": _index_put,
+    **dict.fromkeys(("index_select", "index_add"), _index_select_or_add),
+    **{
+        name + suffix: _spatial(rank)
+        for rank, names in {
+            1: ("reflection_pad1d", "replication_pad1d"),
+            2: (
+                *("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"),
+                *("reflection_pad2d", "replication_pad2d"),
+                *("upsample_nearest2d", "upsample_bilinear2d", "upsample_bicubic2d"),
+            ),
+        }.items()
+        for name in names
+        for suffix in ("", "_backward")
+    },
+}
+
+
+@lru_cache(maxsize=16384)
+def rule_for(call: Call) -> Rule | None:
+    """None for an operation with no rule, which runs replicated."""
+    if call.op.split(".")[0] not in ("aten", "mw"):
+        return None
+    if call.name in RULES:
+        return RULES[call.name](call)
+    return elementwise(call) if torch.Tag.pointwise in getattr(call.target, "tags", ()) else None
+
+
+def rule_or_whole(call: Call) -> Rule:
+    return rule_for(call) or Rule(call=call)

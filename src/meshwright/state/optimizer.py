@@ -1,0 +1,191 @@
+"""The user's optimizer, rebound to this rank's shares, with clipping and loss scaling."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor, nn, optim
+
+from meshwright.errors import InputError, MeshwrightWarning, UnsupportedError
+from meshwright.layout.transport import Collective
+from meshwright.state.store import Store
+from meshwright.strategy import Strategy
+
+ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
+)
+"""Optimizers that give the same result on any part of a tensor as on the whole."""
+
+_GROWTH_INTERVAL = 2000
+
+
+def is_elementwise(optimizer: optim.Optimizer) -> bool:
+    """A subclass counts as long as it keeps torch's `step`."""
+    return any(inspect.unwrap(type(optimizer).step) is inspect.unwrap(k.step) for k in ELEMENTWISE)
+
+
+def check_optimizer(optimizer: optim.Optimizer, sharding_stage: int) -> None:
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, optim.Optimizer):
+        raise InputError(f"the optimizer is a {name}. Give a torch.optim.Optimizer.")
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is inspect.Parameter.empty:
+        raise UnsupportedError(
+            f"{name} needs a closure, to evaluate the loss again within a step. "
+            "Use an optimizer that does not, such as AdamW."
+        )
+    if sharding_stage and not is_elementwise(optimizer):
+        raise UnsupportedError(
+            f"{name} is not known to treat each element by itself, so it cannot update the flat "
+            f"shards of sharding_stage={sharding_stage}. Give sharding_stage=0, or use one of "
+            f"{', '.join(kind.__name__ for kind in ELEMENTWISE)}."
+        )
+
+
+class Updater:
+    """Turns the gradients in a store into an update.
+
+    Attributes:
+        handles: For each parameter, the tensor that the optimizer sees.
+        whole: The parameters whose handle is the whole tensor, and not this rank's share, because
+            the optimizer may look across elements.
+        updates: Optimizer steps so far. One that overflowed in fp16 is skipped.
+        attempts: Steps so far, skipped ones included. With `seed`, it keys the random numbers.
+    """
+
+    def __init__(
+        self, store: Store, optimizer: optim.Optimizer | None, strategy: Strategy, seed: int
+    ) -> None:
+        self.store, self.optimizer, self.seed = store, optimizer, seed
+        self.handles: dict[str, nn.Parameter] = {}
+        self.whole: set[str] = set()
+        if optimizer is not None and not is_elementwise(optimizer):
+            trained = (n for n, s in store.storage_of.items() if s.bucket.types.trained)
+            self.whole = set(filter(store.is_divided, trained))
+        if self.whole:
+            warnings.warn(
+                f"{type(optimizer).__name__} is not known to treat each element by itself, so it "
+                "gets whole tensors: every rank keeps the split weights and their state in full.",
+                MeshwrightWarning,
+                stacklevel=1,
+            )
+        self._limit = strategy.clip_grad_norm
+        self._scaling = strategy.precision == "fp16"
+        self.loss_scale = strategy.loss_scale if self._scaling else 1.0
+        self.good_steps = 0
+        self.updates = self.attempts = 0
+        self.grad_norm: Tensor | None = None
+        self.last_used: Collection[str] = ()
+
+    def adopt(self, originals: Mapping[str, nn.Parameter]) -> None:
+        """Point the optimizer at the stored weights, and cut up the state that it already has."""
+        for name, original in originals.items():
+            data = self.store.share(name)
+            if name in self.whole:
+                data = self.store.whole(name, data)
+            self._adopt_state(name, original, data)
+            original.grad = None
+            if type(original) is nn.Parameter and not original.is_meta:
+                original.data = data
+                self.handles[name] = original
+            else:
+                self.handles[name] = nn.Parameter(data, original.requires_grad)
+        if self.optimizer is not None:
+            handle_of = {id(original): self.handles[name] for name, original in originals.items()}
+            for group in self.optimizer.param_groups:
+                group["params"][:] = [handle_of[id(p)] for p in group["params"]]
+            for original, state in list(self.optimizer.state.items()):
+                del self.optimizer.state[original]
+                self.optimizer.state[handle_of[id(original)]] = state
+
+    def _adopt_state(self, name: str, original: Tensor, data: Tensor) -> None:
+        state = self.optimizer.state.get(original, {}) if self.optimizer is not None else {}
+        for key, entry in state.items():
+            if not isinstance(entry, Tensor) or key == "step":
+                continue
+            if entry.is_meta:
+                raise UnsupportedError(
+                    f'{type(self.optimizer).__name__} has made its state "{key}" on the meta '
+                    "device, where it has no values. Build the model with real weights."
+                )
+            dtype = data.dtype if entry.is_floating_point() else entry.dtype
+            if entry.shape != original.shape or name in self.whole:
+                state[key] = entry.to(data.device, dtype) if entry.ndim else entry
+            else:
+                state[key] = torch.empty_like(data, dtype=dtype)
+                self.store.fill_from_whole(name, state[key], entry)
+
+    def reload(self) -> None:
+        """Follow a change to the stored weights that did not come from the optimizer."""
+        for name in sorted(self.whole):
+            self.handles[name].data.copy_(self.store.whole(name, self.store.share(name)))
+        self.store.refresh(self.store.plans)
+
+    def update(self, used: Collection[str]) -> None:
+        """One step for the parameters that some rank used. Their reductions have been begun."""
+        assert self.optimizer is not None
+        store, self.last_used = self.store, used
+        self.attempts += 1
+        if self._scale_gradients(used):
+            for name in (name for name in store.plans if name in used):
+                gradient = store.gradient(name) if store.share(name).numel() else None
+                if name in self.whole:
+                    gradient = store.whole(
+                        name, store.share(name) if gradient is None else gradient
+                    )
+                self.handles[name].grad = gradient
+            try:
+                self.optimizer.step()
+            finally:
+                for name in used:
+                    self.handles[name].grad = None
+            for name in self.whole.intersection(used):
+                store.fill_from_whole(name, store.share(name), self.handles[name])
+            self.updates += 1
+        store.refresh(used)
+
+    def _scale_gradients(self, used: Collection[str]) -> bool:
+        """Undo the loss scale, and clip. False if the gradients overflowed on any rank."""
+        storages = self.store.storages_of(used)
+        sums = [storage.gradients() for storage in storages]
+        if self._limit is None and not self._scaling:
+            return True
+        transport = self.store.transport
+        squares = torch.zeros((), dtype=torch.float64, device=transport.device)
+        for storage, flat in zip(storages, sums):
+            if storage.bucket.counts:
+                squares += _sum_of_squares(flat)
+        if transport.world_size > 1:
+            everyone = Collective.all_reduce(tuple(range(transport.world_size)), ())
+            (squares,) = transport.start(everyone, [squares], squares.dtype)()
+        norm = squares.sqrt() / self.loss_scale
+        factor = torch.full_like(norm, 1 / self.loss_scale)
+        if self._limit is not None:
+            wide = any(s.bucket.types.master == torch.float64 for s in self.store.storages)
+            self.grad_norm = norm if wide else norm.float()
+            if self._limit < math.inf:
+                factor *= (self._limit / (norm + 1e-6)).clamp(max=1)
+        if self._scaling and not self._adjust_scale(overflowed=not norm.isfinite()):
+            return False
+        if self._scaling or self._limit != math.inf:
+            for flat in sums:
+                flat.mul_(factor.to(flat.dtype))
+        return True
+
+    def _adjust_scale(self, overflowed: bool) -> bool:
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if overflowed:
+            self.loss_scale /= 2
+        elif self.good_steps % _GROWTH_INTERVAL == 0:
+            self.loss_scale *= 2
+        return not overflowed
+
+
+def _sum_of_squares(flat: Tensor, row: int = 1024) -> Tensor:
+    """Row by row, because one long fp32 sum loses digits."""
+    full = len(flat) // row * row
+    norms = [flat[:full].view(-1, row).norm(dim=1), flat[full:].norm(dim=0, keepdim=True)]
+    return torch.cat(norms).double().square().sum()

@@ -1,0 +1,152 @@
+"""The memory of one bucket: its weights, their master copy and their gradients.
+
+    ZeRO stage   weights in use        master weights   gradients
+    0            kept                  all              kept
+    1            kept                  a shard          kept, and a shard's are summed
+    2            kept                  a shard          a shard; all only while being summed
+    3            only while in use     a shard          a shard; all only while being summed
+
+Where the weights are kept in the master's type, the master is a view of them.
+"""
+
+import torch
+from torch import Tensor
+
+from meshwright.layout.transport import Transport, Wait
+from meshwright.state.buckets import Bucket
+
+
+class Storage:
+    def __init__(self, bucket: Bucket, transport: Transport) -> None:
+        self.bucket, self._transport = bucket, transport
+        master, compute, _ = bucket.types
+        self._weights = None if bucket.stage == 3 else self._zeros(bucket.size, compute)
+        if self._weights is not None and master == compute:
+            self.master = self._weights[bucket.owned]
+        else:
+            self.master = self._zeros(bucket.shard_size, master)
+        self._views: dict[str, Tensor] = {}
+        self._arrival: Wait | None = None
+        self._sums: Tensor | None = None
+        self._shard_sums: Tensor | None = None
+        self._summing: Wait | None = None
+        self._written: set[str] = set()
+        self._scattered = False
+
+    def _zeros(self, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(size, dtype=dtype, device=self._transport.device)
+
+    def slot(self, flat: Tensor, name: str) -> Tensor:
+        """A parameter in a buffer of the bucket's full size."""
+        member = self.bucket.members[name]
+        return flat[member.offset : member.stop].view(member.shape)
+
+    def owned_range(self, name: str, rank: int | None = None) -> tuple[int, int]:
+        """Which of a parameter's local elements, counted flat, are in a rank's shard."""
+        member = self.bucket.members[name]
+        owned = self.bucket.owned if rank is None else self.bucket.shard_of(rank)
+        start, stop = (
+            min(max(edge, member.offset), member.stop) for edge in (owned.start, owned.stop)
+        )
+        return start - member.offset, stop - member.offset
+
+    def owned(self, shard: Tensor, name: str) -> Tensor:
+        """A parameter in a buffer of a shard's size. Under ZeRO it is flat, and may be empty."""
+        if not self.bucket.stage:
+            return self.slot(shard, name)
+        start, stop = self.owned_range(name)
+        first = max(self.bucket.members[name].offset + start - self.bucket.owned.start, 0)
+        return shard[first : first + stop - start]
+
+    def weight(self, name: str) -> Tensor:
+        self.finish_gather()
+        if name not in self._views:
+            assert self._weights is not None, f"{name} is read before it is gathered"
+            self._views[name] = self.slot(self._weights, name)
+        return self._views[name]
+
+    def gather(self) -> None:
+        """Begin to bring the weights in use up to date with the master weights of all shards."""
+        bucket = self.bucket
+        if self._weights is None:
+            self._weights = self.master.new_empty(bucket.size, dtype=bucket.types.compute)
+        own = self._weights[bucket.owned]
+        if own.data_ptr() != self.master.data_ptr():
+            own.copy_(self.master)
+        if bucket.stage:
+            shards = self._weights.view(len(bucket.sharers), bucket.shard_size).unbind()
+            self._arrival = self._transport.start(bucket.gather(), [own], own.dtype, into=shards)
+
+    def finish_gather(self) -> None:
+        if self._arrival is not None:
+            self._arrival()
+            self._arrival = None
+
+    def release(self) -> None:
+        if self.bucket.stage == 3:
+            self.finish_gather()
+            self._weights, self._views = None, {}
+
+    def begin_step(self) -> None:
+        self.finish_sums()
+        self._written.clear()
+        self._scattered = False
+
+    def _buffer(self) -> Tensor:
+        if self._sums is None:
+            self._sums = self._zeros(self.bucket.size, self.bucket.types.master)
+        return self._sums
+
+    def accumulate(self, name: str, term: Tensor) -> None:
+        if name in self._written:
+            self.slot(self._buffer(), name).add_(term)
+        else:
+            self.slot(self._buffer(), name).copy_(term)
+            self._written.add(name)
+
+    def _complete_buffer(self) -> Tensor:
+        """A parameter that this rank did not use adds zeros."""
+        for name in self.bucket.members.keys() - self._written:
+            self.slot(self._buffer(), name).zero_()
+        self._written.update(self.bucket.members)
+        return self._buffer()
+
+    def scatter(self) -> None:
+        """Begin to add what has been accumulated to the shards of their owners."""
+        self.finish_sums()
+        bucket, buffer = self.bucket, self._complete_buffer()
+        shards = buffer.view(len(bucket.sharers), bucket.shard_size).unbind()
+        wait = self._transport.start(bucket.scatter(), shards, buffer.dtype)
+        if bucket.stage == 1:
+            self._shard_sums = buffer[bucket.owned]
+        else:
+            self._sums, self._written = None, set()
+        add, self._scattered = self._scattered, True
+
+        def finish() -> list[Tensor]:
+            (total,) = wait()
+            if self._shard_sums is None:
+                self._shard_sums = total
+            else:
+                (self._shard_sums.add_ if add else self._shard_sums.copy_)(total)
+            return []
+
+        self._summing = finish
+
+    def reduce(self) -> None:
+        """Begin to add up the copies of this rank's shard of the gradients."""
+        sums = self.gradients()
+        self._summing = self._transport.start(self.bucket.reduce(), [sums], sums.dtype, into=[sums])
+
+    def finish_sums(self) -> None:
+        if self._summing is not None:
+            self._summing()
+            self._summing = None
+
+    def gradients(self) -> Tensor:
+        """This rank's shard of the gradients, once every exchange that was begun has ended."""
+        self.finish_sums()
+        if not self.bucket.stage:
+            return self._complete_buffer()
+        assert self._scattered and self._shard_sums is not None, "gradients were not scattered"
+        return self._shard_sums

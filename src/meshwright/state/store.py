@@ -1,0 +1,132 @@
+"""All parameters of a run, as one rank stores them."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from meshwright.layout import pieces
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.placement import Layout, Region, Split, extent
+from meshwright.layout.routes import relayout
+from meshwright.layout.transport import Collective, Transport
+from meshwright.planner.plan import ParameterPlan
+from meshwright.state.buckets import Bucket, Sharding, peers
+from meshwright.state.storage import Storage
+
+Source = Callable[[Region], Tensor]
+"""Gives any part of a parameter, by its global indices."""
+
+_FILL_ELEMENTS = 1 << 18
+
+
+class Store:
+    """A rank's *share* of a parameter is the part that it owns between steps: its shard on the
+    mesh, of which ZeRO leaves it a flat stretch. Optimizer state and gradients follow the share.
+    """
+
+    def __init__(
+        self,
+        plans: Mapping[str, ParameterPlan],
+        buckets: Sequence[Bucket],
+        sharding: Sharding,
+        transport: Transport,
+    ) -> None:
+        self.plans, self.transport = plans, transport
+        self.storages = [Storage(bucket, transport) for bucket in buckets]
+        self.storage_of = {name: s for s in self.storages for name in s.bucket.members}
+        self._everywhere = Layout.replicated(Mesh.of({"all": transport.world_size}))
+        self._scattering: Storage | None = None
+        transport.open_groups(
+            {
+                group
+                for gradient in {bucket.gradient for bucket in buckets}
+                for rank in gradient.mesh.ranks
+                for group in peers(gradient, sharding, rank)
+                if len(group) > 1
+            }
+            | {self._everywhere.mesh.ranks}
+        )
+
+    def share(self, name: str) -> Tensor:
+        """This rank's share of the master weights."""
+        storage = self.storage_of[name]
+        return storage.owned(storage.master, name)
+
+    def gradient(self, name: str) -> Tensor:
+        storage = self.storage_of[name]
+        return storage.owned(storage.gradients(), name)
+
+    def is_divided(self, name: str) -> bool:
+        """Whether a rank that holds some of the parameter may hold less than all of it."""
+        return bool(self.plans[name].stored.axes(Split))
+
+    def fill(self, name: str, share: Tensor, source: Source) -> None:
+        """Write this rank's share of a tensor that is shaped like a parameter, a few rows at a time."""
+        plan, storage = self.plans[name], self.storage_of[name]
+        start, stop = storage.owned_range(name)
+        if start == stop:
+            return
+        region = plan.stored.region(plan.shape, self.transport.rank)
+        if not region:
+            share.view(()).copy_(source(()))
+            return
+        width = math.prod(extent(region[1:]))
+        step = max(1, _FILL_ELEMENTS // width)
+        position = 0
+        for first, last in region[0]:
+            for row in range(first, last, step):
+                rows = min(step, last - row)
+                low, high = max(position, start), min(position + rows * width, stop)
+                if low < high:
+                    part = source((((row, row + rows),), *region[1:])).reshape(-1)
+                    share.view(-1)[low - start : high - start] = part[
+                        low - position : high - position
+                    ]
+                position += rows * width
+
+    def fill_from_whole(self, name: str, share: Tensor, whole: Tensor) -> None:
+        self.fill(name, share, lambda region: pieces.take(whole.detach(), region))
+
+    def whole(self, name: str, share: Tensor) -> Tensor:
+        """The whole tensor, on every rank, from the shares. Every rank calls this."""
+        plan, storage = self.plans[name], self.storage_of[name]
+        bucket, local = storage.bucket, share.detach()
+        if bucket.stage:
+            shape = bucket.members[name].shape
+            ranges = (storage.owned_range(name, rank) for rank in bucket.sharers)
+            sizes = tuple((stop - start,) for start, stop in ranges)
+            gather = Collective(
+                "all_gather", bucket.sharers, bucket.sharers, ((len(local),),), sizes
+            )
+            local = torch.cat(self.transport.start(gather, [local], local.dtype)()).view(shape)
+        result = relayout(local, plan.shape, plan.stored, self._everywhere, self.transport)
+        aliased = result.untyped_storage().data_ptr() == share.untyped_storage().data_ptr()
+        return result.clone() if aliased else result.contiguous()
+
+    def storages_of(self, names: Iterable[str]) -> list[Storage]:
+        """The buckets on this rank that hold any of these parameters, in the common order."""
+        wanted = {id(self.storage_of[name]) for name in names}
+        return [
+            s for s in self.storages if id(s) in wanted and self.transport.rank in s.bucket.mesh
+        ]
+
+    def refresh(self, names: Iterable[str]) -> None:
+        """Bring the weights in use up to date, after these master weights have changed."""
+        kept = [storage for storage in self.storages_of(names) if storage.bucket.stage < 3]
+        for storage in kept:
+            storage.gather()
+        for storage in kept:
+            storage.finish_gather()
+
+    def begin_step(self) -> None:
+        for storage in self.storages:
+            storage.begin_step()
+
+    def scatter(self, storage: Storage) -> None:
+        """Only one bucket is under way at a time, so the others hold no full-size gradients."""
+        if self._scattering is not None:
+            self._scattering.finish_sums()
+        self._scattering = storage
+        storage.scatter()

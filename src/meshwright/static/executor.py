@@ -1,0 +1,114 @@
+"""Running a Program on one rank."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.layout import pieces
+from meshwright.program import program as code
+from meshwright.program.matching import check_no_deadlock
+from meshwright.program.program import Program
+from meshwright.state.store import Store
+from meshwright.static.compiler import Compiler
+
+
+class _Frame(dict[int, Any]):
+    """The slots of one micro-batch, in front of those of the whole step."""
+
+    def __init__(self, step: dict[int, Any]) -> None:
+        self.step = step
+
+    def __missing__(self, slot: int) -> Any:
+        return self.step[slot]
+
+
+class Executor:
+    """Every rank makes its executor at the same time, and they check their Programs together."""
+
+    def __init__(self, program: Program, store: Store, compiler: Compiler) -> None:
+        self.program, self._store, self._transport = program, store, store.transport
+        events = self._transport.share([(e.collective, e.dtype) for e in program.exchanges()])
+        check_no_deadlock(events)
+        self._transport.open_groups(
+            {c.to for own in events for c, _ in own if c.kind != "transfer"}
+        )
+        self._functions = {graph: compiler.function(graph) for graph in program.graphs()}
+
+    def run(self, inputs: Mapping[int, Tensor]) -> tuple[list[Tensor], frozenset[str]]:
+        """Run as far as `Update`. Gives the outputs, and the parameters that are to be updated.
+
+        The caller looks at the checks among the outputs first, so a bad batch changes no weight.
+        """
+        whole: dict[int, Any] = dict(inputs)
+        frames: dict[int | None, dict[int, Any]] = defaultdict(lambda: _Frame(whole), {None: whole})
+        trained: frozenset[str] = frozenset()
+        with torch.no_grad(), torch.autocast(self._transport.device.type, enabled=False):
+            for micro, instruction, frees in self.program.steps:
+                if isinstance(instruction, code.Update):
+                    trained = instruction.parameters
+                    break
+                frame = frames[micro]
+                target = whole if isinstance(instruction, code.Collect) else frame
+                results = self._execute(instruction, micro or 0, frame, whole)
+                target.update(zip(instruction.writes, results))
+                del results
+                for slot in frees:
+                    del (frame if slot in frame else whole)[slot]
+        return [whole[port.slot] for port in self.program.outputs if port.slot is not None], trained
+
+    def _execute(
+        self,
+        instruction: code.Instruction,
+        micro: int,
+        frame: dict[int, Any],
+        whole: dict[int, Any],
+    ) -> Any:
+        store, read = self._store, [frame[slot] for slot in instruction.reads]
+        match instruction:
+            case code.Load():
+                return [store.storage_of[instruction.parameter].weight(instruction.parameter)]
+            case code.Compute():
+                return self._functions[instruction.graph](*read)
+            case code.Accumulate():
+                store.storage_of[instruction.parameter].accumulate(instruction.parameter, *read)
+            case code.Start():
+                return [self._start(instruction, read)]
+            case code.Wait():
+                return read[0]()
+            case code.Select():
+                part = pieces.take(read[0], instruction.rows[micro])
+                return [part.clone(memory_format=torch.contiguous_format)]
+            case code.Collect():
+                return [_collected(instruction, micro, read[0], whole.get(instruction.writes[0]))]
+            case code.Gather():
+                store.storages[instruction.bucket].gather()
+            case code.Release():
+                store.storages[instruction.bucket].release()
+            case code.Scatter():
+                store.scatter(store.storages[instruction.bucket])
+            case code.Reduce():
+                store.storages[instruction.bucket].reduce()
+        return ()
+
+    def _start(self, instruction: code.Start, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+        collective, dtype, shapes = instruction.collective, instruction.dtype, instruction.merged
+        if not shapes:
+            return self._transport.start(collective, tensors, dtype)
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        wait = self._transport.start(collective, [flat], dtype, into=[flat])
+        sizes = list(map(math.prod, shapes))
+        return lambda: [p.view(s).clone() for p, s in zip(wait()[0].split(sizes), shapes)]
+
+
+def _collected(
+    instruction: code.Collect, micro: int, part: Tensor, so_far: Tensor | None
+) -> Tensor:
+    if instruction.reduction is not None:
+        return part if so_far is None else pieces.FOLDS[instruction.reduction](so_far, part)
+    total = part.new_empty(instruction.shape) if so_far is None else so_far
+    rows = pieces.indices(instruction.rows[micro][instruction.dim], part.device)
+    return total.index_copy_(instruction.dim, rows, part)

@@ -1,0 +1,103 @@
+"""Passes over a placed graph. Each is a pure function, and decides alike on every rank."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+
+from meshwright.ir.kernels import SELECT
+from meshwright.ir.node import Node, Value, needed_for, producers, run_order
+from meshwright.static.hops import UNPACK, Placed, hop_of
+
+_EXPENSIVE = {"mm", "attention", "convolution", "lookup"}
+
+
+def recompute(placed: Placed, how: str) -> Placed:
+    """Let the backward pass compute again what it needs from a block's forward pass.
+
+    Before:  forward: h = f(x); y = g(h)    backward: dx = df(x, dg(h, dy))
+    After:   forward: h = f(x); y = g(h)    backward: h2 = f(x); dx = df(x, dg(h2, dy))
+
+    "full" keeps only what enters the block. "selective" also keeps the results of products with
+    weights, of fused attention and of collectives.
+    """
+    if how == "none":
+        return placed
+    region = _regions(placed)
+    producer = producers(region)
+    kept = {
+        value
+        for node in placed.nodes
+        if node.phase == "forward"
+        for value in node.inputs
+        if value in producer and region[producer[value]] != region.get(node)
+    }
+    for node in region:
+        arrives = node.call.op == UNPACK and (how == "selective" or hop_of(node).axis is None)
+        if (
+            arrives
+            or node.call.op == SELECT
+            or (how == "selective" and node.call.name in _EXPENSIVE)
+        ):
+            kept.update(node.outputs)
+    again: dict[Value, Value] = {}
+    layouts, nodes = dict(placed.layouts), []
+
+    def repeat(values: tuple[Value, ...], reader: Node) -> None:
+        wanted, pending = set(), list(values)
+        while pending:
+            value = pending.pop()
+            if value in producer and value not in kept and value not in again:
+                if producer[value] not in wanted and producer[value].stage == reader.stage:
+                    wanted.add(producer[value])
+                    pending += producer[value].inputs
+        for node in sorted(wanted, key=order.__getitem__):
+            outputs = tuple(Value(value.type, value.micro) for value in node.outputs)
+            origin = replace(node.origin, block=reader.origin.block)
+            inputs = tuple(again.get(value, value) for value in node.inputs)
+            nodes.append(
+                replace(node, inputs=inputs, outputs=outputs, origin=origin, phase="backward")
+            )
+            layouts.update({new: layouts[old] for old, new in zip(node.outputs, outputs)})
+            again.update({old: new for old, new in zip(node.outputs, outputs) if old not in kept})
+
+    order = {node: position for position, node in enumerate(region)}
+    for node in placed.nodes:
+        if node.phase == "backward":
+            repeat(node.inputs, node)
+            node = replace(node, inputs=tuple(again.get(value, value) for value in node.inputs))
+        nodes.append(node)
+    return replace(placed, nodes=tuple(nodes), layouts=layouts)
+
+
+def _regions(placed: Placed) -> dict[Node, Hashable]:
+    """The forward nodes to repeat, by block. With no blocks, √n runs of √n modules each."""
+    forward = [node for node in placed.nodes if node.phase == "forward"]
+    if any(node.origin.block for node in forward):
+        return {node: (node.origin.block, node.stage) for node in forward if node.origin.block}
+    length = 2 * math.isqrt(max((node.origin.position for node in forward), default=0) // 2 + 1)
+    return {node: (node.origin.position // length, node.stage) for node in forward}
+
+
+def defer_weight_gradients(placed: Placed) -> Placed:
+    """Put off, to a phase of its own, the backward work that no other stage is waiting for.
+
+    Before:  backward: dx = mm(dy, w); dw = mm(dy, x); send(dx)
+    After:   backward: dx = mm(dy, w); send(dx)    weight gradient: dw = mm(dy, x)
+    """
+    stage = {value: node.stage for node in placed.nodes for value in node.outputs}
+    backward = [node for node in placed.nodes if node.phase == "backward"]
+    handed_on = [
+        v for node in backward for v in node.inputs if stage.get(v, node.stage) != node.stage
+    ]
+    urgent = set(needed_for(handed_on, backward))
+    nodes = (
+        replace(node, phase="weight gradient")
+        if node.phase == "backward" and node not in urgent and not _receives(node)
+        else node
+        for node in placed.nodes
+    )
+    return replace(placed, nodes=tuple(sorted(nodes, key=run_order)))
+
+
+def _receives(node: Node) -> bool:
+    return node.call.op == UNPACK and hop_of(node).axis is None

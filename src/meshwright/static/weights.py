@@ -1,0 +1,132 @@
+"""Adding to a Program the traffic of the weights and their gradients, bucket by bucket."""
+
+from collections.abc import Collection, Sequence
+from itertools import groupby
+from typing import Any
+
+from meshwright.ir.node import Origin
+from meshwright.layout.mesh import Mesh
+from meshwright.program.program import (
+    Accumulate,
+    Gather,
+    Instruction,
+    Load,
+    Reduce,
+    Refresh,
+    Release,
+    Scatter,
+    Step,
+    Update,
+)
+from meshwright.state.buckets import Bucket
+
+
+def with_weight_traffic(
+    tasks: Sequence[Sequence[Step]],
+    buckets: Sequence[Bucket],
+    trained: frozenset[str],
+    stage_meshes: Collection[Mesh | None],
+) -> list[Step]:
+    """The steps of all tasks, with each reduction begun as soon as its last term is in.
+
+    Gradients are reduced once a step, and from ZeRO stage 2 on scattered once a task. A bucket that
+    several stages hold is reduced at the end, where all of them are.
+    """
+    number_of = {name: number for number, bucket in enumerate(buckets) for name in bucket.members}
+    every_task = {number for number, bucket in enumerate(buckets) if bucket.stage >= 2}
+    steps: list[Step] = []
+    for task in tasks:
+        task = _with_gathers(task, buckets, number_of)
+        steps += _after_last_terms(task, number_of, {n: [_scatter(n, buckets)] for n in every_task})
+
+    early: dict[int, list[Instruction]] = {}
+    late: list[Instruction] = []
+    local = {
+        number_of[s.instruction.parameter] for s in steps if isinstance(s.instruction, Accumulate)
+    }
+    active = sorted({number_of[name] for name in trained})
+    active = [number for number in active if buckets[number].rank in buckets[number].mesh]
+    for number in active:
+        bucket = buckets[number]
+        if bucket.stage and number not in local:
+            late.append(_scatter(number, buckets))
+        elif bucket.stage == 1:
+            early[number] = [_scatter(number, buckets)]
+        if len(bucket.copies) > 1:
+            overlaps = not bucket.stage and bucket.mesh in stage_meshes and number in local
+            (early.setdefault(number, []) if overlaps else late).append(_reduce(number, bucket))
+    steps = _after_last_terms(steps, number_of, early)
+    if trained:
+        late.append(Update(parameters=trained))
+    for number in active:
+        bucket = buckets[number]
+        if bucket.stage in (1, 2):
+            late.append(
+                Refresh(collective=bucket.gather(), **_fields(number, bucket, "update", True))
+            )
+    return steps + [Step(None, instruction) for instruction in late]
+
+
+def _fields(number: int, bucket: Bucket, phase: str, weights: bool = False) -> dict[str, Any]:
+    dtype = bucket.types.compute if weights else bucket.types.master
+    origin, axis = Origin(bucket.label), _axes(bucket, bucket.sharers)
+    return {"bucket": number, "dtype": dtype, "axis": axis, "origin": origin, "phase": phase}
+
+
+def _axes(bucket: Bucket, ranks: Sequence[int]) -> str:
+    columns = zip(bucket.mesh.names, zip(*map(bucket.mesh.coordinate, ranks)))
+    return "+".join(name for name, indices in columns if len(set(indices)) > 1)
+
+
+def _scatter(number: int, buckets: Sequence[Bucket]) -> Scatter:
+    bucket = buckets[number]
+    return Scatter(collective=bucket.scatter(), **_fields(number, bucket, "gradients"))
+
+
+def _reduce(number: int, bucket: Bucket) -> Reduce:
+    fields = _fields(number, bucket, "gradients") | {"axis": _axes(bucket, bucket.copies)}
+    return Reduce(collective=bucket.reduce(), **fields)
+
+
+def _after_last_terms(
+    steps: Sequence[Step], number_of: dict[str, int], added: dict[int, list[Instruction]]
+) -> list[Step]:
+    waiting, found = dict(added), []
+    for step in reversed(steps):
+        if isinstance(step.instruction, Accumulate):
+            following = waiting.pop(number_of[step.instruction.parameter], [])
+            found += [Step(None, instruction) for instruction in reversed(following)]
+        found.append(step)
+    return found[::-1]
+
+
+def _with_gathers(
+    steps: Sequence[Step], buckets: Sequence[Bucket], number_of: dict[str, int]
+) -> Sequence[Step]:
+    """ZeRO-3: fetch the next block's weights while this one computes, and then free this one's."""
+    loads = [
+        (position, number_of[step.instruction.parameter])
+        for position, step in enumerate(steps)
+        if isinstance(step.instruction, Load)
+        and buckets[number_of[step.instruction.parameter]].stage == 3
+    ]
+    uses = [list(run) for _, run in groupby(loads, lambda load: buckets[load[1]].label)]
+    before: dict[int, list[Instruction]] = {}
+    after: dict[int, list[Instruction]] = {}
+    wanted = [dict.fromkeys(number for _, number in use) for use in uses]
+    present: set[int] = set()
+    for index, use in enumerate(uses):
+        ahead = [number for numbers in wanted[index : index + 2] for number in numbers]
+        for number in ahead:
+            if number not in present:
+                fields = _fields(number, buckets[number], "weights", weights=True)
+                gather = Gather(collective=buckets[number].gather(), **fields)
+                before.setdefault(use[0][0], []).append(gather)
+        present.update(ahead)
+        after[use[-1][0]] = [Release(bucket=number) for number in wanted[index]]
+        present -= wanted[index].keys()
+    found = []
+    for position, step in enumerate(steps):
+        found += [Step(None, instruction) for instruction in before.get(position, ())]
+        found += [step, *(Step(None, instruction) for instruction in after.get(position, ()))]
+    return found
