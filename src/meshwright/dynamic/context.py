@@ -1,0 +1,141 @@
+"""Carrying out canonical operations. This is the `Context` that decompositions run in, eagerly."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright import _torch
+from meshwright.dynamic import callsite, operands, randomness, steps, whole
+from meshwright.dynamic.scope import scope_of
+from meshwright.dynamic.shards import Piece, Shards, shares_memory
+from meshwright.dynamic.tensors import MeshTensor, plain_copy
+from meshwright.errors import BatchError
+from meshwright.ir.call import Call, TensorType
+from meshwright.ir.kernels import KERNELS
+from meshwright.layout import pieces
+from meshwright.layout.placement import Layout, Pending
+from meshwright.layout.transport import Transport
+
+_DRAWS = ("mw.bits", "mw.uniform", "mw.normal")
+_model: ContextVar[Shards | None] = ContextVar("layout model", default=None)
+
+
+@dataclass(frozen=True)
+class Eager:
+    """The context of one operation.
+
+    Attributes:
+        lead: Its first distributed operand. Random numbers of that shape get the same layout.
+    """
+
+    transport: Transport
+    lead: Shards | None
+
+    def emit(self, op: str, args: Sequence[Any], results: Sequence[TensorType]) -> list[Tensor]:
+        if op in _DRAWS and self.lead is not None and self.lead.shape == results[0].shape:
+            return [_draw(op, args[0], args[1:], self.lead, results[0].dtype)]
+        tensors = operands.on_one_mesh(op, operands.tensors_among(args, {}))
+        key = (op, operands.signature(args))
+        call = operands.remembered(key, lambda: steps.call_of(op, args, {}, results))
+        if operands.first_distributed(tensors) is None:
+            return call.evaluate(tensors, tensors[0].device)
+        # No operand of an embedding's backward tells how the table is split.
+        with shaped_like(_torch.leaf_in_backward() if op == "mw.lookup_backward" else None):
+            return [MeshTensor(shards) for shards in compute(call, tensors)]
+
+    def assign(self, target: Tensor, source: Tensor) -> Tensor:
+        if not isinstance(target, MeshTensor):
+            return target.copy_(plain_copy(source))
+        shards, source = target._shards, source.to(target.dtype).expand(target.shape)
+        if not isinstance(source, MeshTensor):
+            layout = shards.layout.reduced()
+            piece = Piece(whole.cut(source, layout, self.transport), layout)
+        else:
+            piece = source._shards.piece
+            # Autograd's own buffers take on the layout of what is put into them.
+            is_buffer = shards.root is shards and not shards.stored and _torch.in_backward()
+            if is_buffer and (piece.layout.mesh, source.device) == (shards.mesh, target.device):
+                shards.replace(Piece(piece.local.clone(), piece.layout))
+                return target
+        if piece.layout != shards.layout:
+            shards.settle()
+        shards.write(piece)
+        return target
+
+    def numbers(self, tensor: Tensor) -> Tensor | None:
+        return None if isinstance(tensor, MeshTensor) or tensor.is_meta else tensor
+
+    def require_none(self, violations: Tensor, message: str) -> None:
+        if violations.is_meta:
+            return
+        distributed = isinstance(violations, MeshTensor)
+        found = (
+            violations._local_tensor if isinstance(violations, MeshTensor) else violations
+        ).any()
+        if (scope := scope_of(self.transport)) is not None:
+            scope.checks.append((f"{callsite.here()}, {message}", found))
+        elif (distributed and not self.transport.same_everywhere(int(found))) or found:
+            raise BatchError(f"{callsite.here()}, {message}")
+
+    def random_key(self) -> Tensor:
+        scope = scope_of(self.transport)
+        key = randomness.next_key(self.transport, scope.draws if scope else None)
+        device = self.transport.device if self.lead is None else self.lead.piece.local.device
+        return torch.full((), key, dtype=torch.int64, device=device)
+
+
+@contextmanager
+def shaped_like(model: Tensor | None) -> Iterator[None]:
+    """Inside, results of the model's shape get its layout, where that needs no communication."""
+    token = _model.set(model._shards if isinstance(model, MeshTensor) else _model.get())
+    try:
+        yield
+    finally:
+        _model.reset(token)
+
+
+def compute(call: Call, tensors: Sequence[Tensor]) -> list[Shards]:
+    """Run a canonical operation in the way that needs the least communication."""
+    lead = operands.first_distributed(tensors)
+    assert lead is not None
+    transport, replicated = lead.transport, Layout.replicated(lead.mesh)
+    layouts = tuple(t._shards.layout if isinstance(t, MeshTensor) else replicated for t in tensors)
+    model, wanted = _model.get(), (lead.mesh, call.outputs[0].shape)
+    hope = model.layout if model is not None and (model.mesh, model.shape) == wanted else None
+    step = steps.choose(call, layouts, tuple(map(operands.prices_of, tensors)), hope)
+    inputs = []
+    for t, arriving, layout in zip(tensors, layouts, step.inputs):
+        local = (
+            t._shards.read(layout) if isinstance(t, MeshTensor) else whole.cut(t, layout, transport)
+        )
+        if layout != arriving and t.requires_grad and isinstance(t, MeshTensor):
+            operands.scatter_gradient(t, layout)
+        # Some backward kernels take for granted that what their forward saved is contiguous.
+        inputs.append(local if layout == arriving else local.contiguous())
+    outputs = step.evaluate(inputs, transport.rank, lead.piece.local.device)
+    prices, results = operands.inherited_prices(tensors), []
+    for local, layout, result in zip(outputs, step.outputs, call.outputs):
+        if not all(local.stride()) or any(shares_memory(local, other) for other in inputs):
+            local = local.clone(memory_format=torch.contiguous_format)
+        results.append(shards := Shards(Piece(local, layout), result.shape, transport))
+        shards.prices = prices
+        if result.numel == 1 and layout.axes(Pending):
+            shards.settle()  # so that a rank of the mesh holds the loss, and not a term of it
+    return results
+
+
+def _draw(
+    op: str, key: Tensor, terms: Sequence[Tensor], lead: Shards, dtype: torch.dtype
+) -> Tensor:
+    """Only this rank's numbers. Term d holds each index along dimension d, times its stride."""
+    layout, rank = lead.layout.reduced(), lead.transport.rank
+    local = key.new_empty(0, dtype=dtype)
+    if rank in layout.mesh:
+        region = layout.region(lead.shape, rank)
+        local = KERNELS[op](key, *(pieces.take(term, (runs,)) for term, runs in zip(terms, region)))
+    return MeshTensor(Shards(Piece(local, layout), lead.shape, lead.transport))

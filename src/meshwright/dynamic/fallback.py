@@ -1,0 +1,58 @@
+"""Operations that need whole tensors on every rank: slow, and never wrong."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.dynamic import operands, whole
+from meshwright.dynamic.context import Eager
+from meshwright.dynamic.shards import Piece, Shards
+from meshwright.dynamic.tensors import MeshTensor, plain_copy
+from meshwright.layout.placement import Layout
+
+
+def written_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    return [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(func._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def on_whole_tensors(context: Eager, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Every rank of the job runs the operation as one device would, and so sees the same result."""
+    tensors = {id(tensor): tensor for tensor in operands.tensors_among(args, kwargs)}
+    plain = {key: plain_copy(tensor) for key, tensor in tensors.items()}
+    with ExitStack() as stack:
+        if torch.Tag.nondeterministic_seeded in func.tags and kwargs.get("generator") is None:
+            _seed(stack, context)
+        given, options = operands.mapped(lambda tensor: plain[id(tensor)], (args, kwargs))
+        results = func(*given, **options)
+
+    written = operands.tensors_among(written_arguments(func, args, kwargs), {})
+    for tensor in written:
+        if isinstance(tensor, MeshTensor):
+            context.assign(tensor, plain[id(tensor)])
+    originals = {id(plain[id(tensor)]): tensor for tensor in written}
+
+    def distributed(result: Tensor) -> Tensor:
+        if id(result) in originals or context.lead is None:
+            return originals.get(id(result), result)
+        layout = Layout.replicated(context.lead.mesh)
+        piece = Piece(whole.cut(result, layout, context.transport), layout)
+        return MeshTensor(Shards(piece, tuple(result.shape), context.transport), result)
+
+    return operands.mapped(distributed, results)
+
+
+def _seed(stack: ExitStack, context: Eager) -> None:
+    """Until the stack closes, torch's generators draw the same numbers on every rank."""
+    key, device = int(context.random_key()), context.transport.device
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    for generator in generators:
+        stack.callback(generator.set_state, generator.get_state())
+        generator.manual_seed(key)

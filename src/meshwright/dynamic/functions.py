@@ -1,0 +1,132 @@
+"""The few torch functions that must be caught whole, before torch picks a kernel for the device."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from meshwright import _torch
+from meshwright.dynamic import operands
+from meshwright.dynamic.context import Eager
+from meshwright.dynamic.shards import Shards
+from meshwright.dynamic.tensors import MeshTensor, copy_in
+from meshwright.errors import MeshwrightWarning, ShardingError
+from meshwright.graph.attention import unfused_attention
+from meshwright.ir.call import TensorType
+
+
+def call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if func in _OPENED:
+        return _OPENED[func](*args, **kwargs)
+    with _torch.without_torch_function():
+        return _REPLACED.get(func, func)(*args, **kwargs)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    q, k, v, mask, device = query, key, value, attn_mask, query.device.type
+    if device == "meta":
+        return query.new_empty((*query.shape[:-1], value.shape[-1]))
+    if torch.is_autocast_enabled(device) and q.dtype != torch.float64:
+        q, k, v = (x.to(torch.get_autocast_dtype(device)) for x in (q, k, v))
+    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
+    if dropout_p:
+        warnings.warn(
+            "attention with dropout runs unfused, because fused kernels draw masks that "
+            "depend on the mesh. Set the attention dropout to 0 to save time and memory.",
+            MeshwrightWarning,
+            stacklevel=1,
+        )
+    fused = (
+        not dropout_p
+        and not (mask is not None and (mask.requires_grad or is_causal))
+        and q.ndim == k.ndim == 4
+        and k.shape == v.shape
+        and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
+        and q.dtype == k.dtype == v.dtype
+        and (q.shape[1] == k.shape[1] or (enable_gqa and q.shape[1] % k.shape[1] == 0))
+    )
+    with torch.autocast(device, enabled=False):
+        if not fused:
+            return unfused_attention(q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
+        if mask is not None:
+            mask.expand(*q.shape[:3], k.shape[2])  # torch words the error if it does not fit
+            mask = mask.view(*[1] * (4 - mask.ndim), *mask.shape)
+        operands.keep_gradients_plain((q, k, v))
+        return _Attention.apply(q, k, v, mask, bool(is_causal), scale)
+
+
+def _emit(op: str, args: tuple[Any, ...], results: list[TensorType]) -> list[Tensor]:
+    with _torch.without_torch_function():
+        lead = operands.first_distributed(operands.tensors_among(args, {}))
+        assert lead is not None
+        return Eager(lead.transport, lead).emit(op, args, results)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        q, k, v, mask, *ctx.options = args
+        lse_type = TensorType(tuple(q.shape[:3]), torch.promote_types(q.dtype, torch.float32))
+        out, lse = _emit("mw.attention", args, [TensorType.of(q), lse_type])
+        like = torch.empty_strided(q.shape, q.stride(), device="meta")
+        out = MeshTensor(out._shards, torch.empty_like(like))  # type: ignore[attr-defined]
+        ctx.save_for_backward(q, k, v, out, lse, mask)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        types = [TensorType.of(tensor) for tensor in saved[:3]]
+        gradients = _emit("mw.attention_backward", (gradient, *saved, *ctx.options), types)
+        return *gradients, None, None, None
+
+
+def _set_data(tensor: Tensor, value: Tensor) -> None:
+    """`tensor.data = value`. Torch alone would change the shape and the type, and no number."""
+    if not isinstance(tensor, MeshTensor):
+        raise ShardingError(
+            "a plain tensor cannot take a distributed one as its data. Assign the whole parameter: "
+            "module.weight = shard_tensor(module.weight, mesh, placements)."
+        )
+    old: Shards = tensor._shards
+    if not isinstance(value, MeshTensor):
+        layout = old.layout.reduced()
+        if value.shape != tensor.shape:
+            layout = layout.replicated(old.mesh)
+        value = copy_in(value.to(tensor.device), layout, old.transport)
+    new = value._shards
+    Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
+    tensor._shards = new
+    if (new.shape, new.layout) == (old.shape, old.layout):
+        new.stored, new.prices, new.updated_in = old.stored, old.prices, old.updated_in
+
+
+_REPLACED: dict[Any, Callable[..., Any]] = {
+    F.scaled_dot_product_attention: _attention,
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+}
+_OPENED = {
+    func: _torch.without_override_check(func)
+    for func in (
+        Tensor.backward,
+        torch.autograd.backward,
+        torch.autograd.grad,
+        F.multi_head_attention_forward,
+    )
+}
+"""Functions inside which attention may be called: by themselves, or by a checkpointed module."""

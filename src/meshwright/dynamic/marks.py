@@ -1,0 +1,174 @@
+"""Making distributed tensors, and moving them between layouts.
+
+While a model is captured for static mode, each of these calls only pins a layout.
+"""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from meshwright.dynamic import callsite, whole
+from meshwright.dynamic.placements import Placements, to_layout
+from meshwright.dynamic.shards import Piece
+from meshwright.dynamic.tensors import (
+    MeshTensor,
+    copy_in,
+    grid_of,
+    layout_of,
+    name_of,
+    plain_copy,
+    shards_of,
+    wrap,
+)
+from meshwright.errors import ShardingError
+from meshwright.graph import marks as captured
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.placement import Layout
+from meshwright.layout.process_mesh import ProcessMesh
+from meshwright.layout.routes import relayout
+from meshwright.layout.transport import Transport
+
+
+def shard_tensor(
+    data: Any,
+    mesh: ProcessMesh,
+    placements: Placements,
+    dtype: torch.dtype | None = None,
+    *,
+    requires_grad: bool | None = None,
+) -> Tensor:
+    """A distributed tensor from its whole value. Every rank of the job calls this.
+
+    A parameter gives a parameter, and any other leaf a leaf. Their values are those of the mesh's
+    first rank, so replicas agree whatever each rank's seed. Inside a module's `forward`, and for
+    the result of a computation, this is `reshard`.
+
+    Args:
+        data: A tensor, an array, nested lists or a number.
+        mesh: The ranks that hold it.
+        placements: One for each mesh axis. Missing ones at the end are `Replicate()`.
+        dtype: The default is that of `data`.
+        requires_grad: The default is that of `data`.
+    """
+    tensor = data if isinstance(data, Tensor) else torch.as_tensor(data, dtype=dtype)
+    is_parameter = isinstance(tensor, nn.Parameter)
+    in_forward = captured.capturing() or callsite.running_modules() or not tensor.is_leaf
+    if in_forward or (isinstance(tensor, DTensor) and not is_parameter):
+        moved = reshard(tensor.to(dtype or tensor.dtype), mesh, placements)
+        if requires_grad in (None, moved.requires_grad):
+            return moved
+        return moved.detach().requires_grad_(bool(requires_grad))
+
+    name, grid, transport = name_of(tensor), grid_of(mesh, name_of(tensor)), mesh._transport
+    _check_agreement(tensor, placements, transport)
+    layout = to_layout(grid, placements, tuple(tensor.shape), name)
+    if isinstance(tensor, DTensor):
+        if (layout_of(tensor), tensor.dtype) != (layout, dtype or tensor.dtype):
+            raise ShardingError(
+                f"{name} is marked twice: as {list(tensor.placements)} on "
+                f"{layout_of(tensor).mesh}, and as {list(placements)} on {grid}. "
+                "Keep one mark, and reshard it in forward."
+            )
+        return tensor if requires_grad is None else tensor.requires_grad_(requires_grad)
+
+    local = _scatter(tensor.detach().to(dtype or tensor.dtype), layout, transport)
+    marked: Tensor = wrap(local, tuple(tensor.shape), layout, transport)
+    trained = tensor.requires_grad if requires_grad is None else requires_grad
+    if not is_parameter:
+        return marked.requires_grad_(trained)
+    marked = nn.Parameter(marked, trained)
+    marked.__dict__[_ORIGIN] = tensor.__dict__.setdefault(_ORIGIN, object())
+    return marked
+
+
+_ORIGIN = "_meshwright_marked_from"
+
+
+def origin(parameter: Tensor) -> object | None:
+    """A token that a plain parameter shares with those that `shard_tensor` has made from it."""
+    return parameter.__dict__.get(_ORIGIN)
+
+
+def _check_agreement(tensor: Tensor, placements: Placements, transport: Transport) -> None:
+    kind = "meta " if tensor.is_meta else ""
+    mine = f"a {kind}tensor of shape {list(tensor.shape)} and {tensor.dtype} as {placements!r}"
+    if not transport.same_everywhere(zlib.crc32(mine.encode())):
+        asked = transport.share(mine)
+        other = next(rank for rank, theirs in enumerate(asked) if theirs != asked[0])
+        raise ShardingError(
+            f"rank 0 shards {asked[0]}, and rank {other} {asked[other]}. Give every rank the whole "
+            "tensor and the same placements, or join local pieces with dtensor_from_local."
+        )
+
+
+def _scatter(tensor: Tensor, layout: Layout, transport: Transport) -> Tensor:
+    if tensor.is_meta:
+        return whole.cut(tensor, layout.reduced(), transport).clone()
+    first = layout.mesh.ranks[0]
+    source = Layout.replicated(Mesh(("first",), (1,), (first,)))
+    mine = (tensor if transport.rank == first else tensor.new_empty(0)).to(transport.device)
+    local = relayout(mine, tuple(tensor.shape), source, layout, transport)
+    return whole.owned(Piece(local, layout), mine).local.contiguous()
+
+
+def dtensor_from_fn(
+    fn: Callable[..., Tensor], mesh: ProcessMesh, placements: Placements, *args: Any, **kwargs: Any
+) -> Tensor:
+    """`shard_tensor` of `fn(*args, **kwargs)`, which makes the whole tensor."""
+    return shard_tensor(fn(*args, **kwargs), mesh, placements)
+
+
+def reshard(dist_tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> Tensor:
+    """The same value in another layout, on any mesh. Every rank of the job calls this.
+
+    The gradient travels back to the first layout. A plain tensor counts as replicated.
+    """
+    name = name_of(dist_tensor)
+    if not isinstance(dist_tensor, Tensor):
+        raise ShardingError(f"reshard got {name}. Give it a tensor.")
+    layout = to_layout(grid_of(mesh, name), placements, tuple(dist_tensor.shape), name)
+    return move(dist_tensor, layout, mesh._transport)
+
+
+def move(tensor: Tensor, layout: Layout, transport: Transport) -> Tensor:
+    """`reshard`, to a layout."""
+    if captured.capturing():
+        return captured.pin(tensor, layout)
+    if isinstance(tensor, DTensor):
+        if layout_of(tensor) == layout:
+            return tensor
+    elif not tensor.is_meta:
+        tensor = tensor.to(transport.device)
+    return _Move.apply(tensor, layout, transport)
+
+
+def unshard_dtensor(dist_tensor: Tensor) -> Tensor:
+    """The whole plain tensor, on every rank of the job. Every rank calls this. Differentiable."""
+    if captured.capturing():
+        return captured.pin(dist_tensor, None)
+    return gathered(dist_tensor)
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    return _Move.apply(tensor, None, shards_of(tensor).transport)
+
+
+class _Move(torch.autograd.Function):
+    """To a layout, or with None to a plain tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, layout: Layout | None, transport: Transport) -> Tensor:
+        ctx.transport = transport
+        ctx.source = layout_of(tensor).reduced() if isinstance(tensor, MeshTensor) else None
+        return plain_copy(tensor) if layout is None else copy_in(tensor, layout, transport)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        current = layout_of(gradient) if isinstance(gradient, MeshTensor) else None
+        if current != ctx.source:
+            gradient = _Move.apply(gradient, ctx.source, ctx.transport)
+        return gradient, None, None

@@ -1,0 +1,62 @@
+"""The keys of random operations. The numbers themselves come from `layout.random`."""
+
+import weakref
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from meshwright import _torch
+from meshwright.dynamic import callsite
+from meshwright.layout.random import draw_key
+from meshwright.layout.transport import Transport
+
+_KEYS_KEPT = 1 << 16
+_recent: "weakref.WeakKeyDictionary[Transport, OrderedDict[int, int]]" = weakref.WeakKeyDictionary()
+
+
+class Draws:
+    """Keys by seed, step, module and call number, as static mode makes them."""
+
+    def __init__(self, seed: int, model: nn.Module | None = None) -> None:
+        self.seed, self._model = seed, model
+        self.begin(0)
+
+    def begin(self, step: int) -> None:
+        self.step = step
+        self._calls: Counter[str] = Counter()
+
+    def next_key(self) -> int:
+        module = callsite.module_path(self._model)
+        self._calls[module] += 1
+        return draw_key(self.seed, self.step, f"{module}#{self._calls[module] - 1}")
+
+    def serve(self, parameters: Iterable[Tensor]) -> None:
+        """Give the keys of any model that has one of these parameters."""
+        for parameter in parameters:
+            vars(parameter)["_meshwright_draws"] = self
+
+
+def next_key(transport: Transport, draws: Draws | None) -> int:
+    """The same key on every rank. With no `Draws`, rank 0's torch generator decides it."""
+    # A checkpointed module runs again in the backward pass, from the generator's saved state.
+    # A token drawn from that generator is how its second run finds the keys of the first.
+    token = int(torch.randint(1 << 62, (), device="cpu"))
+    recent = _recent.setdefault(transport, OrderedDict())
+    if _torch.in_backward() and token in recent:
+        return recent[token]
+    draws = draws or _of_running_model()
+    recent[token] = transport.share(token)[0] if draws is None else draws.next_key()
+    recent.move_to_end(token)
+    if len(recent) > _KEYS_KEPT:
+        recent.popitem(last=False)
+    return recent[token]
+
+
+def _of_running_model() -> Draws | None:
+    for model in callsite.running_modules()[:1]:
+        for parameter in model.parameters():
+            if draws := vars(parameter).get("_meshwright_draws"):
+                return draws
+    return None

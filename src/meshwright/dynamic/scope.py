@@ -1,0 +1,40 @@
+"""What the operations of one step of a run share."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from meshwright.dynamic.randomness import Draws
+from meshwright.layout.transport import Transport
+
+
+@dataclass
+class Scope:
+    """Outside a scope, a check is settled at once, and `randomness` finds the keys.
+
+    Attributes:
+        checks: Messages, each with whether this rank has found a reason for it.
+    """
+
+    draws: Draws
+    checks: list[tuple[str, Tensor]] = field(default_factory=list)
+
+
+# By transport and not by thread, since autograd runs CUDA's backward in a thread of its own.
+_scopes: "weakref.WeakKeyDictionary[Transport, Scope]" = weakref.WeakKeyDictionary()
+
+
+def scope_of(transport: Transport) -> Scope | None:
+    return _scopes.get(transport)
+
+
+@contextmanager
+def entered(scope: Scope, transport: Transport) -> Iterator[None]:
+    _scopes[transport] = scope
+    try:
+        yield
+    finally:
+        del _scopes[transport]

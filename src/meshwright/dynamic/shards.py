@@ -1,0 +1,222 @@
+"""What a distributed tensor holds on one rank, and how it is read and written.
+
+On one device a view shares its base's memory. Here that is not always possible: `x[0]` of a
+tensor split by rows has to gather them first. So a view remembers how it was made. A write to it
+is carried back to its base, and a write to the base makes the view compute itself again.
+
+Whatever decides whether to communicate must be the same on all ranks. Nothing here depends on
+local shapes, local strides or when an object is freed, except to choose between local steps.
+"""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright.errors import ShardingError
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.placement import REPLICATED, Layout, Pending, Replicated, Shape, Split
+from meshwright.layout.routes import relayout, route
+from meshwright.layout.transport import Transport
+
+COPIES_KEPT = 2
+"""How many of a mesh's latest gathered tensors are kept for their next reader."""
+
+_holders: "weakref.WeakKeyDictionary[Transport, dict[Mesh, deque[weakref.ref[Shards]]]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class Piece(NamedTuple):
+    """A rank's part of a tensor. Outside the layout's mesh it is an empty tensor."""
+
+    local: Tensor
+    layout: Layout
+
+
+class View(NamedTuple):
+    """How a view is made.
+
+    Attributes:
+        base: What it is a view of.
+        needs: The layout in which the operation can read a base that has the given one.
+        apply: The operation itself, on a piece in such a layout. It does not communicate.
+    """
+
+    base: "Shards"
+    needs: Callable[[Layout], Layout]
+    apply: Callable[[Piece], Piece]
+
+
+class Shards:
+    """The value of a distributed tensor. Tensors that are detached from each other share one.
+
+    Attributes:
+        prices: For each mesh axis, what moving an element of this tensor costs, next to moving
+            one of an activation. None for activations.
+        stored: Others hold the local tensor and may write to it, as an optimizer does.
+        updated_in: For a parameter, the layout of its optimizer state, where that is another.
+    """
+
+    def __init__(
+        self,
+        piece: Piece,
+        shape: Shape,
+        transport: Transport,
+        *,
+        view: View | None = None,
+        stored: bool = False,
+    ) -> None:
+        self._piece, self.shape, self.transport = piece, shape, transport
+        self._view, self.stored = view, stored
+        self.prices: tuple[float, ...] | None = None
+        self.updated_in: Layout | None = None
+        self._writes: int = self.root._writes if view else 0
+        self._copy: tuple[Piece, int] | None = None
+
+    @property
+    def root(self) -> "Shards":
+        """The tensor that owns the memory."""
+        return self if self._view is None else self._view.base.root
+
+    @property
+    def piece(self) -> Piece:
+        view = self._view
+        if view is not None and self._writes != (writes := self.root._writes):
+            layout = view.needs(view.base.layout)
+            self._piece, self._writes = view.apply(Piece(view.base.read(layout), layout)), writes
+        return self._piece
+
+    @property
+    def last_piece(self) -> Piece:
+        """As `piece`, but never communicates: a view that had to gather may be out of date."""
+        return self._piece
+
+    @property
+    def layout(self) -> Layout:
+        return self.piece.layout
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._piece.layout.mesh
+
+    def moved(self, piece: Piece, layout: Layout) -> Tensor:
+        """A piece of this tensor in another layout, with no copy kept."""
+        local, transport = piece.local, self.transport
+        if local.is_meta:
+            inside = transport.rank in layout.mesh
+            return local.new_empty(layout.local_shape(self.shape, transport.rank) if inside else 0)
+        if local.device != transport.device and _communicates(piece.layout, layout):
+            local = local.to(transport.device)
+        return relayout(local, self.shape, piece.layout, layout, transport).to(piece.local.device)
+
+    def read(self, layout: Layout) -> Tensor:
+        """The local tensor in some layout. The caller must not write to it.
+
+        A sum that is finished here stays finished. Readers that follow each other share one
+        gather, even through different views: the query, key and value projections do.
+        """
+        if self.layout == layout:
+            return self._piece.local
+        if layout.mesh != self.mesh or self.root.stored:
+            return self.moved(self._piece, layout)
+        whole = layout.axes(Replicated) if self._rearranges_root() else ()
+        self.settle([axis for axis in self.layout.axes(Pending) if axis in whole])
+        piece = self.piece
+        if gathered := tuple(axis for axis in piece.layout.axes(Split) if axis in whole):
+            piece = self._replicated_along(gathered)
+        elif self._view is None and _communicates(piece.layout, layout):
+            piece = self._copy_in(layout)
+        return self.moved(piece, layout)
+
+    def _rearranges_root(self) -> bool:
+        view = self._view
+        return view is None or (
+            math.prod(self.shape) == math.prod(view.base.shape)
+            and view.needs(view.base.layout) == view.base.layout
+            and view.base._rearranges_root()
+        )
+
+    def _replicated_along(self, axes: tuple[int, ...]) -> Piece:
+        view = self._view
+        if view is None:
+            return self._copy_in(_replicated(self.layout, axes))
+        whole = view.base._replicated_along(axes)
+        layout = view.needs(whole.layout)
+        return view.apply(Piece(view.base.moved(whole, layout), layout))
+
+    def _copy_in(self, layout: Layout) -> Piece:
+        local = self._piece.local
+        edits = 0 if local.is_inference() else local._version  # through `to_local`
+        if self._copy is not None and (self._copy[0].layout, self._copy[1]) == (layout, edits):
+            return self._copy[0]
+        holders = _holders.setdefault(self.transport, {}).setdefault(self.mesh, deque())
+        if len(holders) == COPIES_KEPT and (oldest := holders.popleft()()) is not None:
+            oldest._copy = None
+        holders.append(weakref.ref(self))
+        self._copy = (Piece(self.moved(self._piece, layout), layout), edits)
+        return self._copy[0]
+
+    def replace(self, piece: Piece) -> None:
+        """Give a tensor that is not a view new memory, in any layout on its mesh."""
+        assert self._view is None
+        self._piece = piece
+        self.written()
+
+    def settle(self, axes: Iterable[int] | None = None) -> None:
+        """Carry out the pending reductions for good: all of them, or those along some axes."""
+        root = self.root
+        layout = root.layout.reduced() if axes is None else _replicated(root.layout, axes)
+        if layout != root.layout:
+            root.replace(Piece(root.moved(root.piece, layout), layout))
+
+    def write(self, piece: Piece) -> None:
+        """Overwrite the value, and keep the layout."""
+        local, layout = self.piece
+        local.copy_(self.moved(piece, layout))
+        self.written()
+
+    def written(self) -> None:
+        """Tell the base and the other views that the local tensor has changed."""
+        view = self._view
+        if view is None:
+            self._writes, self._copy = self._writes + 1, None
+            return
+        base, local = view.base._piece, self._piece.local
+        layout = view.needs(base.layout)
+        if layout != base.layout or not shares_memory(local, base.local):
+            whole = view.base.moved(base, layout).clone(memory_format=torch.contiguous_format)
+            part = view.apply(Piece(whole, layout)).local
+            if part.numel() and not shares_memory(part, whole):
+                raise ShardingError(
+                    f"cannot write through this view of a tensor of shape {list(view.base.shape)}. "
+                    "Use the operation that returns a new tensor."
+                )
+            part.copy_(local)
+            base.local.copy_(view.base.moved(Piece(whole, layout), base.layout))
+        view.base.written()
+
+
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage()
+
+
+def _replicated(layout: Layout, axes: Iterable[int]) -> Layout:
+    for axis in axes:
+        layout = layout.along(axis, REPLICATED)
+    return layout
+
+
+def _communicates(source: Layout, target: Layout) -> bool:
+    return any(hop.kind not in ("slice", "keep_one") for hop in route(source, target))
+
+
+def weight_prices(mesh: Mesh, storing: int | None = None) -> tuple[float, ...]:
+    """Whoever splits a weight wants it to stay split, except along an axis that only stores it."""
+    return tuple(
+        1e-6 if axis == storing or name == "dp" else 1e6 for axis, name in enumerate(mesh.names)
+    )

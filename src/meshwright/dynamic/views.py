@@ -1,0 +1,110 @@
+"""Views of distributed tensors."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright import _torch
+from meshwright.dynamic import callsite, operands, steps
+from meshwright.dynamic.shards import Piece, Shards, View
+from meshwright.dynamic.tensors import MeshTensor, name_of
+from meshwright.errors import UnsupportedError
+from meshwright.graph.views import VIEW_NAMES, canonical_views
+from meshwright.ir.call import VIEWS, Call, TensorType, tensors_in
+from meshwright.layout.placement import Layout
+
+
+def is_view(func: Any, name: str) -> bool:
+    return name in VIEW_NAMES or bool(func.is_view)
+
+
+def view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    base = args[0]
+    key = ("view", func, operands.signature((args, kwargs)))
+    predicted, chains = operands.remembered(key, partial(_chains, func, args, kwargs))
+    prices = operands.prices_of(base)
+    remaining = iter(chains)
+
+    def make(like: Tensor) -> Tensor:
+        shards = base._shards
+        for call in next(remaining):
+            shards = _viewed(shards, call)
+            shards.prices = prices
+        return _beside(base, shards, like)
+
+    return operands.mapped(make, predicted)
+
+
+def alias(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    operands.prices_of(args[0])
+    return _beside(args[0], args[0]._shards, args[0])
+
+
+def as_strided(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    tensor, shape, strides, *offset = args
+    like = torch.empty_strided(shape, strides, device="meta")
+    dense = like.is_contiguous() and tensor.is_contiguous()
+    if dense and like.numel() == tensor.numel() and not any(offset):
+        return tensor.view(shape)
+    if (like.shape, like.stride()) != (tensor.shape, tensor.stride()) or any(offset):
+        raise UnsupportedError(
+            f"`as_strided` {callsite.here()} depends on how {name_of(tensor)} lies in memory, "
+            "and it is distributed. Use reshape, slices or unfold."
+        )
+    return alias(func, args, kwargs)
+
+
+def view_in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    """`squeeze_` and its kind change the tensor's shape, and not its memory."""
+    _, name, overload = str(func).split(".")
+    tensor = args[0]
+    if name[:-1] not in VIEW_NAMES:
+        raise UnsupportedError(
+            f"`{name}` {callsite.here()} changes the memory of {name_of(tensor)}, which is "
+            "distributed. Compute a new tensor instead."
+        )
+    result = getattr(getattr(torch.ops.aten, name[:-1]), overload)(*args, **kwargs)
+    _torch.restride(tensor, result.shape, result.stride())
+    tensor._shards = result._shards
+    return tensor
+
+
+def _beside(base: Tensor, shards: Shards, like: Tensor) -> MeshTensor:
+    if torch.is_inference_mode_enabled() == base.is_inference():
+        return MeshTensor(shards, like)
+    with torch.inference_mode(
+        base.is_inference()
+    ):  # autograd wants a view to be of its base's kind
+        return MeshTensor(shards, like)
+
+
+def _chains(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[list[Call]]]:
+    predicted, name = operands.predict(func, args, kwargs), str(func).split(".")[1]
+    results = list(map(TensorType.of, tensors_in(predicted)))
+    if name not in VIEW_NAMES or func is torch.ops.aten.view.dtype:
+        return predicted, [[steps.call_of(str(func), args, kwargs, results)]]
+    rest = [
+        args[position] if position < len(args) else kwargs.get(a.name, a.default_value)
+        for position, a in enumerate(func._schema.arguments)
+    ]
+    return predicted, canonical_views(name, TensorType.of(args[0]), rest[1:], results)
+
+
+def _viewed(base: Shards, call: Call) -> Shards:
+    if call.op in VIEWS and call.name != "permute" and call.outputs == call.inputs:
+        return base
+    rank = base.transport.rank
+
+    def needs(layout: Layout) -> Layout:
+        return steps.choose(call, (layout,), (None,)).inputs[0]
+
+    def apply(piece: Piece) -> Piece:
+        step = steps.choose(call, (piece.layout,), (None,))
+        local = piece.local if call.op in VIEWS else piece.local.contiguous()
+        return Piece(step.evaluate([local], rank, local.device)[0], step.outputs[0])
+
+    layout = needs(base.layout)
+    piece = apply(Piece(base.read(layout), layout))
+    return Shards(piece, call.outputs[0].shape, base.transport, view=View(base, needs, apply))
