@@ -9,21 +9,78 @@ from meshwright.strategy import Strategy
 if TYPE_CHECKING:
     from meshwright.api.dist_model import DistModel
     from meshwright.api.distribute import distribute
+    from meshwright.dynamic.default_mesh import get_mesh, set_mesh
+    from meshwright.dynamic.gradients import clip_grad_norm_
+    from meshwright.dynamic.layers import shard_layer
+    from meshwright.dynamic.loader import shard_dataloader
+    from meshwright.dynamic.local import dtensor_from_local, dtensor_to_local
+    from meshwright.dynamic.local_map import local_map
+    from meshwright.dynamic.marks import dtensor_from_fn, reshard, shard_tensor, unshard_dtensor
+    from meshwright.dynamic.optimizer import shard_optimizer, shard_scaler
+    from meshwright.dynamic.parallelize import parallelize
+    from meshwright.dynamic.picture import draw_layout
+    from meshwright.dynamic.placements import Partial, Replicate, SegmentedShard, Shard
+    from meshwright.dynamic.sharding import ShardingStage1, ShardingStage2, ShardingStage3
+    from meshwright.dynamic.styles import (
+        ColWiseParallel,
+        PrepareLayerInput,
+        PrepareLayerOutput,
+        RowWiseParallel,
+        SequenceParallelBegin,
+        SequenceParallelDisable,
+        SequenceParallelEnable,
+        SequenceParallelEnd,
+        SplitPoint,
+    )
+    from meshwright.dynamic.traffic import record_collectives
     from meshwright.graph.loss import Mean
     from meshwright.layout.process_mesh import ProcessMesh, init_mesh
     from meshwright.planner.plan import Plan
 
 __all__ = [
+    "ColWiseParallel",
     "DistModel",
     "InputError",
     "Mean",
     "MeshwrightError",
     "MeshwrightWarning",
+    "Partial",
     "Plan",
+    "PrepareLayerInput",
+    "PrepareLayerOutput",
     "ProcessMesh",
+    "Replicate",
+    "RowWiseParallel",
+    "SegmentedShard",
+    "SequenceParallelBegin",
+    "SequenceParallelDisable",
+    "SequenceParallelEnable",
+    "SequenceParallelEnd",
+    "Shard",
+    "ShardingStage1",
+    "ShardingStage2",
+    "ShardingStage3",
+    "SplitPoint",
     "Strategy",
+    "clip_grad_norm_",
     "distribute",
+    "draw_layout",
+    "dtensor_from_fn",
+    "dtensor_from_local",
+    "dtensor_to_local",
+    "get_mesh",
     "init_mesh",
+    "local_map",
+    "parallelize",
+    "record_collectives",
+    "reshard",
+    "set_mesh",
+    "shard_dataloader",
+    "shard_layer",
+    "shard_optimizer",
+    "shard_scaler",
+    "shard_tensor",
+    "unshard_dtensor",
 ]
 
 # Loaded on first use: the command starts its workers without paying for an import of torch.
@@ -34,6 +91,39 @@ _HOMES = {
     "ProcessMesh": "layout.process_mesh",
     "init_mesh": "layout.process_mesh",
     "Plan": "planner.plan",
+    "get_mesh": "dynamic.default_mesh",
+    "set_mesh": "dynamic.default_mesh",
+    "clip_grad_norm_": "dynamic.gradients",
+    "shard_layer": "dynamic.layers",
+    "shard_dataloader": "dynamic.loader",
+    "dtensor_from_local": "dynamic.local",
+    "dtensor_to_local": "dynamic.local",
+    "local_map": "dynamic.local_map",
+    "dtensor_from_fn": "dynamic.marks",
+    "reshard": "dynamic.marks",
+    "shard_tensor": "dynamic.marks",
+    "unshard_dtensor": "dynamic.marks",
+    "shard_optimizer": "dynamic.optimizer",
+    "shard_scaler": "dynamic.optimizer",
+    "parallelize": "dynamic.parallelize",
+    "draw_layout": "dynamic.picture",
+    "Partial": "dynamic.placements",
+    "Replicate": "dynamic.placements",
+    "SegmentedShard": "dynamic.placements",
+    "Shard": "dynamic.placements",
+    "ShardingStage1": "dynamic.sharding",
+    "ShardingStage2": "dynamic.sharding",
+    "ShardingStage3": "dynamic.sharding",
+    "ColWiseParallel": "dynamic.styles",
+    "PrepareLayerInput": "dynamic.styles",
+    "PrepareLayerOutput": "dynamic.styles",
+    "RowWiseParallel": "dynamic.styles",
+    "SequenceParallelBegin": "dynamic.styles",
+    "SequenceParallelDisable": "dynamic.styles",
+    "SequenceParallelEnable": "dynamic.styles",
+    "SequenceParallelEnd": "dynamic.styles",
+    "SplitPoint": "dynamic.styles",
+    "record_collectives": "dynamic.traffic",
 }
 
 
