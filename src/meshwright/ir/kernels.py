@@ -9,7 +9,7 @@ from torch import Tensor
 from meshwright.ir import attention
 from meshwright.layout import cuts, pieces, random
 from meshwright.layout.cuts import Runs
-from meshwright.layout.placement import Shape
+from meshwright.layout.placement import Region, Shape
 
 
 def _local_rows(ids: Tensor, rows: Runs) -> tuple[Tensor, Tensor]:
@@ -47,6 +47,19 @@ def filled(fills: Sequence[tuple[Shape, torch.dtype, float]], device: torch.devi
     return tensors if len(tensors) > 1 else tensors[0]
 
 
+def take(tensor: Tensor, region: Region) -> Tensor:
+    """Dense, as the tensor would be had it been computed in this layout."""
+    return pieces.take(tensor, region).contiguous()
+
+
+def layer_norm_backward(
+    gradient: Tensor, x: Tensor, shape: Shape, mean: Tensor, inverse_std: Tensor, *rest: Any
+) -> Any:
+    """Torch's kernel reads the saved statistics as if they were contiguous, whatever they are."""
+    statistics = mean.contiguous(), inverse_std.contiguous()
+    return tuple(torch.ops.aten.native_layer_norm_backward(gradient, x, shape, *statistics, *rest))
+
+
 def _same(tensor: Tensor, *_: Any) -> Tensor:
     return tensor
 
@@ -67,7 +80,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "mw.bits": random.bits,
     "mw.uniform": random.uniform,
     "mw.normal": random.normal,
-    "mw.take": pieces.take,
+    "mw.take": take,
+    "mw.native_layer_norm_backward": layer_norm_backward,
     "mw.join": pieces.join,
     PIN: _same,
     PIN_GRADIENT: _same,

@@ -45,6 +45,8 @@ def local_call(call: Call, inputs: Sequence[Region], outputs: Sequence[Region]) 
         args[2] = outputs[0][0]
     elif call.name.startswith("upsample") and call.name.endswith("backward"):
         args[2] = local.outputs[0].shape
+    elif call.name == "native_layer_norm_backward":
+        local = replace(local, op=f"mw.{call.name}")
     return replace(local, args=tuple(args))
 
 

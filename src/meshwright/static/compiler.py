@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from meshwright._torch import inductor_compile
 from meshwright.ir.call import VIEWS, tensors_in
+from meshwright.ir.kernels import layer_norm_backward
 from meshwright.ir.node import Value, structure
 from meshwright.program.program import LocalGraph
 
@@ -71,7 +72,7 @@ class Compiler:
 def _gives_one_tensor(target: Any, outputs: int) -> bool:
     schema = getattr(target, "_schema", None)
     if schema is None:
-        return outputs == 1
+        return outputs == 1 and target is not layer_norm_backward
     return [str(result.type) for result in schema.returns] == ["Tensor"]
 
 
