@@ -24,6 +24,7 @@ def test_json_stands_alone_and_devices_close_the_mesh(tmp_path, capfd):
     answer = json.loads(plan(capfd, "--model", tmp_path, *options, "--json"))
     assert answer["mesh"] == {"dp": 4, "tp": 2}
     assert (answer["parameters"], answer["global_batch"], answer["seq_len"]) == (28_224, 4, 16)
+    assert (answer["micro_batches"], answer["sharding_stage"]) == (1, 0)
     assert answer["placements"]
     assert answer["collectives"]
 

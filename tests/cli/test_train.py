@@ -78,6 +78,16 @@ def test_a_run_that_diverges_stops_and_keeps_its_finite_steps(tiny_folder, tmp_p
     assert result.returncode == 1
 
 
+def test_an_fp16_overflow_skips_the_update_and_the_run_goes_on(tiny_folder, tmp_path):
+    options = ("--precision", "fp16", "--loss-scale", "1e6", "--steps", "8", "--out", tmp_path)
+    result = run("train", "--model", tiny_folder, "--mesh", "dp=1", *SMALL, *options)
+    assert result.returncode == 0, result.stderr
+    metrics = read_metrics(tmp_path)
+    assert (metrics[0]["skipped"], metrics[0]["grad_norm"]) == (True, 0)
+    assert any(line["grad_norm"] > 0 and not line["skipped"] for line in metrics)
+    assert "skipped" in result.stdout
+
+
 def test_a_terminal_gets_a_bar_and_ctrl_c_ends_every_rank(tiny_folder, tmp_path):
     screen, terminal = pty.openpty()
     options = ["--model", tiny_folder, "--steps", "100000", "--out", tmp_path]

@@ -33,6 +33,13 @@ def test_values_are_read_as_people_type_them():
     assert config.data == Path.home() / "a=b.txt"
 
 
+def test_strategy_takes_numbers_names_and_lists_from_text():
+    flags = {"micro_batches": "4", "precision": "bf16", "pipeline_cuts": "layers.1, layers.3"}
+    assert load_config(None, {"model": "m", **flags}).strategy == Strategy(
+        micro_batches=4, precision="bf16", pipeline_cuts=("layers.1", "layers.3")
+    )
+
+
 @pytest.mark.parametrize(
     ("assignment", "message"),
     [

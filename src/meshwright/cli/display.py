@@ -66,7 +66,8 @@ class TrainingDisplay:
                 self._progress(
                     f"step {event.step}/{self._steps}  loss {event.loss:.4f}  "
                     f"{event.tokens_per_second:,.0f} tokens/s  "
-                    f"{timedelta(seconds=round(left))} left",
+                    f"{timedelta(seconds=round(left))} left"
+                    + ("  (overflow, skipped)" if event.skipped else ""),
                     event.step,
                 )
                 if event.step == self._steps:

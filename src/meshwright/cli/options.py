@@ -64,14 +64,13 @@ def _flags() -> Iterator[tuple[str, Any]]:
             f" Default: {field.default}." if isinstance(field.default, str | int | float) else ""
         )
         yield key, _option(key, False, metavar=metavar, help=f"{field.description}{default}")
-    hints = typing.get_type_hints(Strategy)
-    for key in STRATEGY_KEYS:
-        if hints[key] in (bool, bool | None):
+    for key, hint in STRATEGY_KEYS.items():
+        if hint in (bool, bool | None):
             yield key, _option(key, True, help=_strategy_help(key))
         else:
-            yield key, _option(key, False, metavar="VALUE", help=_strategy_help(key))
+            yield key, _option(key, False, metavar=_metavar(hint), help=_strategy_help(key))
     for key in UNSUPPORTED_KEYS:
-        yield key, _option(key, key == "sequence_parallel", hidden=True)
+        yield key, _option(key, False, hidden=True)
 
 
 def _option(key: str, is_switch: bool, **settings: Any) -> Any:
@@ -79,6 +78,14 @@ def _option(key: str, is_switch: bool, **settings: Any) -> Any:
         names = f"{flag_of(key)}/{flag_of('no_' + key)}"
         return Annotated[bool | None, typer.Option(names, show_default=False, **settings)]
     return Annotated[str | None, typer.Option(flag_of(key), show_default=False, **settings)]
+
+
+def _metavar(hint: Any) -> str:
+    if typing.get_origin(hint) is tuple:
+        return "NAME,..."
+    if hint in (int, int | None):
+        return "N"
+    return "X" if hint in (float, float | None) else "NAME"
 
 
 def _strategy_help(key: str) -> str:

@@ -37,6 +37,7 @@ class Stepped:
     lr: float
     seconds: float
     tokens_per_second: float
+    skipped: bool = False
 
 
 @dataclass(frozen=True)

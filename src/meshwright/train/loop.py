@@ -79,13 +79,16 @@ def _steps(
         began = time.perf_counter()
         rows = sampler.batch(step)
         lr = optimizer.param_groups[0]["lr"]
+        updates = run.steps
         loss = float(run(to_batch(rows)))
+        # An overflow in fp16 is routine: the update is skipped, and the loss scale comes down.
+        skipped = run.steps == updates
         assert run.grad_norm is not None
-        grad_norm = float(run.grad_norm)
+        grad_norm = 0.0 if skipped else float(run.grad_norm)
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
             raise RunError(
                 f"the run diverged at step {step}: the loss is {loss:.4g} and the gradient norm "
                 f"is {grad_norm:.4g}. Try a lower --lr, or --clip-grad-norm 1."
             )
         seconds = time.perf_counter() - began
-        yield Stepped(step, loss, grad_norm, lr, seconds, rows.size / seconds)
+        yield Stepped(step, loss, grad_norm, lr, seconds, rows.size / seconds, skipped)

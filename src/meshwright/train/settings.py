@@ -1,8 +1,8 @@
 """From a config file, flags and `--set` to a `RunConfig`, with errors in the user's terms."""
 
-import dataclasses
 import difflib
 import tomllib
+import typing
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,22 +16,12 @@ from meshwright.train.config import RunConfig
 
 FORMAT_VERSION = 1
 
-STRATEGY_KEYS = tuple(field.name for field in dataclasses.fields(Strategy))
+STRATEGY_KEYS = typing.get_type_hints(Strategy)
+"""The fields of `Strategy`, with their types."""
+
 KEYS = (*(key for key in RunConfig.model_fields if key != "strategy"), *STRATEGY_KEYS)
 
-_RESERVED = (
-    "micro_batches",
-    "sharding_stage",
-    "sharding_degree",
-    "sequence_parallel",
-    "schedule",
-    "virtual_stages",
-    "recompute",
-    "precision",
-    "save_every",
-    "hardware",
-)
-UNSUPPORTED_KEYS = tuple(key for key in _RESERVED if key not in KEYS)
+UNSUPPORTED_KEYS = ("save_every", "hardware")
 """Names that are set aside, and refused as such until a field carries them out."""
 
 
@@ -44,7 +34,7 @@ def load_config(
         values |= _checked(_read_file(file), f" in {file}")
     values |= _checked(flags, "")
     values |= _checked(dict(map(_parse_assignment, assignments)), " in --set")
-    strategy = {key: values.pop(key) for key in STRATEGY_KEYS if key in values}
+    strategy = {key: _listed(key, values.pop(key)) for key in STRATEGY_KEYS if key in values}
     try:
         return RunConfig.model_validate({**values, "strategy": strategy})
     except ValidationError as error:
@@ -99,6 +89,13 @@ def _checked(values: Mapping[str, Any], where: str) -> dict[str, Any]:
             raise InputError(f'the key "{key}" is given twice{where}. Keep one.')
         checked[key] = value
     return checked
+
+
+def _listed(key: str, value: Any) -> Any:
+    """On the command line, a list is written with commas."""
+    if isinstance(value, str) and typing.get_origin(STRATEGY_KEYS[key]) is tuple:
+        return value.replace(",", " ").split()
+    return value
 
 
 def _explain(error: ValidationError) -> InputError:
