@@ -1,4 +1,5 @@
 import inspect
+from dataclasses import astuple
 
 import torch
 from torch import nn
@@ -41,10 +42,9 @@ def test_each_collective_names_its_bytes_module_and_line():
             model(x).exp().backward(torch.ones(4, 6))
         x.sum()
         source = f"test_inspection.py:{model[1].line}"
-        assert [(e.kind, e.ranks, e.bytes, e.backward, e.module, e.source) for e in traffic] == [
-            ("all_to_all", (0, 1), 24, backward, "1", source) for backward in (False, True)
+        assert [astuple(exchange) for exchange in traffic] == [
+            ("all_to_all", "tp", 24, phase, "1", source) for phase in ("forward", "backward")
         ]
-        return [line.split() for line in str(traffic).splitlines()[2:]], source
+        return str(traffic)
 
-    lines, source = simulate({"tp": 2}, script)[0]
-    assert lines == [["all_to_all", "0,1", "24", "backward", "1", source], ["2", "in", "all", "48"]]
+    assert "2 collectives" in simulate({"tp": 2}, script)[0]

@@ -90,7 +90,7 @@ def test_a_marked_llama_on_dp_tp_pp_with_a_split_sequence_matches_one_device(wor
         assert held < 0.32 * sum(parameter.numel() for parameter in model.parameters())
         return {e.kind for e in traffic if ".layers." in e.module}
 
-    assert workers(8).run(script) == [{"all_gather", "reduce_scatter", "transfer"}] * 8
+    assert workers(8).run(script) == [{"all_gather", "reduce_scatter", "send", "receive"}] * 8
 
 
 @pytest.mark.parametrize("level", [0, 3])
@@ -129,9 +129,10 @@ def test_a_marked_llama_block_has_megatrons_collectives():
         with mw.record_collectives(mesh) as traffic:
             model(**next(batches(1))).loss.backward()
         assert max(exchange.bytes for exchange in traffic) == 5 * 7 * 32 * 4  # never the logits
-        return Counter((e.kind, e.backward) for e in traffic if "layers.1" in e.module)
+        return Counter((e.kind, e.phase) for e in traffic if "layers.1" in e.module)
 
-    assert simulate({"tp": 2}, script) == [{("all_reduce", False): 2, ("all_reduce", True): 2}] * 2
+    expected = {("all_reduce", "forward"): 2, ("all_reduce", "backward"): 2}
+    assert simulate({"tp": 2}, script) == [expected] * 2
 
 
 def test_each_plan_leaves_the_layout_that_it_names():
@@ -170,7 +171,7 @@ def test_each_plan_leaves_the_layout_that_it_names():
         )
         assert seen == [
             (None, Replicate()),
-            (Shard(2), Replicate()),
+            (Shard(2), mw.Partial()),
             (Shard(1), Replicate()),
             (Replicate(), Shard(0)),
             (Shard(0), Shard(2)),

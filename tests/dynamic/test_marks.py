@@ -57,10 +57,10 @@ def test_a_move_between_meshes_sends_each_element_once_and_gathers_nothing():
         x = mw.shard_tensor(torch.ones(5, 6), mesh_of(job, [0, 1]), [Shard(0)])
         with mw.record_collectives(job) as traffic:
             mw.reshard(x, mesh_of(job, [2, 3, 4]), [Shard(1)])
-        assert [exchange.kind for exchange in traffic] == ["transfer"]
-        return traffic.bytes
+        return [(exchange.kind, exchange.bytes) for exchange in traffic]
 
-    assert simulate({"dp": 5}, script) == [3 * 6 * 4, 2 * 6 * 4, 0, 0, 0]
+    senders = [[("send", rows * 6 * 4)] for rows in (3, 2)]
+    assert simulate({"dp": 5}, script) == senders + [[("receive", 0)]] * 3
 
 
 def test_a_marked_tensor_is_a_dtensor_with_torch_chunks_for_pieces(workers):

@@ -254,8 +254,8 @@ def test_attention_inside_torchs_own_transformer_layer_matches_one_device():
 
         reference, layer, x = build(), mw.shard_layer(build(), mesh), torch.randn(3, 5, 8)
         with mw.record_collectives(mesh) as traffic:
-            found = layer(mw.shard_tensor(x, mesh, [mw.Shard(0)]))
-        assert [exchange.kind for exchange in traffic] in ([], ["transfer"])
+            found = layer(mw.reshard(x, mesh, [mw.Shard(0)]))
+        assert traffic == []
         assert_same(found, reference(x))
 
     simulate({"dp": 2}, script)

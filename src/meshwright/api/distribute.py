@@ -10,6 +10,8 @@ from meshwright.api import planning
 from meshwright.api.call import Mode, agreed
 from meshwright.api.custody import Custody, check_free
 from meshwright.api.dist_model import DistModel
+from meshwright.api.dynamic_engine import DynamicEngine
+from meshwright.api.dynamic_planning import check_dynamic_strategy, plan_dynamically
 from meshwright.api.initialiser import Initialiser
 from meshwright.api.static_engine import StaticEngine, plan_together
 from meshwright.api.task import ForwardFunction, LossFunction, Task
@@ -62,8 +64,6 @@ def distribute(
     with transport.failing_together():
         if mode not in ("static", "dynamic"):
             raise InputError(f'mode is {mode!r}. Give "static" or "dynamic".')
-        if mode == "dynamic":
-            raise UnsupportedError('mode="dynamic" is not in this version. Use mode="static".')
         if weights is not None:
             raise UnsupportedError(
                 "`weights` is not in this version. Load the weights into the model first."
@@ -78,7 +78,10 @@ def distribute(
         task = Task(model, optimizer, loss_fn, forward_fn, strategy)
     modes: tuple[Mode, ...] = ("train", "eval", "predict")[optimizer is None :]
     sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree)
-    return start_run(task, example_batch, mesh._grid, transport, sharding, modes, _one_batch, plan)
+    grid, dynamic = mesh._grid, mode == "dynamic"
+    return start_run(
+        task, example_batch, grid, transport, sharding, modes, _one_batch, plan, dynamic=dynamic
+    )
 
 
 def _one_batch(arguments: tuple[Any, ...], mode: Mode) -> Any:
@@ -98,10 +101,14 @@ def start_run(
     modes: tuple[Mode, ...],
     as_batch: Callable[[tuple[Any, ...], Mode], Any],
     given: Plan | None = None,
+    *,
+    dynamic: bool = False,
 ) -> DistModel:
     """The model and the optimizer are not touched until everything that could be refused is past."""
     with transport.failing_together():
         check_free(task.model)
+        if dynamic:
+            check_dynamic_strategy(task.strategy)
         planning.check_strategy(task.strategy, mesh, sharding)
         if task.optimizer is not None:
             check_optimizer(task.optimizer, sharding.stage)
@@ -111,18 +118,26 @@ def start_run(
     seed = _agree_on_setup(task, mesh, transport)
     call = agreed(call, task.setting(), None, transport)
     with transport.failing_together():
-        call, prepared = planning.prepare_example(
-            task, mesh, call, given.parameters if given else {}
-        )
+        if not dynamic:
+            call, prepared = planning.prepare_example(
+                task, mesh, call, given.parameters if given else {}
+            )
         on_meta = any(task.tensor(name).is_meta for name in task.slots)
         initialiser = Initialiser(task, seed, transport.device) if on_meta else None
-    plan = plan_together(task, mesh, prepared.graph, given, transport)
+    if dynamic:
+        plan = plan_dynamically(task, mesh, call, given, transport)
+    else:
+        plan = plan_together(task, mesh, prepared.graph, given, transport)
 
     buckets = planning.buckets_for(task, plan, sharding, transport.rank)
     store = Store(
         {name: plan.parameters[name] for name in task.shapes}, buckets, sharding, transport
     )
     updater = Updater(store, task.optimizer, task.strategy, seed)
+    if dynamic:
+        custody = Custody(task, updater, initialiser)
+        eager = DynamicEngine(task, plan, updater, custody)
+        return DistModel(task, plan, updater, custody, eager, modes, as_batch)
     engine = StaticEngine(task, plan, updater)
     engine.install(call, task.setting(), prepared, plan)
     custody = Custody(task, updater, initialiser)

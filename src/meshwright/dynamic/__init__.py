@@ -6,5 +6,5 @@ optimizers behave as on one device.
     tensors, shards, placements   the tensor type (`layout_of`, `mesh_of`, `wrap`) and its state
     dispatch, steps, ...          what an operation does with distributed operands
     marks, local, layers, ...     the semi-automatic calls
-    engine                        `distribute(mode="dynamic")`
+    weights, boundaries, tracing  the parts of `distribute(mode="dynamic")`
 """

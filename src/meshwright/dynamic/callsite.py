@@ -36,16 +36,35 @@ def running_modules() -> list[nn.Module]:
     return [f.f_locals["self"] for f in _frames() if f.f_code is _MODULE_CALL][::-1]
 
 
-def module_path(model: nn.Module | None = None) -> str:
-    """The innermost running module's name in `model`, which defaults to the outermost one."""
-    running = running_modules()
-    if not running:
+class Paths:
+    """The names of the modules in `model`, or by default in the outermost one that is running."""
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self._fixed = model is not None
+        self._paths: dict[int, str] = {}
+        self._models: list[nn.Module] = []  # held, so that their ids are not used again
+        if model is not None:
+            self._learn(model)
+
+    def _learn(self, model: nn.Module) -> None:
+        self._models.append(model)
+        self._paths.update({id(module): path for path, module in model.named_modules()})
+
+    def running(self) -> str:
+        """The name of the innermost running module that has one."""
+        for frame in _frames():
+            if frame.f_code is _MODULE_CALL:
+                module = id(frame.f_locals["self"])
+                if module not in self._paths and not self._fixed:
+                    outermost = running_modules()[0]
+                    if id(outermost) not in self._paths:
+                        self._learn(outermost)
+                if module in self._paths:
+                    return self._paths[module]
         return ""
-    paths = {id(m): path for path, m in (running[0] if model is None else model).named_modules()}
-    return next((paths[id(module)] for module in reversed(running) if id(module) in paths), "")
 
 
 def here() -> str:
     """The place, for an error message."""
-    path, line = module_path(), source_line()
+    path, line = Paths().running(), source_line()
     return f"in {path} ({line})" if path else f"at {line}"

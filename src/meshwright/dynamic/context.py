@@ -1,8 +1,6 @@
 """Carrying out canonical operations. This is the `Context` that decompositions run in, eagerly."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.dynamic import callsite, operands, randomness, steps, whole
+from meshwright.dynamic import callsite, hopes, operands, randomness, steps, whole
 from meshwright.dynamic.scope import scope_of
 from meshwright.dynamic.shards import Piece, Shards, shares_memory
 from meshwright.dynamic.tensors import MeshTensor, plain_copy
@@ -22,7 +20,6 @@ from meshwright.layout.placement import Layout, Pending
 from meshwright.layout.transport import Transport
 
 _DRAWS = ("mw.bits", "mw.uniform", "mw.normal")
-_model: ContextVar[Shards | None] = ContextVar("layout model", default=None)
 
 
 @dataclass(frozen=True)
@@ -44,9 +41,7 @@ class Eager:
         call = operands.remembered(key, lambda: steps.call_of(op, args, {}, results))
         if operands.first_distributed(tensors) is None:
             return call.evaluate(tensors, tensors[0].device)
-        # No operand of an embedding's backward tells how the table is split.
-        with shaped_like(_torch.leaf_in_backward() if op == "mw.lookup_backward" else None):
-            return [MeshTensor(shards) for shards in compute(call, tensors)]
+        return [MeshTensor(shards) for shards in compute(call, tensors)]
 
     def assign(self, target: Tensor, source: Tensor) -> Tensor:
         if not isinstance(target, MeshTensor):
@@ -85,18 +80,8 @@ class Eager:
     def random_key(self) -> Tensor:
         scope = scope_of(self.transport)
         key = randomness.next_key(self.transport, scope.draws if scope else None)
-        device = self.transport.device if self.lead is None else self.lead.piece.local.device
+        device = self.transport.device if self.lead is None else self.lead.last_piece.local.device
         return torch.full((), key, dtype=torch.int64, device=device)
-
-
-@contextmanager
-def shaped_like(model: Tensor | None) -> Iterator[None]:
-    """Inside, results of the model's shape get its layout, where that needs no communication."""
-    token = _model.set(model._shards if isinstance(model, MeshTensor) else _model.get())
-    try:
-        yield
-    finally:
-        _model.reset(token)
 
 
 def compute(call: Call, tensors: Sequence[Tensor]) -> list[Shards]:
@@ -105,8 +90,7 @@ def compute(call: Call, tensors: Sequence[Tensor]) -> list[Shards]:
     assert lead is not None
     transport, replicated = lead.transport, Layout.replicated(lead.mesh)
     layouts = tuple(t._shards.layout if isinstance(t, MeshTensor) else replicated for t in tensors)
-    model, wanted = _model.get(), (lead.mesh, call.outputs[0].shape)
-    hope = model.layout if model is not None and (model.mesh, model.shape) == wanted else None
+    hope = hopes.for_result(lead.mesh, call.outputs[0].shape)
     step = steps.choose(call, layouts, tuple(map(operands.prices_of, tensors)), hope)
     inputs = []
     for t, arriving, layout in zip(tensors, layouts, step.inputs):
@@ -117,7 +101,7 @@ def compute(call: Call, tensors: Sequence[Tensor]) -> list[Shards]:
             operands.scatter_gradient(t, layout)
         # Some backward kernels take for granted that what their forward saved is contiguous.
         inputs.append(local if layout == arriving else local.contiguous())
-    outputs = step.evaluate(inputs, transport.rank, lead.piece.local.device)
+    outputs = step.evaluate(inputs, transport.rank, lead.last_piece.local.device)
     prices, results = operands.inherited_prices(tensors), []
     for local, layout, result in zip(outputs, step.outputs, call.outputs):
         if not all(local.stride()) or any(shares_memory(local, other) for other in inputs):

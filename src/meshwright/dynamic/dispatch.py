@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.dynamic import lists, operands, steps, views
-from meshwright.dynamic.context import Eager, compute, shaped_like
+from meshwright.dynamic import hopes, lists, operands, steps, views
+from meshwright.dynamic.context import Eager, compute
 from meshwright.dynamic.fallback import on_whole_tensors
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, plain_copy
@@ -175,9 +175,7 @@ def operate(context: Eager, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
 
 def _decomposed(context: Eager, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (decomposition := decomposition_of(func)) is not None:
-        # The labels that pick among split scores would otherwise be spread over all the classes.
-        scores = args["backward" in _name(func)] if _name(func).startswith("nll_loss") else None
-        with shaped_like(scores):
+        with hopes.during(_name(func), args, context.transport):
             return decomposition(context, *args, **kwargs)
     if _name(func) in _ONLY_ON_CUDA and (theirs := _torch.get_decompositions([func]).get(func)):
         return theirs(*args, **kwargs)

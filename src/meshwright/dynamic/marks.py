@@ -27,7 +27,7 @@ from meshwright.dynamic.tensors import (
 from meshwright.errors import ShardingError
 from meshwright.graph import marks as captured
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import Layout
+from meshwright.layout.placement import REPLICATED, Layout, Shape, Split
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.layout.routes import relayout
 from meshwright.layout.transport import Transport
@@ -144,6 +144,14 @@ def move(tensor: Tensor, layout: Layout, transport: Transport) -> Tensor:
     elif not tensor.is_meta:
         tensor = tensor.to(transport.device)
     return _Move.apply(tensor, layout, transport)
+
+
+def carried_over(layout: Layout, mesh: Mesh, shape: Shape) -> Layout:
+    """A layout on another mesh that splits the same dimensions along the axes of the same names."""
+    own = dict(zip(layout.mesh.sizes.items(), layout.reduced().placements))
+    dims = {name: p.dim for (name, _), p in own.items() if isinstance(p, Split)}
+    wanted = (own.get(axis, dims.get(axis[0], REPLICATED)) for axis in mesh.sizes.items())
+    return Layout.chunked(mesh, shape, tuple(wanted))
 
 
 def unshard_dtensor(dist_tensor: Tensor) -> Tensor:

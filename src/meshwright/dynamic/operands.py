@@ -11,6 +11,7 @@ from torch.utils.hooks import unserializable_hook
 
 from meshwright import _torch
 from meshwright.dynamic import callsite, marks
+from meshwright.dynamic.scope import scope_of
 from meshwright.dynamic.shards import Shards, weight_prices
 from meshwright.dynamic.tensors import MeshTensor, copy_in, name_of, shards_of
 from meshwright.errors import ShardingError
@@ -49,12 +50,21 @@ def on_one_mesh(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     """The operands, whose distributed ones must share a mesh.
 
     Like a plain tensor, one that is replicated on a larger mesh is at hand on any part of it.
+    In a step of a run the stages are the Plan's, so there any operand is moved.
     """
     distributed = [tensor for tensor in tensors if isinstance(tensor, DTensor | MeshTensor)]
     if len({shards_of(tensor).mesh for tensor in distributed}) < 2:
         return list(tensors)
-    host = min(distributed, key=lambda tensor: len(shards_of(tensor).mesh.ranks))
-    mesh, transport = shards_of(host).mesh, shards_of(host).transport
+    transport = shards_of(distributed[0]).transport
+    backward = _torch.in_backward()
+
+    def preference(tensor: Tensor) -> tuple[int, bool, int]:
+        """The smallest mesh; that of a weight; the one that the pass is heading for."""
+        ranks = shards_of(tensor).mesh.ranks
+        return len(ranks), prices_of(tensor) is None, min(ranks) if backward else -min(ranks)
+
+    host = min(distributed, key=preference)
+    mesh = shards_of(host).mesh
 
     def brought(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, MeshTensor) or tensor._shards.mesh == mesh:
@@ -62,13 +72,15 @@ def on_one_mesh(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
         own = tensor._shards.layout
         at_hand = own == Layout.replicated(own.mesh) and set(mesh.ranks) < set(own.mesh.ranks)
         # Autograd adds up the gradients of a tensor that was at hand on several meshes.
-        if not at_hand and not _torch.in_backward():
+        if not at_hand and not backward and scope_of(transport) is None:
             raise ShardingError(
                 f"`{name}` {callsite.here()} mixes meshes: {name_of(host)} is on {mesh}, and "
                 f"{name_of(tensor)} on {own.mesh}. Move one with reshard(tensor, mesh, "
                 "placements). To clip gradients, use meshwright.clip_grad_norm_."
             )
-        return copy_in(tensor, Layout.replicated(mesh), transport)
+        moved = copy_in(tensor, marks.carried_over(own, mesh, tuple(tensor.shape)), transport)
+        moved._shards.prices = None if prices_of(tensor) is None else weight_prices(mesh)
+        return moved
 
     return list(map(brought, tensors))
 

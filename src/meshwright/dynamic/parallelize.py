@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from meshwright.dynamic.styles import Style, changed_first
 from meshwright.dynamic.tensors import MeshTensor, layout_of
 from meshwright.errors import MeshwrightWarning, ShardingError, UnsupportedError
 from meshwright.graph import marks as captured
-from meshwright.layout.placement import REPLICATED, Layout, Placement, Split
+from meshwright.layout.placement import REPLICATED, Layout
 from meshwright.layout.process_mesh import ProcessMesh
 
 M = TypeVar("M", bound=nn.Module)
@@ -168,8 +169,9 @@ class _Entry:
     home: ProcessMesh
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if captured.capturing():  # the planner puts each operation where its weights are
-            return None
+        if captured.capturing():  # the planner chooses the placements
+            bring = partial(captured.pin, mark=self.home._grid)
+            return _torch.tree_map_only(Tensor, bring, (args, kwargs))
         inputs = changed_first((args, kwargs), self._share_rows)
         return _torch.tree_map(self._bring, inputs)
 
@@ -186,9 +188,5 @@ class _Entry:
         grid = self.home._grid
         if not isinstance(leaf, MeshTensor) or leaf._shards.mesh == grid:
             return leaf
-        source = layout_of(leaf).reduced()
-        by_name = dict(zip(source.mesh.names, source.placements))
-        wanted: list[int | Placement] = [by_name.get(name, REPLICATED) for name in grid.names]
-        wanted = [want.dim if isinstance(want, Split) else want for want in wanted]
-        layout = Layout.chunked(grid, tuple(leaf.shape), tuple(wanted))
+        layout = marks.carried_over(layout_of(leaf), grid, tuple(leaf.shape))
         return marks.move(leaf, layout, self.home._transport)

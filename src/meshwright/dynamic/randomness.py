@@ -20,7 +20,7 @@ class Draws:
     """Keys by seed, step, module and call number, as static mode makes them."""
 
     def __init__(self, seed: int, model: nn.Module | None = None) -> None:
-        self.seed, self._model = seed, model
+        self.seed, self._paths = seed, None if model is None else callsite.Paths(model)
         self.begin(0)
 
     def begin(self, step: int) -> None:
@@ -28,7 +28,7 @@ class Draws:
         self._calls: Counter[str] = Counter()
 
     def next_key(self) -> int:
-        module = callsite.module_path(self._model)
+        module = (self._paths or callsite.Paths()).running()
         self._calls[module] += 1
         return draw_key(self.seed, self.step, f"{module}#{self._calls[module] - 1}")
 

@@ -2,7 +2,7 @@
 
 Each mesh axis picks among the choices that the operation's rule admits. A choice that moves
 nothing always wins. Otherwise activations move and weights stay, and a partial sum is finished at
-the first operation that mixes it with anything else. For a transformer with split weights, that
+the first operation that does more than add to it. For a transformer with split weights, that
 gives Megatron's collectives.
 """
 
@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from meshwright.errors import MeshwrightWarning
-from meshwright.ir.call import DEVICE, EXPAND, Call, Operand, TensorType
+from meshwright.ir.call import ADD, DEVICE, EXPAND, Call, Operand, TensorType
 from meshwright.layout import cuts
-from meshwright.layout.placement import REPLICATED, Layout, Pending, Placement, Split
+from meshwright.layout.placement import REPLICATED, SUMMED, Layout, Pending, Placement, Split
 from meshwright.layout.routes import hop_kinds
 from meshwright.rules.local import local_call
 from meshwright.rules.rule import Choice, Rule, Windows, end_to_end
@@ -87,8 +87,9 @@ def choose(
         weights = [1.0 if own is None else own[axis] for own in prices]
         options = list(_options(rule, arriving, ranks, hope.placements[axis] if hope else None))
         choices.append(min(options, key=lambda choice: _cost(rule, choice, arriving, weights)))
-    inputs, outputs = (
-        tuple(Layout(mesh, placements) for placements in zip(*side)) for side in zip(*choices)
+    inputs = tuple(Layout(mesh, tuple(c.inputs[i] for c in choices)) for i in range(len(layouts)))
+    outputs = tuple(
+        Layout(mesh, tuple(c.outputs[i] for c in choices)) for i in range(len(call.outputs))
     )
     return Step(call, inputs, outputs)
 
@@ -104,10 +105,20 @@ def _options(
         if isinstance(split, Split) and (choice := rule.following(tensor, split)):
             yield choice
     for choice in rule.passing_sums() if rule.call.op != EXPAND else ():
-        others = [t for t, p in zip(rule.call.inputs, choice.inputs) if p == REPLICATED]
-        if choice.inputs == tuple(arriving) and all(other.numel == 1 for other in others):
+        if _should_pass(rule.call, choice, arriving):
             yield choice
     yield rule.whole()
+
+
+def _should_pass(call: Call, choice: Choice, arriving: Sequence[Placement]) -> bool:
+    """Whether to leave a sum unfinished. That must not make it larger, or fork it in two."""
+    if choice.inputs == tuple(arriving):
+        return all(t.numel == 1 for t, p in zip(call.inputs, arriving) if p == REPLICATED)
+    if call.op != ADD or set(arriving) != {SUMMED, REPLICATED}:
+        return False
+    # A bias or a residual becomes a term on one rank. A 16-bit residual would be rounded twice.
+    terms, addend = (call.inputs[arriving.index(p)] for p in (SUMMED, REPLICATED))
+    return terms == call.outputs[0] and (addend.numel < terms.numel or terms.dtype.itemsize > 2)
 
 
 def _joined_split(rule: Windows, arriving: Sequence[Placement], ranks: int) -> Split | None:

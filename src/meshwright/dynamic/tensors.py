@@ -37,7 +37,7 @@ class MeshTensor(_Base):
 
     def __new__(cls, shards: Shards, like: Tensor | None = None) -> "MeshTensor":
         """`like` gives the strides that the tensor would have on one device."""
-        local = shards.piece.local
+        local = shards.last_piece.local
         tensor = _torch.make_wrapper(cls, shards.shape, like, local.dtype, local.device)
         tensor._shards = shards
         return tensor

@@ -3,104 +3,96 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from meshwright import _torch
 from meshwright.dynamic import callsite
+from meshwright.layout.mesh import Mesh
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.layout.process_transport import join_job
-from meshwright.layout.transport import Collective, Wait
+from meshwright.layout.transport import Collective, Transport, Wait
+from meshwright.program.text import Exchange, Traffic
 
 
-@dataclass(frozen=True)
-class Exchange:
-    """One collective, as this rank saw it.
+@contextmanager
+def record_collectives(mesh: ProcessMesh | None = None) -> Iterator[Traffic]:
+    """List this rank's collectives on any mesh of the job. `mesh` gives the names of the axes.
 
-    Attributes:
-        kind: `all_reduce`, `all_gather`, `reduce_scatter`, `all_to_all` or `transfer`.
-        ranks: The ranks that this one exchanged data with, and itself.
-        bytes: What this rank sent, with an all-reduce counted as a ring does it.
-        backward: Whether autograd caused it. `module` and `source` then name the forward code.
+    Recording does not communicate, so one rank alone may do it.
     """
-
-    kind: str
-    ranks: tuple[int, ...]
-    bytes: int
-    backward: bool
-    module: str
-    source: str
+    transport, grid = (join_job(), None) if mesh is None else (mesh._transport, mesh._grid)
+    with Log(transport, grid).recording() as traffic:
+        yield traffic
 
 
-class Traffic(list[Exchange]):
-    """Collectives in the order in which they began. Prints as a table."""
+class Log(TorchFunctionMode):
+    """As a mode, it notes where each autograd node is made. Autograd numbers them in that order."""
 
-    @property
-    def bytes(self) -> int:
-        return sum(exchange.bytes for exchange in self)
-
-    def __str__(self) -> str:
-        rows = [("collective", "ranks", "bytes sent", "pass", "module", "source")]
-        for e in self:
-            ranks, direction = ",".join(map(str, e.ranks)), "backward" if e.backward else "forward"
-            rows.append((e.kind, ranks, f"{e.bytes:,}", direction, e.module, e.source))
-        rows.append((f"{len(self)} in all", "", f"{self.bytes:,}", "", "", ""))
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        return "\n".join(
-            "  ".join(f"{c:{side}{w}}" for c, side, w in zip(row, "<<><<<", widths)).rstrip()
-            for row in rows
-        )
-
-
-class _Origins(TorchFunctionMode):
-    """Notes where each autograd node was made. Autograd numbers its nodes in that order."""
-
-    def __init__(self) -> None:
+    def __init__(self, transport: Transport, mesh: Mesh | None, model: nn.Module | None = None):
         super().__init__()
+        self._transport, self._mesh = transport, mesh
+        self._paths = callsite.Paths(model)
         self._ends = [_torch.next_autograd_node_number()]
         self._places = [("", "")]
+        self._label: tuple[str, str, str] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if (end := _torch.next_autograd_node_number()) > self._ends[-1]:
             self._ends.append(end)
-            self._places.append((callsite.module_path(), callsite.source_line()))
+            self._places.append((self._paths.running(), callsite.source_line()))
         return result
 
-    def place_of(self, node: int) -> tuple[str, str]:
-        index = bisect_right(self._ends, node)
-        return self._places[index] if index < len(self._places) else ("", "")
+    @contextmanager
+    def recording(self) -> Iterator[Traffic]:
+        transport, traffic = self._transport, Traffic()
+        start = transport.start
 
+        def noting(
+            collective: Collective, tensors: Sequence[Tensor], dtype: torch.dtype, **options: Any
+        ) -> Wait:
+            traffic.append(self._exchange(collective, dtype))
+            return start(collective, tensors, dtype, **options)
 
-@contextmanager
-def record_collectives(mesh: ProcessMesh | None = None) -> Iterator[Traffic]:
-    """List this rank's collectives, on every mesh of the job that `mesh` belongs to.
+        transport.start = noting  # type: ignore[method-assign]
+        try:
+            with self:
+                yield traffic
+        finally:
+            transport.start = start  # type: ignore[method-assign]
 
-    Recording does not communicate, so one rank alone may do it.
-    """
-    transport = join_job() if mesh is None else mesh._transport
-    traffic, origins, start = Traffic(), _Origins(), transport.start
+    @contextmanager
+    def labelled(self, phase: str, module: str) -> Iterator[None]:
+        """For collectives that no line of the model causes."""
+        self._label = (phase, module, "")
+        try:
+            yield
+        finally:
+            self._label = None
 
-    def recording(
-        collective: Collective, tensors: Sequence[Tensor], dtype: torch.dtype, **options: Any
-    ) -> Wait:
-        backward = _torch.in_backward()
-        if backward:
-            place = origins.place_of(_torch.autograd_node_number())
-        else:
-            place = callsite.module_path(), callsite.source_line()
-        ranks = tuple(sorted({transport.rank, *collective.to, *collective.sources}))
-        sent = collective.elements_sent(transport.rank) * dtype.itemsize
-        traffic.append(Exchange(collective.kind, ranks, sent, backward, *place))
-        return start(collective, tensors, dtype, **options)
+    def _exchange(self, collective: Collective, dtype: torch.dtype) -> Exchange:
+        rank, kind = self._transport.rank, str(collective.kind)
+        if kind == "transfer":
+            sides = {"send": collective.to, "receive": collective.sources}
+            kind = "+".join(word for word, peers in sides.items() if set(peers) - {rank})
+        axis = self._axis(sorted({rank, *collective.to, *collective.sources}))
+        return Exchange(kind, axis, collective.elements_sent(rank) * dtype.itemsize, *self._cause())
 
-    transport.start = recording  # type: ignore[method-assign]
-    try:
-        with origins:
-            yield traffic
-    finally:
-        transport.start = start  # type: ignore[method-assign]
+    def _axis(self, ranks: list[int]) -> str:
+        mesh = self._mesh
+        if mesh is None or not all(rank in mesh for rank in ranks):
+            return f"ranks {','.join(map(str, ranks))}"
+        columns = zip(mesh.names, zip(*map(mesh.coordinate, ranks)))
+        return "+".join(name for name, indices in columns if len(set(indices)) > 1)
+
+    def _cause(self) -> tuple[str, str, str]:
+        if self._label is not None:
+            return self._label
+        if not _torch.in_backward():
+            return "forward", self._paths.running(), callsite.source_line()
+        index = bisect_right(self._ends, _torch.autograd_node_number())
+        return "backward", *self._places[index if index < len(self._places) else 0]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.dynamic import callsite, operands, steps
+from meshwright.dynamic import callsite, hopes, operands, steps
+from meshwright.dynamic.fetched import Fetched
 from meshwright.dynamic.shards import Piece, Shards, View
 from meshwright.dynamic.tensors import MeshTensor, name_of
 from meshwright.errors import UnsupportedError
@@ -26,6 +27,8 @@ def view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     predicted, chains = operands.remembered(key, partial(_chains, func, args, kwargs))
     prices = operands.prices_of(base)
     remaining = iter(chains)
+    if func is torch.ops.aten.slice.Tensor and base.requires_grad and torch.is_grad_enabled():
+        hopes.note_slice(base._shards)
 
     def make(like: Tensor) -> Tensor:
         shards = base._shards
@@ -105,6 +108,12 @@ def _viewed(base: Shards, call: Call) -> Shards:
         local = piece.local if call.op in VIEWS else piece.local.contiguous()
         return Piece(step.evaluate([local], rank, local.device)[0], step.outputs[0])
 
-    layout = needs(base.layout)
+    layout, shape = needs(base.layout), call.outputs[0].shape
+    if isinstance(base, Fetched):
+        local = base.last_piece.local.new_empty(0, dtype=call.outputs[0].dtype)
+        blank = Piece(local, steps.choose(call, (layout,), (None,)).outputs[0])
+        return Fetched(
+            lambda: apply(Piece(base.read(layout), layout)).local, blank, shape, base.transport
+        )
     piece = apply(Piece(base.read(layout), layout))
-    return Shards(piece, call.outputs[0].shape, base.transport, view=View(base, needs, apply))
+    return Shards(piece, shape, base.transport, view=View(base, needs, apply))

@@ -1,0 +1,93 @@
+"""The Plan of a dynamic run. It needs only to place the weights well, so any model gets one."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.api import planning
+from meshwright.api.batch import Part
+from meshwright.api.call import Call
+from meshwright.api.task import Task
+from meshwright.dynamic.tracing import follow_example
+from meshwright.errors import CaptureError, MeshwrightWarning, UnsupportedError
+from meshwright.graph.graph import Input
+from meshwright.graph.recorder import active_recorder
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.transport import Transport
+from meshwright.planner.plan import Plan
+from meshwright.planner.planning import unplanned
+from meshwright.strategy import Strategy
+
+_STATIC_ONLY = ("micro_batches", "virtual_stages", "recompute")
+
+
+def check_dynamic_strategy(strategy: Strategy) -> None:
+    defaults = {name: getattr(Strategy, name) for name in _STATIC_ONLY}
+    for name, default in defaults.items():
+        if getattr(strategy, name) != default:
+            raise UnsupportedError(
+                f"dynamic mode does not carry out {name}={getattr(strategy, name)!r}. "
+                'Leave it out, or give mode="static".'
+            )
+    if strategy.schedule not in ("1f1b", "gpipe"):  # with one micro-batch these are the same
+        raise UnsupportedError(
+            f'dynamic mode does not carry out schedule="{strategy.schedule}". '
+            'Leave it out, or give mode="static".'
+        )
+
+
+def plan_dynamically(
+    task: Task, mesh: Mesh, call: Call, given: Plan | None, transport: Transport
+) -> Plan:
+    """Rank 0 plans: the path through the model depends on the weights, and the run takes its."""
+    if given is not None:
+        return given
+    plan = None
+    with transport.failing_together():
+        if transport.rank == 0:
+            plan = _plan(task, mesh, call)
+    text = transport.share(plan.to_json() if plan and transport.world_size > 1 else "")[0]
+    return plan or Plan.from_json(text)
+
+
+def _plan(task: Task, mesh: Mesh, call: Call) -> Plan:
+    real = {name: task.tensor(name) for name in task.slots}
+    parts = {name: Part.of(tensor) for name, tensor in real.items() if isinstance(tensor, Tensor)}
+
+    def run(call: Call, *args: Any) -> Any:
+        recorder = active_recorder()
+        assert recorder is not None
+        follow_example(recorder, partial(_numbers, parts, call))
+        return task.run(call, *args)
+
+    traced = copy.copy(task)
+    traced.run = run  # type: ignore[assignment, method-assign]
+    try:
+        _, prepared = planning.prepare_example(traced, mesh, call, {})
+    except CaptureError as error:
+        if any(size > 1 for name, size in mesh.sizes.items() if name != "dp"):
+            warnings.warn(
+                f"every rank holds the whole of each unmarked weight, since there is no graph to "
+                f"plan from. Mark them with parallelize or shard_layer to split them. ({error})",
+                MeshwrightWarning,
+                stacklevel=1,
+            )
+        shapes = task.shapes.items()
+        return Plan(mesh, {name: unplanned(s, mesh, task.marks.get(name)) for name, s in shapes})
+    return planning.plan_for(task, mesh, prepared.graph, None)
+
+
+def _numbers(state: Mapping[str, Part], call: Call, source: Input) -> Tensor:
+    """An input's values. Where this rank does not have them all, any will lead down some path."""
+    part = (state if source.kind in ("parameter", "buffer") else call.parts()).get(source.name)
+    if part is not None and part.layout is None and not part.local.is_meta:
+        return part.local
+    shape, dtype = source.value.type
+    if not dtype.is_floating_point:
+        return torch.zeros(shape, dtype=dtype, device="cpu")
+    return 0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")

@@ -1,0 +1,58 @@
+"""The layout that a result should have, where its operands leave that open.
+
+A gradient is best laid out as the tensor that it belongs to, which some backward operations are not
+given. A hope is followed only where it needs no communication, and never changes a value.
+"""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from meshwright import _torch
+from meshwright.dynamic.shards import Shards
+from meshwright.dynamic.tensors import MeshTensor
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.placement import Layout, Shape
+from meshwright.layout.transport import Transport
+
+Hope = tuple[Shape, Layout]
+_SLICES_KEPT = 1 << 14
+_hope: ContextVar[Hope | None] = ContextVar("hope", default=None)
+_sliced: "weakref.WeakKeyDictionary[Transport, OrderedDict[int, Hope]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def note_slice(base: Shards) -> None:
+    """Call this in the forward pass. The segments of a fused projection then come back as they were."""
+    by_node = _sliced.setdefault(base.transport, OrderedDict())
+    by_node[_torch.next_autograd_node_number() - 1] = (base.shape, base.layout)
+    if len(by_node) > _SLICES_KEPT:
+        by_node.popitem(last=False)
+
+
+@contextmanager
+def during(name: str, args: Any, transport: Transport) -> Iterator[None]:
+    """For the decomposition of the operation `name`."""
+    hope, model = _hope.get(), None
+    if name == "slice_backward":
+        hope = _sliced.get(transport, OrderedDict()).get(_torch.autograd_node_number())
+    elif name == "embedding_dense_backward":
+        model = _torch.leaf_in_backward()
+    elif name.startswith("nll_loss"):  # or else each rank would compare labels with all classes
+        model = args["backward" in name]
+    if isinstance(model, MeshTensor):
+        hope = (model._shards.shape, model._shards.layout)
+    token = _hope.set(hope)
+    try:
+        yield
+    finally:
+        _hope.reset(token)
+
+
+def for_result(mesh: Mesh, shape: Shape) -> Layout | None:
+    hope = _hope.get()
+    return hope[1] if hope is not None and (hope[0], hope[1].mesh) == (shape, mesh) else None

@@ -1,0 +1,28 @@
+"""In a run, random operations on plain tensors draw our numbers too, as in static mode."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright import _torch
+from meshwright.dynamic import dispatch, operands
+from meshwright.dynamic.context import Eager
+from meshwright.layout.transport import Transport
+
+
+class PlainDraws(_torch.TorchDispatchMode):
+    def __init__(self, transport: Transport) -> None:
+        super().__init__()
+        self._context = Eager(transport, None)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        tensors = operands.tensors_among(args, kwargs)
+        if operands.first_distributed(tensors) is not None:
+            return func(*args, **kwargs)
+        result = dispatch.operate(self._context, func, args, kwargs)
+        device = kwargs.get("device") or (tensors[0].device if tensors else "cpu")
+        return result.to(device) if isinstance(result, Tensor) else result
