@@ -1,13 +1,22 @@
 """`distribute(mode="dynamic")` on unmodified models."""
 
 import random
+import warnings
 from collections import Counter
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support.compare import adamw, assert_same_run, assert_tensors_match, check, on_mesh, sgd
+from support.compare import (
+    adamw,
+    assert_same_run,
+    assert_tensors_match,
+    check,
+    on_mesh,
+    on_one_device,
+    sgd,
+)
 from support.eager import refusal
 from support.zoo import ARCHITECTURES, VOCABULARY, tiny_model, token_batch
 from torch import nn
@@ -113,10 +122,12 @@ def test_stage_3_holds_at_most_two_blocks_of_weights():
             storages = run._updater.store.storages
             held.append(len({s.bucket.label for s in storages if s._weights is not None}))
 
+        def in_both_passes(module, inputs, output):
+            count()
+            output.register_hook(count)
+
         for layer in model.model.layers:
-            layer.mlp.register_forward_hook(
-                lambda _, __, out: count() or out.register_hook(count) and None
-            )
+            layer.mlp.register_forward_hook(in_both_passes)
         run(BATCHES[0])
         count()
         return held
@@ -162,13 +173,25 @@ def test_control_flow_on_data_matches_one_device(example_uses_it, stage):
     assert ("rare.weight" in split, "never.weight" in split) == (example_uses_it, False)
 
 
-def test_a_model_that_cannot_be_traced_runs_with_whole_weights():
+def test_a_model_that_cannot_be_traced_runs_whole_with_rank_0s_python_randomness(workers):
     class Opaque(Routed):
         def forward(self, x):
-            return super().forward(x) * float(x.numpy().max()) + 0 * random.random()
+            return super().forward(x * random.random()) * float(x.numpy().max())
 
-    with pytest.warns(mw.MeshwrightWarning, match="no graph to plan from"):
-        check_dynamic({"dp": 2, "tp": 2}, Opaque, [rows_with(1, -1, 1)])
+    batches = [rows_with(1, -1, 1)] * 2
+
+    def script():
+        mesh = mw.init_mesh(dp=2, tp=2)
+        random.seed(mesh.rank)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            record = on_mesh(mesh, Opaque, batches, mode="dynamic")
+        assert any("no graph to plan from" in str(w.message) for w in caught) == mesh.is_main
+        return record
+
+    random.seed(0)
+    expected = on_one_device(Opaque, batches)
+    assert_same_run(workers(4).run(script), expected)
 
 
 def test_a_weight_used_inside_and_outside_a_reentrant_checkpoint_gets_both_gradients():

@@ -225,6 +225,16 @@ def test_the_mean_of_uneven_and_empty_shards_is_the_global_one():
     assert simulate({"dp": 2}, script) == [[5.5, 1.5]] * 2
 
 
+def test_a_write_to_the_local_piece_is_seen_after_a_gather():
+    def script(mesh):
+        x = (mw.shard_tensor(torch.ones(4, 2), mesh, [mw.Shard(0)]) * 1).t()
+        before = x.cumsum(1)[0, -1].item()
+        x.to_local().mul_(2)
+        return before, x.cumsum(1)[0, -1].item()
+
+    assert simulate({"dp": 2}, script) == [(4, 8)] * 2
+
+
 def test_one_rank_of_the_mesh_may_read_and_print_a_loss_alone():
     def script(mesh):
         loss = mw.shard_tensor(torch.arange(6.0), mesh, [mw.Shard(0)]).sum()

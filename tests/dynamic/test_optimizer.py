@@ -200,6 +200,29 @@ def test_dropout_is_the_same_in_every_layout_when_recomputed_and_after_a_resume(
             assert_same(found[1], weight)
 
 
+def test_the_users_loop_draws_the_masks_of_to_static():
+    x = torch.arange(56.0, dtype=torch.float64).view(7, 8).sin()
+
+    def script(mesh, static):
+        model, y = mlp(mesh, dropout=0.4), x[:, :5]
+        optimizer = mw.shard_optimizer(torch.optim.SGD(model.parameters(), lr=0.1))
+        if static:
+            strategy = mw.Strategy(compile=False)
+            run = mw.to_static(model, [(x, y)], nn.MSELoss(), optimizer, strategy)
+            return [run(x, y).item() for _ in range(3)]
+        losses = []
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = nn.MSELoss()(model(x), y)
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses
+
+    eager, static = (simulate({"dp": 2, "tp": 2}, partial(script, static=s))[0] for s in (0, 1))
+    assert eager == pytest.approx(static, rel=1e-9)
+
+
 def test_random_numbers_follow_rank_0s_seed_and_agree_between_replicas():
     def script(mesh):
         x = mw.shard_tensor(torch.ones(4, 50), mesh, [Replicate(), Shard(0)])

@@ -4,13 +4,13 @@ import math
 
 import pytest
 import torch
-from torch.distributed.tensor import DTensor
 
 import meshwright as mw
+from meshwright.dynamic.tensors import MeshTensor
 
 
 def whole(tensor):
-    return mw.unshard_dtensor(tensor).detach() if isinstance(tensor, DTensor) else tensor
+    return mw.unshard_dtensor(tensor).detach() if isinstance(tensor, MeshTensor) else tensor
 
 
 def assert_same(found, expected, name="", **tolerances):

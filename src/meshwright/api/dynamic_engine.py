@@ -12,7 +12,7 @@ from meshwright.api.engine import Outcome
 from meshwright.api.task import Task
 from meshwright.dynamic.boundaries import boundaries_of, holding_to
 from meshwright.dynamic.plain_draws import PlainDraws
-from meshwright.dynamic.randomness import Draws
+from meshwright.dynamic.randomness import Draws, rank_0s_host_generators
 from meshwright.dynamic.scope import Scope, entered
 from meshwright.dynamic.tensors import MeshTensor, plain_copy, wrap
 from meshwright.dynamic.traffic import Log
@@ -50,6 +50,7 @@ class DynamicEngine:
             torch.set_grad_enabled(training),
             torch.autocast(transport.device.type, enabled=False),
             torch.random.fork_rng(devices=[]),
+            rank_0s_host_generators(transport),
             entered(scope, transport),
             log.recording() as self._traffic,
             self._lending(task.trained() if training else frozenset(), log) as weights,

@@ -1,11 +1,13 @@
 """The Plan of a dynamic run. It needs only to place the weights well, so any model gets one."""
 
 import copy
+import random
 import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,7 +67,7 @@ def _plan(task: Task, mesh: Mesh, call: Call) -> Plan:
         follow_example(recorder, partial(_numbers, parts, call))
         return task.run(call, *args)
 
-    traced = copy.copy(task)
+    traced, generators = copy.copy(task), (random.getstate(), np.random.get_state())
     traced.run = run  # type: ignore[assignment, method-assign]
     try:
         _, prepared = planning.prepare_example(traced, mesh, call, {})
@@ -79,6 +81,9 @@ def _plan(task: Task, mesh: Mesh, call: Call) -> Plan:
             )
         shapes = task.shapes.items()
         return Plan(mesh, {name: unplanned(s, mesh, task.marks.get(name)) for name, s in shapes})
+    finally:
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])
     return planning.plan_for(task, mesh, prepared.graph, None)
 
 

@@ -1,4 +1,4 @@
-"""The layouts that a Plan gives the hidden state between blocks: its stage, and a split sequence."""
+"""What a Plan gives the hidden state between blocks: its stage, and a split sequence."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager

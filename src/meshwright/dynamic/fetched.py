@@ -35,6 +35,7 @@ class Fetched(Shards):
 
     def written(self) -> None:
         raise UnsupportedError(
-            f"the model writes to a parameter of shape {list(self.shape)}, of which sharding_stage=3 "
-            "lends it only a copy. Leave that to the optimizer, or give a lower stage."
+            f"the model writes to a parameter of shape {list(self.shape)}, of which "
+            "sharding_stage=3 lends it only a copy. Leave that to the optimizer, or give a lower "
+            "stage."
         )

@@ -27,7 +27,7 @@ _sliced: "weakref.WeakKeyDictionary[Transport, OrderedDict[int, Hope]]" = (
 
 
 def note_slice(base: Shards) -> None:
-    """Call this in the forward pass. The segments of a fused projection then come back as they were."""
+    """Call this in the forward pass, so that a fused projection gets its segments back."""
     by_node = _sliced.setdefault(base.transport, OrderedDict())
     by_node[_torch.next_autograd_node_number() - 1] = (base.shape, base.layout)
     if len(by_node) > _SLICES_KEPT:

@@ -96,7 +96,7 @@ class _ToLocal(torch.autograd.Function):
     def forward(ctx: Any, tensor: MeshTensor, gradient_layout: Layout) -> Tensor:
         ctx.layout, ctx.shape = gradient_layout, tensor._shards.shape
         ctx.transport = tensor._shards.transport
-        return tensor._local_tensor.detach()
+        return tensor._shards.lend()
 
     @staticmethod
     @once_differentiable

@@ -57,7 +57,7 @@ def shard_tensor(
     tensor = data if isinstance(data, Tensor) else torch.as_tensor(data, dtype=dtype)
     is_parameter = isinstance(tensor, nn.Parameter)
     in_forward = captured.capturing() or callsite.running_modules() or not tensor.is_leaf
-    if in_forward or (isinstance(tensor, DTensor) and not is_parameter):
+    if in_forward or (isinstance(tensor, MeshTensor | DTensor) and not is_parameter):
         moved = reshard(tensor.to(dtype or tensor.dtype), mesh, placements)
         if requires_grad in (None, moved.requires_grad):
             return moved
@@ -66,7 +66,7 @@ def shard_tensor(
     name, grid, transport = name_of(tensor), grid_of(mesh, name_of(tensor)), mesh._transport
     _check_agreement(tensor, placements, transport)
     layout = to_layout(grid, placements, tuple(tensor.shape), name)
-    if isinstance(tensor, DTensor):
+    if isinstance(tensor, MeshTensor | DTensor):
         if (layout_of(tensor), tensor.dtype) != (layout, dtype or tensor.dtype):
             raise ShardingError(
                 f"{name} is marked twice: as {list(tensor.placements)} on "
@@ -138,7 +138,7 @@ def move(tensor: Tensor, layout: Layout, transport: Transport) -> Tensor:
     """`reshard`, to a layout."""
     if captured.capturing():
         return captured.pin(tensor, layout)
-    if isinstance(tensor, DTensor):
+    if isinstance(tensor, MeshTensor | DTensor):
         if layout_of(tensor) == layout:
             return tensor
     elif not tensor.is_meta:

@@ -1,9 +1,15 @@
 """The keys of random operations. The numbers themselves come from `layout.random`."""
 
+import pickle
+import random
 import weakref
+import zlib
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -52,6 +58,26 @@ def next_key(transport: Transport, draws: Draws | None) -> int:
     if len(recent) > _KEYS_KEPT:
         recent.popitem(last=False)
     return recent[token]
+
+
+@contextmanager
+def rank_0s_host_generators(transport: Transport) -> Iterator[None]:
+    """Inside, Python's and NumPy's generators give every rank the numbers that rank 0 gets."""
+    own = (random.getstate(), np.random.get_state())
+    if transport.same_everywhere(zlib.crc32(pickle.dumps(own))):
+        yield
+        return
+
+    def adopt(states: tuple[Any, Any]) -> None:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+    adopt(transport.share(own)[0])
+    try:
+        yield
+    finally:
+        if transport.rank:
+            adopt(own)
 
 
 def _of_running_model() -> Draws | None:

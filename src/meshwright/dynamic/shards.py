@@ -73,6 +73,8 @@ class Shards:
     ) -> None:
         self._piece, self.shape, self.transport = piece, shape, transport
         self._view, self.stored = view, stored
+        self._root: Shards | None = view.base.root if view else None
+        self._lent: list[tuple[Tensor, int]] = []
         self.prices: tuple[float, ...] | None = None
         self.updated_in: Layout | None = None
         self._writes: int = self.root._writes if view else 0
@@ -81,7 +83,7 @@ class Shards:
     @property
     def root(self) -> "Shards":
         """The tensor that owns the memory."""
-        return self if self._view is None else self._view.base.root
+        return self._root or self
 
     @property
     def piece(self) -> Piece:
@@ -103,6 +105,13 @@ class Shards:
     @property
     def mesh(self) -> Mesh:
         return self._piece.layout.mesh
+
+    def lend(self) -> Tensor:
+        """The local tensor, for the user. If they write to it, a gathered copy is out of date."""
+        local, root = self.piece.local, self.root
+        if not (root.stored or local.is_inference() or any(local is t for t, _ in root._lent)):
+            root._lent.append((local, local._version))
+        return local.detach()
 
     def moved(self, piece: Piece, layout: Layout) -> Tensor:
         """A piece of this tensor in another layout, with no copy kept."""
@@ -150,8 +159,7 @@ class Shards:
         return view.apply(Piece(view.base.moved(whole, layout), layout))
 
     def _copy_in(self, layout: Layout) -> Piece:
-        local = self._piece.local
-        edits = 0 if local.is_inference() else local._version  # through `to_local`
+        edits = sum(local._version - version for local, version in self._lent)
         if self._copy is not None and (self._copy[0].layout, self._copy[1]) == (layout, edits):
             return self._copy[0]
         holders = _holders.setdefault(self.transport, {}).setdefault(self.mesh, deque())
@@ -164,7 +172,7 @@ class Shards:
     def replace(self, piece: Piece) -> None:
         """Give a tensor that is not a view new memory, in any layout on its mesh."""
         assert self._view is None
-        self._piece = piece
+        self._piece, self._lent = piece, []
         self.written()
 
     def settle(self, axes: Iterable[int] | None = None) -> None:

@@ -148,7 +148,8 @@ class MeshTensor(_Base):
         """Pickles this rank's piece, which only the same rank can load."""
         shards = self._shards
         parameter = isinstance(self, torch.nn.Parameter)
-        state = (shards.shape, shards.transport.rank, self.requires_grad, parameter)
+        place = (shards.transport.rank, shards.transport.world_size)
+        state = (shards.shape, place, self.requires_grad, parameter)
         return _unpickle, (*shards.piece, *state)
 
     def __tensor_flatten__(self) -> Any:
@@ -161,13 +162,19 @@ _NOT_COPIED = ("_shards", "_meshwright_marked_from")
 
 
 def _unpickle(
-    local: Tensor, layout: Layout, shape: Shape, rank: int, requires_grad: bool, parameter: bool
+    local: Tensor,
+    layout: Layout,
+    shape: Shape,
+    place: tuple[int, int],
+    requires_grad: bool,
+    parameter: bool,
 ) -> Tensor:
     transport = join_job()
-    if transport.rank != rank:
+    if (transport.rank, transport.world_size) != place:
         raise ShardingError(
-            f"this file holds rank {rank}'s piece of a tensor of shape {list(shape)}, and rank "
-            f"{transport.rank} reads it. Save unshard_dtensor(tensor), or a file for each rank."
+            f"this file holds the piece of a tensor of shape {list(shape)} that rank {place[0]} of "
+            f"{place[1]} had, and rank {transport.rank} of {transport.world_size} reads it. "
+            "Save unshard_dtensor(tensor), or a file for each rank."
         )
     tensor = wrap(local, shape, layout, transport).requires_grad_(requires_grad)
     return torch.nn.Parameter(tensor, requires_grad) if parameter else tensor
