@@ -2,17 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow sweep lint
 
 demo: $(READY)
 	$(BIN)/meshwright train --model HuggingFaceTB/SmolLM2-135M --mesh $(or $(MESH),dp=2) \
 		--steps 20 --batch-size 4 --seq-len 128 --lr 1e-4 --clip-grad-norm 1
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow and not sweep"
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
+
+sweep: $(READY)
+	$(BIN)/pytest tests/api/test_random_layouts.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

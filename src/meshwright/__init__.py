@@ -9,6 +9,7 @@ from meshwright.strategy import Strategy
 if TYPE_CHECKING:
     from meshwright.api.dist_model import DistModel
     from meshwright.api.distribute import distribute
+    from meshwright.api.to_static import to_static
     from meshwright.dynamic.default_mesh import get_mesh, set_mesh
     from meshwright.dynamic.gradients import clip_grad_norm_
     from meshwright.dynamic.layers import shard_layer
@@ -80,6 +81,7 @@ __all__ = [
     "shard_optimizer",
     "shard_scaler",
     "shard_tensor",
+    "to_static",
     "unshard_dtensor",
 ]
 
@@ -87,6 +89,7 @@ __all__ = [
 _HOMES = {
     "DistModel": "api.dist_model",
     "distribute": "api.distribute",
+    "to_static": "api.to_static",
     "Mean": "graph.loss",
     "ProcessMesh": "layout.process_mesh",
     "init_mesh": "layout.process_mesh",

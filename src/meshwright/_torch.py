@@ -1,7 +1,9 @@
-"""Every private part of torch that meshwright uses, each with the reason why no public one will do."""
+"""Every private part of torch that meshwright uses, each with its reason."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -55,6 +57,28 @@ def replaying_views() -> Iterator[None]:
     """Autograd repeats view operations, where it would call `as_strided`."""
     with torch.autograd._force_original_view_tracking(True):
         yield
+
+
+@contextmanager
+def replacing_truncated_normal(function: Callable[..., torch.Tensor]) -> Iterator[None]:
+    """`nn.init.trunc_normal_` has no `__torch_function__` hook, and is often imported by name."""
+    original = torch.nn.init._no_grad_trunc_normal_
+    torch.nn.init._no_grad_trunc_normal_ = function
+    try:
+        yield
+    finally:
+        torch.nn.init._no_grad_trunc_normal_ = original
+
+
+@contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """A failing shape rule logs its traceback, and then raises the error that we report."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
@@ -113,7 +137,7 @@ def dtensor_base() -> type:
     """Before 2.12, torch ignores the `__torch_dispatch__` of a subclass of DTensor."""
     from torch.distributed.tensor import DTensor
 
-    return DTensor if torch.__version__ >= (2, 12) else torch.Tensor  # type: ignore[operator]
+    return DTensor if torch.__version__ >= (2, 12) else torch.Tensor
 
 
 def make_wrapper(cls: type, shape: Any, like: Any, dtype: torch.dtype, device: torch.device) -> Any:
@@ -144,6 +168,13 @@ def without_override_check(func: Any) -> Any:
     copy = type(func)(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
     copy.__kwdefaults__ = func.__kwdefaults__
     return copy
+
+
+@cache
+def is_only_composite(func: Any) -> bool:
+    """Whether an operation has no kernel of its own, and is written in terms of others."""
+    has, keys = torch._C._dispatch_has_kernel_for_dispatch_key, torch.DispatchKey
+    return has(func.name(), keys.CompositeImplicitAutograd) and not has(func.name(), keys.CPU)
 
 
 def composite_kernel(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -67,6 +67,7 @@ def token_batch(rows=4, length=12, seed=0, padded=False, ragged=False, vocabular
     batch = {"input_ids": ids, "labels": ids.clone()}
     if padded or ragged:
         lengths = torch.randint(2, length, (rows, 1), generator=generator)
+        lengths[0] = length - 1
         kept = torch.arange(length) < lengths
         batch["labels"][~kept] = -100
         if padded:

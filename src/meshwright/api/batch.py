@@ -95,7 +95,7 @@ class Batch:
                 return leaf.item()
             if not isinstance(leaf, _PLAIN):
                 raise BatchError(
-                    f"{f'the item {path!r} of ' if path else ''}the batch is a {type(leaf).__name__}. "
+                    f"{f'batch.{path}'.rstrip('.')} is a {type(leaf).__name__}. "
                     "Give tensors, numbers and strings, in dicts, lists, tuples or dataclasses."
                 )
             return leaf
@@ -164,7 +164,7 @@ def from_local_rows(local: Any, mesh: Mesh, transport: Transport) -> Any:
         if tuple(content) != seen[first][2:]:
             raise BatchError(
                 f"ranks {first} and {rank} have the same place on the data-parallel axis, but pass "
-                'different rows. Choose the rows by mesh.get_rank_by_dim_and_process_id("dp", rank).'
+                'different rows. Choose them by mesh.get_rank_by_dim_and_process_id("dp", rank).'
             )
     owners = mesh.group(mesh.ranks[0], *axes)
     counts = [seen[rank][2] for rank in owners]

@@ -14,6 +14,7 @@ from meshwright.errors import BatchError, InputError
 from meshwright.layout.transport import Transport
 
 Mode = Literal["train", "eval", "predict"]
+MODES: tuple[Mode, ...] = ("train", "eval", "predict")
 
 _ALWAYS_COMPARED_BYTES = 1 << 20
 _EXACT_IN_FLOAT = 1 << 24
@@ -63,7 +64,8 @@ def agreed(
     """The call, once it is known that every rank makes it. Otherwise all ranks raise.
 
     This costs one small all-reduce between the hosts. Numbers are compared when `thorough`, and
-    whenever they are few and not on a GPU; with None, never. `setting` stands for the state of the model.
+    whenever they are few and not on a GPU; with None, never. `setting` stands for the state of
+    the model.
     """
     view: tuple[Any, ...] = ()
     if isinstance(call, Call):

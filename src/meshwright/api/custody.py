@@ -63,12 +63,25 @@ class Custody:
                 if isinstance(entry, Tensor) and entry.ndim and not entry.is_meta:
                     state[key] = self._from_rank_0(entry, entry.dtype)
         updater.adopt(task.parameters)
+        self._shown = {name: self._showing(name, p) for name, p in task.parameters.items()}
         task.parameters = updater.handles
-        for name, handle in updater.handles.items():
-            task.put(name, handle)
+        for name, shown in self._shown.items():
+            task.put(name, shown)
         self._store.refresh(task.shapes)
         self.guard = _Guard()
         self._hooks = self._hook()
+
+    def _showing(self, name: str, original: Tensor) -> Tensor:
+        """What the model holds from now on. A marked parameter stays, and follows the training."""
+        if Part.of(original).layout is None or self._store.storage_of[name].bucket.stage:
+            return self._updater.handles[name]
+        from meshwright.dynamic.shards import Piece
+        from meshwright.dynamic.tensors import shards_of
+
+        if original.is_meta:
+            return self._updater.handles[name]
+        shards_of(original).replace(Piece(self._store.share(name), self._store.plans[name].stored))
+        return original
 
     def _hook(self) -> list[Any]:
         hooks = []
@@ -132,8 +145,8 @@ class Custody:
                 yield task.model
             self._take_back()
         finally:
-            for name, handle in handles.items():
-                task.put(name, handle)
+            for name, shown in self._shown.items():
+                task.put(name, shown)
 
     def _take_back(self) -> None:
         task = self._task

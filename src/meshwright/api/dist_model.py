@@ -140,7 +140,7 @@ class DistModel:
             raise MeshwrightError(f"the run cannot {action} inside run.gathered(). Leave it first.")
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's part of the weights, buffers and optimizer state. The tensors are not copies."""
+        """This rank's part of the weights, buffers and optimizer state: not copies of them."""
         self._require_shards("give its state")
         return sharded_state(self._task, self._updater)
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from meshwright.api import planning
-from meshwright.api.call import Mode, agreed
+from meshwright.api.call import MODES, Mode, agreed
 from meshwright.api.custody import Custody, check_free
 from meshwright.api.dist_model import DistModel
 from meshwright.api.dynamic_engine import DynamicEngine
@@ -76,7 +76,7 @@ def distribute(
         if not isinstance(strategy, Strategy):
             raise InputError(f"the strategy is {strategy!r}. Give a meshwright.Strategy.")
         task = Task(model, optimizer, loss_fn, forward_fn, strategy)
-    modes: tuple[Mode, ...] = ("train", "eval", "predict")[optimizer is None :]
+    modes = MODES[optimizer is None :]
     sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree)
     grid, dynamic = mesh._grid, mode == "dynamic"
     return start_run(
@@ -104,7 +104,7 @@ def start_run(
     *,
     dynamic: bool = False,
 ) -> DistModel:
-    """The model and the optimizer are not touched until everything that could be refused is past."""
+    """The model and the optimizer are not touched until all that could be refused is past."""
     with transport.failing_together():
         check_free(task.model)
         if dynamic:

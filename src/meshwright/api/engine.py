@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
 class Engine(Protocol):
     def run(self, call: Call, setting: str) -> Outcome:
-        """`setting` is `Task.setting()`. The seed, the step and the loss scale are the updater's."""
+        """`setting` is `Task.setting()`. The seed, step and loss scale are the updater's."""
 
     def traffic(self) -> Traffic:
         """This rank's collectives in the last call."""

@@ -4,13 +4,16 @@ The model's own initialisation is captured as a graph, with our layout-independe
 A rank then computes, through the rules, just the rows and columns that it stores.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from meshwright._torch import replacing_truncated_normal
 from meshwright.api.task import Task
 from meshwright.errors import CaptureError, InputError
 from meshwright.graph.capture import Spec, capture
@@ -92,7 +95,8 @@ def _captured(task: Task) -> Graph:
     state = {name: Spec("buffer", type) for name, type in types.items()}
 
     def run(_: object) -> dict[str, Tensor]:
-        _initialise(task.model)
+        with _truncated_normal_without_rejection():
+            _initialise(task.model)
         return {}
 
     try:
@@ -100,7 +104,7 @@ def _captured(task: Task) -> Graph:
     except CaptureError as error:
         cause = str(error).removeprefix("cannot capture the model: ").split(". Use mode=")[0]
         raise CaptureError(
-            f"cannot initialise the model from the meta device: {cause}. Build it with real weights."
+            f"cannot initialise a model from the meta device: {cause}. Give it real weights."
         ) from error
 
 
@@ -126,3 +130,18 @@ def _initialise(model: nn.Module) -> None:
                 custom()
 
     visit(model, None)
+
+
+@contextmanager
+def _truncated_normal_without_rejection() -> Iterator[None]:
+    """Torch draws until every element is in range, a loop that a graph cannot hold."""
+
+    def by_inverse(
+        tensor: Tensor, mean: float, std: float, a: float, b: float, generator: Any = None
+    ) -> Tensor:
+        low, high = (math.erf((edge - mean) / std / math.sqrt(2)) for edge in (a, b))
+        drawn = torch.empty_like(tensor).uniform_(low, high, generator=generator)
+        return tensor.copy_((drawn.erfinv() * std * math.sqrt(2) + mean).clamp(a, b))
+
+    with replacing_truncated_normal(by_inverse):
+        yield

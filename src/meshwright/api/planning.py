@@ -21,9 +21,9 @@ from meshwright.errors import (
 )
 from meshwright.graph.capture import Captured, capture
 from meshwright.graph.graph import Graph
+from meshwright.graph.marks import mesh_of_mark
 from meshwright.graph.origins import repeated_modules
 from meshwright.graph.precision import check_op_names
-from meshwright.ir.kernels import PIN
 from meshwright.layout.mesh import Mesh
 from meshwright.planner import homes
 from meshwright.planner.dealing import deal
@@ -57,7 +57,7 @@ def check_strategy(strategy: Strategy, mesh: Mesh, sharding: Sharding) -> None:
     for axis, what in ("ep", "expert"), ("cp", "context"):
         if sizes.get(axis, 1) > 1:
             raise UnsupportedError(
-                f'this version has no {what} parallelism. Give the ranks of "{axis}" to "dp" or "tp".'
+                f'this version has no {what} parallelism. Give "{axis}"\'s ranks to "dp" or "tp".'
             )
     check_op_names(strategy)
     schedules.check_micro_batches(strategy, sizes.get("pp", 1))
@@ -133,7 +133,7 @@ def prepare(task: Task, mesh: Mesh, call: Call, fixed: Mapping[str, ParameterPla
 def _in_stages(
     graph: Graph, mesh: Mesh, strategy: Strategy, fixed: Mapping[str, ParameterPlan]
 ) -> tuple[Sequence[Mesh], Graph]:
-    pins = (node.call.args[1] for node in graph.nodes if node.call.op == PIN)
+    pins = (mesh_of_mark(node.call) for node in graph.nodes)
     marked = any(pins) or any(source.mark for source in graph.inputs)
     if mesh.names[:1] == ("pp",) and not marked:
         layers = homes.layers(mesh)
@@ -156,8 +156,8 @@ def _in_stages(
         if found != wanted:
             raise ShardingError(
                 f"the marks visit their meshes in the order {found}, and the schedule "
-                f'"{strategy.schedule}" with virtual_stages={strategy.virtual_stages} needs {wanted}. '
-                'Mark it so, or use the schedule "1f1b" with virtual_stages=1, which takes any order.'
+                f'"{strategy.schedule}" with virtual_stages={strategy.virtual_stages} needs '
+                f'{wanted}. Mark it so, or give schedule="1f1b" and virtual_stages=1.'
             )
     return meshes, staged(graph, meshes, stages, dealt=False)
 
@@ -168,7 +168,10 @@ def plan_for(task: Task, mesh: Mesh, graph: Graph, known: Plan | None) -> Plan:
         return known
     fixed = known.parameters if known is not None else {}
     return make_plan(
-        graph, Request(mesh, task.shapes, task.marks, fixed, task.strategy.sequence_parallel)
+        graph,
+        Request(
+            mesh, task.shapes, task.marks, fixed, task.strategy.sequence_parallel, task.replicated
+        ),
     )
 
 

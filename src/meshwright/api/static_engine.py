@@ -45,7 +45,7 @@ def plan_together(
         if sums != seen[0][1]:
             raise InputError(
                 f"a tensor from outside the model, which the model or the loss reads, differs "
-                f"between ranks 0 and {rank}. Make it alike on all ranks, or register it as a buffer."
+                f"between ranks 0 and {rank}. Make it alike on all, or register it as a buffer."
             )
     plan = None
     with transport.failing_together():
@@ -87,9 +87,9 @@ class StaticEngine:
             del self._entries[next(iter(self._entries))]
         if self.captures == _CAPTURES_BEFORE_WARNING:
             warnings.warn(
-                f"the model has been captured {self.captures} times, last for {call.outline()}. Each "
-                "new shape, or plain value in the batch or on the model, costs a capture. Pad batches "
-                "to a few lengths, and pass changing numbers as tensors or as keywords of the call.",
+                f"the model has been captured {self.captures} times, last for {call.outline()}. "
+                "Each new shape, or plain value in the batch or on the model, costs a capture. Pad "
+                "batches to a few lengths, and pass changing numbers as tensors or as keywords.",
                 MeshwrightWarning,
                 stacklevel=1,
             )

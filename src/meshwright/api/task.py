@@ -19,6 +19,7 @@ from meshwright.graph.loss import default_loss, loss_and_metrics
 from meshwright.graph.precision import LOW_TYPES, compute_type, mixed_precision, widened
 from meshwright.graph.stand_ins import setting_slots, tensor_slots
 from meshwright.ir.call import TensorType
+from meshwright.layout.placement import Layout
 from meshwright.state.buckets import ParameterTypes
 from meshwright.strategy import Strategy
 
@@ -31,6 +32,8 @@ class Task:
 
     Attributes:
         parameters: The tensors that the optimizer may hold, by name.
+        replicated: Parameters marked as replicated on a mesh that has smaller ones inside it.
+            They are kept whole, on the meshes that read them.
         trains_all: With no optimizer at hand, take every parameter that requires a gradient.
     """
 
@@ -55,7 +58,14 @@ class Task:
             raise InputError(f"{lazy[0]} has no shape yet. Call the model once, to give it one.")
         parts = {name: Part.of(parameter) for name, parameter in self.parameters.items()}
         self.shapes = {name: part.shape for name, part in parts.items()}
-        self.marks = {name: part.layout for name, part in parts.items() if part.layout}
+        marks = {name: part.layout for name, part in parts.items() if part.layout}
+        meshes = {frozenset(mark.mesh.ranks) for mark in marks.values()}
+        self.replicated = sorted(
+            name
+            for name, mark in marks.items()
+            if mark == Layout.replicated(mark.mesh) and any(m < {*mark.mesh.ranks} for m in meshes)
+        )
+        self.marks = {name: mark for name, mark in marks.items() if name not in self.replicated}
         dtypes = {part.type.dtype for part in parts.values()}
         self.real = torch.float64 if torch.float64 in dtypes else torch.float32
         self.widens = strategy.precision == "fp32" and not dtypes.isdisjoint(LOW_TYPES.values())
@@ -94,9 +104,9 @@ class Task:
             for parameter in group["params"]:
                 if id(parameter) not in names:
                     raise InputError(
-                        f"the optimizer holds a tensor of shape {list(parameter.shape)} that is not "
-                        "a parameter of the model. Make it one, and build the optimizer after the "
-                        "model has its final parameters and marks."
+                        f"the optimizer holds a tensor of shape {list(parameter.shape)} that is "
+                        "not a parameter of the model. Make it one, and build the optimizer after "
+                        "the model has its final parameters and marks."
                     )
                 held.add(names[id(parameter)])
         return frozenset(

@@ -70,6 +70,16 @@ def shard_dataloader(
     return ShardedLoader(dataloader, destinations, is_dataset_splitted)
 
 
+def first_batch(loader: Iterable[Any]) -> Any:
+    """The batch that would come next. The loader and its generators are left as they were."""
+    position = loader._position if isinstance(loader, ShardedLoader) else Position(loader)
+    with position.unchanged():
+        batch = next(iter(loader), None)
+    if batch is None:
+        raise BatchError("the loader gives no batch. Give one that has at least one row.")
+    return batch
+
+
 class ShardedLoader:
     """What `shard_dataloader` gives. The order of the samples is that of rank 0's loader."""
 

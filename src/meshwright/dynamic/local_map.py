@@ -14,6 +14,7 @@ from torch.distributed.tensor import Placement
 from meshwright import _torch
 from meshwright.dynamic import marks
 from meshwright.dynamic.assembly import Assembly, Sketch
+from meshwright.dynamic.captured_local_map import captured_call
 from meshwright.dynamic.placements import Placements, SegmentedShard, Shard, to_layout
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, grid_of, layout_of, mesh_of, name_of
@@ -67,7 +68,8 @@ def local_map(
 
         tensors, wanted = [leaves[i] for i in positions], [wanted[i] for i in positions]
         if captured.capturing():
-            raise NotImplementedError
+            grid = None if process_mesh is None else process_mesh._grid
+            return captured_call(name, on_pieces, tensors, wanted, results, grid)
         mesh = process_mesh or next(
             (mesh_of(t) for t in tensors if isinstance(t, MeshTensor)), None
         )

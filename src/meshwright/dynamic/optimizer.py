@@ -68,14 +68,15 @@ def shard_optimizer(
     return optimizer
 
 
-def release(optimizer: Optimizer) -> ShardingStage1 | None:
-    """Take off the hooks of `shard_optimizer`, for a run that takes over. Gives its stage."""
-    hooks = vars(optimizer).pop(_HOOKS, None)
-    if hooks is None:
-        return None
-    for handle in hooks.handles:
+def sharding_of(optimizer: Optimizer) -> ShardingStage1 | None:
+    """The stage that `shard_optimizer` was given."""
+    return getattr(vars(optimizer).get(_HOOKS), "sharding", None)
+
+
+def release(optimizer: Optimizer) -> None:
+    """Take off the hooks of `shard_optimizer`, for a run that takes over."""
+    for handle in getattr(vars(optimizer).pop(_HOOKS, None), "handles", ()):
         handle.remove()
-    return hooks.sharding
 
 
 def shard_scaler(scaler: S) -> S:

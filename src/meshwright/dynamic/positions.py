@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +42,16 @@ class Position:
             )
         self._batches, self._start, self._resuming = state["batches"], list(state["start"]), True
         torch.set_rng_state(state["random"])
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        fields, states = dict(vars(self)), self._states()
+        try:
+            yield
+        finally:
+            vars(self).update(fields)
+            for generator, state in zip(self._generators, states):
+                generator.set_state(state)
 
     def begin(self) -> None:
         """Call this before the loader draws the order of an epoch."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from meshwright._torch import replaying_views
+from meshwright._torch import quiet_fake_tensors, replaying_views
 from meshwright.errors import CaptureError, InputError
 from meshwright.graph.attention import KeepAttention, unrepeat_heads
 from meshwright.graph.graph import Graph, InputKind, Output
@@ -73,13 +73,12 @@ def capture(
     slots, settings = tensor_slots(model), setting_slots(model)
     before = [table[key] for table, key in settings]
     fakes: dict[str, Tensor] = {}
-    marks: dict[Value, Layout | None] = {}
 
     def fake(name: str, spec: Spec) -> Tensor:
         if spec.ones:
             return torch.ones(spec.type.shape, dtype=spec.type.dtype, device="cpu")
         tensor = recorder.blank(spec.type)
-        marks[tape.add_input(spec.kind, name, tensor, spec.rows)] = spec.mark
+        tape.add_input(spec.kind, name, tensor, spec.rows, spec.mark)
         return tensor
 
     def stand_in(name: str, tensor: Tensor) -> Tensor:
@@ -87,12 +86,13 @@ def capture(
             return tensor
         fakes[name] = fake(name, state[name]).requires_grad_(backward and state[name].trained)
         if isinstance(tensor, nn.Parameter):
-            fakes[name]._is_param = True  # type: ignore[attr-defined]
+            fakes[name]._is_param = True
         return fakes[name]
 
     with (
         _explaining_failures(),
         _refusing_python_randomness(),
+        quiet_fake_tensors(),
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.set_grad_enabled(backward),
@@ -124,7 +124,7 @@ def capture(
             for name, gradient in _gradients(results["loss"], scale, trained).items():
                 outputs.append(Output("gradient", name, recorder.value_of(gradient)))
 
-    inputs = tuple(replace(i, mark=marks.get(i.value)) for i in tape.inputs)
+    inputs = tuple(tape.inputs)
     graph = Graph(inputs, (), (*outputs, *recorder.checks), recorder.constants).rebuilt(tape.nodes)
     return Captured(separate_gradient_terms(unrepeat_heads(graph)), effects)
 

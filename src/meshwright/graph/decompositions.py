@@ -224,6 +224,8 @@ def scatter_add(context: Context, x: Tensor, dim: int, index: Tensor, source: Te
 @OTHERS.of("index.Tensor")
 def index(context: Context, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
     """Indexing each dimension with its own range, as mask builders do, is only a reshape."""
+    if _one_for_each_row(context, x, indices):
+        return torch.gather(x, 1, _row_picks(x, indices)).squeeze(1)
     if len(indices) != x.ndim or x.ndim < 2:
         return NotImplemented
     homes = []
@@ -239,6 +241,21 @@ def index(context: Context, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
     return x.reshape(torch.broadcast_shapes(*(p.shape for p in indices if p is not None)))
 
 
+def _one_for_each_row(context: Context, x: Tensor, indices: Sequence[Any]) -> bool:
+    """Whether this is `x[arange(rows), picks]`, which keeps the rows apart."""
+    return (
+        len(indices) == 2
+        and x.is_floating_point()
+        and all(i is not None and TensorType.of(i) == (x.shape[:1], torch.int64) for i in indices)
+        and _is_range(context.numbers(indices[0]))
+    )
+
+
+def _row_picks(x: Tensor, indices: Sequence[Any]) -> Tensor:
+    picks = torch.where(indices[1] < 0, indices[1] + x.shape[1], indices[1])
+    return picks.view(-1, *[1] * (x.ndim - 1)).expand(len(x), 1, *x.shape[2:])
+
+
 def _is_range(numbers: Tensor | None) -> bool:
     with outside_dispatch_modes():
         return numbers is not None and numbers.flatten().tolist() == list(range(numbers.numel()))
@@ -249,6 +266,9 @@ def index_put(
     context: Context, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False
 ) -> Any:
     """`x[mask] = number` has a shape that does not depend on the mask."""
+    if accumulate and _one_for_each_row(context, x, indices):
+        picks = _row_picks(x, indices)
+        return x.scatter_add(1, picks, values.expand(picks.squeeze(1).shape).unsqueeze(1))
     mask = indices[0]
     if len(indices) > 1 or mask is None or mask.dtype != torch.bool or values.numel() != 1:
         return NotImplemented

@@ -86,7 +86,7 @@ class Graph:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for graphs that compute the same function of the same inputs, in the same places."""
+        """Equal for graphs that compute the same function of their inputs, in the same places."""
         values = [i.value for i in self.inputs]
         numbers = {v: n for n, v in enumerate(values + [v for n in self.nodes for v in n.outputs])}
         described = (

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from meshwright.graph.recorder import Recorder, active_recorder
-from meshwright.ir.call import TensorType
+from meshwright.ir.call import Call, TensorType
 from meshwright.ir.kernels import PIN, PIN_GRADIENT
+from meshwright.ir.local_function import LOCAL_MAP
+from meshwright.ir.node import Value
+from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout
 
 
@@ -16,31 +19,71 @@ def capturing() -> bool:
     return active_recorder() is not None
 
 
-def _recorder() -> Recorder:
+def current_recorder() -> Recorder:
     recorder = active_recorder()
     assert recorder is not None, "marks become nodes only during a capture"
     return recorder
 
 
 def drawing_as(path: str) -> AbstractContextManager[None]:
-    """Key the random operations inside by this module's path, though its `forward` is not running."""
-    return _recorder().tape.origins.inside(path)
+    """Key the random operations inside by a module whose `forward` is not running."""
+    return current_recorder().tape.origins.inside(path)
 
 
-def pin(tensor: Tensor, layout: Layout | None) -> Tensor:
-    """The same tensor, held to a layout. None is "replicated, on whatever mesh it is on"."""
-    return _Pin.apply(tensor, layout)
+def pin(tensor: Tensor, mark: Layout | Mesh | None) -> Tensor:
+    """The same tensor, held to a layout, or to a mesh alone. None is whole, and on no mesh."""
+    return _Pin.apply(tensor, mark)
 
 
 class _Pin(torch.autograd.Function):
     """The planner is free to place the gradient. It goes back to the mesh of the input."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, layout: Layout | None) -> Tensor:
-        ctx.recorder, ctx.source = _recorder(), _recorder().value_of(tensor)
-        return ctx.recorder.emit(PIN, (tensor, layout), [TensorType.of(tensor)])[0]
+    def forward(ctx: Any, tensor: Tensor, mark: Layout | Mesh | None) -> Tensor:
+        ctx.recorder = current_recorder()
+        ctx.source = ctx.recorder.value_of(tensor)
+        (pinned,) = ctx.recorder.emit(PIN, (tensor, mark), [TensorType.of(tensor)])
+        return ctx.recorder.tensor_of(ctx.recorder.value_of(pinned), like=tensor)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         args = (gradients[0], ctx.recorder.tensor_of(ctx.source))
         return ctx.recorder.emit(PIN_GRADIENT, args, [TensorType.of(gradients[0])])[0], None
+
+
+def mesh_of_mark(call: Call) -> Mesh | None:
+    """The mesh that a call names, if it is a mark."""
+    if call.op == LOCAL_MAP:
+        return call.args[0].outputs[0].mesh
+    mark = call.args[1] if call.op == PIN else None
+    return mark.mesh if isinstance(mark, Layout) else mark
+
+
+def marked_layout(tensor: Tensor) -> Layout | None:
+    """The layout of a tensor that comes straight from a mark."""
+    tape = current_recorder().tape
+    value = current_recorder().value_of(tensor)
+    node = tape.producer.get(value)
+    if node is None:
+        return next(source.mark for source in tape.inputs if source.value is value)
+    if node.call.op == LOCAL_MAP:
+        return node.call.args[0].outputs[node.outputs.index(value)]
+    is_pinned = node.call.op == PIN and isinstance(node.call.args[1], Layout)
+    return node.call.args[1] if is_pinned else None
+
+
+def nearest_mesh(tensor: Tensor) -> Mesh | None:
+    """The mesh that a tensor is on, by the marks that it was computed from."""
+    tape = current_recorder().tape
+    meshes = {source.value: source.mark.mesh for source in tape.inputs if source.mark}
+    pending = [current_recorder().value_of(tensor)]
+    seen: set[Value] = set()
+    while pending:
+        value = pending.pop()
+        node = tape.producer.get(value)
+        if mesh := meshes.get(value) or (node and mesh_of_mark(node.call)):
+            return mesh
+        if node is not None and node.call.op != PIN and value not in seen:
+            seen.add(value)
+            pending += node.inputs
+    return None

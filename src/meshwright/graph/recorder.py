@@ -16,6 +16,8 @@ from meshwright._torch import (
     FakeTensor,
     FakeTensorMode,
     TorchDispatchMode,
+    composite_kernel,
+    is_only_composite,
     outside_dispatch_modes,
     tree_map_only,
 )
@@ -115,7 +117,7 @@ class Recorder(TorchDispatchMode):
                 return result if mutates else tree_map_only(Tensor, self._fresh, result)
         if func._schema.is_mutable:
             return self._mutation(func, args, kwargs)
-        return func.decompose(*args, **kwargs) if _is_composite(func) else NotImplemented
+        return composite_kernel(func, args, kwargs) if is_only_composite(func) else NotImplemented
 
     def _copy(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Strides and devices are not part of a value, so only a change of type is a node."""
@@ -312,8 +314,3 @@ class Recorder(TorchDispatchMode):
 @cache
 def _name(func: Any) -> str:
     return str(func).split(".")[1]
-
-
-@cache
-def _is_composite(func: Any) -> bool:
-    return func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)

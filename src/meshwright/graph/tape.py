@@ -15,6 +15,7 @@ from meshwright.graph.origins import Origins
 from meshwright.ir import call as calls
 from meshwright.ir.call import PERMUTE, RESHAPE, SLICE, VIEWS, Call, Operand, TensorType
 from meshwright.ir.node import Node, Value
+from meshwright.layout.placement import Layout
 
 
 @dataclass
@@ -41,9 +42,16 @@ class Tape:
         self.producer: dict[Value, Node] = {}
         self._bindings: dict[int, _Binding] = {}
 
-    def add_input(self, kind: InputKind, name: str, tensor: Tensor, rows: bool = False) -> Value:
+    def add_input(
+        self,
+        kind: InputKind,
+        name: str,
+        tensor: Tensor,
+        rows: bool = False,
+        mark: Layout | None = None,
+    ) -> Value:
         value = Value(TensorType.of(tensor))
-        self.inputs.append(Input(kind, name, value, rows))
+        self.inputs.append(Input(kind, name, value, rows, mark))
         self.bind(tensor, value)
         return value
 

@@ -1,7 +1,7 @@
 """Torch's many views, written with four: reshape, permute, expand and slice."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from meshwright.ir import call as calls
@@ -36,7 +36,7 @@ def canonical_views(
     if name in _SPLITS:
         dim = args[1] % rank
         edges = list(accumulate((result.shape[dim] for result in results), initial=0))
-        return [[calls.slice_of(source, dim, a, b)] for a, b in zip(edges, edges[1:])]
+        return [[calls.slice_of(source, dim, a, b)] for a, b in pairwise(edges)]
 
     dim = args[0] % rank
     if name == "slice":

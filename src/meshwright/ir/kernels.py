@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.ir import attention
+from meshwright.ir import attention, local_function
 from meshwright.layout import cuts, pieces, random
 from meshwright.layout.cuts import Runs
 from meshwright.layout.placement import Region, Shape
@@ -76,6 +76,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "mw.lookup": lookup,
     "mw.lookup_backward": lookup_backward,
     "mw.pad": pad,
+    local_function.LOCAL_MAP: local_function.apply,
     "mw.filled": filled,
     "mw.bits": random.bits,
     "mw.uniform": random.uniform,

@@ -121,8 +121,9 @@ def move(hop: Hop, shape: Shape, rank: int) -> Move:
     everything, result = (_within(have, have),), (_within(want, want),)
     group = mesh.group(rank, hop.axis)
     if hop.kind == "keep_one":
-        dropped = rank != group[0] and hop.target.placements[hop.axis] == SUMMED
-        return Move(*(((), None, ()) if dropped else (everything, None, result)), extent(want))
+        if rank != group[0] and hop.target.placements[hop.axis] == SUMMED:
+            return Move((), None, (), extent(want))
+        return Move(everything, None, result, extent(want))
     if hop.kind == "slice" or len(group) == 1:
         return Move((_within(want, have),), None, result, extent(want))
 

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from meshwright.ir.call import Call
 from meshwright.ir.kernels import PIN
+from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.layout import cuts
+from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import (
     REPLICATED,
     SUMMED,
@@ -31,6 +34,16 @@ def placement_on(layout: Layout, name: str, ranks: int) -> Placement | None:
     return layout.placements[mesh.names.index(name)] if mesh.sizes.get(name) == ranks else None
 
 
+def pinned_layouts(call: Call, mesh: Mesh) -> tuple[tuple[Layout, ...], tuple[Layout, ...]] | None:
+    """The layouts of a call's inputs and outputs, where a mark decides them."""
+    if call.op == LOCAL_MAP:
+        return call.args[0].inputs, call.args[0].outputs
+    if call.op != PIN or isinstance(call.args[1], Mesh):
+        return None
+    layout = call.args[1] or Layout.replicated(mesh)
+    return (layout,), (layout,)
+
+
 @dataclass
 class AxisPlanner:
     problem: Problem
@@ -47,7 +60,10 @@ class AxisPlanner:
         ]
         pinned = {unit: choices for unit in units if (choices := self._pinned(unit))}
         offered = self._offered(units, pinned)
-        costs = Costs(self.problem, self.ranks, self.carries_batch, self.sequence_parallel)
+        wish = self.sequence_parallel
+        if wish is None and any(map(_splits_an_activations_tokens, pinned.items())):
+            wish = True
+        costs = Costs(self.problem, self.ranks, self.carries_batch, wish)
         priced = {u: {c: costs.of_choice(u, c) for c in offered[u]} for u in units}
         for unit, choice in solve(priced, self.problem.edges, costs.of_conversion).items():
             unit.chosen[self.name] = choice
@@ -59,12 +75,12 @@ class AxisPlanner:
         """The only choices of a unit that is marked, an input or an output; none for the rest."""
         source = unit.source
         if unit.rule is not None:
-            if unit.rule.call.op != PIN:
+            sides = pinned_layouts(unit.rule.call, unit.mesh)
+            if sides is None:
                 return []
-            mark = self._on_axis(unit.rule.call.args[1]) or REPLICATED
-            return [Choice((mark,), (mark,))]
+            return [Choice(*(tuple(self._on_axis(at) or REPLICATED for at in s) for s in sides))]
         if source is None:
-            return [Choice((placement,), ()) for placement in (REPLICATED, SUMMED)]
+            return [Choice((REPLICATED,), ()), Choice((SUMMED,), ())]
         if source.kind != "parameter":
             placement = self._on_axis(source.mark) or REPLICATED
             if source.mark is None and source.rows and self.carries_batch:
@@ -168,3 +184,11 @@ class AxisPlanner:
 def _splits(unit: Unit, choice: Choice) -> list[Seed]:
     placements = enumerate((*choice.inputs, *choice.outputs))
     return [((unit, tensor), p) for tensor, p in placements if isinstance(p, Split)]
+
+
+def _splits_an_activations_tokens(pin: tuple[Unit, list[Choice]]) -> bool:
+    """Such a mark asks for sequence parallelism."""
+    unit, (choice, *_) = pin
+    if unit.rule is None or unit.rule.call.op != PIN or not isinstance(choice.inputs[0], Split):
+        return False
+    return len(unit.inputs[0].shape) >= 3 and choice.inputs[0].dim < len(unit.inputs[0].shape) - 1

@@ -26,6 +26,9 @@ ELEMENTWISE = 0.02
 """For each byte that other operations write."""
 LAUNCH_BOUND_BYTES = 4 << 20
 """Below this size an elementwise kernel takes no less time for being split."""
+TOLERATED_IMBALANCE = 1.34
+"""The fullest rank may have this much of an even share, as with 3 KV heads on 2 ranks. Evening
+that out would take four times the collectives."""
 LATENCY = 0.02
 TIE_BREAK = 1e-4
 
@@ -58,6 +61,8 @@ class Costs:
         placements = (*choice.inputs, *choice.outputs)
         result = len(unit.inputs)
         share = min(map(_share, placements), default=1.0)
+        if share * self.ranks <= TOLERATED_IMBALANCE:
+            share = (1 + (share * self.ranks - 1) * TIE_BREAK) / self.ranks
         cost = TIE_BREAK * any(isinstance(p, Pending) for p in choice.inputs)
         if unit.rule is not None and unit.rule.call.op == COLLECT and not cost:
             cost = LATENCY  # better to reduce once, after the micro-batches

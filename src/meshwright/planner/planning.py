@@ -1,16 +1,17 @@
 """From a staged graph to its Plan: one integer program for each mesh axis, data axes first."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from meshwright.errors import MeshwrightWarning
 from meshwright.graph.graph import Graph, Input
+from meshwright.graph.marks import mesh_of_mark
 from meshwright.ir.node import Node, Value
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, SUMMED, Layout, Shape, Split
 from meshwright.planner import cache, homes
-from meshwright.planner.axis import DATA_AXES, AxisPlanner
+from meshwright.planner.axis import DATA_AXES, AxisPlanner, pinned_layouts
 from meshwright.planner.plan import OperationPlan, ParameterPlan, Plan
 from meshwright.planner.problem import Problem, Unit
 from meshwright.rules.rule import Choice
@@ -25,6 +26,7 @@ class Request:
         shapes: Every parameter of the model, used by this graph or not.
         marks: Layouts that the user gave.
         fixed: Parameters that are already stored, and must stay as they are.
+        replicated: Parameters that must be whole on whichever mesh reads them.
     """
 
     mesh: Mesh
@@ -32,6 +34,7 @@ class Request:
     marks: Mapping[str, Layout] = field(default_factory=dict)
     fixed: Mapping[str, ParameterPlan] = field(default_factory=dict)
     sequence_parallel: bool | None = None
+    replicated: Sequence[str] = ()
 
 
 def make_plan(graph: Graph, request: Request) -> Plan:
@@ -48,11 +51,15 @@ def warn_of_missing_rules(graph: Graph) -> None:
     active = graph.computed_from("batch", "parameter")
     missing: dict[str, Node] = {}
     for node in graph.nodes:
-        if node.outputs[0] in active and rule_for(node.call) is None:
+        if (
+            node.outputs[0] in active
+            and rule_for(node.call) is None
+            and not mesh_of_mark(node.call)
+        ):
             missing.setdefault(node.call.op, node)
     for op, node in missing.items():
         warnings.warn(
-            f"{op} (in {node.origin}) has no rule for splitting it, so every rank computes it whole.",
+            f"{op} (in {node.origin}) has no splitting rule, so every rank computes it whole.",
             MeshwrightWarning,
             stacklevel=1,
         )
@@ -77,16 +84,18 @@ def fits(plan: Plan, graph: Graph) -> bool:
             return False
         for layout, type in zip(layouts, types):
             layout.check(type.shape, f"a value of {call.op}")
-        for axis in range(len(mesh.shape)):
-            sides = (operation.inputs, operation.outputs)
+        sides, pinned = (operation.inputs, operation.outputs), pinned_layouts(call, mesh)
+        for axis in (axis for axis, size in enumerate(mesh.shape) if size > 1):
             choice = Choice(*(tuple(at.placements[axis] for at in side) for side in sides))
-            if call.name != "pin" and not rule_or_whole(call).admits(choice):
+            if pinned is None and not rule_or_whole(call).admits(choice):
+                return False
+            if pinned and choice != tuple(tuple(at.placements[axis] for at in s) for s in pinned):
                 return False
     return True
 
 
 def data_axes(graph: Graph) -> set[str]:
-    """The axes that share out the rows of the batch: `dp`, and any that the batch is marked with."""
+    """The axes that share out the rows of the batch: `dp`, and any that marks give it."""
     marks = (i.mark for i in graph.inputs if i.kind == "batch" and i.mark is not None)
     return set(DATA_AXES) | {
         name
@@ -111,7 +120,7 @@ class _Planner:
         return [source.mesh for source in self.uses.get(name, []) if source.mesh is not None]
 
     def _given(self, name: str, mesh: Mesh | None) -> tuple[Layout | None, Layout | None]:
-        """The layouts of a parameter and of its gradient on a stage's mesh, where not ours to pick."""
+        """The layouts of a parameter and of its gradient on a stage's mesh, if already decided."""
         assert mesh is not None
         if fixed := self.request.fixed.get(name):
             stored, gradient = fixed.stored, fixed.gradient
@@ -120,7 +129,7 @@ class _Planner:
         elif len(meshes := self.meshes[name]) > 1 and homes.stacked(meshes) is None:
             stored, gradient = homes.on_all(meshes, REPLICATED), homes.on_all(meshes, SUMMED)
         else:
-            return None, None
+            return Layout.replicated(mesh) if name in self.request.replicated else None, None
         return homes.seen_from(stored, mesh, name), homes.seen_from(gradient, mesh, name)
 
     def plan(self) -> Plan:

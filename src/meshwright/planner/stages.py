@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from meshwright.errors import ShardingError
+from meshwright.graph.capture import LOSS_SCALE
 from meshwright.graph.graph import Graph, Input
+from meshwright.graph.marks import mesh_of_mark
 from meshwright.ir.call import CAST, FIRST, VIEWS
 from meshwright.ir.kernels import PIN, PIN_GRADIENT
-from meshwright.ir.node import Node, Value, run_order
+from meshwright.ir.local_function import LOCAL_MAP
+from meshwright.ir.node import Node, Value, depending_on, run_order
 from meshwright.layout.mesh import Mesh
 
 
@@ -23,7 +26,7 @@ def working_nodes(graph: Graph) -> list[Node]:
     for node in graph.nodes:
         if (node.call.op in VIEWS or node.call.op == CAST) and node.inputs[0] in weights:
             weights.update(node.outputs)
-        elif node.phase == "forward" and node.outputs[0] in learned:
+        elif node.phase == "forward" and (node.outputs[0] in learned or node.call.op == LOCAL_MAP):
             found.append(node)
     return found
 
@@ -37,10 +40,15 @@ def by_marks(graph: Graph, default: Mesh) -> tuple[list[Mesh], dict[Node, int]]:
     stage_of: dict[Node, int] = {}
     for node in graph.nodes:
         found = {on[value]: value for value in node.inputs if value in on}
-        if node.phase != "forward" or not (found or node.call.op == PIN):
+        if node.phase != "forward":
             continue
-        if node.call.op == PIN and node.call.args[1] is not None:
-            found = {node.call.args[1].mesh: node.outputs[0]}
+        if named := mesh_of_mark(node.call):
+            if node in working:  # a weight that is moved needs an earlier stage to be sent from
+                meshes += [mesh for mesh in found if mesh not in meshes and mesh != named]
+            found = {named: node.outputs[0]}
+        inner = min(found, key=lambda mesh: len(mesh.ranks), default=None)
+        if inner is not None and all({*inner.ranks} < {*m.ranks} for m in found if m != inner):
+            found = {inner: found[inner]}  # what a larger mesh holds is within reach
         if len(found) > 1:
             (a, x), (b, y) = list(found.items())[:2]
             raise ShardingError(
@@ -48,14 +56,14 @@ def by_marks(graph: Graph, default: Mesh) -> tuple[list[Mesh], dict[Node, int]]:
                 f"with {names.get(y, y.type)} on the mesh {b}. Move one of them with `reshard`."
             )
         for mesh in found:
-            on.update(dict.fromkeys(node.outputs, mesh))
+            if named or node.call.op != PIN:  # an unsharded tensor is plain, and fits any mesh
+                on.update(dict.fromkeys(node.outputs, mesh))
             if node.call.op in VIEWS and node.inputs[0] in names:
                 names[node.outputs[0]] = names[node.inputs[0]]
             if node in working:
                 if meshes[-1:] != [mesh]:
                     meshes.append(mesh)
                 stage_of[node] = len(meshes) - 1
-    # A weight that is only ever moved elsewhere needs a stage to be sent from.
     marked = (i.mark.mesh for i in graph.inputs if i.kind == "parameter" and i.mark is not None)
     idle = [mesh for mesh in dict.fromkeys(marked) if mesh not in meshes]
     return [*idle, *meshes] or [default], {n: s + len(idle) for n, s in stage_of.items()}
@@ -99,8 +107,7 @@ def staged(graph: Graph, meshes: Sequence[Mesh], forward: Mapping[Node, int], de
             writes = (
                 node.outputs if node in stage_of else tuple(Value(v.type) for v in node.outputs)
             )
-            mark = node.call.args[1] if node.call.op == PIN else None
-            if mark is not None and mark.mesh != meshes[stage]:
+            if mesh_of_mark(node.call) not in (None, meshes[stage]):
                 writes = reads  # the mark of a cheap value binds only the copy on its own mesh
             else:
                 nodes.append(
@@ -121,19 +128,23 @@ def _anchors(graph: Graph, meshes: Sequence[Mesh]) -> dict[str, int]:
 def _with_backward_stages(
     graph: Graph, meshes: Sequence[Mesh], forward: Mapping[Node, int], dealt: bool
 ) -> tuple[Graph, dict[Node, int]]:
+    """Only nodes that carry a gradient get a stage. The others go wherever they are read."""
     stage_of = dict(forward)
-    anchors = _anchors(graph, meshes)
+    homes = {i.value: i.mark.mesh for i in graph.inputs if i.kind == "parameter" and i.mark}
     saved = {value: stage for node, stage in forward.items() for value in node.outputs}
-    saved.update({i.value: anchors[i.name] for i in graph.inputs if i.name in anchors})
     starts: dict[int, int] = {}
     for node, stage in forward.items():
         starts.setdefault(stage, node.origin.position)
+    carrying = depending_on((i.value for i in graph.inputs if i.name == LOSS_SCALE), graph.nodes)
     flowing: dict[Value, int] = {}
     nodes = []
     for node in graph.nodes:
         if node.phase != "forward":
             stages = [flowing[value] for value in node.inputs if value in flowing]
             kept = [saved[value] for value in node.inputs if value in saved]
+            reach = meshes[: min(stages, default=len(meshes)) + 1]
+            for mesh in (homes[value] for value in node.inputs if value in homes):
+                kept += [stage for stage, other in enumerate(reach) if other == mesh][-1:]
             if node.call.op == PIN_GRADIENT:
                 stages += kept
                 call = replace(node.call, args=(FIRST,), inputs=node.call.inputs[:1])
@@ -141,7 +152,9 @@ def _with_backward_stages(
             if dealt:
                 begun = (s for s, position in starts.items() if position <= node.origin.position)
                 stages.append(max(begun, default=0))
-            if stages or kept:
+            if node.outputs[0] not in carrying:
+                saved.update(dict.fromkeys(node.outputs, max(kept)) if kept else {})
+            elif stages or kept:
                 stage_of[node] = min(stages) if stages else max(kept)
                 flowing.update(dict.fromkeys(node.outputs, stage_of[node]))
         nodes.append(node)

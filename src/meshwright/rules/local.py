@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from meshwright.ir.call import DEVICE, Call, TensorType
+from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.layout import cuts
 from meshwright.layout.pieces import neutral
 from meshwright.layout.placement import Region, extent, whole
@@ -19,6 +20,8 @@ def local_call(call: Call, inputs: Sequence[Region], outputs: Sequence[Region]) 
         inputs=tuple(TensorType(extent(r), t.dtype) for r, t in zip(inputs, call.inputs)),
         outputs=tuple(TensorType(extent(r), t.dtype) for r, t in zip(outputs, call.outputs)),
     )
+    if call.op == LOCAL_MAP:
+        return local
     rule = rule_for(call)
     emptied = any(full.numel and not part.numel for full, part in zip(call.inputs, local.inputs))
     keeps_an_input = isinstance(rule, Windows) or getattr(rule, "addend", None) is not None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -125,7 +125,7 @@ def _pad(call: Call) -> Rule:
 def _cat(call: Call) -> Rule:
     dim = call.args[1]
     edges = list(accumulate((tensor.shape[dim] for tensor in call.inputs), initial=0))
-    return _windows(call, dim, len(call.inputs), dict(enumerate(zip(edges, edges[1:]))))
+    return _windows(call, dim, len(call.inputs), dict(enumerate(pairwise(edges))))
 
 
 def _attention(call: Call) -> Rule:

@@ -1,4 +1,4 @@
-"""How a rank's parameters are packed into flat buffers. This is arithmetic: nothing is allocated."""
+"""How a rank's parameters are packed into flat buffers. Nothing is allocated here."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -49,7 +49,7 @@ class Bucket:
 
     Attributes:
         label: The block, or the first module, that they belong to.
-        gradient: The layout of the first one's gradient. All are partial and split on the same axes.
+        gradient: The layout of the first one's gradient. All have the same kinds of placement.
         shard_size: The elements that this rank owns. Without ZeRO, that is all.
         sharers: The ranks that own the shards, in order.
         copies: The ranks whose sums of this rank's shard are still to be added up.

@@ -97,9 +97,9 @@ class Updater:
             handle_of = {id(original): self.handles[name] for name, original in originals.items()}
             for group in self.optimizer.param_groups:
                 group["params"][:] = [handle_of[id(p)] for p in group["params"]]
-            for original, state in list(self.optimizer.state.items()):
-                del self.optimizer.state[original]
-                self.optimizer.state[handle_of[id(original)]] = state
+            states = {handle_of[id(key)]: state for key, state in self.optimizer.state.items()}
+            self.optimizer.state.clear()
+            self.optimizer.state.update(states)
 
     def _adopt_state(self, name: str, original: Tensor, data: Tensor) -> None:
         state = self.optimizer.state.get(original, {}) if self.optimizer is not None else {}

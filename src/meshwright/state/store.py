@@ -63,7 +63,7 @@ class Store:
         return bool(self.plans[name].stored.axes(Split))
 
     def fill(self, name: str, share: Tensor, source: Source) -> None:
-        """Write this rank's share of a tensor that is shaped like a parameter, a few rows at a time."""
+        """Write this rank's share of a tensor shaped like a parameter, a few rows at a time."""
         plan, storage = self.plans[name], self.storage_of[name]
         start, stop = storage.owned_range(name)
         if start == stop:

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from meshwright._torch import inductor_compile
 from meshwright.ir.call import VIEWS, tensors_in
 from meshwright.ir.kernels import layer_norm_backward
+from meshwright.ir.local_function import LOCAL_MAP, apply
 from meshwright.ir.node import Value, structure
 from meshwright.program.program import LocalGraph
 
@@ -27,6 +28,8 @@ class Compiler:
         self.compilations = 0
 
     def function(self, graph: LocalGraph) -> Function:
+        if any(node.call.op == LOCAL_MAP for node in graph.nodes):
+            return self._module(graph).forward  # the user's code runs as it is
         order = {v: i for i, v in enumerate(v for node in graph.nodes for v in node.outputs)}
         types = tuple(value.type for value in graph.inputs)
         key = (types, structure(graph.nodes, graph.inputs), tuple(map(order.get, graph.outputs)))
@@ -58,7 +61,10 @@ class Compiler:
         names: dict[Value, Any] = {v: code.placeholder(f"x{i}") for i, v in enumerate(graph.inputs)}
         for node in graph.nodes:
             args, kwargs = node.call.bind([names[value] for value in node.inputs], self._device)
-            result = code.call_function(node.call.target, args, kwargs)
+            target = node.call.target
+            if node.call.op == LOCAL_MAP:
+                target, args = _bound(target, args[0]), args[1:]
+            result = code.call_function(target, args, kwargs)
             if _gives_one_tensor(node.call.target, len(node.outputs)):
                 names[node.outputs[0]] = result
                 continue
@@ -69,10 +75,17 @@ class Compiler:
         return fx.GraphModule({}, code)
 
 
+def _bound(function: Callable[..., Any], first: object) -> Callable[..., Any]:
+    def local_map(*tensors: Tensor) -> Any:
+        return function(first, *tensors)
+
+    return local_map
+
+
 def _gives_one_tensor(target: Any, outputs: int) -> bool:
     schema = getattr(target, "_schema", None)
     if schema is None:
-        return outputs == 1 and target is not layer_norm_backward
+        return outputs == 1 and target not in (layer_norm_backward, apply)
     return [str(result.type) for result in schema.returns] == ["Tensor"]
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from meshwright.graph.graph import Graph, Input, Output
 from meshwright.ir import call as calls
+from meshwright.ir.kernels import SELECT
 from meshwright.ir.node import Node, Origin, Value, run_order
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout
@@ -99,7 +100,9 @@ class _Placer:
         """Each conversion is made once, beside its first reader if that is on the right mesh."""
         if self.layouts[value] == target:
             return value
-        if value in self.producer and self._scope(self.producer[value]) != self._scope(reader):
+        if reader.call.op == SELECT:
+            reader = replace(reader, phase="before")
+        elif value in self.producer and self._scope(self.producer[value]) != self._scope(reader):
             maker = self.producer[value]
             reader = maker if maker.mesh == reader.mesh or maker.phase != "before" else reader
         original = value

@@ -5,9 +5,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import count
+from typing import Any
 
 from meshwright.ir.call import DEVICE, FIRST, RESHAPE, Call, Operand, TensorType
 from meshwright.ir.kernels import PIN, PIN_GRADIENT, SELECT
+from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.ir.node import Node, Value, structure
 from meshwright.layout import cuts
 from meshwright.layout.placement import Layout, Pending, Region, Shape, Split, extent
@@ -167,7 +169,11 @@ class Localiser:
     def collect(self, node: Node) -> Collect:
         (part,), (whole,) = node.inputs, node.outputs
         writes = self.shared.slots.setdefault(whole, self.shared.fresh())
-        common = {"reads": self.read(part), "writes": writes, "shape": extent(self.region(whole))}
+        common: dict[str, Any] = {
+            "reads": self.read(part),
+            "writes": writes,
+            "shape": extent(self.region(whole)),
+        }
         if isinstance(part.micro, Split):
             return Collect(
                 **common, reduction=None, dim=part.micro.dim, rows=self._rows(part, whole)
@@ -187,7 +193,7 @@ def _positions(
 
 
 class _Segment:
-    """Builds one local graph. A global value is a list of local ones: several for a hop's pieces."""
+    """Builds one local graph. A global value has several local ones only as a hop's pieces."""
 
     def __init__(self, owner: Localiser, nodes: Sequence[Node]) -> None:
         self.owner, self.shared, self.members = owner, owner.shared, nodes
@@ -244,7 +250,7 @@ class _Segment:
             return
         inputs = [self._get(value)[0] for value in node.inputs]
         regions = (tuple(map(self.owner.region, side)) for side in (node.inputs, node.outputs))
-        call = _local_call(node.call, *regions)
+        call = (local_call if node.call.op == LOCAL_MAP else _local_call)(node.call, *regions)
         results = self._add(node, call, [] if call.op == "mw.filled" else inputs)
         self.local.update({value: [result] for value, result in zip(node.outputs, results)})
 

@@ -148,12 +148,12 @@ class _Builder:
                 receiving = self.rank in self.placed.layouts[node.outputs[0]].mesh
                 events += [(tick + 1, 0, task, node), (due, 1 if receiving else 3, task, node)]
         found = []
-        for _, kind, task, node in sorted(events, key=lambda event: event[:2]):
+        for _, kind, task, link in sorted(events, key=lambda event: event[:2]):
             localiser = self.once if task.micro is None else self.localisers[task.micro]
-            if node is None:
+            if link is None:
                 instructions = self._body(localiser, task[:2])
             else:
-                instructions = list(self._link(localiser, node)[slice(kind > 0, 1 + (kind > 0))])
+                instructions = list(self._link(localiser, link)[slice(kind > 0, 1 + (kind > 0))])
             micro = task.micro if count > 1 else None
             found.append([Step(micro, instruction) for instruction in instructions])
         return found

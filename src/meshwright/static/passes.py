@@ -46,10 +46,10 @@ def recompute(placed: Placed, how: str) -> Placed:
         wanted, pending = set(), list(values)
         while pending:
             value = pending.pop()
-            if value in producer and value not in kept and value not in again:
-                if producer[value] not in wanted and producer[value].stage == reader.stage:
-                    wanted.add(producer[value])
-                    pending += producer[value].inputs
+            maker = None if value in kept or value in again else producer.get(value)
+            if maker is not None and maker not in wanted and maker.stage == reader.stage:
+                wanted.add(maker)
+                pending += maker.inputs
         for node in sorted(wanted, key=order.__getitem__):
             outputs = tuple(Value(value.type, value.micro) for value in node.outputs)
             origin = replace(node.origin, block=reader.origin.block)

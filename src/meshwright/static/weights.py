@@ -84,7 +84,8 @@ def _scatter(number: int, buckets: Sequence[Bucket]) -> Scatter:
 
 
 def _reduce(number: int, bucket: Bucket) -> Reduce:
-    fields = _fields(number, bucket, "gradients") | {"axis": _axes(bucket, bucket.copies)}
+    fields = _fields(number, bucket, "gradients")
+    fields["axis"] = _axes(bucket, bucket.copies)
     return Reduce(collective=bucket.reduce(), **fields)
 
 
