@@ -53,7 +53,8 @@ def _linear_inputs(call: Call) -> tuple[tuple[int, ...], ...]:
         case "masked_fill" if count == 2 and call.args[2] == 0:
             sets = _FIRST
         case "_to_copy" if result.is_floating_point or not dtypes[0].is_floating_point:
-            sets = _FIRST if result.itemsize >= min(dtypes[0].itemsize, 4) else ()
+            exact = result.itemsize >= min(dtypes[0].itemsize, 4)
+            sets = _FIRST if exact or dtypes[0].is_floating_point else ()
         case name if (
             name in ("neg", "select", "collect", "pin", "pin_gradient")
             or name in _ACTIVATION_GRADIENTS
