@@ -90,12 +90,12 @@ class Call:
     def __repr__(self) -> str:
         return self.key
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The operation without namespace and overload: "mm"."""
         return self.op.split(".")[1]
 
-    @property
+    @cached_property
     def target(self) -> Callable[..., Any]:
         if self.op in KERNELS:
             return KERNELS[self.op]
@@ -107,19 +107,21 @@ class Call:
 
     def bind(self, tensors: Sequence[Any], device: torch.device) -> tuple[Any, dict[str, Any]]:
         """The arguments, with the tensors and the device in their places."""
-
-        def fill(item: Any) -> Any:
-            if isinstance(item, Operand):
-                return tensors[item.index]
-            if type(item) in (tuple, list):
-                return type(item)(map(fill, item))
-            return device if item is DEVICE else item
-
-        return fill(self.args), {name: fill(item) for name, item in self.kwargs.items()}
+        kwargs = {name: _filled(item, tensors, device) for name, item in self.kwargs.items()}
+        return _filled(self.args, tensors, device), kwargs
 
     def evaluate(self, tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
         args, kwargs = self.bind(tensors, device)
         return tensors_in(self.target(*args, **kwargs))
+
+
+def _filled(item: Any, tensors: Sequence[Any], device: torch.device) -> Any:
+    # Not a closure: one that calls itself is a cycle, and would keep the tensors alive.
+    if isinstance(item, Operand):
+        return tensors[item.index]
+    if type(item) in (tuple, list):
+        return type(item)([_filled(element, tensors, device) for element in item])
+    return device if item is DEVICE else item
 
 
 def tensors_in(result: Any) -> list[Tensor]:
