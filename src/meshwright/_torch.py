@@ -59,6 +59,11 @@ def replaying_views() -> Iterator[None]:
         yield
 
 
+def gradient_hooks(leaf: torch.Tensor) -> tuple[Any, Any]:
+    """The hooks that run before and after a gradient is accumulated. Torch only lets us add one."""
+    return leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {}
+
+
 @contextmanager
 def replacing_truncated_normal(function: Callable[..., torch.Tensor]) -> Iterator[None]:
     """`nn.init.trunc_normal_` has no `__torch_function__` hook, and is often imported by name."""
@@ -79,6 +84,11 @@ def quiet_fake_tensors() -> Iterator[None]:
         yield
     finally:
         logger.disabled = disabled
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """How often a tensor has been changed in place. Only autograd's private counter tells."""
+    return tensor._version
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:

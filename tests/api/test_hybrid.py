@@ -151,13 +151,13 @@ def test_values_reach_every_stage_that_reads_them(options):
 
 def test_a_stage_holds_only_its_weights_and_masks_are_not_sent():
     def script(mesh):
-        model, batch = tiny_model(num_hidden_layers=6, vocab_size=1500), token_batch(padded=True)
+        model, batch = tiny_model(num_hidden_layers=6, vocab_size=600), token_batch(padded=True)
         run = mw.distribute(model, sgd(model), batch, mesh, strategy=mw.Strategy(compile=False))
         sent = [e.bytes for e in run.collectives() if e.kind == "send" and e.phase != "after"]
         assert sent == [4 * 12 * 64 * 4]
         return [layer.mlp.up_proj.weight.numel() > 0 for layer in model.model.layers]
 
-    # The head costs as much as two layers.
+    # The head and the loss cost about as much as two layers.
     assert simulate({"pp": 2}, script) == [[True] * 4 + [False] * 2, [False] * 4 + [True] * 2]
 
 

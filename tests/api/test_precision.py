@@ -10,12 +10,18 @@ from torch import nn
 import meshwright as mw
 from meshwright.static.simulator import simulate
 
+pytestmark = pytest.mark.filterwarnings("error::meshwright.MeshwrightWarning")
 MODES = pytest.mark.parametrize("mode", ["static"])
 
 
 def under_autocast(model, batch):
     with torch.autocast("cpu", torch.bfloat16):
         return model(**batch)
+
+
+def on_bf16_copies(model, batch):
+    copies = {name: parameter.bfloat16() for name, parameter in model.named_parameters()}
+    return torch.func.functional_call(model, copies, (), batch)
 
 
 def flat(tensors):
@@ -27,7 +33,8 @@ def flat(tensors):
 def test_bf16_on_a_mesh_is_as_close_to_fp32_as_bf16_on_one_device(autocast, mode):
     batches = [token_batch(8, 12, seed, ragged=True) for seed in range(6)]
     exact = on_one_device(tiny_model, batches, adamw, clip=1.0)
-    plain = on_one_device(tiny_model, batches, adamw, forward_fn=under_autocast, clip=1.0)
+    forward = under_autocast if autocast else on_bf16_copies
+    plain = on_one_device(tiny_model, batches, adamw, forward_fn=forward, clip=1.0)
     options = {"precision": "bf16", "autocast": autocast, "micro_batches": 2, "sharding_stage": 2}
 
     def script(mesh):
@@ -49,12 +56,12 @@ def test_bf16_on_a_mesh_is_as_close_to_fp32_as_bf16_on_one_device(autocast, mode
     assert {tensor.dtype for tensor in ours.weights.values()} == {torch.float32}
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma"])
 def test_products_are_low_and_statistics_tables_and_the_loss_stay_in_fp32(architecture):
     def script(mesh):
         model = tiny_model(architecture)
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        strategy = mw.Strategy(compile=False, precision="bf16")
+        strategy = mw.Strategy(compile=False, precision="bf16", micro_batches=2)
         run = mw.distribute(model, sgd(model), token_batch(), mesh, strategy=strategy)
         assert run(token_batch()).dtype == torch.float32
         torch.testing.assert_close(dict(model.named_buffers()), buffers, rtol=0, atol=0)

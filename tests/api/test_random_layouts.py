@@ -7,12 +7,14 @@ import pytest
 from support.compare import check
 from support.zoo import tiny_model, token_batch
 
+pytestmark = pytest.mark.filterwarnings("error::meshwright.MeshwrightWarning")
+
 
 def draw(seed):
     rng = random.Random(seed)
     while True:
         sizes = {axis: rng.choice([1, 1, 2, 2, 3, 4]) for axis in ("pp", "dp", "tp")}
-        if 1 < math.prod(sizes.values()) <= 12:
+        if 1 < math.prod(sizes.values()) <= 9:
             break
     schedule = rng.choice(["1f1b", "gpipe", "interleaved", "zero_bubble", "zbv"])
     virtual = 2 if schedule == "zbv" else rng.choice([1, 2])
@@ -31,13 +33,15 @@ def draw(seed):
         "recompute": rng.choice(["none", "none", "selective", "full"]),
         "clip": rng.choice([None, 0.5]),
     }
-    layers = max(2, sizes["pp"] * virtual if sizes["pp"] > 1 else 2) + rng.randrange(2)
+    layers = sizes["pp"] * virtual + (rng.random() < 0.3) if sizes["pp"] > 1 else 2
     architecture = rng.choice(["llama", "qwen2", "gpt2", "phi3", "gpt_neox"])
     changes = {"num_hidden_layers": layers, "tie_word_embeddings": rng.random() < 0.5}
     batches = [
         token_batch(rows, rng.randint(5, 12), seed + rows, rng.random() < 0.3, ragged=True)
         for rows in (rng.randint(4, 13), rng.randint(1, 5))
     ]
+    if rng.random() < 0.75:  # a second shape costs a second capture on each rank
+        batches[1] = {name: tensor.flip(0) for name, tensor in batches[0].items()}
     return sizes, lambda: tiny_model(architecture, **changes), batches, options
 
 

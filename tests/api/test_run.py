@@ -321,3 +321,34 @@ def test_with_no_launcher_the_mesh_is_one_device():
     torch.testing.assert_close(
         start(mesh)(vectors()[0]).cpu(), mse(Mlp()(*vectors()[0]), vectors()[0])
     )
+
+
+@pytest.mark.parametrize("options", [{"sharding_stage": 1}, {"precision": "bf16"}])
+def test_weights_changed_in_place_are_used_at_once(options):
+    def script(mesh):
+        model, batch = Mlp(), vectors()[0]
+        strategy = mw.Strategy(compile=False, **options)
+        run = mw.distribute(model, sgd(model), batch, mesh, loss_fn=mse, strategy=strategy)
+        run(batch)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.zero_()
+        torch.testing.assert_close(run(batch), mse(batch[0], batch))
+        model.double()
+        with pytest.raises(mw.InputError, match=r"data of blocks\.\S+ was replaced"):
+            run(batch)
+
+    simulate(GRID, script)
+
+
+def test_a_scheduler_that_steps_on_one_rank_is_caught():
+    def script(mesh):
+        model, batch = Mlp(), vectors()[0]
+        optimizer = sgd(model)
+        run = mw.distribute(model, optimizer, batch, mesh, loss_fn=mse, strategy=EAGER)
+        if mesh.is_main:
+            optimizer.param_groups[0]["lr"] = 0.05
+        with pytest.raises(mw.InputError, match=r"0\.05.* on rank 0.* scheduler's step"):
+            run(batch)
+
+    simulate(GRID, script)

@@ -59,13 +59,13 @@ class Call:
 
 
 def agreed(
-    call: Call | Exception, setting: str, thorough: bool | None, transport: Transport
+    call: Call | Exception, setting: tuple[str, str], thorough: bool | None, transport: Transport
 ) -> Call:
     """The call, once it is known that every rank makes it. Otherwise all ranks raise.
 
     This costs one small all-reduce between the hosts. Numbers are compared when `thorough`, and
     whenever they are few and not on a GPU; with None, never. `setting` stands for the state of
-    the model.
+    the model and of the optimizer.
     """
     view: tuple[Any, ...] = ()
     if isinstance(call, Call):
@@ -100,6 +100,11 @@ def _raise_difference(views: list[tuple[Any, ...]]) -> None:
             raise BatchError(
                 f"the ranks make different calls. Rank 0: {outline}. Rank {rank}: {their_outline}. "
                 "Give every rank the same global batch, or its own rows through run.shard_batch."
+            )
+        if their_setting[1] != setting[1]:
+            raise InputError(
+                f"the optimizer has {setting[1]} on rank 0, and {their_setting[1]} on rank {rank}. "
+                "Make each change, such as a scheduler's step, on every rank."
             )
         if their_setting != setting:
             raise InputError(

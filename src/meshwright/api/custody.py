@@ -67,7 +67,6 @@ class Custody:
         task.parameters = updater.handles
         for name, shown in self._shown.items():
             task.put(name, shown)
-        self._store.refresh(task.shapes)
         self.guard = _Guard()
         self._hooks = self._hook()
 

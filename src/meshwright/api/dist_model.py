@@ -55,16 +55,19 @@ class DistModel:
         """
         self._require_shards("be called")
         request: Call | Exception
-        setting = ""
+        setting = condition = ""
         try:
-            setting = self._task.setting()
+            setting, condition = self._task.setting(), self._updater.condition()
             request = Call.of(
                 self._mode, self._as_batch(batch, self._mode), scalars, self._task.real
             )
         except Exception as error:
             request = error
-        call = agreed(request, setting, self._calls < _THOROUGH_CALLS, self._transport)
+        thorough = self._calls < _THOROUGH_CALLS
+        call = agreed(request, (setting, condition), thorough, self._transport)
         self._calls += 1
+        if self._updater.is_stale():
+            self._updater.follow_edits()
         outcome = self._engine.run(call, setting)
         if call.mode == "predict":
             self.metrics = {}

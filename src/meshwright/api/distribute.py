@@ -116,7 +116,7 @@ def start_run(
             planning.check_given_plan(given, task, mesh)
         call = planning.example_call(task, modes[0], example)
     seed = _agree_on_setup(task, mesh, transport)
-    call = agreed(call, task.setting(), None, transport)
+    call = agreed(call, (task.setting(), ""), None, transport)
     with transport.failing_together():
         if not dynamic:
             call, prepared = planning.prepare_example(
@@ -153,10 +153,6 @@ def _agree_on_setup(task: Task, mesh: Mesh, transport: Transport) -> int:
         "strategy": repr(task.strategy),
         "optimizer": type(optimizer).__name__,
         "optimizer's state": sum(map(len, states)),
-        "optimizer's groups": [
-            {key: item for key, item in group.items() if isinstance(item, int | float | tuple)}
-            for group in (optimizer.param_groups if optimizer is not None else ())
-        ],
         **{
             f"tensor {name}": (str(TensorType.of(task.tensor(name))), task.tensor(name).is_meta)
             for name in task.slots

@@ -52,7 +52,7 @@ def dump_plan(plan: Plan) -> str:
         ],
         "layouts": list(map(layout, layouts)),
     }
-    grids = [{"axes": mesh.sizes, "ranks": mesh.ranks} for mesh in meshes]
+    grids = [{"axes": mesh.names, "shape": mesh.shape, "ranks": mesh.ranks} for mesh in meshes]
     header = {"format": FORMAT, "version": VERSION}
     return json.dumps({**header, "meshes": grids, "parameters": parameters, "graph": graph})
 
@@ -79,7 +79,7 @@ def load_plan(text: str | bytes) -> Plan:
 
 def _plan_from(data: Any) -> Plan:
     meshes = [
-        Mesh(tuple(item["axes"]), tuple(item["axes"].values()), tuple(item["ranks"]))
+        Mesh(tuple(item["axes"]), tuple(item["shape"]), tuple(item["ranks"]))
         for item in data["meshes"]
     ]
     for mesh in meshes:

@@ -4,14 +4,15 @@ Running, simulating and predicting read the same Program, so they cannot drift a
 micro-batch has a set of slots of its own, and can read the slots of the step as a whole.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
 from meshwright.ir.call import TensorType
-from meshwright.ir.node import Node, Origin, Value
+from meshwright.ir.node import Node, Origin, Value, structure
 from meshwright.layout.placement import Layout, Reduction, Region, Shape
 from meshwright.layout.transport import Collective
 
@@ -25,6 +26,13 @@ class LocalGraph:
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for graphs that compute the same function."""
+        order = {v: i for i, v in enumerate(v for node in self.nodes for v in node.outputs)}
+        types = tuple(value.type for value in self.inputs)
+        return types, structure(self.nodes, self.inputs), tuple(map(order.get, self.outputs))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor, nn, optim
 
+from meshwright._torch import write_count
 from meshwright.errors import InputError, MeshwrightWarning, UnsupportedError
 from meshwright.layout.transport import Collective
 from meshwright.state.store import Store
@@ -79,6 +80,8 @@ class Updater:
         self.updates = self.attempts = 0
         self.grad_norm: Tensor | None = None
         self.last_used: Collection[str] = ()
+        self._addresses: dict[str, int] = {}
+        self._seen_versions = 0
 
     def adopt(self, originals: Mapping[str, nn.Parameter]) -> None:
         """Point the optimizer at the stored weights, and cut up the state that it already has."""
@@ -92,7 +95,8 @@ class Updater:
                 original.data = data
                 self.handles[name] = original
             else:
-                self.handles[name] = nn.Parameter(data, original.requires_grad)
+                # `.data` has a version counter of its own, and not that of the flat buffer.
+                self.handles[name] = nn.Parameter(data.data, original.requires_grad)
         if self.optimizer is not None:
             handle_of = {id(original): self.handles[name] for name, original in originals.items()}
             for group in self.optimizer.param_groups:
@@ -100,6 +104,8 @@ class Updater:
             states = {handle_of[id(key)]: state for key, state in self.optimizer.state.items()}
             self.optimizer.state.clear()
             self.optimizer.state.update(states)
+        self._addresses = {name: handle.data_ptr() for name, handle in self.handles.items()}
+        self._refresh(self.store.plans)
 
     def _adopt_state(self, name: str, original: Tensor, data: Tensor) -> None:
         state = self.optimizer.state.get(original, {}) if self.optimizer is not None else {}
@@ -118,11 +124,39 @@ class Updater:
                 state[key] = torch.empty_like(data, dtype=dtype)
                 self.store.fill_from_whole(name, state[key], entry)
 
+    def _versions(self) -> int:
+        return sum(write_count(handle) for handle in self.handles.values())
+
+    def condition(self) -> str:
+        """What must be alike on all ranks before a step, beside the batch and the model."""
+        for name, handle in self.handles.items():
+            if handle.data_ptr() != self._addresses[name]:
+                raise InputError(
+                    f"the data of {name} was replaced, so the run no longer sees it. Change "
+                    "weights in place, or inside `with run.gathered() as model:`."
+                )
+        groups = self.optimizer.param_groups if self.optimizer is not None else ()
+        plain = [{k: v for k, v in g.items() if isinstance(v, int | float | tuple)} for g in groups]
+        return f"{plain}{', and weights changed in place' if self.is_stale() else ''}"
+
+    def is_stale(self) -> bool:
+        """Whether the caller has written to a parameter since the last step, to clamp it say."""
+        return self._versions() != self._seen_versions
+
+    def follow_edits(self) -> None:
+        for name in self.whole:
+            self.store.fill_from_whole(name, self.store.share(name), self.handles[name])
+        self._refresh(self.store.plans)
+
+    def _refresh(self, names: Collection[str]) -> None:
+        self.store.refresh(names)
+        self._seen_versions = self._versions()
+
     def reload(self) -> None:
         """Follow a change to the stored weights that did not come from the optimizer."""
         for name in sorted(self.whole):
             self.handles[name].data.copy_(self.store.whole(name, self.store.share(name)))
-        self.store.refresh(self.store.plans)
+        self._refresh(self.store.plans)
 
     def update(self, used: Collection[str]) -> None:
         """One step for the parameters that some rank used. Their reductions have been begun."""
@@ -145,7 +179,7 @@ class Updater:
             for name in self.whole.intersection(used):
                 store.fill_from_whole(name, store.share(name), self.handles[name])
             self.updates += 1
-        store.refresh(used)
+        self._refresh(used)
 
     def _scale_gradients(self, used: Collection[str]) -> bool:
         """Undo the loss scale, and clip. False if the gradients overflowed on any rank."""

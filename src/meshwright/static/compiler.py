@@ -8,15 +8,14 @@ import torch
 from torch import Tensor, fx
 
 from meshwright._torch import inductor_compile
+from meshwright.errors import MeshwrightError
 from meshwright.ir.call import VIEWS, tensors_in
 from meshwright.ir.kernels import layer_norm_backward
-from meshwright.ir.local_function import LOCAL_MAP, apply
-from meshwright.ir.node import Value, structure
+from meshwright.ir.local_function import LOCAL_MAP
+from meshwright.ir.node import Node, Value
 from meshwright.program.program import LocalGraph
 
 Function = Callable[..., Sequence[Tensor]]
-_WORTH_COMPILING = 4096
-"""Elements. A graph that writes fewer takes longer to compile than it could ever save."""
 
 
 class Compiler:
@@ -28,17 +27,11 @@ class Compiler:
         self.compilations = 0
 
     def function(self, graph: LocalGraph) -> Function:
-        if any(node.call.op == LOCAL_MAP for node in graph.nodes):
-            return self._module(graph).forward  # the user's code runs as it is
-        order = {v: i for i, v in enumerate(v for node in graph.nodes for v in node.outputs)}
-        types = tuple(value.type for value in graph.inputs)
-        key = (types, structure(graph.nodes, graph.inputs), tuple(map(order.get, graph.outputs)))
-        if key not in self._functions:
-            compiled = self._compile and _is_worth_compiling(graph)
-            self._functions[key] = (
-                self._specialising(graph) if compiled else self._module(graph).forward
-            )
-        return self._functions[key]
+        if not self._compile or not _is_worth_compiling(graph):
+            return _interpreted(graph, self._device)
+        if graph.key not in self._functions:
+            self._functions[graph.key] = self._specialising(graph)
+        return self._functions[graph.key]
 
     def _specialising(self, graph: LocalGraph) -> Function:
         """Compiled code is for one set of strides, which the first call shows."""
@@ -50,8 +43,7 @@ class Compiler:
             strides = tuple(tensor.stride() for tensor in tensors)
             if strides not in versions:
                 self.compilations += 1
-                examples = [_like(tensor) for tensor in tensors]
-                versions[strides] = inductor_compile(self._module(graph), examples, {})
+                versions[strides] = _compiled(self._module(graph), tensors)
             return versions[strides](*tensors)
 
         return call
@@ -61,10 +53,7 @@ class Compiler:
         names: dict[Value, Any] = {v: code.placeholder(f"x{i}") for i, v in enumerate(graph.inputs)}
         for node in graph.nodes:
             args, kwargs = node.call.bind([names[value] for value in node.inputs], self._device)
-            target = node.call.target
-            if node.call.op == LOCAL_MAP:
-                target, args = _bound(target, args[0]), args[1:]
-            result = code.call_function(target, args, kwargs)
+            result = code.call_function(node.call.target, args, kwargs)
             if _gives_one_tensor(node.call.target, len(node.outputs)):
                 names[node.outputs[0]] = result
                 continue
@@ -75,17 +64,40 @@ class Compiler:
         return fx.GraphModule({}, code)
 
 
-def _bound(function: Callable[..., Any], first: object) -> Callable[..., Any]:
-    def local_map(*tensors: Tensor) -> Any:
-        return function(first, *tensors)
+def _compiled(module: fx.GraphModule, tensors: Sequence[Tensor]) -> Function:
+    try:
+        return inductor_compile(module, list(map(_like, tensors)), {})
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise MeshwrightError(
+            f"Inductor cannot compile a local graph: {cause}. It needs a C++ compiler, and Triton "
+            "on a GPU. To run without it, give Strategy(compile=False) or --no-compile."
+        ) from error
 
-    return local_map
+
+def _interpreted(graph: LocalGraph, device: torch.device) -> Function:
+    last_use = {value: node for node in graph.nodes for value in (*node.outputs, *node.inputs)}
+    frees: dict[Node, list[Value]] = {node: [] for node in graph.nodes}
+    for value in last_use.keys() - {*graph.outputs}:
+        frees[last_use[value]].append(value)
+
+    def call(*tensors: Tensor) -> Sequence[Tensor]:
+        known = dict(zip(graph.inputs, tensors))
+        for node, freed in frees.items():
+            known.update(
+                zip(node.outputs, node.call.evaluate([known[v] for v in node.inputs], device))
+            )
+            for value in freed:
+                del known[value]
+        return [known[value] for value in graph.outputs]
+
+    return call
 
 
 def _gives_one_tensor(target: Any, outputs: int) -> bool:
     schema = getattr(target, "_schema", None)
     if schema is None:
-        return outputs == 1 and target not in (layer_norm_backward, apply)
+        return outputs == 1 and target is not layer_norm_backward
     return [str(result.type) for result in schema.returns] == ["Tensor"]
 
 
@@ -97,8 +109,10 @@ def _like(tensor: Tensor) -> Tensor:
 
 
 def _is_worth_compiling(graph: LocalGraph) -> bool:
-    """There must be something to fuse: two operations that are not views or matrix products."""
+    """There must be something to fuse: two operations, not just views, products or scalars."""
+    if any(node.call.op == LOCAL_MAP for node in graph.nodes):
+        return False  # the user's code runs as it is
     work = [node for node in graph.nodes if node.call.op not in VIEWS]
     fusible = [node for node in work if node.call.name not in ("mm", "bmm", "take")]
     touched = (value.type.numel for node in fusible for value in (*node.inputs, *node.outputs))
-    return len(fusible) > 1 and max(touched) >= _WORTH_COMPILING
+    return len(fusible) > 1 and max(touched) > 1

@@ -79,9 +79,11 @@ class _Placer:
             return self._as(value, wanted, maker)
         last = replace(maker, phase="after", origin=replace(maker.origin, block=""))
         value = self._as(value, self.layouts[value].reduced(), last)
-        if mesh != self.plan.mesh:
-            last = replace(last, mesh=self.plan.mesh, stage=self.end)
-        return self._as(value, Layout.replicated(self.plan.mesh), last)
+        everywhere = Layout.replicated(self.plan.mesh)
+        if mesh == self.plan.mesh:
+            return self._as(value, everywhere, last)
+        (hop,) = route(self.layouts[value], everywhere)
+        return self._hop(value, hop, last, replace(last, mesh=self.plan.mesh, stage=self.end))
 
     def _maker(self, value: Value) -> Node:
         """A node at the place where the value is made. Inputs are there before the step."""

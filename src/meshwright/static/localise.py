@@ -10,7 +10,7 @@ from typing import Any
 from meshwright.ir.call import DEVICE, FIRST, RESHAPE, Call, Operand, TensorType
 from meshwright.ir.kernels import PIN, PIN_GRADIENT, SELECT
 from meshwright.ir.local_function import LOCAL_MAP
-from meshwright.ir.node import Node, Value, structure
+from meshwright.ir.node import Node, Value
 from meshwright.layout import cuts
 from meshwright.layout.placement import Layout, Pending, Region, Shape, Split, extent
 from meshwright.layout.routes import Move, move
@@ -218,9 +218,7 @@ class _Segment:
         slots = {**self.inputs, **dict(zip(made, shared.fresh(len(made))))}
         if made:
             graph = LocalGraph(tuple(self.inputs), tuple(self.nodes), tuple(made))
-            order = {value: i for i, value in enumerate(v for n in self.nodes for v in n.outputs)}
-            key = (structure(self.nodes, self.inputs), tuple(order[value] for value in made))
-            graph = shared.graphs.setdefault((tuple(v.type for v in self.inputs), key), graph)
+            graph = shared.graphs.setdefault(graph.key, graph)
             reads, writes = tuple(self.inputs.values()), tuple(slots[value] for value in made)
             owner.out.append(Compute(block=name, graph=graph, reads=reads, writes=writes))
         for value in leaving:
