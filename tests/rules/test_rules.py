@@ -16,7 +16,7 @@ from meshwright.ir.call import TensorType
 from meshwright.ir.kernels import COLLECT, SELECT
 from meshwright.layout import cuts, pieces
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import Layout, Pending, Split
+from meshwright.layout.placement import Layout, Pending, Split, whole
 from meshwright.rules.local import local_call
 from meshwright.rules.rule import Windows
 from meshwright.rules.table import RULES, rule_for
@@ -140,8 +140,35 @@ CASES = {
         name: unary(getattr(F, name))
         for name in (
             *("gelu", "silu", "tanh", "sigmoid", "relu", "softplus", "elu", "mish", "leaky_relu"),
-            *("hardtanh", "hardswish", "hardsigmoid"),
+            *("hardtanh", "hardswish", "hardsigmoid", "softshrink", "hardshrink"),
         )
+    },
+    "more scans": unary(lambda x: x.detach().logcumsumexp(1) + x.cummax(0)[0] + x.cummin(1)[0]),
+    "scatter_reduce": lambda: (
+        lambda x, i, y: x.scatter_reduce(1, i, y, "amax"),
+        [real(4, 5), ints(5, 4, 2), real(4, 2)],
+    ),
+    "complex": lambda: (
+        lambda x, y: torch.view_as_real(
+            torch.view_as_complex(x) * torch.polar(y.abs(), y) * torch.complex(y, y)
+        ),
+        [real(4, 3, 2), real(3)],
+    ),
+    "group_norm": lambda: (
+        lambda x, w, b: F.group_norm(x, 2, w, b),
+        [real(3, 4, 3), real(4), real(4)],
+    ),
+    "batch_norm": lambda: (
+        lambda x, w, b: F.batch_norm(x, None, None, w, b, True),
+        [real(3, 4, 3), real(4), real(4)],
+    ),
+    "adaptive max_pool": unary(lambda x: F.adaptive_max_pool2d(x, 3), *IMAGE),
+    "3d pools": unary(lambda x: F.max_pool3d(x, 2) + F.avg_pool3d(x, 2), 2, 3, 2, 4, 2),
+    **{
+        f"resized in {len(shape) - 2}d": unary(
+            lambda x, mode=mode: sum(F.interpolate(x, 3, mode=m) for m in ("nearest", mode)), *shape
+        )
+        for mode, shape in (("linear", (3, 4, 2)), ("trilinear", (2, 3, 2, 2, 2)))
     },
     "logit": unary(lambda x: x.sigmoid().logit()),
 }
@@ -229,12 +256,12 @@ def check_choices(call, inputs, mesh, choices):
             [local_input(t, at, rank) for t, at in zip(inputs, taken)], CPU
         )
         assert tuple(map(TensorType.of, results[rank])) == local.outputs, (call, choices)
-    for output, (layout, whole) in enumerate(zip(made, expected)):
+    for output, (layout, full) in enumerate(zip(made, expected)):
         pending = layout.axes(Pending)
         fold = pieces.FOLDS[layout.placements[pending[0]].reduction if pending else "sum"]
         for rank in mesh.ranks:
             found = functools.reduce(fold, (results[r][output] for r in mesh.group(rank, *pending)))
-            wanted = pieces.take(whole, layout.region(tuple(whole.shape), rank))
+            wanted = pieces.take(full, layout.region(tuple(full.shape), rank))
             if any(tensor.dtype == torch.float32 for tensor in inputs):  # so were its terms
                 found, wanted = found.float(), wanted.float()
             torch.testing.assert_close(found, wanted, msg=lambda text: f"{call} {choices}: {text}")
@@ -267,3 +294,31 @@ def test_the_cases_split_every_operation_in_the_table():
         if (rule := rule_for(call)) and len(choices_of(rule, 2)) > 1
     }
     assert RULES.keys() - split == set()
+
+
+def reversed_strides(tensor):
+    order = list(reversed(range(tensor.ndim)))
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def channels_last(tensor):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if tensor.ndim > 2 else tensor
+
+
+def with_gaps(tensor):
+    return torch.stack([tensor, torch.zeros_like(tensor)], -1)[..., 0]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_kernel_depends_on_strides(name):
+    """After an exchange or a recomputation, any one operand may lie otherwise than the rest."""
+    for call, inputs in calls_of(name).items():
+        expected = call.evaluate(inputs, CPU)
+        sides = (call.inputs, call.outputs)
+        local = local_call(call, *([whole(t.shape) for t in side] for side in sides))
+        for index, lay in itertools.product(
+            range(len(inputs)), (reversed_strides, channels_last, with_gaps)
+        ):
+            found = local.evaluate([*inputs[:index], lay(inputs[index]), *inputs[index + 1 :]], CPU)
+            where = f"{call}, operand {index} {lay.__name__}"
+            torch.testing.assert_close(found, expected, msg=lambda text, at=where: f"{at}: {text}")

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from meshwright._torch import outside_dispatch_modes
-from meshwright.errors import MeshwrightWarning
+from meshwright.errors import CaptureError, MeshwrightWarning
 from meshwright.graph.graph import Graph
 from meshwright.graph.known import compact
 from meshwright.graph.recorder import Recorder
@@ -20,22 +19,14 @@ from meshwright.ir.call import CAST, EXPAND, RESHAPE, TensorType
 from meshwright.ir.node import Node, Value, consumers, producers
 
 
-class KeepAttention(TorchFunctionMode):
-    """Catches `scaled_dot_product_attention` before torch picks a kernel for the CPU."""
+class KeptAttention:
+    """Stands for `scaled_dot_product_attention`, which would pick a kernel for the CPU."""
 
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
         self._recorder = recorder
-        self._folded: dict[Value, bool | None] = {}
+        self._folded: dict[tuple[Value, tuple[int, ...]], bool | None] = {}
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is F.scaled_dot_product_attention:
-            func = self._attention
-        return func(*args, **(kwargs or {}))
-
-    def _attention(
+    def __call__(
         self,
         query: Tensor,
         key: Tensor,
@@ -80,12 +71,12 @@ class KeepAttention(TorchFunctionMode):
 
     def _as_causal_flag(self, mask: Tensor, lengths: tuple[int, ...]) -> bool | None:
         """True for a mask known to be causal, False for one that hides nothing, else None."""
-        value = self._recorder.value_of(mask)
-        if value not in self._folded:
-            numbers = self._recorder.known(value)
+        key = (self._recorder.value_of(mask), lengths)
+        if key not in self._folded:
+            numbers = self._recorder.known(key[0])
             with outside_dispatch_modes():
-                self._folded[value] = None if numbers is None else _classify(numbers, lengths)
-        return self._folded[value]
+                self._folded[key] = None if numbers is None else _classify(numbers, lengths)
+        return self._folded[key]
 
 
 def _classify(mask: Tensor, lengths: tuple[int, ...]) -> bool | None:
@@ -136,6 +127,11 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise CaptureError(
+                "it takes a second derivative (create_graph=True) of fused attention, which has "
+                "none. Write that attention with matrix products and a softmax"
+            )
         saved = ctx.saved_tensors
         types = [TensorType.of(tensor) for tensor in saved[:3]]
         args = (*gradients, *saved, *ctx.options)

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
-from meshwright._torch import quiet_fake_tensors, replaying_views
+from meshwright._torch import FakeTensor, quiet_fake_tensors, replaying_views
 from meshwright.errors import CaptureError, InputError
-from meshwright.graph.attention import KeepAttention, unrepeat_heads
+from meshwright.graph.attention import unrepeat_heads
+from meshwright.graph.functions import Functions
 from meshwright.graph.graph import Graph, InputKind, Output
+from meshwright.graph.originals import Originals
 from meshwright.graph.origins import Origins, own_file
 from meshwright.graph.recorder import Recorder
 from meshwright.graph.stand_ins import Slot, setting_slots, standing_in, tensor_slots
@@ -67,7 +68,7 @@ def capture(
     `state` describes the model's own tensors by name. With `backward`, the gradients of the result
     "loss" are recorded too. The model is left as it was.
     """
-    origins = Origins(model)
+    origins, originals = Origins(model), Originals(model)
     recorder = Recorder(origins)
     tape = recorder.tape
     slots, settings = tensor_slots(model), setting_slots(model)
@@ -100,9 +101,11 @@ def capture(
         standing_in(model, stand_in),
         origins.watching(),
         recorder.recording(),
-        KeepAttention(recorder),
+        Functions(recorder, originals.replaced_by(fakes)),
     ):
         start = {name: tape.read(tensor) for name, tensor in fakes.items()}
+        trained = {name: tensor for name, tensor in fakes.items() if tensor.requires_grad}
+        originals.hand_hooks_to(trained)
         results = run({name: fake(name, spec) for name, spec in arguments.items()})
         outputs = [Output("result", name, recorder.value_of(t)) for name, t in results.items()]
         effects = [
@@ -120,12 +123,14 @@ def capture(
         if backward:
             origins.in_backward = True
             scale = fake(LOSS_SCALE, Spec("scalar", TensorType((), results["loss"].dtype)))
-            trained = {name: t for name, t in fakes.items() if t.requires_grad}
-            for name, gradient in _gradients(results["loss"], scale, trained).items():
+            trained = {name: t for name, t in trained.items() if t.requires_grad}
+            for name, gradient in _gradients(results["loss"], scale, trained, originals).items():
                 outputs.append(Output("gradient", name, recorder.value_of(gradient)))
 
     inputs = tuple(tape.inputs)
     graph = Graph(inputs, (), (*outputs, *recorder.checks), recorder.constants).rebuilt(tape.nodes)
+    with _explaining_failures():
+        originals.refuse_aliases_in(graph)
     return Captured(separate_gradient_terms(unrepeat_heads(graph)), effects)
 
 
@@ -147,16 +152,31 @@ def _update_of(name: str, spec: Spec, start: Value, now: Any, recorder: Recorder
     )
 
 
-def _gradients(loss: Tensor, scale: Tensor, trained: dict[str, Tensor]) -> dict[str, Tensor]:
+def _gradients(
+    loss: Tensor, scale: Tensor, trained: dict[str, Tensor], originals: Originals
+) -> dict[str, Tensor]:
+    """By `backward` and not `grad`, since a recomputing layer may call `backward` in its own."""
     if not loss.requires_grad or not trained:
         raise CaptureError(
             "the loss does not depend on any parameter that the optimizer trains. "
             "Look for detach(), no_grad() and requires_grad=False"
         )
-    # Given edges and not tensors, `grad` leaves our function modes on for checkpointed modules.
-    edges = [get_gradient_edge(tensor) for tensor in trained.values()]
-    found = torch.autograd.grad([get_gradient_edge(loss)], edges, [scale], allow_unused=True)
-    return {name: gradient for name, gradient in zip(trained, found) if gradient is not None}
+    real = [leaf for leaf in _leaves(loss) if not isinstance(leaf, FakeTensor)]
+    originals.refuse_parameters_among(real)
+    # A tensor from outside the model must not be left with a fake gradient.
+    torch.autograd.backward([loss], [scale], inputs=list(trained.values()) if real else None)
+    return {name: tensor.grad for name, tensor in trained.items() if tensor.grad is not None}
+
+
+def _leaves(loss: Tensor) -> Iterator[Tensor]:
+    pending: list[Any] = [loss.grad_fn]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            if hasattr(node, "variable") and not node.next_functions:
+                yield node.variable
 
 
 def separate_gradient_terms(graph: Graph) -> Graph:

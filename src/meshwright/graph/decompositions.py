@@ -10,6 +10,7 @@ from torch import Tensor
 from meshwright._torch import get_decompositions, outside_dispatch_modes
 from meshwright.graph.context import Context, Table
 from meshwright.graph.draws import DRAWS
+from meshwright.graph.norms import NORMS
 from meshwright.graph.reductions import REDUCTIONS, along
 from meshwright.ir.call import TensorType
 
@@ -22,8 +23,7 @@ _AS_TORCH_WRITES_THEM = (
     *("binary_cross_entropy_backward", "binary_cross_entropy_with_logits", "dot", "mv", "addr"),
     *("tril", "triu", "glu", "glu_backward", "_prelu_kernel", "_prelu_kernel_backward"),
     *("log_sigmoid_forward", "log_sigmoid_backward", "native_dropout_backward"),
-    *("native_group_norm", "native_group_norm_backward"),
-    *("_weight_norm_interface", "pixel_shuffle", "pixel_unshuffle"),
+    *("soft_margin_loss_backward", "_weight_norm_interface", "pixel_shuffle", "pixel_unshuffle"),
 )
 
 
@@ -33,7 +33,7 @@ def decomposition_of(func: Any) -> Callable[..., Any] | None:
     namespace, name, overload = str(func).split(".")
     if namespace != "aten" or any(argument.is_out for argument in func._schema.arguments):
         return None
-    for table in (OTHERS, REDUCTIONS, DRAWS):
+    for table in (OTHERS, REDUCTIONS, NORMS, DRAWS):
         if found := table.get(f"{name}.{overload}") or table.get(name):
             return found
     if name in _AS_TORCH_WRITES_THEM and (theirs := get_decompositions([func]).get(func)):
@@ -79,6 +79,11 @@ def add_product(
     product = torch.bmm(a, b) if a.ndim == 3 else torch.mm(a, b) if b.ndim == 2 else torch.mv(a, b)
     product = product if alpha == 1 else product * alpha
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
+
+
+@OTHERS.of("addbmm.default")
+def add_products(context: Context, bias: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
+    return add_product(context, bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
 
 @OTHERS.of("convolution")
@@ -269,10 +274,13 @@ def index_put(
     if accumulate and _one_for_each_row(context, x, indices):
         picks = _row_picks(x, indices)
         return x.scatter_add(1, picks, values.expand(picks.squeeze(1).shape).unsqueeze(1))
-    mask = indices[0]
-    if len(indices) > 1 or mask is None or mask.dtype != torch.bool or values.numel() != 1:
+    *skipped, mask = indices
+    if any(index is not None for index in skipped) or mask is None:
         return NotImplemented
-    mask = mask.view(*mask.shape, *[1] * (x.ndim - mask.ndim))
+    dims = x.shape[len(skipped) :]
+    if TensorType.of(mask) != (dims[: mask.ndim], torch.bool) or values.numel() != 1:
+        return NotImplemented
+    mask = mask.view((*mask.shape, *[1] * (len(dims) - mask.ndim)))
     value = values.reshape(()).to(x.dtype)
     return torch.where(mask, x + value if accumulate else value, x)
 

@@ -47,6 +47,8 @@ class _Pin(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        if torch.is_grad_enabled():  # create_graph=True: the gradient must keep its own history
+            return gradients[0], None
         args = (gradients[0], ctx.recorder.tensor_of(ctx.source))
         return ctx.recorder.emit(PIN_GRADIENT, args, [TensorType.of(gradients[0])])[0], None
 

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -19,6 +19,7 @@ from meshwright._torch import (
     composite_kernel,
     is_only_composite,
     outside_dispatch_modes,
+    tree_leaves,
     tree_map_only,
 )
 from meshwright.errors import CaptureError
@@ -34,6 +35,12 @@ from meshwright.ir.node import Value
 
 _CPU = torch.device("cpu")
 _IGNORED_OPTIONS = ("layout", "pin_memory", "memory_format", "non_blocking")
+_IN_NUMBERS = {
+    "aten._conj.default": "aten._conj_physical.default",
+    "aten._neg_view.default": "aten.neg.default",
+    "aten.view_as_complex.default": "mw.view_as_complex",
+}
+"""Views that rest on a tensor's flags or strides, which are not part of a value."""
 _active = threading.local()
 
 
@@ -112,12 +119,29 @@ class Recorder(TorchDispatchMode):
         if decomposition is not None:
             result = decomposition(self, *args, **kwargs)
             if result is not NotImplemented:
-                # It may give a view or an argument, where the operation gives a new tensor.
                 mutates = func._schema.is_mutable
-                return result if mutates else tree_map_only(Tensor, self._fresh, result)
+                return result if mutates else self._as_new(result, func, args, kwargs)
         if func._schema.is_mutable:
             return self._mutation(func, args, kwargs)
         return composite_kernel(func, args, kwargs) if is_only_composite(func) else NotImplemented
+
+    def _as_new(self, result: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A decomposition's result, in new tensors with the strides that the operation gives.
+
+        Strides decide whether a later `view` works, and whether a `reshape` shares its memory.
+        """
+        results = models = result if isinstance(result, tuple | list) else [result]
+        tensors = (t for t in tree_leaves((args, result)) if isinstance(t, Tensor))
+        if not all(tensor.is_contiguous() for tensor in tensors):
+            with outside_dispatch_modes(), self.fake_mode, suppress(DynamicOutputShapeException):
+                models = tree_leaves(func(*args, **kwargs))
+
+        def new(tensor: Tensor, model: Tensor | None) -> Tensor:
+            fits = model is not None and TensorType.of(model) == TensorType.of(tensor)
+            return self.tensor_of(self.value_of(tensor), like=model if fits else tensor)
+
+        made = [None if t is None else new(t, model) for t, model in zip(results, models)]
+        return tuple(made) if isinstance(result, tuple | list) else made[0]
 
     def _copy(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Strides and devices are not part of a value, so only a change of type is a node."""
@@ -157,6 +181,11 @@ class Recorder(TorchDispatchMode):
             result = pure(*args, **kwargs) if name != _name(func) or written == ["out"] else None
             if result is not None and result.shape == target.shape:
                 return self.assign(target, result)
+            if result is not None and written == ["out"] and not target.numel():
+                with outside_dispatch_modes(), self.fake_mode:
+                    target.resize_(result.shape)
+                self.tape.bind(target, self.value_of(result.to(target.dtype)))
+                return target
         raise CaptureError(
             f"`{_name(func)}` changes a tensor in a way that cannot be followed. "
             "Compute a new tensor instead"
@@ -175,7 +204,8 @@ class Recorder(TorchDispatchMode):
         results = tensors_in(result)
         if not all(isinstance(item, Tensor) for item in results):
             raise CaptureError(f"`{_name(func)}` gives something other than tensors. Leave it out")
-        call, inputs = self._call(str(func), args, options, list(map(TensorType.of, results)))
+        op = _IN_NUMBERS.get(str(func), str(func))
+        call, inputs = self._call(op, args, options, list(map(TensorType.of, results)))
         if func.is_view:
             self.tape.bind_view(result, args[0], [call])
         else:
@@ -269,8 +299,11 @@ class Recorder(TorchDispatchMode):
         self.tape.bind(tensor, value)
         return tensor
 
-    def _fresh(self, tensor: Tensor) -> Tensor:
-        return self.tensor_of(self.value_of(tensor), like=tensor)
+    def set_data(self, tensor: Tensor, source: Tensor) -> None:
+        """`tensor.data = source`, which never reaches the dispatcher."""
+        tensor, source = self._faked(tensor), self._faked(source)
+        tensor.data = source
+        self.tape.bind_view(tensor, source, [])
 
     def value_of(self, tensor: Tensor) -> Value:
         return self.tape.read(self._faked(tensor))

@@ -1,7 +1,6 @@
-"""Means, losses and norms, written with sums and maxima, which can be split in any way."""
+"""Means, extremes and losses, written with sums and maxima, which can be split in any way."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ def _dims(tensor: Tensor, dims: Any) -> tuple[int, ...]:
     return tuple(sorted(dim % tensor.ndim for dim in listed)) if tensor.ndim else ()
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -43,7 +42,8 @@ def sum_(
     context: Context, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
     dtype = dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
-    terms = _wide(x.to(dtype)) if dtype.is_floating_point else x.to(dtype)
+    terms = x.to(dtype)
+    terms = wide(terms) if dtype.is_floating_point or dtype.is_complex else terms.long()
     return _reduce(context, "aten.sum.dim_IntList", terms, dim, keepdim).to(dtype)
 
 
@@ -52,7 +52,7 @@ def mean(
     context: Context, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
     count = math.prod(x.shape[d] for d in _dims(x, dim))
-    return (sum_(context, _wide(x.to(dtype or x.dtype)), dim, keepdim) / count).to(dtype or x.dtype)
+    return (sum_(context, wide(x.to(dtype or x.dtype)), dim, keepdim) / count).to(dtype or x.dtype)
 
 
 @REDUCTIONS.of("amax", "max.default")
@@ -114,8 +114,8 @@ def var_mean(
         return NotImplemented
     dims = _dims(x, dim)
     count = math.prod(x.shape[d] for d in dims) - (1 if correction is None else correction)
-    centre = mean(context, _wide(x), dims, True)
-    variance = sum_(context, (_wide(x) - centre).square(), dims, keepdim) / max(count, 0)
+    centre = mean(context, wide(x), dims, True)
+    variance = sum_(context, (wide(x) - centre).square(), dims, keepdim) / max(count, 0)
     return variance.to(x.dtype), (centre if keepdim else centre.squeeze(dims)).to(x.dtype)
 
 
@@ -129,6 +129,14 @@ def std(context: Context, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented if x.is_complex() else var_mean(context, x, *args, **kwargs)[0].sqrt()
 
 
+@REDUCTIONS.of("std_mean.correction")
+def std_mean(context: Context, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if x.is_complex():
+        return NotImplemented
+    variance, centre = var_mean(context, x, *args, **kwargs)
+    return variance.sqrt(), centre
+
+
 @REDUCTIONS.of("linalg_vector_norm.default")
 def vector_norm(
     context: Context,
@@ -139,18 +147,23 @@ def vector_norm(
     *,
     dtype: Any = None,
 ) -> Any:
-    if order not in (1, 2) or x.is_complex():
+    if order <= 0 or x.is_complex():
         return NotImplemented
-    wide = _wide(x.to(dtype or x.dtype))
-    total = sum_(context, wide.square() if order == 2 else wide.abs(), dim, keepdim)
-    return (total.sqrt() if order == 2 else total).to(dtype or x.dtype)
+    terms = wide(x.to(dtype or x.dtype))
+    if order == 2:
+        norm = sum_(context, terms.square(), dim, keepdim).sqrt()
+    elif order == math.inf:
+        norm = amax(context, terms.abs(), dim, keepdim)
+    else:
+        norm = sum_(context, terms.abs() ** order, dim, keepdim) ** (1 / order)
+    return norm.to(dtype or x.dtype)
 
 
 @REDUCTIONS.of("logsumexp.default")
 def logsumexp(context: Context, x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
-    top = amax(context, _wide(x), dim, True)
+    top = amax(context, wide(x), dim, True)
     top = torch.where(top.abs() == math.inf, 0, top)
-    total = (sum_(context, (_wide(x) - top).exp(), dim, True).log() + top).to(
+    total = (sum_(context, (wide(x) - top).exp(), dim, True).log() + top).to(
         x.dtype if x.is_floating_point() else torch.get_default_dtype()
     )
     return total if keepdim else total.squeeze(_dims(x, dim))
@@ -158,7 +171,7 @@ def logsumexp(context: Context, x: Tensor, dim: Any, keepdim: bool = False) -> T
 
 @REDUCTIONS.of("_log_softmax")
 def log_softmax(context: Context, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    shifted = _wide(x) - _wide(x).amax(dim, True)
+    shifted = wide(x) - wide(x).amax(dim, True)
     result = shifted - shifted.exp().sum(dim, True).log()
     return result if half_to_float else result.to(x.dtype)
 
@@ -167,7 +180,7 @@ def log_softmax(context: Context, x: Tensor, dim: int, half_to_float: bool) -> T
 def log_softmax_backward(
     context: Context, gradient: Tensor, output: Tensor, dim: int, dtype: torch.dtype
 ) -> Tensor:
-    return (_wide(gradient) - _wide(output).exp() * _wide(gradient).sum(dim, True)).to(dtype)
+    return (wide(gradient) - wide(output).exp() * wide(gradient).sum(dim, True)).to(dtype)
 
 
 def _label_weights(
@@ -179,7 +192,7 @@ def _label_weights(
     picked = (labels.unsqueeze(dim) == along(scores, dim)) & counted.unsqueeze(dim)
     if weight is None:
         return picked, counted.to(torch.promote_types(scores.dtype, torch.float32)), dim
-    weights = _wide(weight)[labels.clamp(0, len(weight) - 1)]
+    weights = wide(weight)[labels.clamp(0, len(weight) - 1)]
     return picked, torch.where(counted, weights, 0), dim
 
 
@@ -199,7 +212,7 @@ def nll_loss(
         (labels != ignored) & ((labels < 0) | (labels >= classes)),
         f"a label is outside the {classes} classes. Give 0 to {classes - 1}, or {ignored} to skip.",
     )
-    losses = -torch.where(picked, _wide(scores), 0).sum(dim) * weights
+    losses = -torch.where(picked, wide(scores), 0).sum(dim) * weights
     total_weight = weights.sum()
     if reduction != _NONE:
         losses = losses.sum() / total_weight if reduction == _MEAN else losses.sum()
@@ -220,62 +233,3 @@ def nll_loss_backward(
     picked, weights, dim = _label_weights(scores, labels, weight, ignored)
     share = gradient / total_weight if reduction == _MEAN else gradient
     return torch.where(picked, (-share * weights).unsqueeze(dim), 0).to(scores.dtype)
-
-
-def _per_channel(x: Tensor, *vectors: Tensor) -> list[Tensor]:
-    return [_wide(vector).view(-1, *[1] * (x.ndim - 2)) for vector in vectors]
-
-
-@REDUCTIONS.of("native_batch_norm.default")
-def batch_norm(
-    context: Context,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor,
-    running_var: Tensor,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The statistics are those of the global batch, however it is split."""
-    centre, variance = running_mean, running_var
-    if training:
-        variance, centre = var_mean(context, _wide(x), [0, *range(2, x.ndim)], correction=0)
-        count = x.numel() // x.shape[1]
-        for running, seen in (running_mean, centre), (running_var, variance * count / (count - 1)):
-            if running is not None:
-                context.assign(running, (1 - momentum) * running + momentum * seen)
-    inverse_std = (variance + eps).rsqrt()
-    shift, scale = _per_channel(x, centre, inverse_std if weight is None else inverse_std * weight)
-    result = (_wide(x) - shift) * scale
-    if bias is not None:
-        result = result + _per_channel(x, bias)[0]
-    return result.to(x.dtype), centre, inverse_std
-
-
-@REDUCTIONS.of("native_batch_norm_backward")
-def batch_norm_backward(
-    context: Context,
-    gradient: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    running_mean: Tensor,
-    running_var: Tensor,
-    centre: Tensor,
-    inverse_std: Tensor,
-    training: bool,
-    eps: float,
-    wanted: Sequence[bool],
-) -> tuple[Tensor | None, ...]:
-    dims, count, gradient = [0, *range(2, x.ndim)], x.numel() // x.shape[1], _wide(gradient)
-    shift, spread = _per_channel(x, centre, inverse_std)
-    normalised = (_wide(x) - shift) * spread
-    of_weight, of_bias = (gradient * normalised).sum(dims), gradient.sum(dims)
-    if training:
-        slope, offset = _per_channel(x, of_weight / count, of_bias / count)
-        gradient = gradient - offset - normalised * slope
-    scale = spread if weight is None else spread * _per_channel(x, weight)[0]
-    dtype = x.dtype if weight is None else weight.dtype
-    results = ((gradient * scale).to(x.dtype), of_weight.to(dtype), of_bias.to(dtype))
-    return tuple(result if want else None for result, want in zip(results, wanted))

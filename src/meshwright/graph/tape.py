@@ -120,6 +120,9 @@ class Tape:
             return self._through([back], part)
         if view.op in VIEWS and part.type.numel == base.type.numel:
             return self._through([calls.reshape(part.type, base.shape)], part)
+        if view.name == "diagonal":
+            args = (Operand(0), Operand(1), *view.args[1:])
+            return self._scattered("aten.diagonal_scatter.default", args, base, part)
         if view.op != SLICE:
             raise CaptureError(
                 f"it writes in place through a view made by `{view.name}`. "
@@ -128,12 +131,13 @@ class Tape:
         _, dim, start, stop, step = view.args
         if step != 1:
             args = (Operand(0), Operand(1), dim, start, stop, step)
-            types = (base.type, part.type)
-            scatter = Call("aten.slice_scatter.default", args, {}, types, (base.type,))
-            return self.emit(scatter, [base, part])[0]
+            return self._scattered("aten.slice_scatter.default", args, base, part)
         left = self._through([calls.slice_of(base.type, dim, 0, start)], base)
         right = self._through([calls.slice_of(base.type, dim, stop, base.shape[dim])], base)
         return self.concatenate([left, part, right], dim, base.type)
+
+    def _scattered(self, op: str, args: tuple[object, ...], base: Value, part: Value) -> Value:
+        return self.emit(Call(op, args, {}, (base.type, part.type), (base.type,)), [base, part])[0]
 
     def concatenate(self, parts: Sequence[Value], dim: int, result: TensorType) -> Value:
         parts = [part for part in parts if part.type.numel]

@@ -56,6 +56,8 @@ def backward(
         return unfused_backward(grad, q, k, v, out, lse, mask, causal, scale)
     unused = torch.empty((), dtype=torch.int64)
     lse = F.pad(lse, (0, -q.shape[2] % 32), value=torch.inf).contiguous()
+    # The kernel takes for granted that `out` lies as its forward left it: heads inside rows.
+    grad, out = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (grad, out))
     operands = (grad, q, _repeat(k, q), _repeat(v, q), _aligned_bias(mask, q, k), out, lse)
     dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
         *operands, unused, unused, 0.0, [True, True, True, False], causal, scale=scale
@@ -107,9 +109,9 @@ def _flash_fits(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> bool
         mask is None
         and q.dtype in (torch.bfloat16, torch.float16)
         and q.shape[3] % 8 == 0
-        and q.shape[3] <= 256
-        and (not causal or q.shape[2] == k.shape[2])
         and _is_ampere_or_later(q)
+        and q.shape[3] <= (256 if _capability(q) in ((8, 0), (9, 0)) else 192)
+        and (not causal or q.shape[2] == k.shape[2])
     )
 
 
@@ -121,11 +123,20 @@ def _efficient_fits(q: Tensor) -> bool:
 
 
 def _is_ampere_or_later(q: Tensor) -> bool:
-    return torch.cuda.get_device_capability(q.device) >= (8, 0)
+    return _capability(q) >= (8, 0)
+
+
+def _capability(q: Tensor) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(q.device)
 
 
 def _dense_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 and all(tensor.stride()) else tensor.contiguous()
+    """A GPU's kernels also want each row to start at a multiple of 8 elements."""
+    starts = (tensor.storage_offset(), *tensor.stride()[:-1])
+    aligned = not tensor.is_cuda or tensor.shape[-1] % 8 or not any(n % 8 for n in starts)
+    if aligned and tensor.stride(-1) == 1 and all(tensor.stride()):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _bias(mask: Tensor | None, q: Tensor) -> Tensor | None:

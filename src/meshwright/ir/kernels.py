@@ -60,6 +60,11 @@ def layer_norm_backward(
     return tuple(torch.ops.aten.native_layer_norm_backward(gradient, x, shape, *statistics, *rest))
 
 
+def view_as_complex(pairs: Tensor) -> Tensor:
+    """Torch's view needs each pair to be aligned and side by side."""
+    return torch.complex(*pairs.unbind(-1))
+
+
 def _same(tensor: Tensor, *_: Any) -> Tensor:
     return tensor
 
@@ -83,6 +88,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "mw.normal": random.normal,
     "mw.take": take,
     "mw.native_layer_norm_backward": layer_norm_backward,
+    "mw.view_as_complex": view_as_complex,
     "mw.join": pieces.join,
     PIN: _same,
     PIN_GRADIENT: _same,

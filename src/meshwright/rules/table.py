@@ -218,12 +218,14 @@ _ACTIVATION_GRADIENTS = {
     f"{name}_backward"
     for name in (
         *("gelu", "silu", "tanh", "sigmoid", "threshold", "softplus", "elu", "mish"),
-        *("leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "logit"),
+        *("leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "logit", "softshrink"),
+        "hardshrink",
     )
 }
 _UNTAGGED_ELEMENTWISE = (
     *("_to_copy", "full", "masked_fill", "floor_divide", "hardswish", "mish", "softplus"),
     *("bits", "uniform", "normal", "select", "collect", "pin", "pin_gradient"),
+    *("polar", "complex", "_conj_physical"),
 )
 
 RULES: dict[str, Maker] = {
@@ -244,24 +246,32 @@ RULES: dict[str, Maker] = {
     "pad": _pad,
     "cat": _cat,
     **dict.fromkeys(("_softmax", "_safe_softmax", "cumsum", "cumprod"), along(1, "dim")),
+    **dict.fromkeys(("logcumsumexp", "cummax", "cummin"), along(1, "dim")),
+    "view_as_complex": einsum("... _ -> ..."),
+    "view_as_real": einsum("... -> ... _"),
     "_softmax_backward_data": along(2, "dim"),
     "slice_scatter": along(2, "dim", 0),
     "flip": along(1, "dims"),
     "roll": along(2, "dims"),
     "topk": along(2, "dim", -1),
     "sort": along(1, "dim", -1),
-    **dict.fromkeys(("gather", "scatter", "scatter_add"), _gather_or_scatter),
+    **dict.fromkeys(("gather", "scatter", "scatter_add", "scatter_reduce"), _gather_or_scatter),
     "index": _index,
     "index_put": _index_put,
     **dict.fromkeys(("index_select", "index_add"), _index_select_or_add),
     **{
         name + suffix: _spatial(rank)
         for rank, names in {
-            1: ("reflection_pad1d", "replication_pad1d"),
+            1: ("reflection_pad1d", "replication_pad1d", "upsample_nearest1d", "upsample_linear1d"),
             2: (
                 *("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"),
                 *("reflection_pad2d", "replication_pad2d"),
                 *("upsample_nearest2d", "upsample_bilinear2d", "upsample_bicubic2d"),
+                "adaptive_max_pool2d",
+            ),
+            3: (
+                *("max_pool3d_with_indices", "avg_pool3d"),
+                *("upsample_nearest3d", "upsample_trilinear3d"),
             ),
         }.items()
         for name in names

@@ -1,0 +1,99 @@
+"""The kernels that only a GPU runs, and a compiled step on one, against plain PyTorch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.compare import assert_same_run, distance, on_mesh, on_one_device
+from support.zoo import tiny_model, token_batch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import meshwright as mw
+from meshwright._torch import TorchDispatchMode
+from meshwright.ir import attention
+
+pytestmark = pytest.mark.cuda
+
+# The kernel expected, the type, the width of a head, the KV heads of 4, and the mask.
+PATHS = [
+    ("flash", torch.bfloat16, 64, 4, "causal"),
+    ("flash", torch.float16, 64, 2, None),
+    ("flash", torch.bfloat16, 128, 1, "causal"),
+    ("efficient", torch.float32, 64, 4, None),
+    ("efficient", torch.float32, 32, 2, "causal"),
+    ("efficient", torch.float32, 32, 4, "padding"),
+    ("efficient", torch.float16, 64, 2, "padding"),
+    ("efficient", torch.bfloat16, 64, 4, "bias"),
+    ("unfused", torch.float32, 12, 2, "causal"),
+    ("unfused", torch.float64, 16, 4, "padding"),
+]
+LENGTH = 37  # no multiple of any kernel's tile
+
+
+class Kernels(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.used = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.used += [kind for kind in ("flash", "efficient") if kind in str(func)]
+        return func(*args, **(kwargs or {}))
+
+
+def mask_of(kind, dtype):
+    if kind == "bias":
+        return torch.randn(1, 4, LENGTH, LENGTH, device="cuda").to(dtype)
+    if kind == "padding":
+        return (torch.arange(LENGTH) < torch.tensor([LENGTH, 20]).view(2, 1, 1, 1)).cuda()
+    return None
+
+
+def in_double_precision(tensors, gradient, mask, causal):
+    leaves = [x.to(torch.float64, copy=True).requires_grad_() for x in tensors]
+    mask = mask.double() if mask is not None and mask.is_floating_point() else mask
+    with sdpa_kernel(SDPBackend.MATH):
+        out = F.scaled_dot_product_attention(
+            *leaves, mask, is_causal=causal, scale=0.2, enable_gqa=True
+        )
+    return out, *torch.autograd.grad(out, leaves, gradient.double())
+
+
+@pytest.mark.parametrize("moved", [False, True], ids=["as saved", "with other strides"])
+@pytest.mark.parametrize(("kernel", "dtype", "width", "kv_heads", "masked"), PATHS)
+def test_attention_is_exact_to_the_precision_of_its_type(
+    kernel, dtype, width, kv_heads, masked, moved
+):
+    if torch.cuda.get_device_capability() < (8, 0) and dtype.itemsize == 2:
+        pytest.skip("needs an Ampere GPU or a later one")
+    torch.manual_seed(0)
+    margin = 3 if moved else 0  # rows that start at odd places
+    q, gradient, k, v = (
+        torch.randn(2, LENGTH, heads, margin + width, device="cuda")
+        .to(dtype)[..., margin:]
+        .transpose(1, 2)
+        for heads in (4, 4, kv_heads, kv_heads)
+    )
+    mask, causal = mask_of(masked, dtype), masked == "causal"
+    with Kernels() as kernels:
+        saved = attention.forward(q, k, v, mask, causal, 0.2)
+        saved = [x.contiguous() if moved else x for x in saved]
+        found = saved[0], *attention.backward(gradient, q, k, v, *saved, mask, causal, 0.2)
+    assert kernels.used == ([] if kernel == "unfused" else [kernel] * 2)
+
+    exact = in_double_precision((q, k, v), gradient, mask, causal)
+    tolerance = max(2 * torch.finfo(dtype).eps, 1e-5 if dtype == torch.float32 else 1e-12)
+    for actual, wanted in zip(found, exact, strict=True):
+        assert (actual.shape, actual.dtype) == (wanted.shape, dtype)
+        assert distance(actual, wanted) <= tolerance * wanted.norm().item()
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_compiled_llama_trains_as_it_does_in_plain_pytorch(padded):
+    batches = [token_batch(8, 32, seed, padded=padded) for seed in range(3)]
+    mesh = mw.init_mesh(dp=1)
+    assert mesh.device.type == "cuda"
+    record = on_mesh(
+        mesh, tiny_model, batches, compile=True, look=lambda run: run._engine.compiler.compilations
+    )
+    assert record.seen > 0
+    record.gradients = [{n: g.cpu() for n, g in step.items()} for step in record.gradients]
+    assert_same_run([record], on_one_device(tiny_model, batches))
