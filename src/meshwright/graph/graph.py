@@ -92,7 +92,8 @@ class Graph:
         described = (
             [(i.kind, i.name, i.value.type, i.rows, i.mark, i.mesh) for i in self.inputs],
             structure(self.nodes, values),
-            [(b.name, len(b.nodes), b.nodes[0].mesh) for b in self.blocks],
+            [(b.name, len(b.nodes), b.nodes[0].mesh, b.nodes[0].stage) for b in self.blocks],
+            self.micro_batches,
             [(o.kind, o.name if o.kind != "check" else "", numbers[o.value]) for o in self.outputs],
         )
         return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
