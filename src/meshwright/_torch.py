@@ -59,6 +59,10 @@ def replaying_views() -> Iterator[None]:
         yield
 
 
+is_all_true = torch._is_all_true
+"""How torch's own Python code, its distributions above all, validates a tensor."""
+
+
 def gradient_hooks(leaf: torch.Tensor) -> tuple[Any, Any]:
     """The hooks that run before and after a gradient is accumulated. Torch only lets us add one."""
     return leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {}
@@ -166,6 +170,11 @@ def restride(wrapper: torch.Tensor, shape: Any, strides: Any) -> None:
 def without_torch_function() -> Any:
     """Inside, subclasses' `__torch_function__` is not called."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def without_autocast() -> Any:
+    """Inside, autocast is off on every kind of device at once."""
+    return torch._C._DisableAutocast()
 
 
 def without_override_check(func: Any) -> Any:

@@ -92,6 +92,14 @@ def test_a_second_derivative_of_fused_attention_is_refused():
         graph_of(applied(penalty))
 
 
+def test_a_distribution_validates_its_arguments_in_each_step():
+    model = Applied(lambda s: torch.distributions.Normal(0, s).log_prob(s + 1), torch.ones(3))
+    graph = check_capture(model)
+    with torch.no_grad():
+        model.tensors[0][1] = -1
+    assert any(evaluated(graph, model)["check"].values())
+
+
 def test_a_hook_on_a_parameter_sees_the_whole_gradient():
     def make_model():
         model = Mlp()

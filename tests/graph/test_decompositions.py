@@ -35,6 +35,11 @@ CASES = {
     "baddbmm": (lambda c, a: torch.baddbmm(c, a, a.mT, beta=0, alpha=2), (4, 4), CUBE),
     "addbmm": (lambda c, a: torch.addbmm(c, a, a.mT, beta=3, alpha=2), (4, 4), CUBE),
     "vectors": (lambda a, v: (a @ v, v @ v, torch.outer(v, v), v.addmv(a.T @ a, v)), M, (6,)),
+    "bilinear": (F.bilinear, M, (4, 3), (2, 6, 3), (2,)),
+    "distances": (torch.cdist, (30, 4), (30, 4)),
+    "triplets": (F.triplet_margin_loss, M, M, M),
+    "nothing to reduce": (lambda x: (x[:0].logsumexp(0).exp(), x[:, :0].log_softmax(1)), M),
+    "bits": (lambda x: x * (x.detach().T.contiguous().view(torch.int32)[:, ::2].T > 0), M),
     "einsum": (lambda a, b: torch.einsum("bij,ik->bkj", a, b), CUBE, M),
     "sums": (lambda x: (x.sum(), x.sum((-1, 0), True), x.mean(1), x[0, 0, 0].sum(0)), CUBE),
     "typed sums": (
@@ -130,7 +135,7 @@ CASES = {
     ),
     "pointwise": (lambda x, y: (x.lerp(y, 0.3), x.clamp(y), x.xlogy(y.abs()), x % 2, 2**x), M, M),
 }
-RUN_WHOLE = ("patches", "windows", "diagonals")
+RUN_WHOLE = ("patches", "windows", "diagonals", "nothing to reduce", "bits")
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -95,6 +95,16 @@ def test_a_write(write):
     check_capture(Applied(lambda x, y: write(x * 1, y), *torch.randn(2, 4, 6)))
 
 
+def test_a_view_whose_base_has_changed_its_shape_is_refused():
+    def function(x):
+        x = x * 1
+        row = x[0]
+        return x.t_() * row
+
+    with pytest.raises(CaptureError, match="without the underscore"):
+        graph_of(Applied(function, torch.ones(4, 4)))
+
+
 class Averaging(nn.Module):
     def __init__(self, update):
         super().__init__()

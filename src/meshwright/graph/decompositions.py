@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from string import ascii_lowercase
 from typing import Any
 
 import torch
@@ -23,7 +24,13 @@ _AS_TORCH_WRITES_THEM = (
     *("binary_cross_entropy_backward", "binary_cross_entropy_with_logits", "dot", "mv", "addr"),
     *("tril", "triu", "glu", "glu_backward", "_prelu_kernel", "_prelu_kernel_backward"),
     *("log_sigmoid_forward", "log_sigmoid_backward", "native_dropout_backward"),
-    *("soft_margin_loss_backward", "_weight_norm_interface", "pixel_shuffle", "pixel_unshuffle"),
+    *(
+        "_euclidean_dist",
+        "soft_margin_loss_backward",
+        "_weight_norm_interface",
+        "pixel_shuffle",
+        "pixel_unshuffle",
+    ),
 )
 
 
@@ -84,6 +91,17 @@ def add_product(
 @OTHERS.of("addbmm.default")
 def add_products(context: Context, bias: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
     return add_product(context, bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
+
+
+@OTHERS.of("_trilinear.default")
+def trilinear(context: Context, a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Tensor:
+    """`nn.Bilinear` and its gradients. `dims` are those that each operand lacks, and the summed."""
+    letters = ascii_lowercase[: a.ndim + len(dims[0])]
+    *operands, result = (
+        "".join(letter for dim, letter in enumerate(letters) if dim not in absent)
+        for absent in ([dim % len(letters) for dim in listed] for listed in dims[:4])
+    )
+    return torch.einsum(f"{','.join(operands)}->{result}", a, b, c)
 
 
 @OTHERS.of("convolution")

@@ -1,6 +1,7 @@
 """What a capture must catch above autograd, because the dispatcher shows it too late or never."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from meshwright._torch import without_override_check
+from meshwright._torch import is_all_true, without_override_check
 from meshwright.graph.attention import KeptAttention
 from meshwright.graph.recorder import Recorder
 
@@ -35,6 +36,7 @@ class Functions(TorchFunctionMode):
             Tensor.data.__set__: recorder.set_data,  # type: ignore[attr-defined]
             Tensor.fill_diagonal_: _fill_diagonal,
             torch.lstm: _lstm,
+            is_all_true: partial(_validate, recorder),
         }
 
     def __torch_function__(
@@ -59,6 +61,14 @@ def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
         return x.fill_diagonal_(fill_value, wrap)
     rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
     return x.masked_fill_(rows[:, None] == columns, fill_value)
+
+
+def _validate(recorder: Recorder, valid: Tensor) -> Tensor:
+    """The capture takes the arguments as valid, and each step checks that they are."""
+    recorder.require_none(
+        ~valid, "a value is outside what a distribution or a check allows. Look for NaN in it."
+    )
+    return torch.ones((), dtype=torch.bool, device=valid.device)
 
 
 def _lstm(*args: Any, **kwargs: Any) -> Any:

@@ -38,6 +38,7 @@ _IGNORED_OPTIONS = ("layout", "pin_memory", "memory_format", "non_blocking")
 _IN_NUMBERS = {
     "aten._conj.default": "aten._conj_physical.default",
     "aten._neg_view.default": "aten.neg.default",
+    "aten.view.dtype": "mw.view_as_type",
     "aten.view_as_complex.default": "mw.view_as_complex",
 }
 """Views that rest on a tensor's flags or strides, which are not part of a value."""
@@ -99,6 +100,11 @@ class Recorder(TorchDispatchMode):
             raise CaptureError(
                 "it calls `as_strided`, whose result depends on how memory is laid out. "
                 "Use reshape, slices or unfold"
+            )
+        if _name(func) == "_grouped_mm" and args[0].dtype != torch.bfloat16:
+            raise CaptureError(
+                "it routes tokens to experts (`grouped_mm`), which static mode cannot divide. "
+                'Use mode="dynamic"'
             )
         if func is torch.ops.aten.clone.default or func is torch.ops.aten._to_copy.default:
             return self._copy(func, args, kwargs)

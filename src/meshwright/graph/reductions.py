@@ -137,17 +137,17 @@ def std_mean(context: Context, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return variance.sqrt(), centre
 
 
-@REDUCTIONS.of("linalg_vector_norm.default")
+@REDUCTIONS.of("linalg_vector_norm.default", "norm.Scalar", "norm.ScalarOpt_dim")
 def vector_norm(
     context: Context,
     x: Tensor,
-    order: float = 2,
+    order: float | None = 2,
     dim: Any = None,
     keepdim: bool = False,
     *,
     dtype: Any = None,
 ) -> Any:
-    if order <= 0 or x.is_complex():
+    if order is None or order <= 0 or x.is_complex():
         return NotImplemented
     terms = wide(x.to(dtype or x.dtype))
     if order == 2:
@@ -160,7 +160,9 @@ def vector_norm(
 
 
 @REDUCTIONS.of("logsumexp.default")
-def logsumexp(context: Context, x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+def logsumexp(context: Context, x: Tensor, dim: Any, keepdim: bool = False) -> Any:
+    if not x.numel() or x.is_complex():
+        return NotImplemented
     top = amax(context, wide(x), dim, True)
     top = torch.where(top.abs() == math.inf, 0, top)
     total = (sum_(context, (wide(x) - top).exp(), dim, True).log() + top).to(
@@ -170,7 +172,9 @@ def logsumexp(context: Context, x: Tensor, dim: Any, keepdim: bool = False) -> T
 
 
 @REDUCTIONS.of("_log_softmax")
-def log_softmax(context: Context, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+def log_softmax(context: Context, x: Tensor, dim: int, half_to_float: bool) -> Any:
+    if not x.numel():
+        return NotImplemented
     shifted = wide(x) - wide(x).amax(dim, True)
     result = shifted - shifted.exp().sum(dim, True).log()
     return result if half_to_float else result.to(x.dtype)

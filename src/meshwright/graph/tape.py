@@ -5,7 +5,7 @@ that storage is derived again when it is next read.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -21,6 +21,7 @@ from meshwright.layout.placement import Layout
 @dataclass
 class _Storage:
     value: Value
+    viewers: list["_Binding"] = field(default_factory=list)
 
 
 @dataclass
@@ -32,6 +33,7 @@ class _Binding:
     views: tuple[Call, ...]
     base: Value
     value: Value
+    orphaned: bool = False
 
 
 class Tape:
@@ -86,12 +88,22 @@ class Tape:
     def bind_view(self, tensor: Tensor, source: Tensor, views: Sequence[Call]) -> None:
         value = self._through(views, self.read(source))
         of = self._bindings[id(source)]
-        self._bindings[id(tensor)] = _Binding(
-            tensor, of.storage, (*of.views, *views), of.base, value
-        )
+        binding = _Binding(tensor, of.storage, (*of.views, *views), of.base, value)
+        self._bindings[id(tensor)] = binding
+        if tensor is not source:
+            of.storage.viewers.append(binding)
+        elif views and not of.views:
+            # Autograd would derive the earlier views again, from the base in its new shape.
+            for viewer in of.storage.viewers:
+                viewer.orphaned = viewer.tensor.requires_grad
 
     def read(self, tensor: Tensor) -> Value:
         binding = self._bindings[id(tensor)]
+        if binding.orphaned:
+            raise CaptureError(
+                "it uses a view of a tensor whose shape it has since changed in place (`t_`, "
+                "`squeeze_` or the like). Use the form without the underscore"
+            )
         if binding.base is not binding.storage.value:
             binding.base = binding.storage.value
             binding.value = self._through(binding.views, binding.base)

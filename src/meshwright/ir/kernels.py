@@ -65,6 +65,10 @@ def view_as_complex(pairs: Tensor) -> Tensor:
     return torch.complex(*pairs.unbind(-1))
 
 
+def view_as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format).view(dtype)
+
+
 def _same(tensor: Tensor, *_: Any) -> Tensor:
     return tensor
 
@@ -89,6 +93,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "mw.take": take,
     "mw.native_layer_norm_backward": layer_norm_backward,
     "mw.view_as_complex": view_as_complex,
+    "mw.view_as_type": view_as_type,
     "mw.join": pieces.join,
     PIN: _same,
     PIN_GRADIENT: _same,
