@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import cloudpickle
@@ -11,6 +12,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or each full collection walks all of torch and transformers
     for item in items:
         # Workers cannot import a test module, so its functions travel by value.
         if item.module.__name__ in sys.modules:

@@ -95,6 +95,25 @@ def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def checkpoint_metadata(tensors: dict[str, Any]) -> Any:
+    """The `.metadata` of torch.distributed.checkpoint, whose record of a file's bytes is private.
+
+    Each tensor is (shape, dtype, chunks), and each chunk (corner, shape, file, offset, length).
+    """
+    from torch.distributed.checkpoint import metadata as dcp
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    described: dict[str, Any] = {}
+    places = {}
+    for name, (shape, dtype, chunks) in tensors.items():
+        boxes = [dcp.ChunkStorageMetadata(torch.Size(c[0]), torch.Size(c[1])) for c in chunks]
+        described[name] = dcp.TensorStorageMetadata(
+            dcp.TensorProperties(dtype), torch.Size(shape), boxes
+        )
+        places.update({dcp.MetadataIndex(name, c[0]): _StorageInfo(*c[2:]) for c in chunks})
+    return dcp.Metadata(described, storage_data=places)
+
+
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """Fail as torch's own CUDA kernels do on a bad index, with no wait for the device."""
     torch._assert_async(condition, message)
@@ -175,6 +194,22 @@ def without_torch_function() -> Any:
 def without_autocast() -> Any:
     """Inside, autocast is off on every kind of device at once."""
     return torch._C._DisableAutocast()
+
+
+def modes_of_this_thread() -> Callable[[], None]:
+    """What gives a new thread this one's modes, such as a default device or a profiler."""
+    from torch.overrides import _get_current_function_mode_stack
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+    functions, dispatches = _get_current_function_mode_stack(), _get_current_dispatch_mode_stack()
+
+    def adopt() -> None:
+        for mode in functions:
+            torch._C._push_on_torch_function_stack(mode)
+        for mode in dispatches:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+    return adopt
 
 
 def without_override_check(func: Any) -> Any:

@@ -28,6 +28,10 @@ class ShardingError(InputError):
     """A placement or a plan cannot be carried out."""
 
 
+class CheckpointError(InputError):
+    """A checkpoint cannot be written, is damaged, or is of another run."""
+
+
 class UnsupportedError(InputError):
     """An option that this version does not carry out."""
 

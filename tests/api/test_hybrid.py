@@ -200,3 +200,28 @@ def test_traffic_overlaps_with_work():
     start = kinds.index("Start", first("backward blocks.2"))
     during = [s for s in steps[start : kinds.index("Wait", start)] if hasattr(s, "graph")]
     assert "mm" in {node.call.name for step in during for node in step.graph.nodes}
+
+
+def test_a_block_used_again_on_a_later_stage_stays_there_when_the_shape_changes():
+    def forward(model, batch):
+        return model.blocks[0](model(*batch))
+
+    def look(run):
+        return run.plan.parameters["blocks.0.up.weight"].stored.mesh.ranks
+
+    batches = [*vectors(1), *vectors(2, rows=3)]
+    options = {"loss_fn": mse, "forward_fn": forward, "micro_batches": 2, "sharding_stage": 2}
+    records = check({"pp": 3, "dp": 2}, lambda: Mlp(blocks=3), batches, look=look, **options)
+    assert records[0].seen == (0, 1, 4, 5)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble"])
+@pytest.mark.parametrize("frozen", [0, 1], ids=["first", "last"])
+def test_a_stage_may_be_frozen(frozen, schedule):
+    def make_model():
+        model = Mlp()
+        model.blocks[frozen].requires_grad_(False)
+        return model
+
+    options = {"micro_batches": 2, "sharding_stage": 3, "schedule": schedule, "recompute": "full"}
+    check({"pp": 2, "dp": 2}, make_model, vectors(), loss_fn=mse, **options)

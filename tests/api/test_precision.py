@@ -11,7 +11,7 @@ import meshwright as mw
 from meshwright.static.simulator import simulate
 
 pytestmark = pytest.mark.filterwarnings("error::meshwright.MeshwrightWarning")
-MODES = pytest.mark.parametrize("mode", ["static"])
+MODES = pytest.mark.parametrize("mode", ["static", "dynamic"])
 
 
 def under_autocast(model, batch):

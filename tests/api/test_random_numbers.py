@@ -44,7 +44,7 @@ def one_device():
     return batches, simulate({"dp": 1}, lambda mesh: on_mesh(mesh, with_dropout, batches))[0]
 
 
-@pytest.mark.parametrize("mode", ["static"])
+@pytest.mark.parametrize("mode", ["static", "dynamic"])
 @pytest.mark.parametrize(("sizes", "options"), LAYOUTS)
 def test_dropout_does_not_depend_on_the_layout(one_device, sizes, options, mode):
     batches, expected = one_device
@@ -151,3 +151,14 @@ def test_a_tensor_that_nothing_initialises_is_named():
 
     with pytest.raises(mw.InputError, match=r"table is on the meta device.*reset_parameters"):
         materialised({"tp": 2}, build, vectors()[0], mse)
+
+
+@pytest.mark.slow
+def test_compiled_code_draws_the_same_masks_on_uneven_shards(workers, one_device):
+    batches, expected = one_device
+    options = {"sequence_parallel": True, "sharding_stage": 3, "micro_batches": 4, "compile": True}
+
+    def script():
+        return on_mesh(mw.init_mesh(dp=2, tp=2), with_dropout, batches, **options)
+
+    assert_same_run(workers(4).run(script), expected)

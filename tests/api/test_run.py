@@ -148,6 +148,7 @@ def test_eval_and_predict_turn_dropout_off_and_change_nothing():
 def test_the_run_starts_from_rank_0s_weights_and_guards_the_model():
     def script(mesh):
         model = Mlp(seed=mesh.rank)
+        model.loaded_from = f"/host{mesh.rank}/model"
         run = mw.distribute(model, sgd(model), vectors()[0], mesh, loss_fn=mse, strategy=EAGER)
         torch.testing.assert_close(run.full_state_dict(), Mlp().state_dict(), rtol=0, atol=0)
         assert bool(run.full_state_dict(main_only=True)) == mesh.is_main
@@ -179,10 +180,10 @@ def test_gathered_lends_the_plain_model_and_keeps_what_is_loaded(options):
         x = vectors()[0][0]
         with run.gathered() as model:
             assert torch.equal(model(x), Mlp()(x))
-            twin = copy.deepcopy(model)
+            twin = copy.deepcopy(model.eval())
             if mesh.is_main:
                 model.load_state_dict(other.state_dict())
-        assert torch.equal(twin(x), Mlp()(x))
+        assert torch.equal(twin(x), Mlp()(x)) and model.training
         expected = mse(other(x), vectors()[0])
         torch.testing.assert_close(
             run(vectors()[0]), expected, rtol=0.02 if options else 1e-5, atol=0

@@ -8,6 +8,7 @@ import psutil
 import pytest
 from cli.harness import MESHWRIGHT, TORCHRUN, PlainRun, environment, read_metrics, run
 from models.folders import write_config
+from transformers import MixtralConfig
 
 SMALL = ("--batch-size", "2", "--seq-len", "16", "--no-compile")
 
@@ -61,6 +62,18 @@ def test_an_unknown_model_is_one_line_from_one_rank(tmp_path):
     assert line.startswith("error: cannot load the model nobody/nothing")
     assert result.returncode == 2
     assert not (tmp_path / "out").exists()
+
+
+def test_a_model_that_cannot_be_captured_is_one_message_from_one_rank(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 257}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    MixtralConfig(**sizes, **heads).save_pretrained(tmp_path / "model")
+    result = run(
+        "train", "--model", tmp_path / "model", "--tokenizer", "bytes", "--out", tmp_path / "out"
+    )
+    assert result.returncode == 2
+    assert result.stderr.count("error: cannot capture the model") == 1
+    assert "Traceback" not in result.stderr
 
 
 def test_under_torchrun_a_wrong_mesh_is_reported_once(tiny_folder):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 from meshwright.api.batch import Part
 from meshwright.api.initialiser import Initialiser
 from meshwright.api.task import Task
+from meshwright.checkpoint.export import export
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.graph.marks import capturing
 from meshwright.graph.stand_ins import standing_in
+from meshwright.ir.call import TensorType
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout
 from meshwright.state.optimizer import Updater
@@ -133,14 +136,29 @@ class Custody:
         with self.unguarded(), standing_in(self._task.model, whole):
             return dict(self._task.model.state_dict()) if keep else {}
 
+    def export(self, folder: Path) -> None:
+        """A tied weight is written once, under its first name."""
+        task = self._task
+        with self.unguarded():
+            saved = task.model.state_dict(keep_vars=True)
+        types = {
+            name: TensorType(shape, task.types[name].master) for name, shape in task.shapes.items()
+        }
+        types |= {name: task.buffer_type(name) for name in task.buffers if name in saved}
+
+        def whole(name: str) -> Tensor:
+            return self._whole(name) if name in task.shapes else task.tensor(name).contiguous()
+
+        export(folder, task.model, types, whole, self._transport)
+
     @contextmanager
     def gathered(self) -> Iterator[nn.Module]:
-        """What rank 0 has changed by the end is kept."""
+        """Rank 0's weights at the end are kept. A call of `eval`, made to generate, is not."""
         task, handles = self._task, self._updater.handles
         for name in task.shapes:
             task.put(name, nn.Parameter(self._whole(name), handles[name].requires_grad))
         try:
-            with self.unguarded():
+            with self.unguarded(), task.in_mode("train"):
                 yield task.model
             self._take_back()
         finally:

@@ -1,7 +1,9 @@
 """A run: the object that `distribute` and `to_static` give."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from meshwright.api.batch import from_local_rows
 from meshwright.api.call import Call, Mode, agreed
 from meshwright.api.custody import Custody
 from meshwright.api.engine import Engine
+from meshwright.api.saving import Saver, Stateful
 from meshwright.api.sharded_state import restore, sharded_state
 from meshwright.api.task import Task
 from meshwright.api.trees import filled
@@ -152,6 +155,29 @@ class DistModel:
         """Load what `state_dict` gave on the same rank of a run with the same layout."""
         self._require_shards("load a state")
         restore(self._task, self._updater, state)
+
+    def save(
+        self, dir: str | os.PathLike[str], extra: Mapping[str, Stateful] | None = None
+    ) -> None:
+        """Write the weights, the optimizer and the random state, for any mesh and either mode.
+
+        `extra` names objects with a `state_dict`, such as a scheduler or a loader. A checkpoint
+        that is in the folder already stays whole until the new one is.
+        """
+        self._require_shards("be saved")
+        Saver(self._task, self._updater).save(Path(dir), extra or {})
+
+    def load(
+        self, dir: str | os.PathLike[str], extra: Mapping[str, Stateful] | None = None
+    ) -> None:
+        """Go on from what `save` wrote. A checkpoint that is damaged changes nothing."""
+        self._require_shards("load a checkpoint")
+        Saver(self._task, self._updater).load(Path(dir), extra or {})
+
+    def export(self, dir: str | os.PathLike[str]) -> None:
+        """Write the weights as safetensors: a transformers folder, where the model is one."""
+        self._require_shards("be exported")
+        self._custody.export(Path(dir))
 
     def serial_main_program(self) -> str:
         """The one-device graph of the last call, or before that of the example batch."""

@@ -138,8 +138,7 @@ def _in_stages(
     if mesh.names[:1] == ("pp",) and not marked:
         layers = homes.layers(mesh)
         meshes = [layers[owner] for owner in schedules.stage_owners(strategy, len(layers))]
-        stored = {name: plan.stage for name, plan in fixed.items()}
-        stages = deal(graph, len(meshes), strategy.pipeline_cuts, stored)
+        stages = deal(graph, meshes, strategy.pipeline_cuts, fixed)
         return meshes, staged(graph, meshes, stages, dealt=True)
     meshes, stages = by_marks(graph, mesh)
     distinct = list(dict.fromkeys(meshes))

@@ -9,7 +9,7 @@ from meshwright.errors import InputError
 from meshwright.state.optimizer import Updater
 
 VERSION = 1
-_COUNTERS = ("updates", "attempts", "good_steps", "loss_scale", "seed")
+COUNTERS = ("updates", "attempts", "good_steps", "loss_scale", "seed")
 
 
 def _where(task: Task, updater: Updater) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def sharded_state(task: Task, updater: Updater) -> dict[str, Any]:
         "model": _tensors(task, updater),
         "optimizer": None if task.optimizer is None else task.optimizer.state_dict(),
         "where": _where(task, updater),
-        **{name: getattr(updater, name) for name in _COUNTERS},
+        **{name: getattr(updater, name) for name in COUNTERS},
     }
 
 
@@ -72,6 +72,6 @@ def restore(task: Task, updater: Updater, state: Mapping[str, Any]) -> None:
         task.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
     for name, tensor in tensors.items():
         tensor.copy_(state["model"][name].reshape(tensor.shape))
-    for name in _COUNTERS:
+    for name in COUNTERS:
         setattr(updater, name, state[name])
     updater.reload()

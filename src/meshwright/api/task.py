@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from meshwright.api.batch import Part
 from meshwright.api.call import Call, Mode
 from meshwright.api.trees import Named, filled, map_leaves
-from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.errors import InputError, MeshwrightWarning, ShardingError
 from meshwright.graph.capture import Spec
 from meshwright.graph.loss import default_loss, loss_and_metrics
 from meshwright.graph.precision import LOW_TYPES, compute_type, mixed_precision, widened
@@ -58,14 +58,7 @@ class Task:
             raise InputError(f"{lazy[0]} has no shape yet. Call the model once, to give it one.")
         parts = {name: Part.of(parameter) for name, parameter in self.parameters.items()}
         self.shapes = {name: part.shape for name, part in parts.items()}
-        marks = {name: part.layout for name, part in parts.items() if part.layout}
-        meshes = {frozenset(mark.mesh.ranks) for mark in marks.values()}
-        self.replicated = sorted(
-            name
-            for name, mark in marks.items()
-            if mark == Layout.replicated(mark.mesh) and any(m < {*mark.mesh.ranks} for m in meshes)
-        )
-        self.marks = {name: mark for name, mark in marks.items() if name not in self.replicated}
+        self.set_marks({name: part.layout for name, part in parts.items() if part.layout})
         dtypes = {part.type.dtype for part in parts.values()}
         self.real = torch.float64 if torch.float64 in dtypes else torch.float32
         self.widens = strategy.precision == "fp32" and not dtypes.isdisjoint(LOW_TYPES.values())
@@ -76,6 +69,7 @@ class Task:
             for name, master in masters.items()
         }
         self._settings = setting_slots(model)
+        self._changes: dict[int, int] = {}
         if self.widens:
             warnings.warn(
                 'the model has 16-bit weights, and precision is "fp32", so it is trained in fp32. '
@@ -83,6 +77,20 @@ class Task:
                 MeshwrightWarning,
                 stacklevel=1,
             )
+
+    def set_marks(self, marks: Mapping[str, Layout]) -> None:
+        if partial := [name for name, mark in marks.items() if mark != mark.reduced()]:
+            raise ShardingError(
+                f"the parameter {partial[0]} is marked Partial, and an optimizer cannot update "
+                "the terms of a sum. Mark it Replicate or Shard."
+            )
+        meshes = {frozenset(mark.mesh.ranks) for mark in marks.values()}
+        self.replicated = [
+            name
+            for name, mark in marks.items()
+            if mark == Layout.replicated(mark.mesh) and any(m < {*mark.mesh.ranks} for m in meshes)
+        ]
+        self.marks = {name: mark for name, mark in marks.items() if name not in self.replicated}
 
     def tensor(self, name: str) -> Tensor:
         table, key = self.slots[name][0]
@@ -116,10 +124,15 @@ class Task:
         )
 
     def setting(self) -> str:
-        """What a capture takes as fixed about the model. When it changes, a new one is needed."""
-        values = [table.get(key) for table, key in self._settings]
+        """What a capture takes as fixed about the model. When it changes, a new one is needed.
+
+        Attributes such as a path may differ between ranks, so only their changes are counted.
+        """
+        values = hash(repr([table.get(key) for table, key in self._settings]))
+        change = self._changes.setdefault(values, len(self._changes))
+        modes = [table[key] for table, key in self._settings if key == "training"]
         buffers = [isinstance(self.tensor(n), Tensor) and self.buffer_type(n) for n in self.buffers]
-        return repr((values, buffers, sorted(self.trained())))
+        return repr((change, modes, buffers, sorted(self.trained())))
 
     def specs(self, call: Call) -> tuple[dict[str, Spec], dict[str, Spec]]:
         """What a capture needs to know of the model's tensors, and of the call's."""
@@ -156,7 +169,7 @@ class Task:
         return any(argument.kind == argument.VAR_KEYWORD for argument in self._keywords())
 
     @contextmanager
-    def _in_mode(self, mode: Mode) -> Iterator[None]:
+    def in_mode(self, mode: Mode) -> Iterator[None]:
         """Training keeps each module's own mode. The others turn dropout off for a while."""
         modes = {module: module.training for module in self.model.modules()}
         try:
@@ -182,7 +195,7 @@ class Task:
             )
         given = {name: widened(t) if self.widens else t for name, t in tensors.items()}
         batch = filled(call.batch.tree, given)
-        with self._in_mode(call.mode), mixed_precision(self.strategy, device_type):
+        with self.in_mode(call.mode), mixed_precision(self.strategy, device_type):
             output = self._forward(batch)
             if call.mode == "predict":
                 return _named_outputs(output)

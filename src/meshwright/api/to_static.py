@@ -164,7 +164,8 @@ def _sharding(task: Task, mesh: Mesh) -> Sharding:
     if not isinstance(axis, str):
         named = asked.mesh or get_mesh()
         axis = (mesh if named is None else named._grid).names[axis]
-    for name, mark in task.marks.items() if asked.stage == 3 else ():
-        # Stage 3 has cut the tensors for the eager loop. The run shards flat buffers instead.
-        task.marks[name] = mark.along(mark.mesh.names.index(axis), REPLICATED)
+    if asked.stage == 3:
+        # It has cut the tensors for the eager loop. The run shards flat buffers instead.
+        marks = task.marks.items()
+        task.set_marks({n: at.along(at.mesh.names.index(axis), REPLICATED) for n, at in marks})
     return replace(sharding, stage=asked.stage, axis=axis)

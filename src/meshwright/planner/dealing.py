@@ -8,22 +8,24 @@ from itertools import accumulate, groupby
 from meshwright.errors import ShardingError
 from meshwright.graph.graph import Graph
 from meshwright.ir.call import VIEWS
-from meshwright.ir.node import Node, Value
+from meshwright.ir.node import Node
+from meshwright.layout.mesh import Mesh
+from meshwright.planner.plan import ParameterPlan
 from meshwright.planner.stages import working_nodes
 
 
 def deal(
-    graph: Graph, stages: int, starts: Sequence[str] | None, stored: Mapping[str, int]
+    graph: Graph, meshes: Sequence[Mesh], starts: Sequence[str], stored: Mapping[str, ParameterPlan]
 ) -> dict[Node, int]:
     """The stage of each working node.
 
     `starts` are the modules that the user wants to begin the later stages. Once parameters are
-    `stored`, each with its first stage, they decide.
+    `stored`, they decide.
     """
     nodes = working_nodes(graph)
-    runs = _runs(nodes, starts or ())
+    runs, stages = _runs(nodes, starts), len(meshes)
     if stored:
-        dealt = list(accumulate(_first_stages(graph, runs, stored), max))
+        dealt = _as_stored(graph, runs, meshes, stored)
     elif starts:
         dealt = _at_named_starts(runs, starts)
     else:
@@ -79,15 +81,26 @@ def _at_named_starts(runs: list[list[Node]], starts: Sequence[str]) -> list[int]
     return [sum(first <= i for first in firsts) - 1 for i in range(len(runs))]
 
 
-def _first_stages(graph: Graph, runs: list[list[Node]], stored: Mapping[str, int]) -> list[int]:
-    stage: dict[Value, int] = {
-        i.value: stored[i.name] for i in graph.inputs if i.kind == "parameter"
-    }
+def _as_stored(
+    graph: Graph,
+    runs: list[list[Node]],
+    meshes: Sequence[Mesh],
+    stored: Mapping[str, ParameterPlan],
+) -> list[int]:
+    """Each run goes to the first stage, from that of the run before, that has all its weights."""
+    plans = {i.value: stored[i.name] for i in graph.inputs if i.kind == "parameter"}
     working = {node for run in runs for node in run}
     for node in graph.nodes:
-        if node not in working and node.inputs and node.inputs[0] in stage:
-            stage[node.outputs[0]] = stage[node.inputs[0]]
-    return [max(stage.get(value, 0) for node in run for value in node.inputs) for run in runs]
+        if node not in working and node.inputs and node.inputs[0] in plans:
+            plans[node.outputs[0]] = plans[node.inputs[0]]
+    dealt = [0]
+    for run in runs:
+        read = [plans[value] for node in run for value in node.inputs if value in plans]
+        first = min(max([dealt[-1], *(plan.stage for plan in read)]), len(meshes) - 1)
+        later = range(first, len(meshes))
+        holding = (s for s in later if all(meshes[s].ranks[0] in p.stored.mesh for p in read))
+        dealt.append(next(holding, first))
+    return dealt[1:]
 
 
 def _is_matrix_work(node: Node) -> bool:

@@ -1,0 +1,1 @@
+"""Saving tensors under their own names and shapes, so that any mesh can load them."""

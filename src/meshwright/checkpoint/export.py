@@ -1,0 +1,89 @@
+"""A model's weights as a folder of safetensors, written one file at a time."""
+
+import copy
+import json
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from meshwright.checkpoint.writing import explaining_write_errors, replace_file
+from meshwright.errors import CheckpointError
+from meshwright.ir.call import TensorType
+from meshwright.layout.transport import Transport
+
+FILE_BYTES = 2 << 30
+
+
+def export(
+    folder: Path,
+    model: nn.Module,
+    types: Mapping[str, TensorType],
+    whole: Callable[[str], Tensor],
+    transport: Transport,
+) -> None:
+    """Every rank calls `whole` for each tensor, and rank 0 holds one file's worth at a time."""
+    files = _in_files(types)
+    writes = transport.rank == 0
+    with transport.failing_together(), explaining_write_errors(folder):
+        if writes:
+            folder.mkdir(parents=True, exist_ok=True)
+            if taken := sorted(folder.glob("model*.safetensors")):
+                raise CheckpointError(f"{taken[0]} exists already. Export to another folder.")
+    partials = {name: folder / f"{name}.partial" for name in files}
+    for file, names in files.items():
+        gathered = ((name, whole(name)) for name in names)
+        tensors = {name: tensor.cpu() for name, tensor in gathered if writes}
+        with transport.failing_together(), explaining_write_errors(folder):
+            if writes:
+                _save(tensors, partials[file])
+    with transport.failing_together(), explaining_write_errors(folder):
+        if writes:
+            _describe(folder, model, types, files)
+            for file, partial in partials.items():
+                os.replace(partial, folder / file)
+
+
+def _in_files(types: Mapping[str, TensorType]) -> dict[str, list[str]]:
+    groups: list[list[str]] = [[]]
+    size = 0
+    for name, type in types.items():
+        if size and size + type.bytes > FILE_BYTES:
+            groups.append([])
+            size = 0
+        groups[-1].append(name)
+        size += type.bytes
+    if len(groups) == 1:
+        return {"model.safetensors": groups[0]}
+    numbered = enumerate(groups, 1)
+    return {f"model-{i:05}-of-{len(groups):05}.safetensors": names for i, names in numbered}
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+
+
+def _describe(
+    folder: Path, model: Any, types: Mapping[str, TensorType], files: Mapping[str, list[str]]
+) -> None:
+    """The index of several files, and what transformers needs beside the weights."""
+    if len(files) > 1:
+        index = {
+            "metadata": {"total_size": sum(t.bytes for t in types.values())},
+            "weight_map": {name: file for file, names in files.items() for name in names},
+        }
+        replace_file(folder / "model.safetensors.index.json", json.dumps(index, indent=2).encode())
+    if hasattr(getattr(model, "config", None), "save_pretrained"):
+        config = copy.deepcopy(model.config)
+        config.architectures = [type(model).__name__]
+        config.dtype = next(t.dtype for t in types.values() if t.dtype.is_floating_point)
+        config.save_pretrained(folder)
+        if hasattr(getattr(model, "generation_config", None), "to_json_file"):
+            model.generation_config.to_json_file(folder / "generation_config.json")

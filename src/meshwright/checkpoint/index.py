@@ -1,0 +1,98 @@
+"""checkpoint.json: what a checkpoint holds, and where. docs/checkpoints.md describes the format."""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from meshwright.errors import CheckpointError
+from meshwright.layout.placement import Shape
+
+NAME = "checkpoint.json"
+FORMAT, VERSION = "meshwright checkpoint", 1
+DATA_FILE = re.compile(r"__\d+_[0-9a-f]{16}\.distcp")
+
+
+@dataclass(frozen=True)
+class Record:
+    """The bytes of one `torch.save`, in a data file."""
+
+    file: str
+    offset: int
+    length: int
+    crc32: int
+
+
+@dataclass(frozen=True)
+class Chunk:
+    corner: Shape
+    shape: Shape
+    record: Record
+
+
+@dataclass(frozen=True)
+class Entry:
+    shape: Shape
+    dtype: str
+    chunks: tuple[Chunk, ...]
+
+
+@dataclass(frozen=True)
+class Index:
+    """`rest` holds everything that is not a tensor of the model or the optimizer."""
+
+    tensors: dict[str, Entry]
+    rest: Record
+
+    def files(self) -> set[str]:
+        chunks = (chunk for entry in self.tensors.values() for chunk in entry.chunks)
+        return {self.rest.file, *(chunk.record.file for chunk in chunks)}
+
+    def to_json(self) -> str:
+        content = asdict(self)
+        header = {"format": FORMAT, "version": VERSION, "sha256": _digest(content)}
+        return json.dumps({**header, "content": content})
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def damaged(folder: Path, cause: str) -> CheckpointError:
+    return CheckpointError(f"the checkpoint {folder} is damaged: {cause}. Load an earlier one.")
+
+
+def read_index(folder: Path) -> Index:
+    try:
+        data = json.loads((folder / NAME).read_bytes())
+        if (data["format"], data["version"]) != (FORMAT, VERSION):
+            raise CheckpointError(
+                f"{folder} holds a {data['format']} of version {data['version']}, and this "
+                f"meshwright reads version {VERSION}. Upgrade meshwright."
+            )
+        if data["sha256"] != _digest(data["content"]):
+            raise ValueError("its checksum does not match")
+        tensors = {name: _entry(entry) for name, entry in data["content"]["tensors"].items()}
+        index = Index(tensors, Record(**data["content"]["rest"]))
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise CheckpointError(
+            f"{folder} holds no whole checkpoint: {NAME}: {error.strerror}. "
+            "Give a folder that run.save has written."
+        ) from None
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise damaged(folder, f"{NAME} cannot be read ({error})") from None
+    if strange := [name for name in index.files() if not DATA_FILE.fullmatch(name)]:
+        raise damaged(folder, f"{strange[0]!r} is not the name of a data file")
+    return index
+
+
+def _entry(data: Any) -> Entry:
+    chunks = tuple(
+        Chunk(tuple(chunk["corner"]), tuple(chunk["shape"]), Record(**chunk["record"]))
+        for chunk in data["chunks"]
+    )
+    return Entry(tuple(data["shape"]), data["dtype"], chunks)

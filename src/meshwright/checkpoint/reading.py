@@ -1,0 +1,74 @@
+"""Reading any part of a checkpoint's tensors. No code from its files is ever run."""
+
+import io
+import math
+import pickle
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from meshwright.checkpoint.boxes import Box, overlap
+from meshwright.checkpoint.index import Chunk, Record, damaged, read_index
+from meshwright.ir.call import TensorType
+
+
+class Reader:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._index = folder, read_index(folder)
+        self.types: dict[str, TensorType] = {}
+        for name, entry in self._index.tensors.items():
+            dtype = getattr(torch, entry.dtype, None)
+            if not isinstance(dtype, torch.dtype):
+                raise damaged(folder, f"{name} has the unknown type {entry.dtype!r}")
+            self.types[name] = TensorType(entry.shape, dtype)
+
+    def rest(self) -> Any:
+        return self._load(self._index.rest)
+
+    def check(self, name: str, boxes: Sequence[Box]) -> None:
+        """Raise unless `fill` would write every element of the boxes, from intact bytes."""
+        found = 0
+        for chunk, parts in self._sources(name, boxes):
+            self._bytes(chunk.record)
+            found += sum(math.prod(target.shape) for target, _ in parts)
+        if found != sum(box.data.numel() for box in boxes):
+            raise damaged(self.folder, f"part of {name} is missing")
+
+    def fill(self, name: str, boxes: Sequence[Box]) -> None:
+        for chunk, parts in self._sources(name, boxes):
+            saved = self._load(chunk.record)
+            for target, positions in parts:
+                target.copy_(saved[positions])
+
+    def _sources(
+        self, name: str, boxes: Sequence[Box]
+    ) -> Iterator[tuple[Chunk, list[tuple[torch.Tensor, tuple[slice, ...]]]]]:
+        """Each chunk that is needed, with the views that it fills and their positions in it."""
+        for chunk in self._index.tensors[name].chunks:
+            parts = [
+                (data[shared[0]], shared[1])
+                for corner, data in boxes
+                if (shared := overlap(corner, tuple(data.shape), chunk.corner, chunk.shape))
+            ]
+            if parts:
+                yield chunk, parts
+
+    def _bytes(self, record: Record) -> bytes:
+        try:
+            with (self.folder / record.file).open("rb") as file:
+                file.seek(record.offset)
+                data = file.read(record.length)
+        except OSError as error:
+            raise damaged(self.folder, f"{record.file}: {error.strerror}") from None
+        if (len(data), zlib.crc32(data)) != (record.length, record.crc32):
+            raise damaged(self.folder, f"{record.file} is cut short, or has been changed")
+        return data
+
+    def _load(self, record: Record) -> Any:
+        try:
+            return torch.load(io.BytesIO(self._bytes(record)), "cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise damaged(self.folder, f"{record.file} holds more than plain data") from None

@@ -1,0 +1,162 @@
+"""Writing a checkpoint. It exists from the moment its index replaces the old one, and not before."""
+
+import io
+import os
+import pickle
+import secrets
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+
+from meshwright._torch import checkpoint_metadata
+from meshwright.checkpoint.boxes import Box
+from meshwright.checkpoint.index import DATA_FILE, NAME, Chunk, Entry, Index, Record
+from meshwright.errors import CheckpointError
+from meshwright.ir.call import TensorType
+from meshwright.layout.transport import Transport
+
+
+class Written(NamedTuple):
+    """A tensor's global type, and the boxes of it that this rank writes."""
+
+    type: TensorType
+    boxes: Sequence[Box]
+
+
+def write_checkpoint(
+    folder: Path, tensors: Mapping[str, Written], rest: Any, transport: Transport
+) -> None:
+    """Every rank calls this, with one folder that all can see. `rest` is taken from rank 0."""
+    token = transport.share(secrets.token_hex(8))[0]
+    path = folder / f"__{transport.rank}_{token}.distcp"
+    record = None
+    try:
+        with transport.failing_together(), explaining_write_errors(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with durable(path) as file:
+                if transport.rank == 0:
+                    record = _append(file, path, _loadable(rest))
+                entries = {name: _entry(file, path, tensor) for name, tensor in tensors.items()}
+        shared = transport.share(entries)
+        with transport.failing_together(), explaining_write_errors(folder):
+            if record is not None:
+                index = Index(_merged(shared), record)
+                _commit(folder, index)
+    except CheckpointError:
+        with suppress(OSError):
+            path.unlink()
+        raise
+    if record is not None:
+        with suppress(OSError):  # The checkpoint is whole. A failure now costs only space.
+            replace_file(folder / ".metadata", _for_torch(index))
+            for old in folder.iterdir():
+                if DATA_FILE.fullmatch(old.name) and old.name not in index.files():
+                    old.unlink()
+    transport.share(None)  # no rank begins another save while rank 0 tidies up
+
+
+def _serialised(item: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(item, buffer)
+    return buffer.getvalue()
+
+
+def _loadable(rest: Any) -> bytes:
+    """Loading runs no code, so find out now if it would have to."""
+    try:
+        data = _serialised(rest)
+        torch.load(io.BytesIO(data), weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        cause = next((line for line in str(error).splitlines() if "GLOBAL" in line), str(error))
+        raise CheckpointError(
+            f"the state of the optimizer or of `extra` cannot be saved ({cause.split('. ')[0].strip()}). "
+            "Keep it to tensors, numbers, strings, lists and dicts."
+        ) from None
+    return data
+
+
+def _append(file: BinaryIO, path: Path, data: bytes) -> Record:
+    record = Record(path.name, file.tell(), len(data), zlib.crc32(data))
+    file.write(data)
+    return record
+
+
+def _entry(file: BinaryIO, path: Path, tensor: Written) -> Entry:
+    chunks = []
+    for corner, data in tensor.boxes:
+        own = data.to(
+            "cpu", memory_format=torch.contiguous_format, copy=True
+        )  # not its whole buffer
+        chunks.append(Chunk(corner, tuple(data.shape), _append(file, path, _serialised(own))))
+    return Entry(tensor.type.shape, str(tensor.type.dtype).removeprefix("torch."), tuple(chunks))
+
+
+def _merged(by_rank: Sequence[Mapping[str, Entry]]) -> dict[str, Entry]:
+    found: dict[str, Entry] = {}
+    for entries in by_rank:
+        for name, entry in entries.items():
+            earlier = found[name].chunks if name in found else ()
+            found[name] = Entry(entry.shape, entry.dtype, earlier + entry.chunks)
+    return found
+
+
+def _commit(folder: Path, index: Index) -> None:
+    if unseen := sorted(name for name in index.files() if not (folder / name).exists()):
+        raise CheckpointError(
+            f"rank 0 cannot see {unseen[0]} in {folder}. Give every rank the same folder, on a file "
+            "system that all hosts share."
+        )
+    replace_file(folder / NAME, index.to_json().encode())
+
+
+def _for_torch(index: Index) -> bytes:
+    """The index as torch.distributed.checkpoint reads it. We never read it: it is a pickle."""
+    tensors = {
+        name: (
+            entry.shape,
+            getattr(torch, entry.dtype),
+            [
+                (c.corner, c.shape, c.record.file, c.record.offset, c.record.length)
+                for c in entry.chunks
+            ],
+        )
+        for name, entry in index.tensors.items()
+    }
+    return pickle.dumps(checkpoint_metadata(tensors))
+
+
+@contextmanager
+def durable(path: Path) -> Iterator[BinaryIO]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """A reader sees the old content or the new, whenever the process dies."""
+    partial = path.with_name(f"{path.name}.partial")
+    with durable(partial) as file:
+        file.write(data)
+    os.replace(partial, path)
+    with suppress(OSError):  # not every file system can flush a folder
+        descriptor = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def explaining_write_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"cannot write to {folder}: {error.strerror or error}. Free some space, or give another "
+            "folder. The run can go on."
+        ) from error
