@@ -153,3 +153,24 @@ def test_an_overflow_on_one_stage_skips_the_step_on_all(mode):
         assert [entry[:2] for entry in history] == [(1, 1024), (1, 512), (2, 512)]
         assert torch.equal(history[0][2], history[1][2]) and history[2][2].isfinite().all()
         assert history[0][3] == pytest.approx(norm, rel=5e-3)  # fp16 has 11 bits
+
+
+@pytest.mark.parametrize(("precision", "enabled"), [("bf16", False), ("fp32", True)])
+def test_a_models_own_autocast_for_cuda_is_captured(precision, enabled):
+    def forward(model, batch):
+        # What torch.autocast("cuda", ...) does on entry and exit, where there is a GPU.
+        before = torch.is_autocast_enabled("cuda")
+        torch.set_autocast_enabled("cuda", enabled)
+        product = batch[0] @ torch.ones(6, 6)
+        torch.set_autocast_enabled("cuda", before)
+        assert product.dtype == (torch.float16 if enabled else torch.float32)
+        return model(product.float())
+
+    def script(mesh):
+        model, strategy = Mlp(), mw.Strategy(compile=False, precision=precision)
+        options = {"loss_fn": mse, "forward_fn": forward, "strategy": strategy}
+        run = mw.distribute(model, sgd(model), vectors()[0], mesh, **options)
+        assert not torch.is_autocast_enabled("cuda")
+        return run(vectors()[0])
+
+    assert simulate({"dp": 1}, script)[0].isfinite()

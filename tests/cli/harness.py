@@ -60,6 +60,7 @@ class PlainRun:
 
         network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).train()
         optimizer = torch.optim.AdamW(network.parameters(), lr=lr)
+        self.model = network
         self.lr, self.losses, self.norms = lr, [], []
         self.held_out = [network(input_ids=held_out, labels=held_out).loss.item()]
         for step in range(1, steps + 1):

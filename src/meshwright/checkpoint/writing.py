@@ -1,4 +1,4 @@
-"""Writing a checkpoint. It exists from the moment its index replaces the old one, and not before."""
+"""Writing a checkpoint. It exists once its index has replaced the old one, and not before."""
 
 import io
 import os
@@ -72,8 +72,9 @@ def _loadable(rest: Any) -> bytes:
         torch.load(io.BytesIO(data), weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError) as error:
         cause = next((line for line in str(error).splitlines() if "GLOBAL" in line), str(error))
+        cause = cause.split(". ")[0].strip()
         raise CheckpointError(
-            f"the state of the optimizer or of `extra` cannot be saved ({cause.split('. ')[0].strip()}). "
+            f"the state of the optimizer or of `extra` cannot be saved ({cause}). "
             "Keep it to tensors, numbers, strings, lists and dicts."
         ) from None
     return data
@@ -107,8 +108,8 @@ def _merged(by_rank: Sequence[Mapping[str, Entry]]) -> dict[str, Entry]:
 def _commit(folder: Path, index: Index) -> None:
     if unseen := sorted(name for name in index.files() if not (folder / name).exists()):
         raise CheckpointError(
-            f"rank 0 cannot see {unseen[0]} in {folder}. Give every rank the same folder, on a file "
-            "system that all hosts share."
+            f"rank 0 cannot see {unseen[0]} in {folder}. Give every rank the same folder, on a "
+            "file system that all hosts share."
         )
     replace_file(folder / NAME, index.to_json().encode())
 
@@ -157,6 +158,6 @@ def explaining_write_errors(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise CheckpointError(
-            f"cannot write to {folder}: {error.strerror or error}. Free some space, or give another "
-            "folder. The run can go on."
+            f"cannot write to {folder}: {error.strerror or error}. Free some space, or give "
+            "another folder."
         ) from error

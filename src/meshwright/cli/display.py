@@ -12,11 +12,14 @@ from meshwright.train.events import (
     Evaluated,
     Event,
     Finished,
+    Resumed,
     Started,
     Stepped,
     Warned,
     Working,
 )
+
+_NOT_SAVED = "no weights were saved, as there was no --save-every"
 
 
 class WarningLines:
@@ -60,6 +63,8 @@ class TrainingDisplay:
                 self._line(f"mesh  {event.mesh} on {event.device}")
             case Working():
                 self._progress(event.task)
+            case Resumed():
+                self._line(f"resumed after step {event.step}")
             case Stepped():
                 self._seconds.append(event.seconds)
                 left = statistics.median_low(self._seconds) * (self._steps - event.step)
@@ -81,7 +86,8 @@ class TrainingDisplay:
             case Warned():
                 self._warn(event)
             case Finished():
-                self._line(f"metrics are in {event.metrics}; this version saves no weights")
+                weights = "checkpoints are beside them" if event.saved else _NOT_SAVED
+                self._line(f"metrics are in {event.metrics}; {weights}")
 
     def close(self) -> None:
         if self._bar.live.is_started:

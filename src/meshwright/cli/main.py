@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from meshwright.cli.export import export
 from meshwright.cli.plan import plan
 from meshwright.cli.train import train
 from meshwright.errors import InputError, MeshwrightError, UnsupportedError
@@ -17,7 +18,7 @@ from meshwright.errors import InputError, MeshwrightError, UnsupportedError
 FAILED = 1
 BAD_INPUT = 2
 
-_UNSUPPORTED_COMMANDS = ("verify", "eval", "export", "prepare", "sample", "bench")
+_UNSUPPORTED_COMMANDS = ("verify", "eval", "prepare", "sample", "bench")
 _TURN_SECONDS = 10
 
 app = typer.Typer(
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 app.command("train")(train)
 app.command("plan")(plan)
+app.command("export")(export)
 
 
 def _show_version(asked: bool) -> None:
@@ -50,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         if arguments[0] in _UNSUPPORTED_COMMANDS:
             raise UnsupportedError(
-                f'the command "{arguments[0]}" is not supported by this version. Use train or plan.'
+                f'the command "{arguments[0]}" is not supported by this version. See --help.'
             )
         status = app(arguments, prog_name="meshwright", standalone_mode=False)
     except typer.TyperException as error:

@@ -26,6 +26,7 @@ _FLAGS = {
     "lr": "X",
     "seed": "N",
     "out": "DIR",
+    "save_every": "N",
 }
 
 _ConfigFile = Annotated[

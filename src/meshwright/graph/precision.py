@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from meshwright._torch import tree_map_only
 from meshwright.errors import InputError
+from meshwright.graph.marks import capturing
 from meshwright.strategy import Strategy
 
 LOW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -45,12 +46,55 @@ def check_op_names(strategy: Strategy) -> None:
 def mixed_precision(strategy: Strategy, device_type: str) -> Iterator[None]:
     """Run a model's forward pass as the strategy asks."""
     if strategy.precision == "fp32":
-        yield
+        with _CudaAutocastOnCpu() if capturing() else nullcontext():
+            yield
         return
     low = LOW_TYPES[strategy.precision]
     # With the cache, every use of a tied weight would add to one low-precision gradient.
-    with torch.autocast(device_type, low, cache_enabled=False), _Forced(strategy, device_type):
+    with (
+        torch.autocast(device_type, low, cache_enabled=False),
+        _CudaAutocastOnCpu(low) if capturing() else nullcontext(),
+        _Forced(strategy, device_type),
+    ):
         yield
+
+
+class _CudaAutocastOnCpu(TorchFunctionMode):
+    """A capture runs on the CPU, so a model's own `autocast("cuda", ...)` must act there too.
+
+    `low` is the type of the autocast that the whole model is under, if any.
+    """
+
+    def __init__(self, low: torch.dtype | None = None) -> None:
+        super().__init__()
+        self._outside = (low is not None, low or torch.get_autocast_dtype("cuda"))
+
+    def __enter__(self) -> "_CudaAutocastOnCpu":
+        self._before = _cuda_autocast()
+        _set_cuda_autocast(*self._outside)
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        _set_cuda_autocast(*self._before)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        enabled, dtype = _cuda_autocast()
+        if (enabled, dtype) == self._outside:
+            return func(*args, **(kwargs or {}))
+        with torch.autocast("cpu", dtype, enabled, cache_enabled=False):
+            return func(*args, **(kwargs or {}))
+
+
+def _cuda_autocast() -> tuple[bool, torch.dtype]:
+    return torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+
+
+def _set_cuda_autocast(enabled: bool, dtype: torch.dtype) -> None:
+    torch.set_autocast_enabled("cuda", enabled)
+    torch.set_autocast_dtype("cuda", dtype)
 
 
 class _Forced(TorchFunctionMode):

@@ -58,6 +58,10 @@ class RunConfig(BaseModel):
     out: Location | None = Field(
         None, description="The folder for the run's files. Default: a new one under runs/."
     )
+    save_every: Annotated[Whole, Field(ge=1)] | None = Field(
+        None, description="Save a checkpoint every N steps, and after the last. Default: never."
+    )
+    keep_checkpoints: Whole = Field(2, ge=1, description="How many checkpoints are kept.")
     strategy: Strategy = Strategy()
 
     @field_validator("mesh", mode="before")

@@ -28,6 +28,11 @@ class Working:
 
 
 @dataclass(frozen=True)
+class Resumed:
+    step: int
+
+
+@dataclass(frozen=True)
 class Stepped:
     """One optimizer step. These fields are one line of metrics.jsonl."""
 
@@ -56,9 +61,10 @@ class Warned:
 @dataclass(frozen=True)
 class Finished:
     metrics: Path
+    saved: bool
 
 
-Event = Started | Working | Stepped | Evaluated | Warned | Finished
+Event = Started | Working | Resumed | Stepped | Evaluated | Warned | Finished
 Report = Callable[[Event], None]
 
 

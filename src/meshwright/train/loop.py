@@ -4,7 +4,8 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -13,9 +14,10 @@ import meshwright as mw
 from meshwright.data.samples import Sampler, spread
 from meshwright.layout.mesh import format_sizes
 from meshwright.models.causal_lm import count_parameters
+from meshwright.train import run_folder
 from meshwright.train.config import RunConfig
 from meshwright.train.evaluation import held_out_loss
-from meshwright.train.events import Evaluated, Finished, Report, Started, Stepped, Working
+from meshwright.train.events import Evaluated, Finished, Report, Resumed, Started, Stepped, Working
 from meshwright.train.inputs import quiet_libraries, read_model, read_samples, read_source, to_batch
 from meshwright.train.job import Place, RunError
 from meshwright.train.metrics import MetricsLog
@@ -27,6 +29,9 @@ def train(config: RunConfig, place: Place, report: Report) -> None:
     mesh = mw.init_mesh(**config.mesh)
     source = read_source(config)
     samples = read_samples(config, source)
+    transport, identity = mesh._transport, run_folder.identity(config, source, samples)
+    with transport.failing_together():
+        run_folder.check_same_run(config.out if mesh.is_main else None, identity)
     model = read_model(config, source, copies=place.local_world_size)
     report(
         Started(
@@ -55,17 +60,31 @@ def train(config: RunConfig, place: Place, report: Report) -> None:
         strategy=dataclasses.replace(config.strategy, clip_grad_norm=limit),
         mode=config.mode,
     )
-    with closing(MetricsLog(config.out)) if mesh.is_main else nullcontext() as log:
-        for stepped in _steps(run, optimizer, sampler, config.steps):
+    with ExitStack() as stack:
+        with transport.failing_together():
+            log = stack.enter_context(closing(MetricsLog(config.out))) if mesh.is_main else None
+            if log is not None and config.save_every:
+                run_folder.describe(log.path.parent, config, source, identity)
+        folder = transport.share(log.path.parent if log else Path())[0]
+        done = run_folder.resume(run, folder, transport)
+        if done:
+            report(Resumed(done))
+        if log is not None:
+            log.keep_steps(done)
+        for stepped in _steps(run, optimizer, sampler, range(done + 1, config.steps + 1)):
+            done = stepped.step
+            due = config.save_every and (done % config.save_every == 0 or done == config.steps)
             if log is not None:
-                log.write(stepped)
+                log.write(stepped, durably=bool(due))
             report(stepped)
+            if due:
+                run_folder.save(run, folder, done, config.keep_checkpoints, mesh.is_main)
 
     if len(held_out):
         with run.gathered() as whole:
-            report(Evaluated(config.steps, held_out_loss(whole, held_out, place, mesh.device)))
+            report(Evaluated(done, held_out_loss(whole, held_out, place, mesh.device)))
     if log is not None:
-        report(Finished(log.path))
+        report(Finished(log.path, saved=bool(config.save_every)))
     # Only a run that ended well is closed in order: after an error, that could block.
     if dist.is_initialized():
         dist.barrier()
@@ -73,9 +92,9 @@ def train(config: RunConfig, place: Place, report: Report) -> None:
 
 
 def _steps(
-    run: mw.DistModel, optimizer: torch.optim.Optimizer, sampler: Sampler, steps: int
+    run: mw.DistModel, optimizer: torch.optim.Optimizer, sampler: Sampler, steps: range
 ) -> Iterator[Stepped]:
-    for step in range(1, steps + 1):
+    for step in steps:
         began = time.perf_counter()
         rows = sampler.batch(step)
         lr = optimizer.param_groups[0]["lr"]

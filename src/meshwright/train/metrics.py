@@ -1,4 +1,4 @@
-"""metrics.jsonl: one JSON object for each step. A file that holds a run is never written to."""
+"""metrics.jsonl: a JSON object for each step. Only a run that resumes adds to an earlier one's."""
 
 import dataclasses
 import fcntl
@@ -11,20 +11,23 @@ from pathlib import Path
 from meshwright.errors import InputError
 from meshwright.train.events import Stepped
 
+RUN_FILE = "run.json"
+"""Is in the folder of a run that saves checkpoints, and so can be resumed."""
 _NAME = "metrics.jsonl"
 _REMEDY = "Give another folder with --out."
 
 
 def check_folder(folder: Path) -> None:
-    """Refuse a folder that cannot take a new run, without creating anything."""
+    """Refuse a folder that cannot take a run, without creating anything."""
     existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not os.path.isdir(existing):
         raise InputError(f"{existing} is not a folder. {_REMEDY}")
     if not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"the folder {existing} cannot be written to. {_REMEDY}")
-    if (folder / _NAME).exists() and (folder / _NAME).stat().st_size:
+    has_steps = (folder / _NAME).exists() and (folder / _NAME).stat().st_size
+    if has_steps and not (folder / RUN_FILE).exists():
         raise InputError(
-            f"{folder} already holds a run, and this version cannot resume one. {_REMEDY}"
+            f"{folder} already holds a run, which had no --save-every to resume from. {_REMEDY}"
         )
 
 
@@ -48,8 +51,16 @@ class MetricsLog:
             self.close()
             raise
 
-    def write(self, step: Stepped) -> None:
+    def write(self, step: Stepped, durably: bool = False) -> None:
+        """A line that a checkpoint will cover must reach the disk before it does."""
         self._file.write(json.dumps(dataclasses.asdict(step), allow_nan=False) + "\n")
+        if durably:
+            os.fsync(self._file.fileno())
+
+    def keep_steps(self, count: int) -> None:
+        """Drop the later lines, whose steps are about to be taken again."""
+        lines = self.path.read_bytes().splitlines(keepends=True)[:count]
+        self._file.truncate(sum(len(line) for line in lines if line.endswith(b"\n")))
 
     def close(self) -> None:
         self._file.close()

@@ -21,7 +21,7 @@ STRATEGY_KEYS = typing.get_type_hints(Strategy)
 
 KEYS = (*(key for key in RunConfig.model_fields if key != "strategy"), *STRATEGY_KEYS)
 
-UNSUPPORTED_KEYS = ("save_every", "hardware")
+UNSUPPORTED_KEYS = ("hardware",)
 """Names that are set aside, and refused as such until a field carries them out."""
 
 
