@@ -98,7 +98,7 @@ def test_operations_can_be_forced_high_or_low(options, product, activation):
     assert (types["mm"], types["gelu"]) == (product, activation)
 
 
-@MODES
+@pytest.mark.parametrize("mode", ["static", pytest.param("dynamic", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("stage", range(4))
 def test_many_small_gradients_add_up_in_fp32(stage, mode):
     def script(mesh):

@@ -1,30 +1,57 @@
 """Dynamic mode: every call runs the model's own code, on weights in the layouts of the Plan."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshwright import _torch
 from meshwright.api.call import Call
 from meshwright.api.custody import Custody
+from meshwright.api.dynamic_planning import stage_meshes
 from meshwright.api.engine import Outcome
 from meshwright.api.task import Task
+from meshwright.dynamic import micro, recipes
 from meshwright.dynamic.boundaries import boundaries_of, holding_to
+from meshwright.dynamic.micro import MicroTransport, Pipeline
+from meshwright.dynamic.model_state import ModelState
 from meshwright.dynamic.plain_draws import PlainDraws
 from meshwright.dynamic.randomness import Draws, rank_0s_host_generators
+from meshwright.dynamic.recompute import recomputing
 from meshwright.dynamic.scope import Scope, entered
-from meshwright.dynamic.tensors import MeshTensor, plain_copy, wrap
+from meshwright.dynamic.shards import Piece
+from meshwright.dynamic.tensors import MeshTensor, copy_in, plain_copy, wrap
 from meshwright.dynamic.traffic import Log
-from meshwright.dynamic.weights import Weights
-from meshwright.errors import BatchError, InputError, UnsupportedError
+from meshwright.dynamic.turns import DIFFERENT_PATHS, Turns, timetable
+from meshwright.dynamic.weights import Weights, copies_of
+from meshwright.errors import BatchError, InputError, MeshwrightWarning, UnsupportedError
 from meshwright.graph.graph import Graph
-from meshwright.layout.placement import REPLICATED, Layout
+from meshwright.layout.placement import REPLICATED, Layout, Shape, Split
+from meshwright.layout.transport import Transport
 from meshwright.planner.axis import DATA_AXES
+from meshwright.planner.micro_batches import micro_cut
 from meshwright.planner.plan import Plan
 from meshwright.program.program import Program
 from meshwright.program.text import Traffic
 from meshwright.state.optimizer import Updater
+
+_Left = Tensor | tuple[Piece, Shape]
+"""A plain tensor, or this rank's piece of a distributed one."""
+
+
+@dataclass
+class _Pass:
+    """What one micro-batch leaves behind. `buffers` are those that it made distributed."""
+
+    checks: list[tuple[str, Tensor]] = field(default_factory=list)
+    results: dict[str, _Left] = field(default_factory=dict)
+    buffers: dict[str, _Left] = field(default_factory=dict)
+    nesting: Any = None
 
 
 class DynamicEngine:
@@ -32,6 +59,7 @@ class DynamicEngine:
         self._task, self._mesh, self._updater, self._guard = task, plan.mesh, updater, custody.guard
         self._store, self._transport = updater.store, updater.store.transport
         self._boundaries = {} if task.marks else boundaries_of(task.model, plan)
+        self._copies, self._stages = copies_of(task.model, plan), stage_meshes(task, plan)
         self._traffic = Traffic()
 
     def traffic(self) -> Traffic:
@@ -42,44 +70,141 @@ class DynamicEngine:
 
     def run(self, call: Call, setting: str) -> Outcome:
         task, transport, training = self._task, self._transport, call.mode == "train"
-        draws = Draws(self._updater.seed, task.model)
-        draws.begin(self._updater.attempts)
-        scope, log = Scope(draws), Log(transport, self._mesh, task.model)
+        ranks = math.prod(size for name, size in self._mesh.sizes.items() if name in DATA_AXES)
+        rows = Split(0, micro_cut(call.batch.rows, ranks, task.strategy.micro_batches))
+        count = max(-(-length // piece) for length, piece in rows.cut)
+        log = Log(transport, self._mesh, task.model)
+        weights = Weights(self._store, task.trained() if training else (), log, self._copies, count)
         with (
             torch.inference_mode(False),
-            torch.set_grad_enabled(training),
-            torch.autocast(transport.device.type, enabled=False),
             torch.random.fork_rng(devices=[]),
             rank_0s_host_generators(transport),
-            entered(scope, transport),
             log.recording() as self._traffic,
-            self._lending(task.trained() if training else frozenset(), log) as weights,
+            self._lending(weights),
             holding_to(task.model, self._boundaries),
-            PlainDraws(transport),
         ):
-            results, nesting = task.run(call, self._inputs(call), transport.device.type)
-            self._check(scope)
+            inputs = self._inputs(call)
             if training:
-                self._backward(results["loss"], weights)
-            whole = {name: plain_copy(result.detach()).clone() for name, result in results.items()}
-        return Outcome(whole, nesting, frozenset(weights.used))
+                self._store.begin_step()
+            if count == 1:
+                passes = [self._pass(call, inputs, weights, transport)]
+            else:
+                passes = self._micro_batches(call, inputs, weights, log, rows, count)
+            if training:
+                weights.finish_gradients()
+            self._check([check for done in passes for check in done.checks])
+            for name in passes[0].buffers:
+                task.put(name, self._whole([done.buffers[name] for done in passes]))
+            results = {n: self._whole([p.results[n] for p in passes]) for n in passes[0].results}
+        return Outcome(results, passes[0].nesting, frozenset(weights.used))
 
     @contextmanager
-    def _lending(self, trained: frozenset[str], log: Log) -> Iterator[Weights]:
-        task, weights = self._task, Weights(self._store, trained, log)
+    def _lending(self, weights: Weights) -> Iterator[None]:
         try:
             self._guard.lent = True
-            for name, parameter in weights.parameters.items():
-                task.put(name, parameter)
-            yield weights
-            for name in task.buffers:  # the model may have replaced one with a distributed result
-                if isinstance(buffer := task.tensor(name), MeshTensor):
-                    task.put(name, plain_copy(buffer))
+            yield
         finally:
             self._guard.lent = False
-            for name, handle in task.parameters.items():
-                task.put(name, handle)
+            for name, handle in self._task.parameters.items():
+                self._task.put(name, handle)
             weights.release()
+
+    def _pass(
+        self, call: Call, inputs: dict[str, Tensor], weights: Weights, transport: Transport
+    ) -> _Pass:
+        """The forward and backward pass of one micro-batch, or of the whole batch."""
+        task, training, device = self._task, call.mode == "train", transport.device.type
+        scope = Scope(Draws(self._updater.seed, task.model))
+        scope.draws.begin(self._updater.attempts)
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(training))
+            stack.enter_context(torch.autocast(device, enabled=False))
+            stack.enter_context(entered(scope, transport))
+            for name, parameter in stack.enter_context(weights.lent(transport)).items():
+                task.put(name, parameter)
+            if training:
+                stack.enter_context(recomputing(task.model, task.strategy, scope, device))
+            stack.enter_context(PlainDraws(transport))
+            results, nesting = task.run(call, inputs, device)
+            if training:
+                self._backward(results["loss"], transport)
+            buffers = {name: task.tensor(name) for name in task.buffers}
+            return _Pass(
+                scope.checks,
+                {name: _left_of(result) for name, result in results.items()},
+                {name: _left_of(t) for name, t in buffers.items() if isinstance(t, MeshTensor)},
+                nesting,
+            )
+
+    def _backward(self, loss: Tensor, transport: Transport) -> None:
+        if not loss.requires_grad:
+            raise InputError(
+                "the loss does not depend on any parameter that the optimizer trains. "
+                "Look for detach(), no_grad() and requires_grad=False."
+            )
+        if isinstance(transport, MicroTransport):
+            transport.wait_for_backward()
+        loss.backward(torch.full_like(loss, self._updater.loss_scale))
+
+    def _micro_batches(
+        self,
+        call: Call,
+        inputs: dict[str, Tensor],
+        weights: Weights,
+        log: Log,
+        rows: Split,
+        count: int,
+    ) -> list[_Pass]:
+        """Each starts from the model as it is now. What the first one changes in it is kept."""
+        turns = Turns(count, timetable(self._task.strategy, len(self._stages)))
+        pipeline, device = Pipeline(self._transport, turns, self._stages), self._transport.device
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        adopt_modes = _torch.modes_of_this_thread()
+        first = ModelState.of(self._task.model, self._task.loss_fn, self._task.forward_fn)
+        start, states, passes = first.copied(), {0: first}, dict[int, _Pass]()
+
+        @contextmanager
+        def turn_of(index: int) -> Iterator[None]:
+            state = states.pop(index, None) or start.copied()
+            with state.loaded():
+                yield
+            if index not in passes:
+                states[index] = state
+
+        def work(index: int) -> None:
+            transport = MicroTransport(pipeline, index)
+            log.follow_this_thread()
+            adopt_modes()
+            torch.init_num_threads()
+            if stream is not None:
+                torch.cuda.set_stream(stream)
+                torch.cuda.set_device(device)
+            # Autograd's one thread for a GPU could not wait between stages for each micro-batch.
+            with (
+                torch.autograd.set_multithreading_enabled(False),
+                transport.in_this_thread(),
+            ):
+                own = {
+                    name: _share_of(tensor, rows if _has_rows(call, name) else None, transport)
+                    for name, tensor in inputs.items()
+                }
+                passes[index] = self._pass(call, own, weights, transport)
+
+        try:
+            with pipeline.flowing():
+                turns.run(work, turn_of)
+        finally:
+            first.load()
+        passes[0].checks.append((DIFFERENT_PATHS, torch.tensor(len(set(pipeline.paths)) > 1)))
+        if pipeline.meetings:
+            warnings.warn(
+                f"the code {pipeline.meetings[0]} couples the rows of a batch, so micro-batches "
+                "would change the result. They wait for each other there and run as one instead, "
+                "which takes more memory.",
+                MeshwrightWarning,
+                stacklevel=1,
+            )
+        return [passes[index] for index in range(count)]
 
     def _inputs(self, call: Call) -> dict[str, Tensor]:
         """Tensors with a row for each sample are split on the data axes. The others stay plain."""
@@ -87,7 +212,7 @@ class DynamicEngine:
         by_rows = tuple(0 if name in DATA_AXES else REPLICATED for name in self._mesh.names)
         for name, part in call.parts().items():
             layout = part.mark
-            if layout is None and name in call.batch.parts and call.batch.has_rows(name):
+            if layout is None and _has_rows(call, name):
                 layout = Layout.chunked(self._mesh, part.shape, by_rows)
             if layout is None:
                 inputs[name] = part.local.to(transport.device, copy=True)
@@ -96,21 +221,45 @@ class DynamicEngine:
                 inputs[name] = wrap(local, part.shape, layout, transport)
         return inputs
 
-    def _check(self, scope: Scope) -> None:
-        """All the checks of the forward pass cost one wait for the device, and one agreement."""
-        if scope.checks:
-            messages, found = zip(*scope.checks)
+    def _whole(self, parts: Sequence[_Left]) -> Tensor:
+        """A plain tensor in memory of its own, from what each micro-batch has of it."""
+        if isinstance(parts[0], Tensor):
+            return parts[0].clone()
+        (local, layout), shape = parts[0]
+        if micro.has_axis(layout.mesh):
+            locals_ = [part[0].local for part in parts if not isinstance(part, Tensor)]
+            local = micro.joined(locals_, shape, layout, self._transport.rank)
+            layout = micro.real_layout(layout)
+        return plain_copy(wrap(local, shape, layout, self._transport)).clone()
+
+    def _check(self, checks: Sequence[tuple[str, Tensor]]) -> None:
+        """All the checks of a call cost one wait for the device, and one agreement."""
+        if checks:
+            messages, found = zip(*checks)
             failed = torch.stack([flag.to(self._transport.device) for flag in found]).tolist()
             first = failed.index(True) if any(failed) else len(failed)
             if not self._transport.same_everywhere(first) or any(failed):
+                for storage in self._store.storages:
+                    storage.finish_sums()
                 raise BatchError(messages[min(self._transport.share(first))])
 
-    def _backward(self, loss: Tensor, weights: Weights) -> None:
-        if not loss.requires_grad:
-            raise InputError(
-                "the loss does not depend on any parameter that the optimizer trains. "
-                "Look for detach(), no_grad() and requires_grad=False."
-            )
-        self._store.begin_step()
-        loss.backward(torch.full_like(loss, self._updater.loss_scale))
-        weights.finish_gradients()
+
+def _has_rows(call: Call, name: str) -> bool:
+    return name in call.batch.parts and call.batch.has_rows(name)
+
+
+def _share_of(tensor: Tensor, rows: Split | None, transport: MicroTransport) -> Tensor:
+    """A micro-batch's own copy of an input, or of its rows."""
+    if not isinstance(tensor, MeshTensor):
+        return tensor.clone()
+    local, layout = tensor._shards.piece
+    whole = wrap(local, tuple(tensor.shape), transport.lift(layout), transport)
+    own = copy_in(whole, transport.lift(layout, rows or REPLICATED), transport)
+    recipes.note_input(own, whole)
+    return own
+
+
+def _left_of(tensor: Tensor) -> _Left:
+    if isinstance(tensor, MeshTensor):
+        return tensor._shards.piece, tensor._shards.shape
+    return tensor.detach()

@@ -4,6 +4,7 @@ import copy
 import random
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,26 +22,29 @@ from meshwright.graph.graph import Input
 from meshwright.graph.recorder import active_recorder
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.transport import Transport
+from meshwright.planner import homes
 from meshwright.planner.plan import Plan
 from meshwright.planner.planning import unplanned
+from meshwright.program import schedules
 from meshwright.strategy import Strategy
-
-_STATIC_ONLY = ("micro_batches", "virtual_stages", "recompute")
 
 
 def check_dynamic_strategy(strategy: Strategy) -> None:
-    defaults = {name: getattr(Strategy, name) for name in _STATIC_ONLY}
-    for name, default in defaults.items():
-        if getattr(strategy, name) != default:
-            raise UnsupportedError(
-                f"dynamic mode does not carry out {name}={getattr(strategy, name)!r}. "
-                'Leave it out, or give mode="static".'
-            )
-    if strategy.schedule not in ("1f1b", "gpipe"):  # with one micro-batch these are the same
+    if schedules.splits_backward(strategy):
         raise UnsupportedError(
             f'dynamic mode does not carry out schedule="{strategy.schedule}". '
-            'Leave it out, or give mode="static".'
+            'Give "1f1b", "gpipe" or "interleaved", or mode="static".'
         )
+
+
+def stage_meshes(task: Task, plan: Plan) -> list[Mesh]:
+    """The mesh of each pipeline stage, in the order of the forward pass."""
+    if plan.mesh.names[:1] == ("pp",) and not task.marks:
+        layers = homes.layers(plan.mesh)
+        return [layers[owner] for owner in schedules.stage_owners(task.strategy, len(layers))]
+    by_size = sorted(plan.parameters.values(), key=lambda p: -len(p.stored.mesh.ranks))
+    smallest = {parameter.stage: parameter.stored.mesh for parameter in by_size}
+    return [smallest[stage] for stage in sorted(smallest)] or [plan.mesh]
 
 
 def plan_dynamically(
@@ -68,6 +72,7 @@ def _plan(task: Task, mesh: Mesh, call: Call) -> Plan:
         return task.run(call, *args)
 
     traced, generators = copy.copy(task), (random.getstate(), np.random.get_state())
+    traced.strategy = replace(task.strategy, micro_batches=1)
     traced.run = run  # type: ignore[assignment, method-assign]
     try:
         _, prepared = planning.prepare_example(traced, mesh, call, {})

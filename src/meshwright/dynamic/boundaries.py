@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from meshwright.dynamic import marks
+from meshwright.dynamic import marks, micro
 from meshwright.dynamic.styles import changed_first
 from meshwright.dynamic.tensors import MeshTensor
 from meshwright.graph.origins import repeated_modules
@@ -50,6 +50,7 @@ def _placed(ndim: int, planned: Layout, hidden: Tensor) -> Tensor:
     if not isinstance(hidden, MeshTensor):
         return hidden
     shape, own = tuple(hidden.shape), hidden._shards.layout
+    planned = micro.lifted(planned, hidden._shards.transport)
     layout = own if own.mesh == planned.mesh else marks.carried_over(own, planned.mesh, shape)
     for axis in planned.axes(Split):
         split = planned.placements[axis]

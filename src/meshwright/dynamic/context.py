@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.dynamic import callsite, hopes, operands, randomness, steps, whole
+from meshwright.dynamic import callsite, hopes, micro, operands, randomness, recipes, steps, whole
 from meshwright.dynamic.scope import scope_of
 from meshwright.dynamic.shards import Piece, Shards, shares_memory
-from meshwright.dynamic.tensors import MeshTensor, plain_copy
+from meshwright.dynamic.tensors import MeshTensor, local_in, plain_copy
 from meshwright.errors import BatchError
 from meshwright.ir.call import Call, TensorType
 from meshwright.ir.kernels import KERNELS
@@ -20,6 +20,7 @@ from meshwright.layout.placement import Layout, Pending
 from meshwright.layout.transport import Transport
 
 _DRAWS = ("mw.bits", "mw.uniform", "mw.normal")
+_PRODUCTS = ("mm", "attention", "convolution")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,14 @@ class Eager:
     def emit(self, op: str, args: Sequence[Any], results: Sequence[TensorType]) -> list[Tensor]:
         if op in _DRAWS and self.lead is not None and self.lead.shape == results[0].shape:
             return [_draw(op, args[0], args[1:], self.lead, results[0].dtype)]
+        if micro.running() is None:
+            return self._emit(op, args, results)
+        context = Eager(self.transport, None)  # a recipe must not keep the operand alive
+        return recipes.following(
+            lambda given, _: context._emit(op, given, results), args, {}, repeatable=True
+        )
+
+    def _emit(self, op: str, args: Sequence[Any], results: Sequence[TensorType]) -> list[Tensor]:
         tensors = operands.on_one_mesh(op, operands.tensors_among(args, {}))
         key = (op, operands.signature(args))
         call = operands.remembered(key, lambda: steps.call_of(op, args, {}, results))
@@ -59,6 +68,8 @@ class Eager:
                 return target
         if piece.layout != shards.layout:
             shards.settle()
+        if isinstance(source, MeshTensor) and source._shards.recipe is not None:
+            piece = Piece(local_in(source, shards.layout, self.transport), shards.layout)
         shards.write(piece)
         return target
 
@@ -88,10 +99,24 @@ def compute(call: Call, tensors: Sequence[Tensor]) -> list[Shards]:
     """Run a canonical operation in the way that needs the least communication."""
     lead = operands.first_distributed(tensors)
     assert lead is not None
+    scope = scope_of(lead.transport) if call.name in _PRODUCTS else None
+    products = scope and scope.products
+    if products and products.reuses and products.kept and products.kept[0][0] == call:
+        kept = zip(products.kept.popleft()[1], call.outputs)
+        return [Shards(piece, result.shape, lead.transport) for piece, result in kept]
+    results = _compute(call, tensors, lead)
+    if products and not products.reuses:
+        pieces_ = [Piece(shards.piece.local.clone(), shards.layout) for shards in results]
+        products.kept.append((call, pieces_))
+    return results
+
+
+def _compute(call: Call, tensors: Sequence[Tensor], lead: Shards) -> list[Shards]:
     transport, replicated = lead.transport, Layout.replicated(lead.mesh)
     layouts = tuple(t._shards.layout if isinstance(t, MeshTensor) else replicated for t in tensors)
     hope = hopes.for_result(lead.mesh, call.outputs[0].shape)
-    step = steps.choose(call, layouts, tuple(map(operands.prices_of, tensors)), hope)
+    known = tuple(isinstance(t, MeshTensor) and bool(t._shards.recipe) for t in tensors)
+    step = steps.choose(call, layouts, tuple(map(operands.prices_of, tensors)), hope, known)
     inputs = []
     for t, arriving, layout in zip(tensors, layouts, step.inputs):
         local = (
@@ -109,7 +134,8 @@ def compute(call: Call, tensors: Sequence[Tensor]) -> list[Shards]:
         results.append(shards := Shards(Piece(local, layout), result.shape, transport))
         shards.prices = prices
         if result.numel == 1 and layout.axes(Pending):
-            shards.settle()  # so that a rank of the mesh holds the loss, and not a term of it
+            # So that a rank holds the loss, or a micro-batch's part of it, and not a term of that.
+            shards.settle(range(micro.has_axis(layout.mesh), len(layout.placements)))
     return results
 
 

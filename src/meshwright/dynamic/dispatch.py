@@ -5,21 +5,21 @@ follow the same rule table. Every rank of the job takes the same path, also outs
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.dynamic import hopes, lists, operands, steps, views
+from meshwright.dynamic import hopes, lists, micro, operands, recipes, steps, views
 from meshwright.dynamic.context import Eager, compute
 from meshwright.dynamic.fallback import on_whole_tensors
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, plain_copy
 from meshwright.graph.decompositions import decomposition_of
 from meshwright.ir.call import TensorType, tensors_in
-from meshwright.layout.placement import Layout, Pending
+from meshwright.layout.placement import SUMMED, Layout, Pending
 
 aten = torch.ops.aten
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
@@ -34,7 +34,20 @@ _ONLY_ON_CUDA = ("cudnn_batch_norm_backward", "_fused_rms_norm", "_fused_rms_nor
 
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.without_torch_function():
-        return _handler(func)(func, args, kwargs)
+        if (running := micro.running()) is None:
+            return _handler(func)(func, args, kwargs)
+        running.note(func, args)
+        repeatable, writes = _effects(func)
+        operation = partial(_handler(func), func)
+        return recipes.following(operation, args, kwargs, repeatable=repeatable, writes=writes)
+
+
+@cache
+def _effects(func: Any) -> tuple[bool, bool]:
+    """Whether a recipe can repeat the operation, and whether it writes to its first operand."""
+    written = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+    unusual = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & set(func.tags)
+    return func.namespace == "aten" and not unusual and written in ([], ["self"]), bool(written)
 
 
 @cache
@@ -98,6 +111,8 @@ def _copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         like.is_floating_point() and args[0].is_floating_point()
     ):
         layout = layout.reduced()
+        if like.is_floating_point() and micro.placement_of(source.layout) == SUMMED:
+            layout = micro.placed_like(layout, source.layout)  # a count, as in an accuracy
     options = {name: item for name, item in kwargs.items() if name != "memory_format"}
     local = func(source.read(layout), **options)
     if like.is_contiguous():
@@ -201,7 +216,7 @@ def _as_new(result: Any, predicted: Any, tensors: Sequence[Tensor]) -> Any:
     if shared or not all(local.stride()):
         local = local.clone(memory_format=torch.contiguous_format)
     new = Shards(Piece(local, layout), shards.shape, shards.transport)
-    new.prices = operands.inherited_prices(tensors)
+    new.prices, new.recipe = operands.inherited_prices(tensors), shards.recipe
     return MeshTensor(new, like)
 
 

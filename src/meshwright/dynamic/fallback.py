@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.dynamic import operands, whole
+from meshwright.dynamic import callsite, micro, operands, whole
 from meshwright.dynamic.context import Eager
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, plain_copy
+from meshwright.errors import UnsupportedError
 from meshwright.layout.placement import Layout
 
 
@@ -23,6 +24,11 @@ def written_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]
 
 def on_whole_tensors(context: Eager, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Every rank of the job runs the operation as one device would, and so sees the same result."""
+    if kwargs.get("generator") is not None and micro.running() is not None:
+        raise UnsupportedError(
+            f"the code {callsite.here()} draws from a generator of its own, which each micro-batch "
+            "would draw from again. Leave out `generator=`, or give micro_batches=1."
+        )
     tensors = {id(tensor): tensor for tensor in operands.tensors_among(args, kwargs)}
     plain = {key: plain_copy(tensor) for key, tensor in tensors.items()}
     with ExitStack() as stack:

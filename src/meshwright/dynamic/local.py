@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from meshwright.dynamic import micro
 from meshwright.dynamic.assembly import Assembly, Sketch
 from meshwright.dynamic.placements import Placements, to_layout
 from meshwright.dynamic.shards import Piece, Shards
@@ -67,6 +68,7 @@ def dtensor_to_local(
 
 
 def _refuse_capture(call: str) -> None:
+    micro.refuse(call)
     if captured.capturing():
         raise CaptureError(
             f"{call} cannot be part of a static program, which is recorded in global shapes. "

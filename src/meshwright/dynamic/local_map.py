@@ -12,7 +12,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.distributed.tensor import Placement
 
 from meshwright import _torch
-from meshwright.dynamic import marks
+from meshwright.dynamic import marks, micro
 from meshwright.dynamic.assembly import Assembly, Sketch
 from meshwright.dynamic.captured_local_map import captured_call
 from meshwright.dynamic.placements import Placements, SegmentedShard, Shard, to_layout
@@ -70,6 +70,7 @@ def local_map(
         if captured.capturing():
             grid = None if process_mesh is None else process_mesh._grid
             return captured_call(name, on_pieces, tensors, wanted, results, grid)
+        micro.refuse("local_map")
         mesh = process_mesh or next(
             (mesh_of(t) for t in tensors if isinstance(t, MeshTensor)), None
         )

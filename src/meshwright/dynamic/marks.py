@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from meshwright.dynamic import callsite, whole
+from meshwright.dynamic import callsite, micro, whole
 from meshwright.dynamic.placements import Placements, to_layout
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import (
@@ -138,6 +138,9 @@ def move(tensor: Tensor, layout: Layout, transport: Transport) -> Tensor:
     """`reshard`, to a layout."""
     if captured.capturing():
         return captured.pin(tensor, layout)
+    if (running := micro.running()) is not None:
+        shared = micro.placement_of(layout_of(tensor)) if isinstance(tensor, MeshTensor) else None
+        layout, transport = running.lift(layout, shared or REPLICATED), running
     if isinstance(tensor, MeshTensor | DTensor):
         if layout_of(tensor) == layout:
             return tensor
@@ -151,7 +154,7 @@ def carried_over(layout: Layout, mesh: Mesh, shape: Shape) -> Layout:
     own = dict(zip(layout.mesh.sizes.items(), layout.reduced().placements))
     dims = {name: p.dim for (name, _), p in own.items() if isinstance(p, Split)}
     wanted = (own.get(axis, dims.get(axis[0], REPLICATED)) for axis in mesh.sizes.items())
-    return Layout.chunked(mesh, shape, tuple(wanted))
+    return micro.placed_like(Layout.chunked(mesh, shape, tuple(wanted)), layout)
 
 
 def unshard_dtensor(dist_tensor: Tensor) -> Tensor:
@@ -177,6 +180,9 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         current = layout_of(gradient) if isinstance(gradient, MeshTensor) else None
-        if current != ctx.source:
-            gradient = _Move.apply(gradient, ctx.source, ctx.transport)
+        source = ctx.source
+        if source and current and micro.placement_of(source) == REPLICATED:
+            source = micro.placed_like(source, current)
+        if current != source:
+            gradient = _Move.apply(gradient, source, ctx.transport)
         return gradient, None, None

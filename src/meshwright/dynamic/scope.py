@@ -1,6 +1,7 @@
 """What the operations of one step of a run share."""
 
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,7 +9,17 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from meshwright.dynamic.randomness import Draws
+from meshwright.dynamic.shards import Piece
+from meshwright.ir.call import Call
 from meshwright.layout.transport import Transport
+
+
+@dataclass(frozen=True)
+class Products:
+    """The results of matrix work that a block keeps for its second run, or `reuses` in that."""
+
+    kept: deque[tuple[Call, list[Piece]]]
+    reuses: bool = False
 
 
 @dataclass
@@ -21,6 +32,7 @@ class Scope:
 
     draws: Draws
     checks: list[tuple[str, Tensor]] = field(default_factory=list)
+    products: Products | None = None
 
 
 # By transport and not by thread, since autograd runs CUDA's backward in a thread of its own.

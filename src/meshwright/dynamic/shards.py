@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright.dynamic.micro import MicroTransport, placement_of
 from meshwright.errors import ShardingError
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Pending, Replicated, Shape, Split
@@ -79,6 +80,19 @@ class Shards:
         self.updated_in: Layout | None = None
         self._writes: int = self.root._writes if view else 0
         self._copy: tuple[Piece, int] | None = None
+        self._changes = 0
+        self._recipe: tuple[Callable[[], Shards], int] | None = None
+
+    @property
+    def recipe(self) -> "Callable[[], Shards] | None":
+        """In a micro-batch, what computes this value for the whole batch. A write ends that."""
+        if self._recipe is None or self._recipe[1] != self.root._changes:
+            return None
+        return self._recipe[0]
+
+    @recipe.setter
+    def recipe(self, recipe: "Callable[[], Shards] | None") -> None:
+        self._recipe = recipe and (recipe, self.root._changes)
 
     @property
     def root(self) -> "Shards":
@@ -121,7 +135,18 @@ class Shards:
             return local.new_empty(layout.local_shape(self.shape, transport.rank) if inside else 0)
         if local.device != transport.device and _communicates(piece.layout, layout):
             local = local.to(transport.device)
-        return relayout(local, self.shape, piece.layout, layout, transport).to(piece.local.device)
+        if not isinstance(transport, MicroTransport):
+            local = relayout(local, self.shape, piece.layout, layout, transport)
+        elif (
+            placement_of(piece.layout) not in (REPLICATED, placement_of(layout))
+            and piece is self._piece
+            and (recipe := self.recipe) is not None
+        ):
+            whole = recipe()
+            local = whole.moved(whole.piece, layout)
+        else:
+            local = transport.relayout(local, self.shape, piece.layout, layout)
+        return local.to(piece.local.device)
 
     def read(self, layout: Layout) -> Tensor:
         """The local tensor in some layout. The caller must not write to it.
@@ -181,6 +206,7 @@ class Shards:
         layout = root.layout.reduced() if axes is None else _replicated(root.layout, axes)
         if layout != root.layout:
             root.replace(Piece(root.moved(root.piece, layout), layout))
+            root._changes -= 1  # the value is the same
 
     def write(self, piece: Piece) -> None:
         """Overwrite the value, and keep the layout."""
@@ -192,7 +218,7 @@ class Shards:
         """Tell the base and the other views that the local tensor has changed."""
         view = self._view
         if view is None:
-            self._writes, self._copy = self._writes + 1, None
+            self._writes, self._changes, self._copy = self._writes + 1, self._changes + 1, None
             return
         base, local = view.base._piece, self._piece.local
         layout = view.needs(base.layout)

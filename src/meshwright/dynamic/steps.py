@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.dynamic import micro
 from meshwright.errors import MeshwrightWarning
 from meshwright.ir.call import ADD, DEVICE, EXPAND, Call, Operand, TensorType
 from meshwright.layout import cuts
@@ -71,9 +72,16 @@ def call_of(op: str, args: Any, kwargs: dict[str, Any], results: Sequence[Tensor
 
 @lru_cache(maxsize=16384)
 def choose(
-    call: Call, layouts: tuple[Layout, ...], prices: tuple[Prices, ...], hope: Layout | None = None
+    call: Call,
+    layouts: tuple[Layout, ...],
+    prices: tuple[Prices, ...],
+    hope: Layout | None = None,
+    recipes: tuple[bool, ...] = (),
 ) -> Step:
-    """`hope` is a layout that the result should have, where that costs nothing."""
+    """`hope` is a layout that the result should have, where that costs nothing.
+
+    `recipes` says which operands a micro-batch can compute for the whole batch by itself.
+    """
     mesh, rule = layouts[0].mesh, rule_or_whole(call)
     if rule_for(call) is None and any(layout.axes(Split) for layout in layouts):
         warnings.warn(
@@ -86,7 +94,13 @@ def choose(
         arriving = [layout.placements[axis] for layout in layouts]
         weights = [1.0 if own is None else own[axis] for own in prices]
         options = list(_options(rule, arriving, ranks, hope.placements[axis] if hope else None))
-        choices.append(min(options, key=lambda choice: _cost(rule, choice, arriving, weights)))
+        if mesh.names[axis] == micro.AXIS:
+            options += rule.passing_sums() if SUMMED in arriving else ()
+            if call.name == "reshape" and isinstance(arriving[0], Pending):  # a maximum too
+                options.append(Choice((arriving[0],), (arriving[0],)))
+            choices.append(min(options, key=lambda choice: _meetings(choice, arriving, recipes)))
+        else:
+            choices.append(min(options, key=lambda choice: _cost(rule, choice, arriving, weights)))
     inputs = tuple(Layout(mesh, tuple(c.inputs[i] for c in choices)) for i in range(len(layouts)))
     outputs = tuple(
         Layout(mesh, tuple(c.outputs[i] for c in choices)) for i in range(len(call.outputs))
@@ -135,6 +149,14 @@ def _joined_split(rule: Windows, arriving: Sequence[Placement], ranks: int) -> S
     parts = [(own.get((a, b), cuts.chunked(b - a, ranks)), b - a) for a, b in pairwise(edges)]
     cut = end_to_end(parts)
     return Split(rule.dim, cut) if len(cut) <= _MOST_SEGMENTS else None
+
+
+def _meetings(
+    choice: Choice, arriving: Sequence[Placement], recipes: Sequence[bool]
+) -> tuple[int, int]:
+    """How many operands need other micro-batches' parts: those with no recipe, and all."""
+    needy = [i for i, own in enumerate(arriving) if own not in (REPLICATED, choice.inputs[i])]
+    return sum(not (recipes and recipes[i]) for i in needy), len(needy)
 
 
 def _cost(

@@ -219,7 +219,9 @@ def copy_in(tensor: Tensor, layout: Layout, transport: Transport) -> MeshTensor:
     """A distributed or plain tensor in some layout, in memory of its own, unseen by autograd."""
     source = tensor._local_tensor if isinstance(tensor, MeshTensor) else tensor
     piece = whole.owned(Piece(local_in(tensor, layout, transport), layout), source)
-    return MeshTensor(Shards(piece, tuple(tensor.shape), transport))
+    shards = Shards(piece, tuple(tensor.shape), transport)
+    shards.recipe = tensor._shards.recipe if isinstance(tensor, MeshTensor) else None
+    return MeshTensor(shards)
 
 
 def plain_copy(tensor: Tensor) -> Tensor:

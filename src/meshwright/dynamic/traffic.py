@@ -1,5 +1,6 @@
 """A list of the collectives that a stretch of code starts, and what caused each."""
 
+import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,15 @@ def record_collectives(mesh: ProcessMesh | None = None) -> Iterator[Traffic]:
         yield traffic
 
 
+class _Trail:
+    """Where a thread's autograd nodes were made, and what it is doing for no line of the model."""
+
+    def __init__(self) -> None:
+        self.ends = [_torch.next_autograd_node_number()]
+        self.places = [("", "")]
+        self.label: tuple[str, str, str] | None = None
+
+
 class Log(TorchFunctionMode):
     """As a mode, it notes where each autograd node is made. Autograd numbers them in that order."""
 
@@ -36,15 +46,21 @@ class Log(TorchFunctionMode):
         super().__init__()
         self._transport, self._mesh = transport, mesh
         self._paths = callsite.Paths(model)
-        self._ends = [_torch.next_autograd_node_number()]
-        self._places = [("", "")]
-        self._label: tuple[str, str, str] | None = None
+        self._first, self._of_thread = _Trail(), threading.local()
+
+    @property
+    def _trail(self) -> _Trail:
+        return getattr(self._of_thread, "trail", self._first)
+
+    def follow_this_thread(self) -> None:
+        """For a further thread that runs the model while this is recording."""
+        self._of_thread.trail = _Trail()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if (end := _torch.next_autograd_node_number()) > self._ends[-1]:
-            self._ends.append(end)
-            self._places.append((self._paths.running(), callsite.source_line()))
+        if (end := _torch.next_autograd_node_number()) > self._trail.ends[-1]:
+            self._trail.ends.append(end)
+            self._trail.places.append((self._paths.running(), callsite.source_line()))
         return result
 
     @contextmanager
@@ -68,11 +84,11 @@ class Log(TorchFunctionMode):
     @contextmanager
     def labelled(self, phase: str, module: str) -> Iterator[None]:
         """For collectives that no line of the model causes."""
-        self._label = (phase, module, "")
+        self._trail.label = (phase, module, "")
         try:
             yield
         finally:
-            self._label = None
+            self._trail.label = None
 
     def _exchange(self, collective: Collective, dtype: torch.dtype) -> Exchange:
         rank, kind = self._transport.rank, str(collective.kind)
@@ -90,9 +106,9 @@ class Log(TorchFunctionMode):
         return "+".join(name for name, indices in columns if len(set(indices)) > 1)
 
     def _cause(self) -> tuple[str, str, str]:
-        if self._label is not None:
-            return self._label
+        if self._trail.label is not None:
+            return self._trail.label
         if not _torch.in_backward():
             return "forward", self._paths.running(), callsite.source_line()
-        index = bisect_right(self._ends, _torch.autograd_node_number())
-        return "backward", *self._places[index if index < len(self._places) else 0]
+        index = bisect_right(self._trail.ends, _torch.autograd_node_number())
+        return "backward", *self._trail.places[index if index < len(self._trail.places) else 0]

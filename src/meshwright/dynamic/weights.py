@@ -1,90 +1,175 @@
 """A store's weights as distributed tensors for one step, and their gradients on the way back."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from meshwright import _torch
+from meshwright.dynamic import micro
 from meshwright.dynamic.fetched import Fetched
+from meshwright.dynamic.model_state import wrapping_forward
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import MeshTensor, local_in, wrap
 from meshwright.dynamic.traffic import Log
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.placement import SUMMED, Layout, Shape
+from meshwright.layout.routes import relayout
+from meshwright.layout.transport import Transport
+from meshwright.planner import homes
+from meshwright.planner.plan import Plan
 from meshwright.state.storage import Storage
 from meshwright.state.store import Store
 
-_BLOCKS_KEPT = 2
-"""Under ZeRO stage 3, how many blocks' weights are in memory at a time."""
+Copies = Mapping[str, Mapping[tuple[nn.Module, str], Mesh]]
+"""For a parameter that several stages hold: the stage of each module that has it, under a key."""
+
+
+def copies_of(model: nn.Module, plan: Plan) -> Copies:
+    readers: dict[tuple[str, Shape], set[Mesh]] = {}
+    for path, operation in zip(plan.modules, plan.operations):
+        for shape, layout in zip(operation.shapes, operation.inputs):
+            readers.setdefault((path, shape), set()).add(layout.mesh)
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    found: dict[str, dict[tuple[nn.Module, str], Mesh]] = {}
+    for path, module in model.named_modules():
+        for key, parameter in module._parameters.items():
+            if parameter is None or any(True for _ in module.children()):
+                continue
+            planned = plan.parameters[name := names[id(parameter)]]
+            home, stages = planned.stored.mesh, readers.get((path, planned.shape), set())
+            on_each = home.names[:1] == ("pp",) and planned.gradient.placements[0] == SUMMED
+            if on_each and len(stages) == 1 and stages <= set(homes.layers(home)):
+                found.setdefault(name, {})[module, key] = next(iter(stages))
+    return found
 
 
 class Weights:
     """Every rank runs the same code on global tensors, so all use the same parameters.
 
     Attributes:
-        parameters: What the model computes with.
         used: The parameters that have had a gradient.
     """
 
-    def __init__(self, store: Store, trained: Collection[str], log: Log) -> None:
+    def __init__(
+        self, store: Store, trained: Collection[str], log: Log, copies: Copies, micro_batches: int
+    ) -> None:
         self._store, self._transport, self._log = store, store.transport, log
-        self._trained = trained
-        self._present: dict[str, list[Storage]] = {}
-        self._sent: set[Storage] = set()
-        self._late: list[tuple[str, Tensor]] = []
+        self._trained, self._copies, self._micro_batches = trained, copies, micro_batches
+        self._blocks: dict[str, list[Storage]] = {}
+        for storage in store.storages:
+            if storage.bucket.stage == 3:
+                self._blocks.setdefault(storage.bucket.label, []).append(storage)
+        self._present: list[str] = []
+        self._finished: Counter[Storage] = Counter()
+        self._unsent: set[Storage] = set()
+        self._late: list[tuple[str, Tensor, Layout]] = []
         self.used: set[str] = set()
-        self.parameters = {name: self._parameter(name) for name in store.plans}
 
-    def _parameter(self, name: str) -> Tensor:
-        plan, storage, transport = (
-            self._store.plans[name],
-            self._store.storage_of[name],
-            self._transport,
-        )
-        if storage.bucket.stage == 3:
-            blank = Piece(
-                storage.master.new_empty(0, dtype=storage.bucket.types.compute), plan.stored
-            )
-            tensor = MeshTensor(Fetched(partial(self._fetch, name), blank, plan.shape, transport))
+    @contextmanager
+    def lent(self, transport: Transport) -> Iterator[dict[str, Tensor]]:
+        """The parameters for one micro-batch, or with the real transport for the whole batch.
+
+        While a module runs, it has its own stage's copy of a weight that is tied across stages.
+        So no other stage works on that, and its gradient stays there until the step ends.
+        """
+        awaited: dict[Storage, set[tuple[str, Mesh]]] = {}
+        parameters = {}
+        with ExitStack() as stack:
+            for name, plan in self._store.plans.items():
+                copies = self._copies.get(name, {})
+                meshes = set(copies.values()) or {plan.stored.mesh}
+                on = {
+                    mesh: self._parameter(name, mesh, transport, awaited)
+                    for mesh in {plan.stored.mesh, *meshes}
+                }
+                parameters[name] = on[plan.stored.mesh]
+                if name in self._trained:
+                    storage = self._store.storage_of[name]
+                    awaited.setdefault(storage, set()).update((name, mesh) for mesh in meshes)
+                for (module, key), mesh in copies.items():
+                    with_copy = partial(_with_parameter, module, key, on[mesh])
+                    stack.enter_context(wrapping_forward(module, with_copy))
+            yield parameters
+
+    def _parameter(
+        self, name: str, mesh: Mesh, transport: Transport, awaited: Mapping[Storage, set[Any]]
+    ) -> Tensor:
+        plan, storage = self._store.plans[name], self._store.storage_of[name]
+        layout = micro.lifted(homes.seen_from(plan.stored, mesh, name), transport)
+        nothing = storage.master.new_empty(0, dtype=storage.bucket.types.compute)
+        if self._transport.rank not in mesh:
+            tensor = wrap(nothing, plan.shape, layout, transport)
+        elif storage.bucket.stage == 3:
+            fetch = partial(self._fetch, name)
+            tensor = MeshTensor(Fetched(fetch, Piece(nothing, layout), plan.shape, transport))
         else:
-            tensor = wrap(storage.weight(name), plan.shape, plan.stored, transport)
+            tensor = wrap(storage.weight(name), plan.shape, layout, transport)
         parameter = nn.Parameter(tensor, name in self._trained)
         if parameter.requires_grad:
-            parameter.register_post_accumulate_grad_hook(partial(self._take_gradient, name))
+            take = partial(self._take_gradient, name, mesh, transport, awaited)
+            parameter.register_post_accumulate_grad_hook(take)
         return parameter
 
     def _fetch(self, name: str) -> Tensor:
+        """Two blocks are in memory: the one in use, and the next in the direction of the pass."""
         storage = self._store.storage_of[name]
         label = storage.bucket.label
-        block = self._present[label] = self._present.pop(label, [])
-        if len(self._present) > _BLOCKS_KEPT:
-            for oldest in self._present.pop(next(iter(self._present))):
-                oldest.release()
-        if storage not in block:
-            block.append(storage)
-            with self._log.labelled("weights", label):
-                storage.gather()
+        if self._present[:1] != [label]:
+            labels = list(self._blocks)
+            ahead = labels.index(label) + (-1 if _torch.in_backward() else 1)
+            ahead = min(abs(ahead), 2 * (len(labels) - 1) - ahead)  # the pass turns at either end
+            self._hold(list(dict.fromkeys([label, labels[ahead]])))
         return storage.weight(name)
 
+    def _hold(self, labels: list[str]) -> None:
+        for label in (label for label in self._present if label not in labels):
+            for storage in self._blocks[label]:
+                storage.release()
+        for label in (label for label in labels if label not in self._present):
+            with self._log.labelled("weights", label):
+                for storage in self._blocks[label]:
+                    storage.gather()
+        self._present = labels
+
     @torch.no_grad()
-    def _take_gradient(self, name: str, parameter: Tensor) -> None:
+    def _take_gradient(
+        self,
+        name: str,
+        mesh: Mesh,
+        transport: Transport,
+        awaited: Mapping[Storage, set[Any]],
+        parameter: Tensor,
+    ) -> None:
         """A bucket's exchange begins with its last gradient, while the backward pass goes on."""
-        plan, storage = self._store.plans[name], self._store.storage_of[name]
+        storage, inside = self._store.storage_of[name], self._transport.rank in mesh
         gradient, parameter.grad = parameter.grad, None
         if gradient is None:
             return
-        if storage in self._sent:  # a nested backward pass, as a reentrant checkpoint makes
-            self._late.append((name, gradient))
-            return
+        layout = homes.seen_from(self._store.plans[name].gradient, mesh, name)
         with self._log.labelled("gradients", name):
-            term = local_in(gradient, plan.gradient, self._transport)
-        if self._transport.rank in storage.bucket.mesh:
-            storage.accumulate(name, term)
+            term = local_in(gradient, micro.lifted(layout, transport, SUMMED), transport)
         self.used.add(name)
-        if all(member in self.used for member in storage.bucket.members if member in self._trained):
-            self._send(storage)
+        if self._finished[storage] == self._micro_batches:
+            # A nested backward pass, as a reentrant checkpoint makes, or a use outside the module.
+            self._late.append((name, term, layout))
+            return
+        if inside:
+            storage.accumulate(name, term)
+        self._unsent.add(storage)
+        if (name, mesh) in awaited[storage]:
+            awaited[storage].remove((name, mesh))
+            if not awaited[storage]:
+                self._finished[storage] += 1
+                if storage.bucket.stage >= 2 or self._finished[storage] == self._micro_batches:
+                    self._send(storage)
 
     def _send(self, storage: Storage) -> None:
-        self._sent.add(storage)
+        self._unsent.remove(storage)
         with self._log.labelled("gradients", storage.bucket.label):
             if storage.bucket.stage:
                 self._store.scatter(storage)
@@ -94,21 +179,34 @@ class Weights:
     def finish_gradients(self) -> None:
         """Begin every exchange that is left."""
         for storage in self._store.storages_of(self.used):
-            if storage not in self._sent:
+            if storage in self._unsent:
                 self._send(storage)
         for storage in self._store.storages_of(self.used):
             if storage.bucket.stage and len(storage.bucket.copies) > 1:
                 with self._log.labelled("gradients", storage.bucket.label):
                     storage.reduce()
-        for name, gradient in self._late:
-            total = local_in(gradient, self._store.plans[name].stored, self._transport)
+        for name, term, layout in self._late:
+            plan = self._store.plans[name]
+            total = relayout(term, plan.shape, layout, plan.stored, self._transport)
             start, stop = self._store.storage_of[name].owned_range(name)
             if start < stop:
                 self._store.gradient(name).view(-1).add_(total.reshape(-1)[start:stop])
 
     def release(self) -> None:
-        for block in self._present.values():
-            for storage in block:
-                storage.release()
-        self._present.clear()
-        self.parameters.clear()  # their hooks refer to this object
+        self._hold([])
+
+
+def _with_parameter(
+    module: nn.Module,
+    key: str,
+    parameter: Any,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    own, module._parameters[key] = module._parameters[key], parameter
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        module._parameters[key] = own

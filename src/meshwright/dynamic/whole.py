@@ -4,6 +4,7 @@ import zlib
 
 from torch import Tensor
 
+from meshwright.dynamic.micro import MicroTransport
 from meshwright.dynamic.shards import Piece, Shards, shares_memory
 from meshwright.errors import MeshError
 from meshwright.layout import pieces
@@ -14,6 +15,8 @@ from meshwright.layout.transport import Transport
 
 
 def job_mesh(transport: Transport) -> Mesh:
+    if isinstance(transport, MicroTransport):
+        return transport.lift(Layout.replicated(job_mesh(transport.real))).mesh
     return Mesh.of({"job": transport.world_size})
 
 

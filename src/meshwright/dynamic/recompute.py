@@ -1,0 +1,73 @@
+"""Blocks that run again in the backward pass, instead of keeping what they computed."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from meshwright.dynamic.model_state import ModelState, copy_of_arguments, wrapping_forward
+from meshwright.dynamic.scope import Products, Scope
+from meshwright.errors import UnsupportedError
+from meshwright.graph.origins import repeated_modules
+from meshwright.graph.precision import mixed_precision
+from meshwright.strategy import Strategy
+
+
+@contextmanager
+def recomputing(model: nn.Module, strategy: Strategy, scope: Scope, device: str) -> Iterator[None]:
+    """With no repeated module, the model is the one block."""
+    with ExitStack() as stack:
+        for path in repeated_modules(model) or [""] if strategy.recompute != "none" else ():
+            block = _Block(model.get_submodule(path), path or "the model", strategy, scope, device)
+            stack.enter_context(wrapping_forward(block.module, block.call))
+        yield
+
+
+class _Block:
+    def __init__(
+        self, module: nn.Module, name: str, strategy: Strategy, scope: Scope, device: str
+    ) -> None:
+        self.module, self._name, self._scope = module, name, scope
+        self._selective = strategy.recompute == "selective"
+        self._precision = partial(mixed_precision, strategy, device)
+
+    def call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The second run starts from the first one's state, and leaves no trace."""
+        state = ModelState.of(self.module).copied()
+        arguments, tensors = copy_of_arguments((args, kwargs))
+        versions = [tensor._version for tensor in tensors]
+        products = Products(deque()) if self._selective else None
+        first = [(args, kwargs)]
+
+        def run() -> Any:
+            if first:
+                given, options = first.pop()
+                with self._keeping(products):
+                    return forward(*given, **options)
+            if versions != [tensor._version for tensor in tensors]:
+                raise UnsupportedError(
+                    f"an argument of {self._name} is changed in place, so it cannot be recomputed. "
+                    'Compute a new tensor instead, or give recompute="none".'
+                )
+            given, options = copy_of_arguments(arguments)[0]
+            now = ModelState.of(self.module)
+            state.copied().load()
+            try:
+                with self._precision(), self._keeping(products and Products(products.kept, True)):
+                    return forward(*given, **options)
+            finally:
+                now.load()
+
+        return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
+
+    @contextmanager
+    def _keeping(self, products: Products | None) -> Iterator[None]:
+        outer, self._scope.products = self._scope.products, products
+        try:
+            yield
+        finally:
+            self._scope.products = outer

@@ -1,0 +1,131 @@
+"""Micro-batches take turns on a rank, in the order of the pipeline's schedule.
+
+Each is a thread, since its Python code has to stop between two stages and go on later. Only one
+runs at a time. Whose turn is next depends on nothing but the schedule and the code's path, so all
+ranks take the same turns in the same order, and cannot wait for each other in a circle. A rank
+skips through the turns of other stages, which is what lets the stages work at the same time.
+"""
+
+import contextvars
+import heapq
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from meshwright.errors import UnsupportedError
+from meshwright.program import schedules
+from meshwright.program.schedules import Task
+from meshwright.strategy import Strategy
+
+DIFFERENT_PATHS = (
+    "the micro-batches of one step took different paths through the code, or used different "
+    "numbers. It runs once for each: keep whatever it counts or remembers on the model, pass it as "
+    "a keyword of the run, or give micro_batches=1."
+)
+
+
+@lru_cache(maxsize=16)
+def timetable(strategy: Strategy, stages: int) -> Mapping[Task, int]:
+    """When each stage's forward and backward pass of each micro-batch begins."""
+    if stages % strategy.virtual_stages:  # marks have decided the stages
+        strategy = replace(strategy, virtual_stages=1)
+
+    def needs(task: Task) -> Iterator[Task]:
+        if task.phase == "forward" and task.stage:
+            yield task._replace(stage=task.stage - 1)
+        elif task.phase == "backward" and task.stage == stages - 1:
+            yield task._replace(phase="forward")
+        elif task.phase == "backward":
+            yield task._replace(stage=task.stage + 1)
+
+    lanes = schedules.lanes(strategy, stages)
+    passes = [[task for task in lane if task.phase != "weight gradient"] for lane in lanes]
+    return schedules.timeline(passes, needs)
+
+
+class _Cancelled(BaseException):
+    """Unwinds a micro-batch after another has failed."""
+
+
+class Turns:
+    """`count` micro-batches. Apart from `run`, the methods are for the one whose turn it is."""
+
+    def __init__(self, count: int, times: Mapping[Task, int]) -> None:
+        self.count, self._times = count, times
+        self._tasks = [Task("forward", 0, micro) for micro in range(count)]
+        self._ready: list[tuple[int, int]] = []
+        self._gates: dict[int, threading.Semaphore] = {}
+        self._handed_back = threading.Semaphore(0)
+        self._waiting: dict[int, tuple[object, Any]] = {}
+        self._combined: dict[int, Any] = {}
+        self._error: BaseException | None = None
+
+    def run(
+        self, work: Callable[[int], None], turn_of: Callable[[int], AbstractContextManager[Any]]
+    ) -> None:
+        """Call `work(micro)` for each. Every turn that it gets is inside `turn_of(micro)`."""
+        for micro in range(self.count):
+            self._enqueue(micro)
+        while self._ready and self._error is None:
+            micro = heapq.heappop(self._ready)[1]
+            with turn_of(micro):
+                if micro in self._gates:
+                    self._gates[micro].release()
+                else:
+                    self._gates[micro] = threading.Semaphore(0)
+                    inherit, job = contextvars.copy_context().run, (self._work, work, micro)
+                    threading.Thread(target=inherit, args=job, daemon=True).start()
+                self._handed_back.acquire()
+        if self._error is None and self._waiting:
+            self._error = UnsupportedError(DIFFERENT_PATHS)
+        for micro, gate in list(self._gates.items()):
+            with turn_of(micro):
+                gate.release()
+                self._handed_back.acquire()
+        if self._error is not None:
+            raise self._error
+
+    def _work(self, work: Callable[[int], None], micro: int) -> None:
+        try:
+            work(micro)
+        except BaseException as error:
+            self._error = self._error or error
+        finally:
+            del self._gates[micro]
+            self._handed_back.release()
+
+    def _enqueue(self, micro: int) -> None:
+        heapq.heappush(self._ready, (self._times[self._tasks[micro]], micro))
+
+    def _hand_back(self, micro: int) -> None:
+        if self._error is None:
+            self._handed_back.release()
+            self._gates[micro].acquire()
+        if self._error is not None:
+            raise _Cancelled
+
+    def task_of(self, micro: int) -> Task:
+        return self._tasks[micro]
+
+    def wait_for(self, task: Task) -> None:
+        """Returns when the schedule has come to this task."""
+        assert task.micro is not None
+        self._tasks[task.micro] = task
+        self._enqueue(task.micro)
+        self._hand_back(task.micro)
+
+    def meet(self, micro: int, key: object, item: Any, combine: Callable[[list[Any]], Any]) -> Any:
+        """Wait until every micro-batch has given its item for `key`, and give them combined."""
+        if any(key != theirs for theirs, _ in self._waiting.values()):
+            raise UnsupportedError(DIFFERENT_PATHS)
+        self._waiting[micro] = (key, item)
+        if len(self._waiting) == self.count:
+            combined = combine([self._waiting.pop(each)[1] for each in range(self.count)])
+            for each in range(self.count):
+                self._combined[each] = combined
+                self._enqueue(each)
+        self._hand_back(micro)
+        return self._combined.pop(micro)
