@@ -9,6 +9,7 @@ from meshwright.strategy import Strategy
 if TYPE_CHECKING:
     from meshwright.api.dist_model import DistModel
     from meshwright.api.distribute import distribute
+    from meshwright.api.state_dicts import load_state_dict, save_state_dict
     from meshwright.api.to_static import to_static
     from meshwright.dynamic.default_mesh import get_mesh, set_mesh
     from meshwright.dynamic.gradients import clip_grad_norm_
@@ -71,10 +72,12 @@ __all__ = [
     "dtensor_to_local",
     "get_mesh",
     "init_mesh",
+    "load_state_dict",
     "local_map",
     "parallelize",
     "record_collectives",
     "reshard",
+    "save_state_dict",
     "set_mesh",
     "shard_dataloader",
     "shard_layer",
@@ -90,6 +93,8 @@ _HOMES = {
     "DistModel": "api.dist_model",
     "distribute": "api.distribute",
     "to_static": "api.to_static",
+    "save_state_dict": "api.state_dicts",
+    "load_state_dict": "api.state_dicts",
     "Mean": "graph.loss",
     "ProcessMesh": "layout.process_mesh",
     "init_mesh": "layout.process_mesh",

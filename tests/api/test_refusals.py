@@ -160,7 +160,6 @@ def strategy(**fields):
         ),
         ("has no shape yet", distributing(lambda _: nn.LazyLinear(6)), None),
         ("mode is 'eager'", distributing(mode="eager"), None),
-        ("`weights` is not in this version", distributing(weights="folder"), None),
         ("no expert parallelism", start, {"ep": 2}),
         (
             "Adafactor .* sharding_stage=0",

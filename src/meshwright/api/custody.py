@@ -1,6 +1,6 @@
 """Taking a model's weights into a store, and lending the model back whole."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.api.batch import Part
-from meshwright.api.initialiser import Initialiser
 from meshwright.api.task import Task
 from meshwright.checkpoint.export import export
 from meshwright.errors import InputError, MeshwrightError
@@ -17,8 +16,9 @@ from meshwright.graph.marks import capturing
 from meshwright.graph.stand_ins import standing_in
 from meshwright.ir.call import TensorType
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import Layout
+from meshwright.layout.placement import Layout, whole
 from meshwright.state.optimizer import Updater
+from meshwright.state.store import Source
 
 _GUARD = "_meshwright_guard"
 
@@ -45,20 +45,20 @@ def check_free(model: nn.Module) -> None:
 
 
 class Custody:
-    """Fills the store from rank 0's weights, the marked tensors, or the model's initialisation."""
+    """Fills the store from rank 0's weights, the marked tensors, or the given sources."""
 
-    def __init__(self, task: Task, updater: Updater, initialiser: Initialiser | None) -> None:
+    def __init__(self, task: Task, updater: Updater, sources: Mapping[str, Source]) -> None:
         self._task, self._updater, self._store = task, updater, updater.store
         self._transport = self._store.transport
         self._everywhere = Layout.replicated(Mesh.of({"all": self._transport.world_size}))
         for name in task.buffers:
             buffer = task.tensor(name)
-            if initialiser is not None and buffer.is_meta:
-                buffer = initialiser.whole(name)
+            if name in sources:
+                buffer = sources[name](whole(tuple(buffer.shape))).clone()
             task.put(name, self._from_rank_0(buffer, task.buffer_type(name).dtype))
         for name, parameter in task.parameters.items():
-            if initialiser is not None and parameter.is_meta:
-                self._store.fill(name, self._store.share(name), initialiser.source(name))
+            if name in sources:
+                self._store.fill(name, self._store.share(name), sources[name])
             else:
                 self._take(name, parameter)
         for state in task.optimizer.state.values() if task.optimizer is not None else ():
@@ -99,9 +99,9 @@ class Custody:
         part, transport = Part.of(tensor), self._transport
         if part.layout is not None:
             return part.in_layout(self._everywhere, transport).to(dtype, copy=True)
-        whole = part.local.to(transport.device, dtype, copy=transport.rank != 0).contiguous()
-        transport.broadcast(whole)
-        return whole
+        copy = part.local.to(transport.device, dtype, copy=transport.rank != 0).contiguous()
+        transport.broadcast(copy)
+        return copy
 
     def _take(self, name: str, parameter: Tensor) -> None:
         store, part = self._store, Part.of(parameter)
@@ -129,11 +129,11 @@ class Custody:
         return self._store.whole(name, self._store.share(name))
 
     def full_state_dict(self, keep: bool) -> dict[str, Any]:
-        def whole(name: str, tensor: Tensor) -> Tensor:
+        def copied(name: str, tensor: Tensor) -> Tensor:
             found = self._whole(name) if name in self._task.shapes else tensor.detach().clone()
             return found.cpu() if keep else found.new_empty(0)
 
-        with self.unguarded(), standing_in(self._task.model, whole):
+        with self.unguarded(), standing_in(self._task.model, copied):
             return dict(self._task.model.state_dict()) if keep else {}
 
     def export(self, folder: Path) -> None:
@@ -146,10 +146,10 @@ class Custody:
         }
         types |= {name: task.buffer_type(name) for name in task.buffers if name in saved}
 
-        def whole(name: str) -> Tensor:
+        def dense(name: str) -> Tensor:
             return self._whole(name) if name in task.shapes else task.tensor(name).contiguous()
 
-        export(folder, task.model, types, whole, self._transport)
+        export(folder, task.model, types, dense, self._transport)
 
     @contextmanager
     def gathered(self) -> Iterator[nn.Module]:

@@ -1,5 +1,6 @@
 """`distribute`: an unmodified model, on a mesh."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +13,10 @@ from meshwright.api.custody import Custody, check_free
 from meshwright.api.dist_model import DistModel
 from meshwright.api.dynamic_engine import DynamicEngine
 from meshwright.api.dynamic_planning import check_dynamic_strategy, plan_dynamically
-from meshwright.api.initialiser import Initialiser
+from meshwright.api.initialiser import starting_values
 from meshwright.api.static_engine import StaticEngine, plan_together
 from meshwright.api.task import ForwardFunction, LossFunction, Task
-from meshwright.errors import InputError, MeshError, UnsupportedError
+from meshwright.errors import InputError, MeshError
 from meshwright.ir.call import TensorType
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.process_mesh import ProcessMesh
@@ -38,7 +39,7 @@ def distribute(
     strategy: Strategy | None = None,
     mode: str = "static",
     plan: Plan | None = None,
-    weights: str | None = None,
+    weights: str | os.PathLike[str] | None = None,
 ) -> DistModel:
     """Plan a one-device model for a mesh, and give the run that trains it. Every rank calls this.
 
@@ -55,7 +56,7 @@ def distribute(
         strategy: The options.
         mode: "static" compiles the step. "dynamic" runs the model's Python code in every step.
         plan: A plan to use, such as `Plan.from_json(text)`.
-        weights: Refused in this version.
+        weights: A hub name or a folder of safetensors. Each rank reads only its own shards.
     """
     if not isinstance(mesh, ProcessMesh):
         raise MeshError(f"the mesh is {mesh!r}. Give what meshwright.init_mesh returns.")
@@ -64,10 +65,6 @@ def distribute(
     with transport.failing_together():
         if mode not in ("static", "dynamic"):
             raise InputError(f'mode is {mode!r}. Give "static" or "dynamic".')
-        if weights is not None:
-            raise UnsupportedError(
-                "`weights` is not in this version. Load the weights into the model first."
-            )
         if len(mesh.process_ids) != transport.world_size:
             raise MeshError(
                 f"{mesh} leaves out some of the job's {transport.world_size} ranks. Give "
@@ -80,7 +77,16 @@ def distribute(
     sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree)
     grid, dynamic = mesh._grid, mode == "dynamic"
     return start_run(
-        task, example_batch, grid, transport, sharding, modes, _one_batch, plan, dynamic=dynamic
+        task,
+        example_batch,
+        grid,
+        transport,
+        sharding,
+        modes,
+        _one_batch,
+        plan,
+        dynamic=dynamic,
+        weights=weights,
     )
 
 
@@ -103,6 +109,7 @@ def start_run(
     given: Plan | None = None,
     *,
     dynamic: bool = False,
+    weights: str | os.PathLike[str] | None = None,
 ) -> DistModel:
     """The model and the optimizer are not touched until all that could be refused is past."""
     with transport.failing_together():
@@ -122,8 +129,7 @@ def start_run(
             call, prepared = planning.prepare_example(
                 task, mesh, call, given.parameters if given else {}
             )
-        on_meta = any(task.tensor(name).is_meta for name in task.slots)
-        initialiser = Initialiser(task, seed, transport.device) if on_meta else None
+        sources = starting_values(task, weights, seed, transport.device)
     if dynamic:
         plan = plan_dynamically(task, mesh, call, given, transport)
     else:
@@ -135,12 +141,12 @@ def start_run(
     )
     updater = Updater(store, task.optimizer, task.strategy, seed)
     if dynamic:
-        custody = Custody(task, updater, initialiser)
+        custody = Custody(task, updater, sources)
         eager = DynamicEngine(task, plan, updater, custody)
         return DistModel(task, plan, updater, custody, eager, modes, as_batch)
     engine = StaticEngine(task, plan, updater)
     engine.install(call, task.setting(), prepared, plan)
-    custody = Custody(task, updater, initialiser)
+    custody = Custody(task, updater, sources)
     return DistModel(task, plan, updater, custody, engine, modes, as_batch)
 
 

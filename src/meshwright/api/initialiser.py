@@ -1,10 +1,11 @@
-"""Initial weights for a model on the meta device, computed shard by shard.
+"""Starting weights, shard by shard: from files, or for a meta model from its own initialisation.
 
-The model's own initialisation is captured as a graph, with our layout-independent random numbers.
+That is captured as a graph, with our layout-independent random numbers.
 A rank then computes, through the rules, just the rows and columns that it stores.
 """
 
 import math
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from meshwright._torch import replacing_truncated_normal
 from meshwright.api.task import Task
+from meshwright.checkpoint.pretrained import pretrained_sources
 from meshwright.errors import CaptureError, InputError
 from meshwright.graph.capture import Spec, capture
 from meshwright.graph.graph import Graph
@@ -28,38 +30,50 @@ from meshwright.rules.local import input_regions, local_call
 from meshwright.state.store import Source
 
 
-class Initialiser:
-    """Raises, when it is made, if the initialisation leaves a tensor without values."""
+def starting_values(
+    task: Task, weights: str | os.PathLike[str] | None, seed: int, device: torch.device
+) -> dict[str, Source]:
+    """For each tensor that does not start from what the model holds, where its values come from."""
+    sources: dict[str, Source] = {}
+    if weights is not None:
+        names = {id(task.tensor(name)): name for name in task.slots}
+        aliases: dict[str, list[str]] = {}
+        for key, tensor in task.model.state_dict(keep_vars=True).items():
+            if id(tensor) in names:
+                aliases.setdefault(names[id(tensor)], []).append(key)
+        shapes = {name: tuple(task.tensor(name).shape) for name in aliases}
+        sources = pretrained_sources(weights, task.model, shapes, aliases)
+    if blank := [name for name in task.slots if task.tensor(name).is_meta and name not in sources]:
+        initialiser = _Initialiser(task, seed, device)
+        sources |= {name: initialiser.source(name) for name in blank}
+    return sources
 
+
+class _Initialiser:
     def __init__(self, task: Task, seed: int, device: torch.device) -> None:
-        self._seed, self._device = seed, device
-        self._task = task
+        self._task, self._seed, self._device = task, seed, device
         self._graph = _captured(task)
         self._producer = producers(self._graph.nodes)
         self._inputs = {source.value: source for source in self._graph.inputs}
         self._values = {o.name: o.value for o in self._graph.outputs if o.kind == "update"}
+        on_meta = {name for name in task.slots if task.tensor(name).is_meta}
+        blank = (value for value, source in self._inputs.items() if source.name in on_meta)
+        self._unknown = depending_on(blank, self._graph.nodes)
+        self._current = ""
         self._wholes: dict[Value, Tensor] = {}
-        blank = {
-            v
-            for v, i in self._inputs.items()
-            if i.name in task.slots and task.tensor(i.name).is_meta
-        }
-        tainted = depending_on(blank, self._graph.nodes)
-        for name in task.slots:
-            if task.tensor(name).is_meta and (
-                name not in self._values or self._values[name] in tainted
-            ):
-                raise InputError(
-                    f"{name} is on the meta device, and no `reset_parameters` or `init_weights` of "
-                    "the model sets all of it. Set it in one, or build the model with real weights."
-                )
 
     def source(self, name: str) -> Source:
-        self._wholes.clear()
-        return partial(self._compute, self._values[name])
+        if name not in self._values or self._values[name] in self._unknown:
+            raise InputError(
+                f"{name} is on the meta device, and no `reset_parameters` or `init_weights` of "
+                "the model sets all of it. Set it in one, or build the model with real weights."
+            )
+        return partial(self._part_of, name)
 
-    def whole(self, name: str) -> Tensor:
-        return self.source(name)(whole(self._values[name].shape)).clone()
+    def _part_of(self, name: str, region: Region) -> Tensor:
+        if name != self._current:
+            self._current, self._wholes = name, {}
+        return self._compute(self._values[name], region)
 
     def _compute(self, value: Value, region: Region) -> Tensor:
         if value in self._wholes:

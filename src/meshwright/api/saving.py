@@ -11,7 +11,7 @@ from meshwright.api.sharded_state import COUNTERS
 from meshwright.api.task import Task
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.checkpoint.reading import Reader
-from meshwright.checkpoint.writing import Written, write_checkpoint
+from meshwright.checkpoint.writing import TENSOR, Written, write_checkpoint
 from meshwright.errors import CheckpointError
 from meshwright.ir.call import TensorType
 from meshwright.state.optimizer import Updater
@@ -59,7 +59,7 @@ class Saver:
         states = task.optimizer.state if task.optimizer is not None else {}
         own = {name: states[h] for name, h in updater.handles.items() if states.get(h)}
         outlines = {
-            name: {key: _TENSOR if isinstance(v, Tensor) else v for key, v in state.items()}
+            name: {key: TENSOR if isinstance(v, Tensor) else v for key, v in state.items()}
             for name, state in own.items()
         }
         with transport.failing_together():
@@ -96,6 +96,8 @@ class Saver:
             reader = Reader(folder)
             rest = reader.rest()
             self._check_fit(reader, rest, extra)
+        self._updater.make_ready(rest["state"])
+        with self._transport.failing_together():
             targets = {f"model.{n}": self._boxes(n, self._store.share(n)) for n in task.shapes}
             targets |= {f"model.{name}": whole_box(task.tensor(name)) for name in task.buffers}
             optimizer_state = self._blank_optimizer_state(reader, rest, targets)
@@ -149,7 +151,7 @@ class Saver:
             if not handle.numel():
                 continue
             state = states[numbers[name]] = dict(outline)
-            for key in (key for key, item in outline.items() if item == _TENSOR):
+            for key in (key for key, item in outline.items() if item == TENSOR):
                 shape, dtype = reader.types[stored := f"optimizer.{name}.{key}"]
                 if self._follows_share(name, key, shape == self._task.shapes[name]):
                     state[key] = torch.empty_like(handle, dtype=dtype)
@@ -159,10 +161,6 @@ class Saver:
                     targets[stored] = whole_box(state[key])
         groups = [{**g, "params": [numbers[name] for name in g["params"]]} for g in rest["groups"]]
         return {"state": states, "param_groups": groups}
-
-
-_TENSOR = "<tensor>"
-"""Stands, in the outline of a parameter's optimizer state, for a tensor that is saved by itself."""
 
 
 def _check_extra(extra: Mapping[str, Stateful]) -> None:

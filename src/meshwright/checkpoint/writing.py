@@ -19,6 +19,9 @@ from meshwright.errors import CheckpointError
 from meshwright.ir.call import TensorType
 from meshwright.layout.transport import Transport
 
+TENSOR = "<tensor>"
+"""Stands, in an outline among the `rest`, for a tensor that is saved by itself."""
+
 
 class Written(NamedTuple):
     """A tensor's global type, and the boxes of it that this rank writes."""

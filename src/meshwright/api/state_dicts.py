@@ -1,0 +1,124 @@
+"""Checkpoints for the user's own loop: nested dicts of plain and distributed tensors."""
+
+import os
+from collections.abc import Iterator, Mapping, MutableMapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
+from meshwright.checkpoint.reading import Reader
+from meshwright.checkpoint.writing import TENSOR, Written, write_checkpoint
+from meshwright.dynamic.tensors import MeshTensor, layout_of, local_in, shards_of, wrap
+from meshwright.errors import CheckpointError
+from meshwright.ir.call import TensorType
+from meshwright.layout.placement import Layout
+from meshwright.layout.process_transport import join_job
+from meshwright.layout.transport import Transport
+
+
+def save_state_dict(state_dict: Mapping[Any, Any], path: str | os.PathLike[str]) -> None:
+    """Write a checkpoint that any mesh can load. Every rank calls this, with one shared folder.
+
+    Plain tensors, and values that are not tensors, are taken from rank 0.
+    """
+    transport, tensors = _transport_of(state_dict), {}
+    for name, tensor in _tensors(state_dict):
+        boxes = (
+            whole_box(tensor) if transport.rank == 0 and not isinstance(tensor, MeshTensor) else []
+        )
+        if isinstance(tensor, MeshTensor):
+            layout = layout_of(tensor).reduced()
+            local = local_in(tensor, layout, transport).contiguous()
+            if layout.is_first_replica(transport.rank):
+                boxes = _boxes(local, tensor, layout, transport)
+        tensors[name] = Written(TensorType.of(tensor), boxes)
+    write_checkpoint(Path(path), tensors, {"outline": _outline(state_dict)}, transport)
+
+
+@torch.no_grad()
+def load_state_dict(state_dict: MutableMapping[Any, Any], path: str | os.PathLike[str]) -> None:
+    """Fill `state_dict` from a checkpoint: its tensors in place, and its other values anew.
+
+    A dict in it that is empty, such as the state of a new optimizer, gets all that was saved there,
+    as whole plain tensors. A checkpoint that is damaged, or does not fit, changes nothing.
+    """
+    transport = _transport_of(state_dict)
+    changes: list[tuple[MutableMapping[Any, Any], Any, Any]] = []
+    with transport.failing_together():
+        reader = Reader(Path(path))
+
+        def read(name: str, given: Tensor | None) -> Tensor:
+            shape, dtype = reader.types[name]
+            if given is not None and tuple(given.shape) != shape:
+                raise CheckpointError(
+                    f"{name} has the shape {list(given.shape)}, and {list(shape)} in the "
+                    f"checkpoint {path}. Build the model as it was built then."
+                )
+            if not isinstance(given, MeshTensor):
+                boxes = whole_box(found := torch.empty(shape, dtype=dtype, device="cpu"))
+            else:
+                layout = layout_of(given).reduced()
+                local = given._local_tensor.new_empty(layout.local_shape(shape, transport.rank))
+                local = local if transport.rank in layout.mesh else local.new_empty(0)
+                boxes, found = (
+                    _boxes(local, given, layout, transport),
+                    wrap(local, shape, layout, transport),
+                )
+            reader.check(name, boxes)
+            reader.fill(name, boxes)
+            return found
+
+        pending = [(state_dict, reader.rest().get("outline", {}), "")]
+        while pending:
+            target, saved, prefix = pending.pop()
+            for key in list(target) or saved:
+                name, given = f"{prefix}{key}", target.get(key)
+                if key not in saved or (isinstance(given, Tensor) and saved[key] != TENSOR):
+                    raise CheckpointError(
+                        f"the checkpoint {path} has no {name}. It has {list(saved)[:8]} there."
+                    )
+                if isinstance(saved[key], dict):
+                    if not isinstance(given, MutableMapping):
+                        changes.append((target, key, given := {}))
+                    pending.append((given, saved[key], f"{name}."))
+                elif saved[key] == TENSOR:
+                    changes.append(
+                        (target, key, read(name, given if isinstance(given, Tensor) else None))
+                    )
+                else:
+                    changes.append((target, key, saved[key][0]))
+    for target, key, value in changes:
+        if isinstance(target.get(key), Tensor):
+            target[key].copy_(
+                value if isinstance(value, MeshTensor) else value.to(target[key].device)
+            )
+        else:
+            target[key] = value
+
+
+def _tensors(state: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    for key, item in state.items():
+        if isinstance(item, Mapping):
+            yield from _tensors(item, f"{prefix}{key}.")
+        elif isinstance(item, Tensor):
+            yield f"{prefix}{key}", item
+
+
+def _outline(item: Any) -> Any:
+    """The nesting, with a mark for each tensor, and each other value in a list of one."""
+    if isinstance(item, Mapping):
+        return {key: _outline(inner) for key, inner in item.items()}
+    return TENSOR if isinstance(item, Tensor) else [item]
+
+
+def _transport_of(state: Mapping[Any, Any]) -> Transport:
+    marked = (tensor for _, tensor in _tensors(state) if isinstance(tensor, MeshTensor))
+    return next((shards_of(tensor).transport for tensor in marked), None) or join_job()
+
+
+def _boxes(local: Tensor, tensor: Tensor, layout: Layout, transport: Transport) -> list[Box]:
+    region = layout.region(tuple(tensor.shape), transport.rank)
+    return boxes_of(local, region, 0) if local.numel() else []
