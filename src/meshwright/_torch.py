@@ -170,14 +170,14 @@ def dtensor_base() -> type:
     """Before 2.12, torch ignores the `__torch_dispatch__` of a subclass of DTensor."""
     from torch.distributed.tensor import DTensor
 
-    return DTensor if torch.__version__ >= (2, 12) else torch.Tensor
+    return DTensor if torch.__version__ >= "2.12" else torch.Tensor
 
 
 def make_wrapper(cls: type, shape: Any, like: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """A tensor with no memory. It has the strides of `like`, if that is not None."""
     strides = None if like is None else like.stride()
     make = torch.Tensor._make_wrapper_subclass
-    return make(cls, shape, strides=strides, dtype=dtype, device=device)  # type: ignore[arg-type]
+    return make(cls, shape, strides=strides, dtype=dtype, device=device)
 
 
 def restride(wrapper: torch.Tensor, shape: Any, strides: Any) -> None:

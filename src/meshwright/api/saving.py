@@ -116,6 +116,8 @@ class Saver:
 
     def _check_fit(self, reader: Reader, rest: Any, extra: Mapping[str, Stateful]) -> None:
         task, where = self._task, f"the checkpoint {reader.folder}"
+        if "counters" not in rest:
+            raise CheckpointError(f"{where} is from save_state_dict. Read it with load_state_dict.")
         ours = {**task.shapes, **{name: tuple(task.tensor(name).shape) for name in task.buffers}}
         saved = {n[6:]: t.shape for n, t in reader.types.items() if n.startswith("model.")}
         for name in (*ours, *saved):

@@ -46,57 +46,51 @@ def load_state_dict(state_dict: MutableMapping[Any, Any], path: str | os.PathLik
     as whole plain tensors. A checkpoint that is damaged, or does not fit, changes nothing.
     """
     transport = _transport_of(state_dict)
-    changes: list[tuple[MutableMapping[Any, Any], Any, Any]] = []
     with transport.failing_together():
         reader = Reader(Path(path))
-
-        def read(name: str, given: Tensor | None) -> Tensor:
-            shape, dtype = reader.types[name]
-            if given is not None and tuple(given.shape) != shape:
-                raise CheckpointError(
-                    f"{name} has the shape {list(given.shape)}, and {list(shape)} in the "
-                    f"checkpoint {path}. Build the model as it was built then."
-                )
-            if not isinstance(given, MeshTensor):
-                boxes = whole_box(found := torch.empty(shape, dtype=dtype, device="cpu"))
-            else:
-                layout = layout_of(given).reduced()
-                local = given._local_tensor.new_empty(layout.local_shape(shape, transport.rank))
-                local = local if transport.rank in layout.mesh else local.new_empty(0)
-                boxes, found = (
-                    _boxes(local, given, layout, transport),
-                    wrap(local, shape, layout, transport),
-                )
-            reader.check(name, boxes)
-            reader.fill(name, boxes)
-            return found
-
-        pending = [(state_dict, reader.rest().get("outline", {}), "")]
-        while pending:
-            target, saved, prefix = pending.pop()
-            for key in list(target) or saved:
-                name, given = f"{prefix}{key}", target.get(key)
-                if key not in saved or (isinstance(given, Tensor) and saved[key] != TENSOR):
-                    raise CheckpointError(
-                        f"the checkpoint {path} has no {name}. It has {list(saved)[:8]} there."
-                    )
-                if isinstance(saved[key], dict):
-                    if not isinstance(given, MutableMapping):
-                        changes.append((target, key, given := {}))
-                    pending.append((given, saved[key], f"{name}."))
-                elif saved[key] == TENSOR:
-                    changes.append(
-                        (target, key, read(name, given if isinstance(given, Tensor) else None))
-                    )
-                else:
-                    changes.append((target, key, saved[key][0]))
+        changes = list(_changes(reader, state_dict, reader.rest().get("outline", {}), ""))
     for target, key, value in changes:
         if isinstance(target.get(key), Tensor):
-            target[key].copy_(
-                value if isinstance(value, MeshTensor) else value.to(target[key].device)
-            )
+            target[key].copy_(value)
         else:
             target[key] = value
+
+
+def _changes(
+    reader: Reader, target: MutableMapping[Any, Any], saved: Mapping[Any, Any], prefix: str
+) -> Iterator[tuple[MutableMapping[Any, Any], Any, Any]]:
+    """Each dict, key and new value. `saved` is the outline of what was saved there."""
+    for key in list(target) or saved:
+        name, given = f"{prefix}{key}", target.get(key)
+        if key not in saved or (isinstance(given, Tensor) and saved[key] != TENSOR):
+            raise CheckpointError(
+                f"the checkpoint {reader.folder} has no {name}. It has {list(saved)[:8]} there."
+            )
+        if isinstance(saved[key], dict):
+            if not isinstance(given, MutableMapping):
+                yield target, key, (given := {})
+            yield from _changes(reader, given, saved[key], f"{name}.")
+        else:
+            yield target, key, _read(reader, name, given) if saved[key] == TENSOR else saved[key][0]
+
+
+def _read(reader: Reader, name: str, given: Any) -> Tensor:
+    """The saved tensor, in the layout of the one that is given."""
+    shape, dtype = reader.types[name]
+    if isinstance(given, Tensor) and tuple(given.shape) != shape:
+        raise CheckpointError(
+            f"{name} has the shape {list(given.shape)}, and {list(shape)} in the checkpoint "
+            f"{reader.folder}. Build the model as it was built then."
+        )
+    if not isinstance(given, MeshTensor):
+        return reader.whole(name)
+    layout, transport = layout_of(given).reduced(), shards_of(given).transport
+    size = layout.local_shape(shape, transport.rank) if transport.rank in layout.mesh else (0,)
+    local = torch.empty(size, dtype=dtype, device=transport.device)
+    boxes = _boxes(local, given, layout, transport)
+    reader.check(name, boxes)
+    reader.fill(name, boxes)
+    return wrap(local, shape, layout, transport)
 
 
 def _tensors(state: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:

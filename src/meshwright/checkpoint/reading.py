@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from meshwright.checkpoint.boxes import Box, overlap
+from meshwright.checkpoint.boxes import Box, overlap, whole_box
 from meshwright.checkpoint.index import Chunk, Record, damaged, read_index
 from meshwright.ir.call import TensorType
 
@@ -42,6 +42,13 @@ class Reader:
             saved = self._load(chunk.record)
             for target, positions in parts:
                 target.copy_(saved[positions])
+
+    def whole(self, name: str) -> torch.Tensor:
+        shape, dtype = self.types[name]
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        self.check(name, whole_box(tensor))
+        self.fill(name, whole_box(tensor))
+        return tensor
 
     def _sources(
         self, name: str, boxes: Sequence[Box]

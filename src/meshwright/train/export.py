@@ -4,9 +4,7 @@ import shutil
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from meshwright.checkpoint.boxes import whole_box
 from meshwright.checkpoint.export import export
 from meshwright.checkpoint.reading import Reader
 from meshwright.checkpoint.writing import explaining_write_errors
@@ -32,15 +30,9 @@ def export_run(run_folder: Path, target: Path) -> int:
         name: f"model.{name}" for name in model.state_dict() if f"model.{name}" in reader.types
     }
 
-    def whole(name: str) -> Tensor:
-        shape, dtype = reader.types[saved[name]]
-        tensor = torch.empty(shape, dtype=dtype)
-        reader.check(saved[name], whole_box(tensor))
-        reader.fill(saved[name], whole_box(tensor))
-        return tensor
-
     types = {name: reader.types[stored] for name, stored in saved.items()}
-    export(target, model, types, whole, ProcessTransport(torch.device("cpu")))
+    alone = ProcessTransport(torch.device("cpu"))
+    export(target, model, types, lambda name: reader.whole(saved[name]), alone)
     with explaining_write_errors(target):
         ignored = shutil.ignore_patterns("config.json")  # the rest is the tokenizer
         shutil.copytree(run_folder / MODEL_FOLDER, target, ignore=ignored, dirs_exist_ok=True)
