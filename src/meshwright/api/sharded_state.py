@@ -36,6 +36,7 @@ def sharded_state(task: Task, updater: Updater) -> dict[str, Any]:
         "model": _tensors(task, updater),
         "optimizer": None if task.optimizer is None else task.optimizer.state_dict(),
         "where": _where(task, updater),
+        "whole": sorted(updater.whole),
         **{name: getattr(updater, name) for name in COUNTERS},
     }
 
@@ -69,6 +70,7 @@ def restore(task: Task, updater: Updater, state: Mapping[str, Any]) -> None:
                     f"{sizes[1]}. Build the optimizer as it was built then."
                 )
     if task.optimizer is not None and state["optimizer"] is not None:
+        updater.make_ready(state.get("whole", ()))
         task.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
     for name, tensor in tensors.items():
         tensor.copy_(state["model"][name].reshape(tensor.shape))

@@ -3,7 +3,7 @@
 import inspect
 import math
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn, optim
@@ -63,16 +63,8 @@ class Updater:
         self.store, self.optimizer, self.seed = store, optimizer, seed
         self.handles: dict[str, nn.Parameter] = {}
         self.whole: set[str] = set()
-        if optimizer is not None and not is_elementwise(optimizer):
-            trained = (n for n, s in store.storage_of.items() if s.bucket.types.trained)
-            self.whole = set(filter(store.is_divided, trained))
-        if self.whole:
-            warnings.warn(
-                f"{type(optimizer).__name__} is not known to treat each element by itself, so it "
-                "gets whole tensors: every rank keeps the split weights and their state in full.",
-                MeshwrightWarning,
-                stacklevel=1,
-            )
+        self._wants_whole = optimizer is not None and not is_elementwise(optimizer)
+        self._enter_whole(n for n, s in store.storage_of.items() if s.bucket.types.trained)
         self._limit = strategy.clip_grad_norm
         self._scaling = strategy.precision == "fp16"
         self.loss_scale = strategy.loss_scale if self._scaling else 1.0
@@ -83,8 +75,35 @@ class Updater:
         self._addresses: dict[str, int] = {}
         self._seen_versions = 0
 
+    def _enter_whole(self, names: Iterable[str]) -> list[str]:
+        """Add to `whole` those that belong there. Gives the new ones."""
+        if not self._wants_whole:
+            return []
+        new = sorted(set(filter(self.store.is_divided, names)) - self.whole)
+        if new and not self.whole:
+            warnings.warn(
+                f"{type(self.optimizer).__name__} is not known to treat each element by itself, "
+                "so it gets whole tensors: every rank keeps the split weights and their state in "
+                "full.",
+                MeshwrightWarning,
+                stacklevel=1,
+            )
+        self.whole.update(new)
+        return new
+
+    def make_ready(self, names: Iterable[str]) -> None:
+        """Before the optimizer gets state for parameters that may have been frozen until now.
+
+        Every rank calls this.
+        """
+        for name in self._enter_whole(names):
+            self.handles[name].data = self.store.whole(name, self.store.share(name))
+            self._addresses[name] = self.handles[name].data_ptr()
+
     def adopt(self, originals: Mapping[str, nn.Parameter]) -> None:
         """Point the optimizer at the stored weights, and cut up the state that it already has."""
+        if self.optimizer is not None:
+            self._enter_whole(n for n, p in originals.items() if self.optimizer.state.get(p))
         for name, original in originals.items():
             data = self.store.share(name)
             if name in self.whole:
@@ -103,7 +122,7 @@ class Updater:
                 group["params"][:] = [handle_of[id(p)] for p in group["params"]]
             states = {handle_of[id(key)]: state for key, state in self.optimizer.state.items()}
             self.optimizer.state.clear()
-            self.optimizer.state.update(states)
+            self.optimizer.state.update(states.items())
         self._addresses = {name: handle.data_ptr() for name, handle in self.handles.items()}
         self._refresh(self.store.plans)
 
@@ -163,6 +182,7 @@ class Updater:
         assert self.optimizer is not None
         store, self.last_used = self.store, used
         self.attempts += 1
+        self.make_ready(used)
         if self._scale_gradients(used):
             for name in (name for name in store.plans if name in used):
                 gradient = store.gradient(name) if store.share(name).numel() else None
