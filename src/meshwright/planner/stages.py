@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from meshwright.errors import ShardingError
 from meshwright.graph.capture import LOSS_SCALE
-from meshwright.graph.graph import Graph, Input
+from meshwright.graph.graph import Graph, Input, Output
 from meshwright.graph.marks import mesh_of_mark
-from meshwright.ir.call import CAST, FIRST, VIEWS
+from meshwright.ir.call import CAST, FIRST, VIEWS, identity
 from meshwright.ir.kernels import PIN, PIN_GRADIENT
 from meshwright.ir.local_function import LOCAL_MAP
-from meshwright.ir.node import Node, Value, depending_on, run_order
+from meshwright.ir.node import Node, Origin, Value, depending_on, needed_for, producers, run_order
 from meshwright.layout.mesh import Mesh
 
 
@@ -76,12 +76,9 @@ def staged(graph: Graph, meshes: Sequence[Mesh], forward: Mapping[Node, int], de
     the position of its forward node; otherwise it follows its gradient, through the marks.
     """
     graph, stage_of = _with_backward_stages(graph, meshes, forward, dealt)
-    last = len(meshes) - 1
+    graph = _with_outlets(graph, meshes, stage_of)
     home = {value: stage for node, stage in stage_of.items() for value in node.outputs}
-    anchors = _anchors(graph, meshes)
-    leaving = {
-        output: home.get(output.value, anchors.get(output.name, last)) for output in graph.outputs
-    }
+    leaving = {output: home[output.value] for output in graph.outputs}
     wanted: dict[Value, set[int]] = {}
     for output, stage in leaving.items():
         wanted.setdefault(output.value, set()).add(stage)
@@ -119,10 +116,69 @@ def staged(graph: Graph, meshes: Sequence[Mesh], forward: Mapping[Node, int], de
     return replace(graph, inputs=tuple(inputs.values()), nodes=tuple(nodes), outputs=tuple(outputs))
 
 
-def _anchors(graph: Graph, meshes: Sequence[Mesh]) -> dict[str, int]:
-    """The first stage on the mesh of each marked parameter."""
-    parameters = (i for i in graph.inputs if i.kind == "parameter")
-    return {i.name: meshes.index(i.mark.mesh) for i in parameters if i.mark is not None}
+def _holders(
+    graph: Graph, meshes: Sequence[Mesh], stage_of: Mapping[Node, int]
+) -> dict[Value, set[int]]:
+    """The stages that read each weight or view of one; if it is marked, those on its mesh."""
+    found: dict[Value, set[int]] = {}
+    learned = graph.computed_from("parameter")
+    for node in reversed([node for node in graph.nodes if node.phase == "forward"]):
+        if node in stage_of:
+            stages = {stage_of[node]}
+        else:
+            stages = {stage for value in node.outputs for stage in found.get(value, ())}
+        for value in learned.intersection(node.inputs):
+            found.setdefault(value, set()).update(stages)
+    for node in graph.nodes:
+        for value in node.outputs:
+            if node in stage_of:
+                found.pop(value, None)
+            elif node.call.op in VIEWS and node.inputs[0] in found and not found.get(value):
+                found[value] = found[node.inputs[0]]
+    for source in graph.inputs:
+        if source.kind == "parameter" and source.mark is not None:
+            found[source.value] = {s for s, mesh in enumerate(meshes) if mesh == source.mark.mesh}
+    return found
+
+
+def _with_outlets(graph: Graph, meshes: Sequence[Mesh], stage_of: dict[Node, int]) -> Graph:
+    """Have each output made by a node with a stage, which is entered in `stage_of`.
+
+    A gradient has to end on a stage that holds its parameter. That is not always where it is made:
+    an addition hands its gradient back untouched, and a view may be taken long before it is read.
+    """
+    holders, producer = _holders(graph, meshes, stage_of), producers(graph.nodes)
+    parameters = {i.name: i.value for i in graph.inputs if i.kind == "parameter"}
+    last, nodes, outputs = len(meshes) - 1, list(graph.nodes), list(graph.outputs)
+
+    def allowed(output: Output) -> list[int]:
+        owner = parameters.get(output.name, output.value)
+        owner = owner if output.kind == "gradient" else output.value
+        return sorted(holders.get(owner, ())) or list(range(len(meshes)))
+
+    for output in (o for o in outputs if o.kind == "gradient" and o.value in producer):
+        earliest = allowed(output)[0]
+        if stage_of.get(producer[output.value], last) < earliest:
+            for node in needed_for([output.value], graph.nodes):
+                if node.phase == "backward" and node in stage_of:
+                    stage_of[node] = max(stage_of[node], earliest)
+    for index, output in enumerate(graph.outputs):
+        maker, is_gradient = producer.get(output.value), output.kind == "gradient"
+        made_at = None if maker is None else stage_of.get(maker)
+        stages = allowed(output)
+        if made_at is not None and meshes[made_at] in (meshes[stage] for stage in stages):
+            continue
+        outlet = Node(
+            identity(PIN_GRADIENT, output.value.type),
+            (output.value,),
+            (Value(output.value.type),),
+            Origin() if maker is None else maker.origin,
+            "backward" if is_gradient else "forward" if maker is None else maker.phase,
+        )
+        nodes.append(outlet)
+        stage_of[outlet] = max(stage for stage in stages if made_at is None or stage <= made_at)
+        outputs[index] = replace(output, value=outlet.outputs[0])
+    return replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
 
 
 def _with_backward_stages(
