@@ -114,7 +114,7 @@ def prepare(task: Task, mesh: Mesh, call: Call, fixed: Mapping[str, ParameterPla
     if len(mesh.ranks) > 1:
         warn_of_missing_rules(graph)
     if task.strategy.micro_batches > 1:
-        axes = data_axes(graph)
+        axes = data_axes(graph, task.data_axis)
         ranks = math.prod(size for name, size in meshes[0].sizes.items() if name in axes)
         try:
             graph = in_micro_batches(
@@ -134,14 +134,28 @@ def _in_stages(
     graph: Graph, mesh: Mesh, strategy: Strategy, fixed: Mapping[str, ParameterPlan]
 ) -> tuple[Sequence[Mesh], Graph]:
     pins = (mesh_of_mark(node.call) for node in graph.nodes)
-    marked = any(pins) or any(source.mark for source in graph.inputs)
-    if mesh.names[:1] == ("pp",) and not marked:
-        layers = homes.layers(mesh)
+    marked = any(pins) or any(i.mark for i in graph.inputs if i.kind == "parameter")
+    layers = homes.layers(mesh) if mesh.names[:1] == ("pp",) else []
+    if not marked and mesh.names != ("all",):
+        # Where a batch happens to lie does not decide where an unmarked model runs.
+        inputs = (
+            i if i.mark and i.mark.mesh in (mesh, *layers) else replace(i, mark=None)
+            for i in graph.inputs
+        )
+        graph = replace(graph, inputs=tuple(inputs))
+    if layers and not marked:
         meshes = [layers[owner] for owner in schedules.stage_owners(strategy, len(layers))]
         stages = deal(graph, meshes, strategy.pipeline_cuts, fixed)
         return meshes, staged(graph, meshes, stages, dealt=True)
     meshes, stages = by_marks(graph, mesh)
     distinct = list(dict.fromkeys(meshes))
+    if not fixed and (idle := [r for r in mesh.ranks if all(r not in m for m in distinct)]):
+        warnings.warn(
+            f"the marks put no work on the ranks {idle}: what is not marked stays on the mesh of "
+            "its inputs. To use those ranks, move the later layers there with `reshard`.",
+            MeshwrightWarning,
+            stacklevel=1,
+        )
     if strategy.pipeline_cuts:
         raise ShardingError("the marks decide the stages of this model. Leave out pipeline_cuts.")
     if len(meshes) > 1 and (
@@ -166,11 +180,9 @@ def plan_for(task: Task, mesh: Mesh, graph: Graph, known: Plan | None) -> Plan:
     if known is not None and fits(known, graph):
         return known
     fixed = known.parameters if known is not None else {}
+    wish = task.strategy.sequence_parallel
     return make_plan(
-        graph,
-        Request(
-            mesh, task.shapes, task.marks, fixed, task.strategy.sequence_parallel, task.replicated
-        ),
+        graph, Request(mesh, task.shapes, task.marks, fixed, wish, task.replicated, task.data_axis)
     )
 
 

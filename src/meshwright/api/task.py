@@ -35,6 +35,7 @@ class Task:
         replicated: Parameters marked as replicated on a mesh that has smaller ones inside it.
             They are kept whole, on the meshes that read them.
         trains_all: With no optimizer at hand, take every parameter that requires a gradient.
+        data_axis: The mesh axis that shares out plain batches, and that ZeRO shards over.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Task:
             raise InputError(f"the model is a {type(model).__name__}. Give a torch.nn.Module.")
         self.model, self.optimizer, self.strategy = model, optimizer, strategy
         self.loss_fn, self.forward_fn, self.trains_all = loss_fn, forward_fn, trains_all
+        self.data_axis = "dp"
         self.slots = tensor_slots(model)
         self.parameters: dict[str, nn.Parameter] = dict(model.named_parameters())
         self.buffers = [name for name in self.slots if name not in self.parameters]

@@ -19,7 +19,7 @@ from meshwright.dynamic.optimizer import release, sharding_of
 from meshwright.dynamic.tensors import MeshTensor, mesh_of
 from meshwright.errors import InputError
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import REPLICATED
+from meshwright.layout.placement import REPLICATED, Layout, Split
 from meshwright.layout.process_transport import join_job
 from meshwright.planner import homes
 from meshwright.state.buckets import Sharding
@@ -66,10 +66,11 @@ def to_static(
     transport = join_job() if known is None else known._transport
     with transport.failing_together():
         task = Task(layer, optimizer, loss and _with_labels(loss), _with_inputs, strategy)
-        layouts = [*task.marks.values(), *(p.mark for p in Batch.of(batch).parts.values())]
-        meshes = [layout.mesh for layout in layouts if layout is not None]
+        marks = [part.mark for part in Batch.of(batch).parts.values() if part.mark is not None]
+        meshes = [layout.mesh for layout in (*task.marks.values(), *marks)]
         mesh = _job_mesh(meshes or ([] if known is None else [known._grid]), transport.world_size)
-        sharding = _sharding(task, meshes[0] if meshes else mesh)
+        sharding = _sharding(task, meshes[0] if meshes else mesh, _data_axis(marks))
+        task.data_axis = sharding.axis
     run = start_run(task, batch, mesh, transport, sharding, modes, form.batch)
     if optimizer is not None:
         release(optimizer)
@@ -149,9 +150,20 @@ def _job_mesh(meshes: list[Mesh], world_size: int) -> Mesh:
     return next(whole, Mesh.of({"all" if distinct else "dp": world_size}))
 
 
-def _sharding(task: Task, mesh: Mesh) -> Sharding:
+def _data_axis(marks: Sequence[Layout]) -> str:
+    """The axis that shares out the rows of a marked batch, whatever it is called."""
+    names = [
+        name
+        for mark in marks
+        for name, placement in zip(mark.mesh.names, mark.placements)
+        if isinstance(placement, Split) and placement.dim == 0
+    ]
+    return names[0] if names and "dp" not in names else "dp"
+
+
+def _sharding(task: Task, mesh: Mesh, data_axis: str) -> Sharding:
     strategy = task.strategy
-    sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree)
+    sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree, data_axis)
     asked = sharding_of(task.optimizer) if task.optimizer is not None else None
     if asked is None:
         return sharding

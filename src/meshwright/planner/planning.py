@@ -27,6 +27,7 @@ class Request:
         marks: Layouts that the user gave.
         fixed: Parameters that are already stored, and must stay as they are.
         replicated: Parameters that must be whole on whichever mesh reads them.
+        data_axis: The axis that ZeRO shards over, which has to carry the batch.
     """
 
     mesh: Mesh
@@ -35,6 +36,7 @@ class Request:
     fixed: Mapping[str, ParameterPlan] = field(default_factory=dict)
     sequence_parallel: bool | None = None
     replicated: Sequence[str] = ()
+    data_axis: str = "dp"
 
 
 def make_plan(graph: Graph, request: Request) -> Plan:
@@ -94,10 +96,10 @@ def fits(plan: Plan, graph: Graph) -> bool:
     return True
 
 
-def data_axes(graph: Graph) -> set[str]:
-    """The axes that share out the rows of the batch: `dp`, and any that marks give it."""
+def data_axes(graph: Graph, named: str) -> set[str]:
+    """The axes that share out the rows of the batch: `dp`, `named`, and any that marks give it."""
     marks = (i.mark for i in graph.inputs if i.kind == "batch" and i.mark is not None)
-    return set(DATA_AXES) | {
+    return {*DATA_AXES, named} | {
         name
         for mark in marks
         for name, placement in zip(mark.mesh.names, mark.placements)
@@ -133,7 +135,8 @@ class _Planner:
         return homes.seen_from(stored, mesh, name), homes.seen_from(gradient, mesh, name)
 
     def plan(self) -> Plan:
-        graph, problem, batch_axes = self.graph, self.problem, data_axes(self.graph)
+        graph, problem = self.graph, self.problem
+        batch_axes = data_axes(graph, self.request.data_axis)
 
         def given(unit: Unit) -> tuple[Layout | None, Layout | None]:
             assert unit.source is not None
