@@ -191,3 +191,35 @@ def test_an_optimizer_that_looks_across_elements_gets_whole_tensors_once_unfroze
     with warnings.catch_warnings(action="ignore", category=mw.MeshwrightWarning):
         for weights in simulate({"tp": 2}, script):
             assert_tensors_match(weights, model.state_dict())
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"micro_batches": 2, "sharding_stage": 3}], ids=["plain", "sharded"]
+)
+def test_a_later_call_may_read_a_weight_on_a_stage_that_does_not_hold_it(options):
+    batches = [(*batch, again) for batch, again in zip(vectors(), [False, True, True])]
+
+    def forward(model, batch):
+        output = model(batch[0])
+        return mse(model.blocks[0](output) if batch[2] else output, batch)
+
+    records = check(
+        {"pp": 2, "dp": 2},
+        Mlp,
+        batches,
+        forward_fn=forward,
+        look=lambda run: run.eval()(batches[1]),
+        **options,
+    )
+    model = Mlp()
+    model.load_state_dict(records[0].weights)
+    for record in records:
+        torch.testing.assert_close(record.seen, forward(model, batches[1]))
+
+
+def test_a_stage_that_has_to_hold_every_weight_gets_a_warning():
+    def forward(model, batch):
+        return F.mse_loss(model(batch[0]), model(batch[1]))
+
+    with pytest.warns(mw.MeshwrightWarning, match="reads every weight"):
+        check({"pp": 2}, Mlp, vectors(2), forward_fn=forward, micro_batches=2)

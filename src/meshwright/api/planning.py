@@ -26,7 +26,7 @@ from meshwright.graph.origins import repeated_modules
 from meshwright.graph.precision import check_op_names
 from meshwright.layout.mesh import Mesh
 from meshwright.planner import homes
-from meshwright.planner.dealing import deal
+from meshwright.planner.dealing import deal, warn_of_undivided_weights
 from meshwright.planner.micro_batches import RowsCoupledError, in_micro_batches, micro_cut
 from meshwright.planner.plan import ParameterPlan, Plan
 from meshwright.planner.planning import Request, data_axes, fits, make_plan, warn_of_missing_rules
@@ -146,7 +146,10 @@ def _in_stages(
     if layers and not marked:
         meshes = [layers[owner] for owner in schedules.stage_owners(strategy, len(layers))]
         stages = deal(graph, meshes, strategy.pipeline_cuts, fixed)
-        return meshes, staged(graph, meshes, stages, dealt=True)
+        graph = staged(graph, meshes, stages, dealt=True, stored=fixed)
+        if len(layers) > 1 and not fixed:
+            warn_of_undivided_weights(graph)
+        return meshes, graph
     meshes, stages = by_marks(graph, mesh)
     distinct = list(dict.fromkeys(meshes))
     if not fixed and (idle := [r for r in mesh.ranks if all(r not in m for m in distinct)]):
@@ -172,7 +175,7 @@ def _in_stages(
                 f'"{strategy.schedule}" with virtual_stages={strategy.virtual_stages} needs '
                 f'{wanted}. Mark it so, or give schedule="1f1b" and virtual_stages=1.'
             )
-    return meshes, staged(graph, meshes, stages, dealt=False)
+    return meshes, staged(graph, meshes, stages, dealt=False, stored=fixed)
 
 
 def plan_for(task: Task, mesh: Mesh, graph: Graph, known: Plan | None) -> Plan:

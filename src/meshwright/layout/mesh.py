@@ -54,6 +54,8 @@ class Mesh:
         return tuple(map(self.rank_at, itertools.product(*choices)))
 
     def __str__(self) -> str:
+        if not self.names:
+            return f"rank {self.ranks[0]}"
         sizes = format_sizes(self.sizes)
         if self.ranks == tuple(range(len(self.ranks))):
             return sizes

@@ -2,10 +2,11 @@
 
 import difflib
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, groupby
 
-from meshwright.errors import ShardingError
+from meshwright.errors import MeshwrightWarning, ShardingError
 from meshwright.graph.graph import Graph
 from meshwright.ir.call import VIEWS
 from meshwright.ir.node import Node
@@ -38,6 +39,23 @@ def deal(
             )
         dealt = _balanced([sum(map(_work, run)) for run in runs], stages)
     return {node: stage for run, stage in zip(runs, dealt) for node in run}
+
+
+def warn_of_undivided_weights(graph: Graph) -> None:
+    """A stage keeps a copy of each weight that it reads, which in this staged graph may be all."""
+    held: dict[Mesh | None, set[str]] = {}
+    for source in graph.inputs:
+        if source.kind == "parameter":
+            held.setdefault(source.mesh, set()).add(source.name)
+    names = set().union(*held.values())
+    if len(held) > 1 and names in held.values():
+        warnings.warn(
+            "one pipeline stage reads every weight of the model, so it has to hold them all. Run "
+            "the model once, on its inputs joined along the rows, and give a penalty on the "
+            "weights as the optimizer's weight_decay.",
+            MeshwrightWarning,
+            stacklevel=1,
+        )
 
 
 def _is_in(node: Node, module: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from meshwright.errors import ShardingError
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import Layout, Placement, Split
+from meshwright.layout.placement import SUMMED, Layout, Placement, Split
 
 
 def stacked(meshes: Sequence[Mesh]) -> Mesh | None:
@@ -27,6 +27,14 @@ def on_all(meshes: Sequence[Mesh], placement: Placement) -> Layout:
     """One placement over every rank of meshes that do not stack."""
     ranks = tuple(sorted({rank for mesh in meshes for rank in mesh.ranks}))
     return Layout(Mesh(("all",), (len(ranks),), ranks), (placement,))
+
+
+def can_train(gradient: Layout, mesh: Mesh) -> bool:
+    """Whether a stage on `mesh` has the parameter, and its gradient there reaches every copy."""
+    home, summed = gradient.mesh, [placement == SUMMED for placement in gradient.placements]
+    if home == mesh or (home.shape and mesh in layers(home) and summed[0]):
+        return True
+    return bool(summed) and all(summed) and set(mesh.ranks) <= set(home.ranks)
 
 
 def seen_from(layout: Layout, mesh: Mesh, name: str) -> Layout:

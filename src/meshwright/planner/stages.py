@@ -12,6 +12,8 @@ from meshwright.ir.kernels import PIN, PIN_GRADIENT
 from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.ir.node import Node, Origin, Value, depending_on, needed_for, producers, run_order
 from meshwright.layout.mesh import Mesh
+from meshwright.planner.homes import can_train
+from meshwright.planner.plan import ParameterPlan
 
 
 def working_nodes(graph: Graph) -> list[Node]:
@@ -69,14 +71,22 @@ def by_marks(graph: Graph, default: Mesh) -> tuple[list[Mesh], dict[Node, int]]:
     return [*idle, *meshes] or [default], {n: s + len(idle) for n, s in stage_of.items()}
 
 
-def staged(graph: Graph, meshes: Sequence[Mesh], forward: Mapping[Node, int], dealt: bool) -> Graph:
+def staged(
+    graph: Graph,
+    meshes: Sequence[Mesh],
+    forward: Mapping[Node, int],
+    dealt: bool,
+    stored: Mapping[str, ParameterPlan],
+) -> Graph:
     """The graph in the order of its stages, with a copy of each cheap node wherever it is read.
 
     `forward` has the stages of the working nodes. Where they were `dealt`, a backward node follows
     the position of its forward node; otherwise it follows its gradient, through the marks.
+    A parameter that is marked or already `stored` stays where it is, and is sent to other readers.
     """
     graph, stage_of = _with_backward_stages(graph, meshes, forward, dealt)
-    graph = _with_outlets(graph, meshes, stage_of)
+    bound = _bound(graph, meshes, stored)
+    graph = _with_outlets(graph, meshes, stage_of, _holders(graph, stage_of, bound))
     home = {value: stage for node, stage in stage_of.items() for value in node.outputs}
     leaving = {output: home[output.value] for output in graph.outputs}
     wanted: dict[Value, set[int]] = {}
@@ -93,8 +103,8 @@ def staged(graph: Graph, meshes: Sequence[Mesh], forward: Mapping[Node, int], de
     inputs: dict[tuple[Value, Mesh], Input] = {}
     for source in graph.inputs:
         for stage in sorted(wanted.get(source.value, ())):
-            stays = source.kind == "parameter" and source.mark is not None
-            mesh = source.mark.mesh if stays and source.mark else meshes[stage]
+            stages = bound.get(source.value, [stage])
+            mesh = meshes[stage if stage in stages else stages[0]]
             fresh = replace(source, value=Value(source.value.type), mesh=mesh)
             renamed[source.value, stage] = inputs.setdefault((source.value, mesh), fresh).value
     nodes = []
@@ -116,10 +126,24 @@ def staged(graph: Graph, meshes: Sequence[Mesh], forward: Mapping[Node, int], de
     return replace(graph, inputs=tuple(inputs.values()), nodes=tuple(nodes), outputs=tuple(outputs))
 
 
+def _bound(
+    graph: Graph, meshes: Sequence[Mesh], stored: Mapping[str, ParameterPlan]
+) -> dict[Value, list[int]]:
+    """The stages that have a parameter, for those whose place is decided."""
+    found = {}
+    for source in (i for i in graph.inputs if i.kind == "parameter"):
+        if source.mark is not None:
+            found[source.value] = [s for s, mesh in enumerate(meshes) if mesh == source.mark.mesh]
+        elif source.name in stored:
+            gradient = stored[source.name].gradient
+            found[source.value] = [s for s, mesh in enumerate(meshes) if can_train(gradient, mesh)]
+    return {value: stages for value, stages in found.items() if stages}
+
+
 def _holders(
-    graph: Graph, meshes: Sequence[Mesh], stage_of: Mapping[Node, int]
+    graph: Graph, stage_of: Mapping[Node, int], bound: Mapping[Value, list[int]]
 ) -> dict[Value, set[int]]:
-    """The stages that read each weight or view of one; if it is marked, those on its mesh."""
+    """The stages that hold each weight, or a view of one, in this graph."""
     found: dict[Value, set[int]] = {}
     learned = graph.computed_from("parameter")
     for node in reversed([node for node in graph.nodes if node.phase == "forward"]):
@@ -129,25 +153,30 @@ def _holders(
             stages = {stage for value in node.outputs for stage in found.get(value, ())}
         for value in learned.intersection(node.inputs):
             found.setdefault(value, set()).update(stages)
+    for value, having in bound.items():
+        read = found.get(value, set())
+        found[value] = {*having} if read - {*having} or not read else read
     for node in graph.nodes:
         for value in node.outputs:
             if node in stage_of:
                 found.pop(value, None)
             elif node.call.op in VIEWS and node.inputs[0] in found and not found.get(value):
                 found[value] = found[node.inputs[0]]
-    for source in graph.inputs:
-        if source.kind == "parameter" and source.mark is not None:
-            found[source.value] = {s for s, mesh in enumerate(meshes) if mesh == source.mark.mesh}
     return found
 
 
-def _with_outlets(graph: Graph, meshes: Sequence[Mesh], stage_of: dict[Node, int]) -> Graph:
+def _with_outlets(
+    graph: Graph,
+    meshes: Sequence[Mesh],
+    stage_of: dict[Node, int],
+    holders: Mapping[Value, set[int]],
+) -> Graph:
     """Have each output made by a node with a stage, which is entered in `stage_of`.
 
     A gradient has to end on a stage that holds its parameter. That is not always where it is made:
     an addition hands its gradient back untouched, and a view may be taken long before it is read.
     """
-    holders, producer = _holders(graph, meshes, stage_of), producers(graph.nodes)
+    producer = producers(graph.nodes)
     parameters = {i.name: i.value for i in graph.inputs if i.kind == "parameter"}
     last, nodes, outputs = len(meshes) - 1, list(graph.nodes), list(graph.outputs)
 
