@@ -121,7 +121,7 @@ def test_each_rank_works_in_the_order_of_the_schedule():
     ]
 
 
-@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+@pytest.mark.parametrize("schedule", [pytest.param("gpipe", marks=slow), "1f1b"])
 def test_stages_work_at_the_same_time(workers, schedule, tmp_path):
     """Inside its block, each stage waits until the other is inside its own."""
 
@@ -200,6 +200,23 @@ def test_selective_recomputation_repeats_no_matrix_work(monkeypatch):
         names.clear()
     assert counts["none"] == counts["selective"]
     assert all(full > none for full, none in zip(counts["full"], counts["none"]))
+
+
+def test_blocks_that_are_differentiated_twice_are_recomputed_twice():
+    def with_gradient_penalty(model, batch):
+        x = batch[0].clone().requires_grad_()
+        output = model(x)
+        (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+        return mse(output, batch) + slope.square().mean()
+
+    def make_model():
+        model = Mlp()
+        for block in model.blocks:
+            block.up, block.down = nn.Linear(6, 6), nn.Linear(6, 6)
+        return model
+
+    options = {"forward_fn": with_gradient_penalty, "micro_batches": 2, "recompute": "selective"}
+    check_dynamic({"dp": 2}, make_model, vectors(2), **options)
 
 
 def test_a_block_that_overwrites_its_argument_is_not_recomputed():

@@ -59,6 +59,17 @@ def test_micro_batches_change_no_kind_of_loss_and_need_not_meet(loss_fn):
     check_dynamic({"pp": 2, "dp": 2}, Mlp, vectors(2, rows=7), micro_batches=3, **options)
 
 
+def test_a_skip_and_a_term_of_the_loss_cross_stages():
+    def forward(model, batch):
+        first = model.blocks[0](batch[0])
+        loss = mse(model.blocks[2](model.blocks[1](first)) + first, batch)
+        loss += 0.1 * first.square().mean()
+        return loss
+
+    make_model = partial(Mlp, blocks=3)
+    check_dynamic({"pp": 3}, make_model, vectors(2), forward_fn=forward, micro_batches=2)
+
+
 def with_batch_norm():
     model = Mlp()
     model.blocks[0].dropout = nn.BatchNorm1d(12)

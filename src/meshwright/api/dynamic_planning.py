@@ -57,6 +57,7 @@ def plan_dynamically(
     with transport.failing_together():
         if transport.rank == 0:
             plan = _plan(task, mesh, call)
+            schedules.check_micro_batches(task.strategy, len(set(stage_meshes(task, plan))))
     text = transport.share(plan.to_json() if plan and transport.world_size > 1 else "")[0]
     return plan or Plan.from_json(text)
 

@@ -13,40 +13,46 @@ from torch import Tensor
 from meshwright import _torch
 from meshwright.dynamic import callsite, micro, operands
 from meshwright.dynamic.shards import Piece, Shards
-from meshwright.dynamic.tensors import MeshTensor
+from meshwright.dynamic.tensors import MeshTensor, shards_of
 from meshwright.errors import UnsupportedError
 from meshwright.layout.placement import REPLICATED
 
 _DEEPEST = 64
 _MOST_ELEMENTS_COPIED = 1 << 22
+_OPERAND = torch.empty(0, device="meta")
+
+Ingredient = Tensor | tuple["Recipe", tuple[int, ...]]
+"""An operand itself, or its recipe and its strides."""
 
 
 class Recipe:
-    """Result number `index` of `make(*operands)`. An operand is a recipe, or the tensor itself."""
+    """Result number `index` of `make(*given)`."""
 
-    def __init__(
-        self, make: Callable[..., Any], given: list["Recipe | Tensor"], index: int, result: Tensor
-    ) -> None:
+    def __init__(self, make: Callable[..., Any], given: list[Ingredient], index: int) -> None:
         self._make, self._given, self._index = make, given, index
-        self._strides = result.stride()
-        self.depth: int = 1 + max((r.depth for r in given if isinstance(r, Recipe)), default=0)
+        self.depth: int = 1 + max((i[0].depth for i in given if isinstance(i, tuple)), default=0)
 
     def __call__(self) -> Shards:
         """New memory, in a layout that the micro-batches do not divide."""
         with _torch.without_torch_function(), torch.no_grad(), _torch.without_autocast():
-            return _copy_of(self._evaluate({}))._shards  # type: ignore[attr-defined]
+            return shards_of(_copy_of(self._evaluate({})))
 
     def _evaluate(self, known: dict["Recipe", Tensor]) -> Tensor:
+        def operand(item: Ingredient) -> Tensor:
+            if isinstance(item, Tensor):
+                return item
+            whole = item[0]._evaluate(known)
+            like = torch.empty_strided(whole.shape, item[1], device="meta")
+            return MeshTensor(shards_of(whole), like)
+
         if self not in known:
-            given = (r._evaluate(known) if isinstance(r, Recipe) else r for r in self._given)
-            result = operands.tensors_among([self._make(*given)], {})[self._index]
-            like = torch.empty_strided(result.shape, self._strides, device="meta")
-            known[self] = MeshTensor(result._shards, like)  # type: ignore[attr-defined]
+            results = self._make(*map(operand, self._given))
+            known[self] = operands.tensors_among([results], {})[self._index]
         return known[self]
 
 
 def note_input(rows: MeshTensor, whole: MeshTensor) -> None:
-    rows._shards.recipe = Recipe(lambda tensor: tensor, [whole], 0, rows)
+    rows._shards.recipe = Recipe(lambda tensor: tensor, [whole], 0)
 
 
 def following(
@@ -71,12 +77,9 @@ def following(
         return operation(*operands.mapped(lambda _: next(remaining), blank))
 
     for index, result in enumerate(operands.tensors_among([results], {})):
-        if isinstance(result, MeshTensor) and _is_divided(result):
-            result._shards.recipe = Recipe(make, given, index, result)
+        if isinstance(result, MeshTensor) and _is_divided(result) and not result._shards.recipe:
+            result._shards.recipe = Recipe(make, given, index)
     return results
-
-
-_OPERAND = torch.empty(0, device="meta")
 
 
 def _require_own(tensors: list[Tensor]) -> None:
@@ -95,13 +98,13 @@ def _is_divided(tensor: Tensor) -> bool:
     return micro.placement_of(tensor._shards.last_piece.layout) != REPLICATED
 
 
-def _ingredients(tensors: list[Tensor]) -> list[Recipe | Tensor] | None:
+def _ingredients(tensors: list[Tensor]) -> list[Ingredient] | None:
     """None unless each operand has a recipe, or is whole, small and no weight."""
-    found: list[Recipe | Tensor] = []
+    found: list[Ingredient] = []
     for tensor in tensors:
         recipe = tensor._shards.recipe if isinstance(tensor, MeshTensor) else None
         if isinstance(recipe, Recipe) and recipe.depth < _DEEPEST and _is_divided(tensor):
-            found.append(recipe)
+            found.append((recipe, tensor.stride()))
         elif (
             _is_divided(tensor)
             or tensor.requires_grad
@@ -111,9 +114,9 @@ def _ingredients(tensors: list[Tensor]) -> list[Recipe | Tensor] | None:
             return None
         else:
             found.append(tensor)
-    if not any(isinstance(item, Recipe) for item in found):
+    if all(isinstance(item, Tensor) for item in found):
         return None
-    return [item if isinstance(item, Recipe) else _copy_of(item) for item in found]
+    return [_copy_of(item) if isinstance(item, Tensor) else item for item in found]
 
 
 def _copy_of(tensor: Tensor) -> Tensor:

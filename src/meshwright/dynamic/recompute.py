@@ -57,7 +57,7 @@ class _Block:
             now = ModelState.of(self.module)
             state.copied().load()
             try:
-                with self._precision(), self._keeping(products and Products(products.kept, True)):
+                with self._precision(), self._keeping(products and products.taken()):
                     return forward(*given, **options)
             finally:
                 now.load()

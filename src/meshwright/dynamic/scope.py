@@ -21,6 +21,12 @@ class Products:
     kept: deque[tuple[Call, list[Piece]]]
     reuses: bool = False
 
+    def taken(self) -> "Products":
+        """For the second run. It may stop early, so a third must not find what it leaves."""
+        taken = Products(self.kept.copy(), reuses=True)
+        self.kept.clear()
+        return taken
+
 
 @dataclass
 class Scope:
