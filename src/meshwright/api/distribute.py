@@ -17,6 +17,7 @@ from meshwright.api.initialiser import starting_values
 from meshwright.api.static_engine import StaticEngine, plan_together
 from meshwright.api.task import ForwardFunction, LossFunction, Task
 from meshwright.errors import InputError, MeshError
+from meshwright.graph.originals import Originals
 from meshwright.ir.call import TensorType
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.process_mesh import ProcessMesh
@@ -141,6 +142,7 @@ def start_run(
     )
     updater = Updater(store, task.optimizer, task.strategy, seed)
     if dynamic:
+        Originals(task.model)  # notes the parameters and their hooks, before some are replaced
         custody = Custody(task, updater, sources)
         eager = DynamicEngine(task, plan, updater, custody)
         return DistModel(task, plan, updater, custody, eager, modes, as_batch)

@@ -18,6 +18,7 @@ from meshwright.api.engine import Outcome
 from meshwright.api.task import Task
 from meshwright.dynamic import micro, recipes
 from meshwright.dynamic.boundaries import boundaries_of, holding_to
+from meshwright.dynamic.kept import KeptParameters
 from meshwright.dynamic.micro import MicroTransport, Pipeline
 from meshwright.dynamic.model_state import ModelState
 from meshwright.dynamic.plain_draws import PlainDraws
@@ -31,6 +32,7 @@ from meshwright.dynamic.turns import DIFFERENT_PATHS, Turns, timetable
 from meshwright.dynamic.weights import Weights, copies_of
 from meshwright.errors import BatchError, InputError, MeshwrightWarning, UnsupportedError
 from meshwright.graph.graph import Graph
+from meshwright.graph.originals import Originals
 from meshwright.layout.placement import REPLICATED, Layout, Shape, Split
 from meshwright.layout.transport import Transport
 from meshwright.planner.axis import DATA_AXES
@@ -74,7 +76,10 @@ class DynamicEngine:
         rows = Split(0, micro_cut(call.batch.rows, ranks, task.strategy.micro_batches))
         count = max(-(-length // piece) for length, piece in rows.cut)
         log = Log(transport, self._mesh, task.model)
-        weights = Weights(self._store, task.trained() if training else (), log, self._copies, count)
+        self._originals = Originals(task.model)
+        # A hook must see the whole gradient, and not that of one stage's copy.
+        copies = {n: c for n, c in self._copies.items() if not self._originals.has_hooks(n)}
+        weights = Weights(self._store, task.trained() if training else (), log, copies, count)
         with (
             torch.inference_mode(False),
             torch.random.fork_rng(devices=[]),
@@ -120,14 +125,20 @@ class DynamicEngine:
             stack.enter_context(torch.set_grad_enabled(training))
             stack.enter_context(torch.autocast(device, enabled=False))
             stack.enter_context(entered(scope, transport))
-            for name, parameter in stack.enter_context(weights.lent(transport)).items():
+            lent = stack.enter_context(weights.lent(transport))
+            for name, parameter in lent.items():
                 task.put(name, parameter)
+            self._originals.hand_hooks_to({n: p for n, p in lent.items() if p.requires_grad})
             if training:
                 stack.enter_context(recomputing(task.model, task.strategy, scope, device))
             stack.enter_context(PlainDraws(transport))
-            results, nesting = task.run(call, inputs, device)
+            with KeptParameters(self._originals.replaced_by(lent)):
+                results, nesting = task.run(call, inputs, device)
             if training:
                 self._backward(results["loss"], transport)
+                self._originals.refuse_parameters_among(
+                    [handle for handle in task.parameters.values() if handle.grad is not None]
+                )
             buffers = {name: task.tensor(name) for name in task.buffers}
             return _Pass(
                 scope.checks,

@@ -53,6 +53,9 @@ class Originals:
         named = (*self._alive, *self._now.items())
         return {id(tensor): stand_ins[name] for name, tensor in named if name in stand_ins}
 
+    def has_hooks(self, name: str) -> bool:
+        return any(seen.name == name and any(_users(seen.hooks)) for seen in self._parameters)
+
     def hand_hooks_to(self, trained: Mapping[str, Tensor]) -> None:
         for seen in self._parameters:
             if seen.name not in trained:
