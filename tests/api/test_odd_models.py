@@ -6,7 +6,15 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from support.compare import Record, assert_same_run, assert_tensors_match, check, on_one_device, sgd
+from support.compare import (
+    Record,
+    assert_same_run,
+    assert_tensors_match,
+    check,
+    on_mesh,
+    on_one_device,
+    sgd,
+)
 from support.small import EAGER, Mlp, mse, vectors
 from torch import nn
 
@@ -223,3 +231,25 @@ def test_a_stage_that_has_to_hold_every_weight_gets_a_warning():
 
     with pytest.warns(mw.MeshwrightWarning, match="reads every weight"):
         check({"pp": 2}, Mlp, vectors(2), forward_fn=forward, micro_batches=2)
+
+
+@pytest.mark.parametrize("mode", ["static", "dynamic"])
+def test_a_mark_on_the_whole_mesh_is_kept_and_the_pipeline_too(mode):
+    def script(mesh):
+        def make_model():
+            model = Mlp()
+            up = model.blocks[1].up
+            up.weight = mw.shard_tensor(up.weight, mesh, [mw.Replicate(), mw.Shard(1)])
+            return model
+
+        def look(run):
+            stored = run.plan.parameters["blocks.1.up.weight"].stored
+            return stored.mesh.ranks, str(stored.placements[0])
+
+        return on_mesh(
+            mesh, make_model, vectors(), loss_fn=mse, look=look, mode=mode, micro_batches=2
+        )
+
+    records = simulate({"pp": 2, "tp": 2}, script)
+    assert_same_run(records, on_one_device(Mlp, vectors(), loss_fn=mse))
+    assert records[0].seen == ((2, 3), "shard(1)")

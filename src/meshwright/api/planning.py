@@ -159,6 +159,13 @@ def _in_stages(
             MeshwrightWarning,
             stacklevel=1,
         )
+    if not fixed and len(layers) > 1 and distinct == [mesh]:
+        warnings.warn(
+            'the marks hold the model to the whole mesh, so "pp" splits tensors as "tp" does and '
+            "there is no pipeline. For one, mark on the stages' meshes, mesh[0], mesh[1], ...",
+            MeshwrightWarning,
+            stacklevel=1,
+        )
     if strategy.pipeline_cuts:
         raise ShardingError("the marks decide the stages of this model. Leave out pipeline_cuts.")
     if len(meshes) > 1 and (
@@ -185,7 +192,7 @@ def plan_for(task: Task, mesh: Mesh, graph: Graph, known: Plan | None) -> Plan:
     fixed = known.parameters if known is not None else {}
     wish = task.strategy.sequence_parallel
     return make_plan(
-        graph, Request(mesh, task.shapes, task.marks, fixed, wish, task.replicated, task.data_axis)
+        graph, Request(mesh, task.shapes, task.marks, fixed, wish, task.loose, task.data_axis)
     )
 
 

@@ -19,7 +19,7 @@ from meshwright.graph.loss import default_loss, loss_and_metrics
 from meshwright.graph.precision import LOW_TYPES, compute_type, mixed_precision, widened
 from meshwright.graph.stand_ins import setting_slots, tensor_slots
 from meshwright.ir.call import TensorType
-from meshwright.layout.placement import Layout
+from meshwright.layout.placement import REPLICATED, Layout
 from meshwright.state.buckets import ParameterTypes
 from meshwright.strategy import Strategy
 
@@ -32,8 +32,8 @@ class Task:
 
     Attributes:
         parameters: The tensors that the optimizer may hold, by name.
-        replicated: Parameters marked as replicated on a mesh that has smaller ones inside it.
-            They are kept whole, on the meshes that read them.
+        loose: Marks that are replicated across the stages. They say how a parameter is placed on
+            the stages that read it, and not which those are.
         trains_all: With no optimizer at hand, take every parameter that requires a gradient.
         data_axis: The mesh axis that shares out plain batches, and that ZeRO shards over.
     """
@@ -87,12 +87,15 @@ class Task:
                 "the terms of a sum. Mark it Replicate or Shard."
             )
         meshes = {frozenset(mark.mesh.ranks) for mark in marks.values()}
-        self.replicated = [
-            name
-            for name, mark in marks.items()
-            if mark == Layout.replicated(mark.mesh) and any(m < {*mark.mesh.ranks} for m in meshes)
-        ]
-        self.marks = {name: mark for name, mark in marks.items() if name not in self.replicated}
+
+        def binds_no_mesh(mark: Layout) -> bool:
+            mesh = mark.mesh
+            if mesh.names[:1] == ("pp",) and mark.placements[0] == REPLICATED:
+                return True
+            return mark == Layout.replicated(mesh) and any(m < {*mesh.ranks} for m in meshes)
+
+        self.loose = {name: mark for name, mark in marks.items() if binds_no_mesh(mark)}
+        self.marks = {name: mark for name, mark in marks.items() if name not in self.loose}
 
     def tensor(self, name: str) -> Tensor:
         table, key = self.slots[name][0]

@@ -67,7 +67,7 @@ def to_static(
     with transport.failing_together():
         task = Task(layer, optimizer, loss and _with_labels(loss), _with_inputs, strategy)
         marks = [part.mark for part in Batch.of(batch).parts.values() if part.mark is not None]
-        meshes = [layout.mesh for layout in (*task.marks.values(), *marks)]
+        meshes = [layout.mesh for layout in (*task.marks.values(), *task.loose.values(), *marks)]
         mesh = _job_mesh(meshes or ([] if known is None else [known._grid]), transport.world_size)
         sharding = _sharding(task, meshes[0] if meshes else mesh, _data_axis(marks))
         task.data_axis = sharding.axis
@@ -178,6 +178,6 @@ def _sharding(task: Task, mesh: Mesh, data_axis: str) -> Sharding:
         axis = (mesh if named is None else named._grid).names[axis]
     if asked.stage == 3:
         # It has cut the tensors for the eager loop. The run shards flat buffers instead.
-        marks = task.marks.items()
+        marks = {**task.marks, **task.loose}.items()
         task.set_marks({n: at.along(at.mesh.names.index(axis), REPLICATED) for n, at in marks})
     return replace(sharding, stage=asked.stage, axis=axis)

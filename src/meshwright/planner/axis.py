@@ -95,7 +95,7 @@ class AxisPlanner:
             return [Choice((gradient,), (stored,))]
         if stored != REPLICATED:
             return [Choice((stored,), (stored,))]
-        gradients = [SUMMED] if self.carries_batch else [REPLICATED, SUMMED]
+        gradients: list[Placement] = [SUMMED] if self.carries_batch else [REPLICATED, SUMMED]
         return [Choice((placement,), (stored,)) for placement in gradients]
 
     def _rows(self, shape: Shape) -> Placement:

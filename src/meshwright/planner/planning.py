@@ -1,7 +1,7 @@
 """From a staged graph to its Plan: one integer program for each mesh axis, data axes first."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from meshwright.errors import MeshwrightWarning
@@ -11,7 +11,7 @@ from meshwright.ir.node import Node, Value
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, SUMMED, Layout, Shape, Split
 from meshwright.planner import cache, homes
-from meshwright.planner.axis import DATA_AXES, AxisPlanner, pinned_layouts
+from meshwright.planner.axis import DATA_AXES, AxisPlanner, pinned_layouts, placement_on
 from meshwright.planner.plan import OperationPlan, ParameterPlan, Plan
 from meshwright.planner.problem import Problem, Unit
 from meshwright.rules.rule import Choice
@@ -26,7 +26,7 @@ class Request:
         shapes: Every parameter of the model, used by this graph or not.
         marks: Layouts that the user gave.
         fixed: Parameters that are already stored, and must stay as they are.
-        replicated: Parameters that must be whole on whichever mesh reads them.
+        loose: Marks whose placements hold, by the axes' names, on whichever mesh reads them.
         data_axis: The axis that ZeRO shards over, which has to carry the batch.
     """
 
@@ -35,7 +35,7 @@ class Request:
     marks: Mapping[str, Layout] = field(default_factory=dict)
     fixed: Mapping[str, ParameterPlan] = field(default_factory=dict)
     sequence_parallel: bool | None = None
-    replicated: Sequence[str] = ()
+    loose: Mapping[str, Layout] = field(default_factory=dict)
     data_axis: str = "dp"
 
 
@@ -130,8 +130,11 @@ class _Planner:
             return self.request.marks[name], None
         elif len(meshes := self.meshes[name]) > 1 and homes.stacked(meshes) is None:
             stored, gradient = homes.on_all(meshes, REPLICATED), homes.on_all(meshes, SUMMED)
+        elif mark := self.request.loose.get(name):
+            found = (placement_on(mark, *axis) or REPLICATED for axis in mesh.sizes.items())
+            return Layout(mesh, tuple(found)), None
         else:
-            return Layout.replicated(mesh) if name in self.request.replicated else None, None
+            return None, None
         return homes.seen_from(stored, mesh, name), homes.seen_from(gradient, mesh, name)
 
     def plan(self) -> Plan:
@@ -187,6 +190,8 @@ class _Planner:
             gradient = Layout(
                 stored.mesh, tuple(g if s == REPLICATED else s for s, g in placements)
             )
+        elif name in request.loose:
+            reason = "it is marked"
         elif stored.axes(Split):
             reason = "this split divides the work that uses it with the least traffic"
         elif name in self.problem.matrices and len(shape) > 1:
