@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 READY := .venv/.installed
 
 .PHONY: demo test test-slow sweep lint
@@ -9,13 +10,13 @@ demo: $(READY)
 		--steps 20 --batch-size 4 --seq-len 128 --lr 1e-4 --clip-grad-norm 1
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow and not sweep"
+	$(PYTEST) --dist loadfile -m "not slow and not sweep"
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
 
 sweep: $(READY)
-	$(BIN)/pytest tests/api/test_random_layouts.py
+	$(PYTEST) tests/api/test_random_layouts.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

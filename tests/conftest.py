@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 from support.workers import Workers
 
+torch.set_num_threads(1)  # tests run side by side, on tiny tensors
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -85,9 +85,10 @@ class Costs:
 
     def _elementwise_bytes(self, unit: Unit, divided: bool) -> float:
         size = self._bytes(unit, len(unit.inputs)) / (self.ranks if divided else 1)
-        if self.carries_batch or (unit.learned and self.sequence_parallel):
+        # What depends on no weight always pays, or the loss would compare labels with every class.
+        if self.carries_batch or self.sequence_parallel or not unit.learned:
             return size
-        if unit.learned and self.sequence_parallel is None:
+        if self.sequence_parallel is None:
             return max(size, LAUNCH_BOUND_BYTES * self.problem.graph.micro_batches)
         return 0.0
 
