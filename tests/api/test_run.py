@@ -1,8 +1,10 @@
 """What a `DistModel` promises, on small models."""
 
 import copy
+import gc
 import io
 import json
+import weakref
 
 import pytest
 import torch
@@ -353,3 +355,17 @@ def test_a_scheduler_that_steps_on_one_rank_is_caught():
             run(batch)
 
     simulate(GRID, script)
+
+
+@pytest.mark.parametrize("mode", ["static", "dynamic"])
+def test_a_run_that_is_dropped_frees_its_model(mode):
+    def script(mesh):
+        model = tiny_model()
+        mw.distribute(model, sgd(model), token_batch(), mesh, strategy=EAGER, mode=mode)(
+            token_batch()
+        )
+        return weakref.ref(model), weakref.ref(model.lm_head.weight)
+
+    references = simulate({"dp": 1}, script)[0]
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]

@@ -84,7 +84,7 @@ class Weights:
                 copies = self._copies.get(name, {})
                 meshes = set(copies.values()) or {plan.stored.mesh}
                 on = {
-                    mesh: self._parameter(name, mesh, transport, awaited)
+                    mesh: self._parameter(name, mesh, transport, awaited, stack)
                     for mesh in {plan.stored.mesh, *meshes}
                 }
                 parameters[name] = on[plan.stored.mesh]
@@ -97,7 +97,12 @@ class Weights:
             yield parameters
 
     def _parameter(
-        self, name: str, mesh: Mesh, transport: Transport, awaited: Mapping[Storage, set[Any]]
+        self,
+        name: str,
+        mesh: Mesh,
+        transport: Transport,
+        awaited: Mapping[Storage, set[Any]],
+        stack: ExitStack,
     ) -> Tensor:
         plan, storage = self._store.plans[name], self._store.storage_of[name]
         layout = micro.lifted(homes.seen_from(plan.stored, mesh, name), transport)
@@ -112,7 +117,8 @@ class Weights:
         parameter = nn.Parameter(tensor, name in self._trained)
         if parameter.requires_grad:
             take = partial(self._take_gradient, name, mesh, transport, awaited)
-            parameter.register_post_accumulate_grad_hook(take)
+            # Left on, the hook would keep this step alive: Python's collector cannot see it.
+            stack.enter_context(parameter.register_post_accumulate_grad_hook(take))
         return parameter
 
     def _fetch(self, name: str) -> Tensor:

@@ -75,6 +75,8 @@ class Recorder(TorchDispatchMode):
                 yield
         finally:
             _active.recorder = None
+            # Autograd's nodes point back here, in a cycle that Python's collector cannot see.
+            self.tape.forget_tensors()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

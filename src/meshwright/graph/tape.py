@@ -78,6 +78,9 @@ class Tape:
         self.producer.update(dict.fromkeys(node.outputs, node))
         return node.outputs
 
+    def forget_tensors(self) -> None:
+        self._bindings.clear()
+
     def knows(self, tensor: Tensor) -> bool:
         return id(tensor) in self._bindings
 
