@@ -178,7 +178,8 @@ def _with_outlets(
     """
     producer = producers(graph.nodes)
     parameters = {i.name: i.value for i in graph.inputs if i.kind == "parameter"}
-    last, nodes, outputs = len(meshes) - 1, list(graph.nodes), list(graph.outputs)
+    last, outputs = len(meshes) - 1, list(graph.outputs)
+    outlets: dict[Node | None, list[Node]] = {}
 
     def allowed(output: Output) -> list[int]:
         owner = parameters.get(output.name, output.value)
@@ -204,10 +205,12 @@ def _with_outlets(
             Origin() if maker is None else maker.origin,
             "backward" if is_gradient else "forward" if maker is None else maker.phase,
         )
-        nodes.append(outlet)
+        outlets.setdefault(maker, []).append(outlet)
         stage_of[outlet] = max(stage for stage in stages if made_at is None or stage <= made_at)
         outputs[index] = replace(output, value=outlet.outputs[0])
-    return replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
+    # Right after its maker, so that a gradient's reduction can begin while earlier blocks compute.
+    nodes = [each for node in graph.nodes for each in (node, *outlets.get(node, ()))]
+    return replace(graph, nodes=(*nodes, *outlets.get(None, ())), outputs=tuple(outputs))
 
 
 def _with_backward_stages(

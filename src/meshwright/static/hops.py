@@ -56,10 +56,16 @@ class _Placer:
         self.end = max((node.stage for node in graph.nodes), default=0) + 1
 
     def placed(self) -> Placed:
+        gradients: dict[Value, list[Output]] = {}
+        for output in self.graph.outputs:
+            if output.kind == "gradient":
+                gradients.setdefault(output.value, []).append(output)
         for node, operation in zip(self.graph.nodes, self.plan.operations):
             inputs = tuple(self._as(v, at, node) for v, at in zip(node.inputs, operation.inputs))
             self._add(node if inputs == node.inputs else replace(node, inputs=inputs))
             self.layouts.update(zip(node.outputs, operation.outputs))
+            for output in (o for value in node.outputs for o in gradients.get(value, ())):
+                self._delivered(output)  # converted here, and not after the whole backward pass
         outputs = tuple(replace(o, value=self._delivered(o)) for o in self.graph.outputs)
         nodes = tuple(sorted(self.nodes, key=run_order))
         return Placed(self.graph.inputs, nodes, outputs, self.layouts, self.graph.micro_batches)
