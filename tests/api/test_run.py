@@ -367,5 +367,5 @@ def test_a_run_that_is_dropped_frees_its_model(mode):
         return weakref.ref(model), weakref.ref(model.lm_head.weight)
 
     references = simulate({"dp": 1}, script)[0]
-    gc.collect()
+    gc.collect(), gc.collect()  # the first frees autograd's nodes, and the second what they held
     assert [reference() for reference in references] == [None, None]
