@@ -1,0 +1,43 @@
+"""The noise schedule of training: beta rises in a line, and `kept` is the product of 1 - beta."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+STEPS, FIRST_BETA, LAST_BETA = 1000, 1e-4, 0.02
+
+
+class Coefficients(NamedTuple):
+    """Each is `[B, 1, 1, 1]`.
+
+    Attributes:
+        signal, noise: x_t = signal * x_0 + noise * eps.
+        gap: The true posterior's mean less the model's, for each unit of predicted less true noise.
+        log_variance: Of the true posterior. Step 0, where it is 0, has that of step 1.
+        log_range: ln beta less `log_variance`.
+    """
+
+    signal: Tensor
+    noise: Tensor
+    gap: Tensor
+    log_variance: Tensor
+    log_range: Tensor
+
+
+def coefficients(timesteps: Tensor, dtype: torch.dtype) -> Coefficients:
+    """Worked out in float64 and rounded once."""
+    beta = np.linspace(FIRST_BETA, LAST_BETA, STEPS, dtype=np.float64)
+    kept = np.cumprod(1 - beta)
+    variance = beta * (1 - np.append(1, kept[:-1])) / (1 - kept)
+    variance[0] = variance[1]
+    columns = (
+        np.sqrt(kept),
+        np.sqrt(1 - kept),
+        beta / np.sqrt((1 - beta) * (1 - kept)),
+        np.log(variance),
+        np.log(beta / variance),
+    )
+    table = torch.tensor(np.stack(columns, axis=1), dtype=dtype, device=timesteps.device)
+    return Coefficients(*table[timesteps][:, :, None, None].chunk(len(columns), dim=1))
