@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from meshwright.api import planning
-from meshwright.api.task import Task
+from meshwright.api.task import ForwardFunction, LossFunction, Task
 from meshwright.layout.mesh import Mesh
 from meshwright.planner.plan import Plan
 from meshwright.program.program import Program
@@ -35,13 +35,19 @@ class Preview:
 
 
 def preview(
-    model: nn.Module, example_batch: Any, mesh: Mesh, *, strategy: Strategy | None = None
+    model: nn.Module,
+    example_batch: Any,
+    mesh: Mesh,
+    *,
+    loss_fn: LossFunction | None = None,
+    forward_fn: ForwardFunction | None = None,
+    strategy: Strategy | None = None,
 ) -> Preview:
     """What `distribute` would do. The model may be on the meta device, and is left as it is."""
     strategy = strategy or Strategy()
     sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree)
     planning.check_strategy(strategy, mesh, sharding)
-    task = Task(model, None, None, None, strategy, trains_all=True)
+    task = Task(model, None, loss_fn, forward_fn, strategy, trains_all=True)
     prepared = planning.prepare(task, mesh, planning.example_call(task, "train", example_batch), {})
     plan = planning.plan_for(task, mesh, prepared.graph, None)
     ranks = sorted({node.mesh.ranks[0] for node in prepared.graph.nodes if node.mesh is not None})

@@ -78,7 +78,7 @@ class DiTConfig:
             if key in (*asdict(LargeDiTConfig()), *LargeDiTConfig._ignored):
                 raise InputError(
                     f"{key} is a key of LargeDiT alone, and this model is a DiT. Leave it out, "
-                    'or ask for a LargeDiT: by name, or in a file whose name starts with "LargeDiT".'
+                    'or give a LargeDiT: by name, or in a file whose name starts with "LargeDiT".'
                 )
             (near,) = difflib.get_close_matches(str(key), known, 1, 0)
             raise InputError(f'{cls.architecture} has no key "{key}". The nearest is "{near}".')

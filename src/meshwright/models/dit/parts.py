@@ -93,7 +93,7 @@ class DiffusionTransformer(nn.Module):
         self.y_embedder = LabelEmbedder(config)
 
     def forward(self, x: Tensor, t: Tensor, y: Tensor, dropped: Tensor | None = None) -> Tensor:
-        """`dropped [B]` says which labels become the null label. In training it is drawn if None."""
+        """`dropped [B]` says which labels become the null label. Training draws it if None."""
         self._check(x, t=t, y=y, dropped=dropped)
         dtype = self.final_layer.linear.weight.dtype
         condition = self.t_embedder(t, dtype) + self.y_embedder(y, dropped)

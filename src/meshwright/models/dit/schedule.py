@@ -40,4 +40,5 @@ def coefficients(timesteps: Tensor, dtype: torch.dtype) -> Coefficients:
         np.log(beta / variance),
     )
     table = torch.tensor(np.stack(columns, axis=1), dtype=dtype, device=timesteps.device)
-    return Coefficients(*table[timesteps][:, :, None, None].chunk(len(columns), dim=1))
+    rows = table.index_select(0, timesteps)  # indexing would take a negative step from the end
+    return Coefficients(*rows[:, :, None, None].chunk(len(columns), dim=1))
