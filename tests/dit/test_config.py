@@ -60,7 +60,7 @@ def test_version_1_stays_readable():
 
 def test_language_models_are_not_taken_for_a_dit(tmp_path):
     llama = written(tmp_path, "config.json", {"model_type": "llama"})
-    assert not any(map(is_dit, (tmp_path, llama, "llama2-7b", "org/dit-like")))
+    assert not any(map(is_dit, (tmp_path, llama, "llama2-7b", "org/dit-like", "dit-org/llama")))
     assert all(
         map(is_dit, ("dit-xl/2", "DiT-XL/3", "largedit-3b", written(tmp_path, "a.json", {})))
     )

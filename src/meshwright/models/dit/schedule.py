@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 STEPS, FIRST_BETA, LAST_BETA = 1000, 1e-4, 0.02
@@ -40,5 +41,5 @@ def coefficients(timesteps: Tensor, dtype: torch.dtype) -> Coefficients:
         np.log(beta / variance),
     )
     table = torch.tensor(np.stack(columns, axis=1), dtype=dtype, device=timesteps.device)
-    rows = table.index_select(0, timesteps)  # indexing would take a negative step from the end
+    rows = F.embedding(timesteps, table)  # indexing would take a negative step from the end
     return Coefficients(*rows[:, :, None, None].chunk(len(columns), dim=1))

@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ def is_dit(source: str | os.PathLike[str]) -> bool:
         return FORMAT.encode() in _head(path / "config.json")
     if name.endswith(".json"):
         return b'"model_type"' not in _head(path)
-    return name.startswith(("dit-", "largedit"))
+    return bool(re.fullmatch(r"(dit-|largedit)[^/]*(/\d+)?", name))
 
 
 def load_config(
