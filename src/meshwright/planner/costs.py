@@ -50,6 +50,16 @@ class Costs:
         units = self.problem.units.values()
         heavy = [self._bytes(u, 0) for u in units if u.rule and u.rule.heavy and u.learned]
         self._typical = max(median(heavy or [1.0]), 1.0)
+        # Activations grow with the batch, and weights do not. A typical matrix counts as at least
+        # one of them, or with many tokens it would be cheapest to split those and keep it whole.
+        matrices = [self._bytes(u, len(u.inputs)) for u in units if self._is_matrix(u)]
+        self._matrix_scale = 1.0
+        if matrices and not self.carries_batch:
+            self._matrix_scale = max(self._typical / max(median(matrices), 1.0), 1.0)
+
+    def _is_matrix(self, unit: Unit) -> bool:
+        named = unit.source is not None and unit.source.name in self.problem.matrices
+        return named and len(unit.outputs[0].shape) > 1
 
     def _bytes(self, unit: Unit, tensor: int) -> float:
         """The size of one of a unit's tensors, after the axes that have been planned."""
@@ -71,8 +81,8 @@ class Costs:
             # A partial result is reduced at the end of the step, together with the others.
             cost = LATENCY / 2 + self._bytes(unit, 0) / self._typical
         elif unit.source is not None:
-            if unit.source.name in self.problem.matrices and len(unit.outputs[0].shape) > 1:
-                size = MATRIX * share * self._bytes(unit, result)
+            if self._is_matrix(unit):
+                size = MATRIX * self._matrix_scale * share * self._bytes(unit, result)
             if choice.inputs and isinstance(choice.inputs[0], Pending):
                 size += 2 * self._bytes(unit, result) * (self.ranks - 1) / self.ranks
         elif unit.rule is not None and unit.rule.heavy and unit.learned:
@@ -98,6 +108,8 @@ class Costs:
             kinds = (*hop_kinds(source, REPLICATED), *hop_kinds(REPLICATED, target))
         unit, output = edge.writer
         size = self._bytes(unit, len(unit.inputs) + output) / self._typical
+        if edge.weight:
+            size *= self._matrix_scale
         passes = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
         cost = 0.0
         for kind in kinds:
