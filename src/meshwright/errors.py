@@ -32,6 +32,10 @@ class CheckpointError(InputError):
     """A checkpoint cannot be written, is damaged, or is of another run."""
 
 
+class ShardLoadError(CheckpointError):
+    """Starting weights cannot go straight into shards, though the whole model may load them."""
+
+
 class UnsupportedError(InputError):
     """An option that this version does not carry out."""
 

@@ -54,9 +54,9 @@ class PlainRun:
         tokenizer = AutoTokenizer.from_pretrained(model)
         documents = tokenizer(list(demo_documents()), add_special_tokens=False)["input_ids"]
         tokens = torch.tensor([i for ids in documents for i in [*ids, tokenizer.eos_token_id]])
-        samples = split_samples(tokens.numpy(), seq_len, 0.05)
-        sampler = Sampler(samples.train, batch_size, seed=7)
-        held_out = torch.tensor(spread(samples.held_out, 3))
+        train, kept = split_samples(tokens.numpy(), seq_len, (0.95, 0.05))
+        sampler = Sampler(train, batch_size, seed=7)
+        held_out = torch.tensor(spread(kept, 3))
 
         network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).train()
         optimizer = torch.optim.AdamW(network.parameters(), lr=lr)

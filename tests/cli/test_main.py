@@ -28,6 +28,9 @@ from meshwright.train.settings import KEYS, flag_of
         ("plan --model m --hardware h100-80gb", "(--hardware) is not supported"),
         ("plan --model ./missing --json", "./missing does not exist"),
         ("export earlier out", "earlier holds no checkpoint"),
+        ("eval earlier", "earlier holds no run"),
+        ("prepare --out tokens", "nothing to prepare"),
+        ("prepare empty.txt --out tokens", "no tokenizer is given"),
         ("verify", '"verify" is not supported'),
         ("trian", "Did you mean 'train'"),
     ],
@@ -56,7 +59,7 @@ def test_each_field_of_strategy_has_a_flag(capsys, command):
 
 
 def test_the_manual_lists_every_key():
-    manual = (Path(__file__).parents[2] / "docs/command-line.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/configs.md").read_text()
     assert [key for key in KEYS if f"| `{key}` |" not in manual] == []
 
 

@@ -2,14 +2,21 @@
 
 import os
 import random
-import signal
 import subprocess
 import time
+from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
 from cli.harness import MESHWRIGHT, PlainRun, environment, read_metrics, run
+from train import tasks
+from train.in_process import configured, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from meshwright.train.events import Resumed
+from meshwright.train.job import RunError
+from meshwright.train.launch import launch
 
 
 @pytest.fixture(scope="module")
@@ -54,28 +61,92 @@ def test_a_run_resumes_on_another_mesh_and_exports(plain, tiny_folder, tmp_path)
     )
 
 
-@pytest.mark.slow
-def test_a_run_killed_at_random_moments_has_the_losses_of_an_unbroken_one(plain, tmp_path):
-    train = ["train", *map(str, plain.arguments), "--no-compile", "--steps", "200"]
-    assert run(*train, "--out", tmp_path / "unbroken").returncode == 0
-    train += [
-        "--save-every",
-        "1",
-        "--out",
-        str(tmp_path / "killed"),
-    ]  # so most of the time is saves
-    rng = random.Random(0)
-    for _ in range(20):
-        with subprocess.Popen(
-            [*MESHWRIGHT, *train], env=environment(), stdout=subprocess.PIPE, text=True
-        ) as job:
-            next(line for line in job.stdout if line.startswith("step "))
-            time.sleep(rng.uniform(0, 0.2))
-            job.send_signal(signal.SIGKILL)
+@contextmanager
+def started(*arguments):
+    """A job that has shown its first step."""
+    with subprocess.Popen(
+        [*MESHWRIGHT, *map(str, arguments)],
+        env=environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as job:
+        try:
+            assert next((line for line in job.stdout if line.startswith("step ")), ""), (
+                job.stderr.read()
+            )
+            yield job
+        finally:
+            job.kill()
             job.stdout.read()  # until the workers are gone too
-    assert run(*train).returncode == 0
-    found, expected = (
-        [(m["step"], m["loss"]) for m in read_metrics(tmp_path / name)]
-        for name in ("killed", "unbroken")
+
+
+def test_sigterm_saves_and_exits(plain, tmp_path):
+    train = ("train", *plain.arguments, "--no-compile", "--steps", 10**6, "--out", tmp_path)
+    with started(*train) as job:
+        job.terminate()
+        shown, errors = job.communicate(timeout=120)
+    assert (job.returncode, errors) == (143, "") and "stopped by SIGTERM" in shown
+    assert checkpoints(tmp_path) == [f"checkpoint-{read_metrics(tmp_path)[-1]['step']}"]
+    assert (tmp_path / checkpoints(tmp_path)[0] / "checkpoint.json").exists()
+
+
+def test_8a_a_job_killed_halfway_through_a_save_resumes_from_the_one_before(
+    plain, workers, tiny_folder, tmp_path
+):
+    keys = {"model": str(tiny_folder), "steps": 8, "seed": 7, "mesh": {"dp": 2}, "out": tmp_path}
+    keys |= {"save_every": 2, "keep_checkpoints": 1}
+    with pytest.raises(RunError, match="signal 9"):
+        launch(partial(tasks.die_while_saving, configured(**keys), 4), 2, lambda event: None)
+    assert checkpoints(tmp_path) == ["checkpoint-2", "checkpoint-4"]
+    assert list((tmp_path / "checkpoint-4").glob("__1_*.distcp"))
+    assert Resumed(2, tmp_path / "checkpoint-2") in train(workers, **keys)
+    assert [line["loss"] for line in read_metrics(tmp_path)] == pytest.approx(plain.losses, 1e-5)
+    assert checkpoints(tmp_path) == ["checkpoint-8"]
+
+
+LAYOUTS = [
+    ("--mesh", "dp=2", "--sharding-stage", 1),
+    ("--mesh", "tp=2", "--mode", "dynamic"),
+    ("--mesh", "pp=2", "--micro-batches", 2),
+    ("--mesh", "dp=1"),
+    ("--mesh", "dp=3", "--sharding-stage", 3, "--mode", "dynamic"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layouts", [LAYOUTS[:1], LAYOUTS], ids=["one mesh", "changing meshes"])
+def test_a_run_killed_at_random_moments_has_the_losses_of_an_unbroken_one(plain, tmp_path, layouts):
+    train = ["train", *plain.arguments, "--no-compile", "--steps", 120, "--lr", 0.001]
+    assert run(*train, *layouts[0], "--out", tmp_path / "unbroken").returncode == 0
+    out = tmp_path / "killed"
+    train += ["--save-every", 1, "--out", out]  # so that a save is under way at most moments
+    rng, torn = random.Random(0), 0
+    for number in range(20):
+        with started(*train, *layouts[number % len(layouts)]):
+            time.sleep(rng.uniform(0, 0.2))
+        torn += any(not (out / name / "checkpoint.json").exists() for name in checkpoints(out))
+    assert torn and 10 < len(read_metrics(out)) < 120
+    assert run(*train, *layouts[0]).returncode == 0
+    found, expected = ([m["loss"] for m in read_metrics(p)] for p in (out, tmp_path / "unbroken"))
+    assert found == (expected if len(layouts) == 1 else pytest.approx(expected, rel=1e-5))
+
+
+@pytest.mark.slow
+def test_8b_smollm2_trained_on_tp2_pp2_and_exported_has_the_logits_of_the_plain_run(tmp_path):
+    plain = PlainRun("HuggingFaceTB/SmolLM2-135M", steps=2, batch_size=2, seq_len=32, lr=2e-5)
+    layout = ("--mesh", "tp=2,pp=2", "--micro-batches", 2, "--no-compile")
+    result = run("train", *plain.arguments, *layout, "--out", tmp_path / "run", online=True)
+    plain.assert_same(result, tmp_path / "run")
+    assert run("export", tmp_path / "run", tmp_path / "model").returncode == 0
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
+    ids = tokenizer("A model is written for one device. " * 4, return_tensors="pt").input_ids
+    found, expected, untrained = (
+        model(ids).logits
+        for model in (
+            AutoModelForCausalLM.from_pretrained(tmp_path / "model"),
+            plain.model,
+            AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32),
+        )
     )
-    assert found == expected
+    assert (found - expected).norm() < 1e-4 * expected.norm() < (untrained - expected).norm() / 100

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from meshwright.data import tokens
+from meshwright.data import text, tokens
 from meshwright.data.samples import Sampler, split_samples, spread
 from meshwright.errors import InputError
 
@@ -16,22 +16,25 @@ class CodePoints:
 
 
 @pytest.mark.parametrize("at_once", [1, 4, 1000])
-def test_each_document_is_ended_once_however_it_is_cut(monkeypatch, at_once):
-    monkeypatch.setattr(tokens, "_BATCH_CHARACTERS", at_once)
-    ids = tokens.tokenize(["ab\ncd\nef\ngh\n", "i", "jk\nl"], CodePoints())
+def test_each_document_is_ended_once_however_it_is_cut(monkeypatch, tmp_path, at_once):
+    for module in text, tokens:
+        monkeypatch.setattr(module, "PIECE_CHARACTERS", at_once)
+    (tmp_path / "a.txt").write_text("ab\ncd\nef\ngh\n")
+    (tmp_path / "b.jsonl").write_text('{"text": "i"}\n{"text": "jk\\nl"}')
+    ids = tokens.tokenize(text.read_pieces(text.find_files(tmp_path)), CodePoints())
     assert "".join(map(chr, ids)) == "ab\ncd\nef\ngh\n\0i\0jk\nl\0"
 
 
 @pytest.mark.parametrize(("share", "held_out"), [(0, 0), (0.001, 1), (0.2, 2), (0.99, 9)])
 def test_the_last_rows_are_held_out(share, held_out):
-    samples = split_samples(np.arange(43), 4, share)
-    assert len(samples.held_out) == held_out
-    assert np.concatenate([samples.train, samples.held_out]).ravel().tolist() == list(range(40))
+    parts = split_samples(np.arange(43), 4, (1 - share, share, 0))
+    assert list(map(len, parts)) == [10 - held_out, held_out, 0]
+    assert np.concatenate(parts).ravel().tolist() == list(range(40))
 
 
 def test_too_little_text_is_refused():
     with pytest.raises(InputError, match=r"7 tokens.*at least 8.*--seq-len"):
-        split_samples(np.arange(7), 4, 0.05)
+        split_samples(np.arange(7), 4, (0.95, 0.05, 0))
 
 
 def test_spread_covers_the_range_and_repeats_nothing():

@@ -4,8 +4,8 @@ import json
 import pytest
 
 from meshwright.data.demo import demo_documents
-from meshwright.data.text import read_documents
-from meshwright.errors import InputError, MeshwrightWarning, UnsupportedError
+from meshwright.data.text import find_files, read_pieces
+from meshwright.errors import InputError, MeshwrightWarning
 
 TEXT = "Grüße [bold]\n  second line\n"
 RECORDS = ["one\n\ntwo", "naïve \u2028 three"]
@@ -21,13 +21,22 @@ SAVED_AS = {
     "joined with cat": lambda text: text.replace("\n", "\n\ufeff").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "gzip": lambda text: gzip.compress(text.replace("\n", "\r\n").encode("utf-8-sig")),
 }
+
+
+def read_documents(path, key="text"):
+    return [piece.text for piece in read_pieces(find_files(path), key)]
 
 
 @pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
 @pytest.mark.parametrize(
     ("name", "content", "documents"),
-    [("a.txt", TEXT, [TEXT]), ("a.jsonl", JSON_LINES, RECORDS), ("A.JSONL", JSON_LINES, RECORDS)],
+    [
+        ("a.txt", TEXT, [TEXT]),
+        ("a.jsonl", JSON_LINES, RECORDS),
+        ("A.JSONL.GZ", JSON_LINES, RECORDS),
+    ],
     ids=["text", "json lines", "upper case"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save, name, content, documents):
@@ -64,7 +73,7 @@ def test_the_text_may_be_under_another_key(tmp_path):
         ("a.txt", "fine\ncafé".encode("latin-1"), "line 2, is not UTF-8"),
         ("a.txt", "no mark".encode("utf-16-le"), "line 1, holds a NUL"),
         ("a.txt", "cut".encode("utf-16")[:-1], "not valid UTF-16"),
-        ("a.txt.gz", gzip.compress(b"text", mtime=0), "unpack"),
+        ("a.txt.gz", gzip.compress(b"text", mtime=0)[:-5], "cut short"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3, is not valid JSON"),
         ("a.jsonl", b'{"body": "a"}', 'has no "text".*body.*text_key'),
         ("a.jsonl", b'{"text": null}', "not a string"),
@@ -85,12 +94,11 @@ def test_a_missing_file_and_an_empty_folder_are_refused(tmp_path):
         list(read_documents(tmp_path))
 
 
-@pytest.mark.parametrize("name", ["corpus", "corpus.bin", "corpus.idx"])
-def test_token_files_are_not_mistaken_for_text(tmp_path, name):
-    for suffix in ("bin", "idx"):
-        (tmp_path / f"corpus.{suffix}").write_bytes(b"abcd")
-    with pytest.raises(UnsupportedError, match=r"\.bin/\.idx"):
-        list(read_documents(tmp_path / name))
+def test_progress_adds_up_to_the_size_on_disk(tmp_path):
+    (tmp_path / "a.gz").write_bytes(gzip.compress("".join(f"{n}\n" for n in range(10**5)).encode()))
+    reports = []
+    list(read_pieces([tmp_path / "a.gz"], progress=reports.append))
+    assert sum(reports) == (tmp_path / "a.gz").stat().st_size > max(reports)
 
 
 def test_the_demo_text_repeats_no_paragraph():

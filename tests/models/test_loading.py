@@ -8,9 +8,10 @@ from safetensors.torch import load_file, save_file
 from transformers import GPT2Config, T5Config
 
 from meshwright.errors import InputError, MeshwrightWarning
-from meshwright.models.causal_lm import count_parameters, load_model, meta_model
+from meshwright.models.causal_lm import load_model, meta_model
 from meshwright.models.source import find_model
 from meshwright.models.tokenizer import load_tokenizer
+from meshwright.train.workload import count_parameters
 
 
 @pytest.mark.parametrize(
@@ -20,6 +21,10 @@ from meshwright.models.tokenizer import load_tokenizer
         ("llama2-7b", 6_738_415_616),
         ("Llama2-13B", 13_015_864_320),
         ("llama2-70b", 68_976_648_192),
+        ("meta-llama/Llama-2-7b-hf", 6_738_415_616),
+        ("qwen-7b", 7_721_324_544),
+        ("Qwen/Qwen-14B", 14_167_290_880),
+        ("qwen-72b", 72_287_920_128),
     ],
 )
 def test_a_built_in_size_has_its_published_count_and_no_storage(name, parameters):

@@ -52,3 +52,33 @@ def sleep_with_a_child(place, report):
     subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
     report("ready")
     time.sleep(600)
+
+
+def die_while_saving(config, step, place, report):
+    from meshwright.checkpoint import writing
+    from meshwright.train.loop import train
+
+    append = writing._append
+
+    def dying(file, path, data):
+        if path.name.startswith("__1_") and path.parent.name == f"checkpoint-{step}":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return append(file, path, data)
+
+    writing._append = dying
+    train(config, place, report, report)
+
+
+def stall(how, culprit, place, report):
+    from meshwright.layout.process_transport import join_job
+    from meshwright.train.watchdog import Watchdog
+
+    transport = join_job()
+    watchdog = Watchdog(transport, 1, report)
+    transport.share(None)
+    watchdog.expect("step 7")
+    if place.rank == culprit:
+        if how == "frozen":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(600)
+    transport.largest(1)

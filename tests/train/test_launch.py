@@ -78,3 +78,16 @@ def test_no_process_outlives_the_launcher(name):
         process.kill()
     assert (len(family), left) == (4, [])
     assert launcher.returncode != 0
+
+
+@pytest.mark.parametrize(
+    ("how", "culprit", "message"),
+    [
+        ("busy", 1, r"held up by rank 1 on \S+, in stall \(.*tasks.py"),
+        ("frozen", 1, "no answer from rank 1 on"),
+        pytest.param("frozen", 0, "rank 0 on .* is frozen", marks=pytest.mark.slow),
+    ],
+)
+def test_a_stalled_rank_ends_the_job_and_is_named(how, culprit, message):
+    with pytest.raises(RunError, match=f"step 7 has taken over 1 s.*{message}"):
+        launch(partial(tasks.stall, how, culprit), 2, print)

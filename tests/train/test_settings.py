@@ -72,7 +72,9 @@ def test_a_bad_value_is_named(assignment, message):
         ("a.toml", "version = 1", "no model is given"),
         ("a.toml", 'version = 1\nmodel = "m"\nsteps = true', "steps is True"),
         ("a.toml", "version = 1\nseq_len = 4\nseq-len = 8", "twice"),
-        ("a.json", "{}", "PaddleNLP"),
+        ("a.json", "{}", "no model is given"),
+        ("a.json", "{\n,}", "line 2, is not valid JSON"),
+        ("a.json", "[]", "not a JSON object"),
     ],
 )
 def test_a_bad_file_is_refused(tmp_path, name, content, message):
@@ -94,6 +96,7 @@ def test_a_reserved_key_is_refused_by_name(key):
         (1, {}, {"dp": 1}),
         (8, {}, {"dp": 8}),
         (8, {"mp": 2, "dp": -1}, {"dp": 4, "tp": 2}),
+        (0, {"dp": -1, "tp": 2, "pp": 2}, {"pp": 2, "dp": 1, "tp": 2}),
         (0, {"dp": 2, "tp": 3}, {"dp": 2, "tp": 3}),
     ],
 )

@@ -164,15 +164,17 @@ class DistModel:
         `extra` names objects with a `state_dict`, such as a scheduler or a loader. A checkpoint
         that is in the folder already stays whole until the new one is.
         """
-        self._require_shards("be saved")
-        Saver(self._task, self._updater).save(Path(dir), extra or {})
+        self._saver().begin(Path(dir), extra or {}).finish()
 
     def load(
         self, dir: str | os.PathLike[str], extra: Mapping[str, Stateful] | None = None
     ) -> None:
         """Go on from what `save` wrote. A checkpoint that is damaged changes nothing."""
-        self._require_shards("load a checkpoint")
-        Saver(self._task, self._updater).load(Path(dir), extra or {})
+        self._saver().load(Path(dir), extra or {})
+
+    def _saver(self, weights_only: bool = False) -> Saver:
+        self._require_shards("save or load a checkpoint")
+        return Saver(self._task, self._updater, weights_only)
 
     def export(self, dir: str | os.PathLike[str]) -> None:
         """Write the weights as safetensors: a transformers folder, where the model is one."""

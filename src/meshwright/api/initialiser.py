@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from meshwright._torch import replacing_truncated_normal
 from meshwright.api.task import Task
 from meshwright.checkpoint.pretrained import pretrained_sources
-from meshwright.errors import CaptureError, InputError
+from meshwright.errors import CaptureError, ShardLoadError
 from meshwright.graph.capture import Spec, capture
 from meshwright.graph.graph import Graph
 from meshwright.graph.marks import drawing_as
@@ -64,7 +64,7 @@ class _Initialiser:
 
     def source(self, name: str) -> Source:
         if name not in self._values or self._values[name] in self._unknown:
-            raise InputError(
+            raise ShardLoadError(
                 f"{name} is on the meta device, and no `reset_parameters` or `init_weights` of "
                 "the model sets all of it. Set it in one, or build the model with real weights."
             )
@@ -117,7 +117,7 @@ def _captured(task: Task) -> Graph:
         return capture(task.model, state, {}, run, backward=False).graph
     except CaptureError as error:
         cause = str(error).removeprefix("cannot capture the model: ").split(". Use mode=")[0]
-        raise CaptureError(
+        raise ShardLoadError(
             f"cannot initialise a model from the meta device: {cause}. Give it real weights."
         ) from error
 

@@ -11,7 +11,7 @@ from meshwright.api.sharded_state import COUNTERS
 from meshwright.api.task import Task
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.checkpoint.reading import Reader
-from meshwright.checkpoint.writing import TENSOR, Written, write_checkpoint
+from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, Written
 from meshwright.errors import CheckpointError
 from meshwright.ir.call import TensorType
 from meshwright.state.optimizer import Updater
@@ -24,8 +24,12 @@ class Stateful(Protocol):
 
 
 class Saver:
-    def __init__(self, task: Task, updater: Updater) -> None:
+    """With `weights_only`, it neither writes nor reads the optimizer's state."""
+
+    def __init__(self, task: Task, updater: Updater, weights_only: bool = False) -> None:
         self._task, self._updater, self._store = task, updater, updater.store
+        self._optimizer = None if weights_only else task.optimizer
+        self._weights_only = weights_only
         self._transport = updater.store.transport
 
     def _boxes(self, name: str, share: Tensor) -> list[Box]:
@@ -42,13 +46,15 @@ class Saver:
 
     def _groups(self) -> list[dict[str, Any]] | None:
         """The optimizer's groups, with the names of their parameters."""
-        if self._task.optimizer is None:
+        if self._optimizer is None:
             return None
         names = {id(handle): name for name, handle in self._updater.handles.items()}
-        groups = self._task.optimizer.param_groups
+        groups = self._optimizer.param_groups
         return [{**group, "params": [names[id(p)] for p in group["params"]]} for group in groups]
 
-    def save(self, folder: Path, extra: Mapping[str, Stateful]) -> None:
+    def begin(
+        self, folder: Path, extra: Mapping[str, Stateful], background: bool = False
+    ) -> CheckpointWrite:
         task, transport, updater = self._task, self._transport, self._updater
         tensors = {f"model.{n}": self._shared_out(n, self._store.share(n)) for n in task.shapes}
         for name in task.buffers:
@@ -56,7 +62,7 @@ class Saver:
             boxes = whole_box(buffer) if transport.rank == 0 else []
             tensors[f"model.{name}"] = Written(TensorType.of(buffer), boxes)
 
-        states = task.optimizer.state if task.optimizer is not None else {}
+        states = self._optimizer.state if self._optimizer is not None else {}
         own = {name: states[h] for name, h in updater.handles.items() if states.get(h)}
         outlines = {
             name: {key: TENSOR if isinstance(v, Tensor) else v for key, v in state.items()}
@@ -78,12 +84,12 @@ class Saver:
                 tensors[f"optimizer.{name}.{key}"] = written
         rest = {
             "counters": {name: getattr(updater, name) for name in COUNTERS},
-            "optimizer": type(task.optimizer).__name__,
+            "optimizer": type(self._optimizer).__name__,
             "groups": self._groups(),
             "state": {name: outline for each in seen for name, outline in each.items()},
             "extra": extra_states,
         }
-        write_checkpoint(folder, tensors, rest, transport)
+        return CheckpointWrite(folder, tensors, rest, transport, background)
 
     def _follows_share(self, name: str, key: str, is_shaped_like_parameter: bool) -> bool:
         return is_shaped_like_parameter and key != "step" and name not in self._updater.whole
@@ -96,7 +102,7 @@ class Saver:
             reader = Reader(folder)
             rest = reader.rest()
             self._check_fit(reader, rest, extra)
-        self._updater.make_ready(rest["state"])
+        self._updater.make_ready(() if self._weights_only else rest["state"])
         with self._transport.failing_together():
             targets = {f"model.{n}": self._boxes(n, self._store.share(n)) for n in task.shapes}
             targets |= {f"model.{name}": whole_box(task.tensor(name)) for name in task.buffers}
@@ -106,11 +112,11 @@ class Saver:
         with self._transport.failing_together():
             for name, boxes in targets.items():
                 reader.fill(name, boxes)
-            if task.optimizer is not None and optimizer_state is not None:
-                task.optimizer.load_state_dict(optimizer_state)
+            if self._optimizer is not None and optimizer_state is not None:
+                self._optimizer.load_state_dict(optimizer_state)
             for name, item in extra.items():
                 item.load_state_dict(rest["extra"][name])
-        for name in COUNTERS:
+        for name in () if self._weights_only else COUNTERS:
             setattr(self._updater, name, rest["counters"][name])
         self._updater.reload()
 
@@ -131,8 +137,12 @@ class Saver:
                 f'{where} has no extra state "{missing[0]}". It has {list(rest["extra"])}.'
             )
         groups = self._groups()
+        if groups is not None and rest["groups"] is None:
+            raise CheckpointError(
+                f"{where} holds weights alone, and no optimizer's state. Start a new run from it."
+            )
         if groups is not None and (
-            rest["optimizer"] != type(task.optimizer).__name__
+            rest["optimizer"] != type(self._optimizer).__name__
             or [g["params"] for g in groups] != [g["params"] for g in rest["groups"]]
         ):
             raise CheckpointError(
@@ -144,7 +154,7 @@ class Saver:
         self, reader: Reader, rest: Any, targets: dict[str, list[Box]]
     ) -> dict[str, Any] | None:
         """The optimizer's state for this rank, with its tensors entered in `targets`."""
-        if self._task.optimizer is None:
+        if self._optimizer is None:
             return None
         numbers = {name: i for i, name in enumerate(n for g in rest["groups"] for n in g["params"])}
         states = {}

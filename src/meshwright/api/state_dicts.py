@@ -10,7 +10,7 @@ from torch import Tensor
 
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.checkpoint.reading import Reader
-from meshwright.checkpoint.writing import TENSOR, Written, write_checkpoint
+from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, Written
 from meshwright.dynamic.tensors import MeshTensor, layout_of, local_in, shards_of, wrap
 from meshwright.errors import CheckpointError
 from meshwright.ir.call import TensorType
@@ -35,7 +35,7 @@ def save_state_dict(state_dict: Mapping[Any, Any], path: str | os.PathLike[str])
             if layout.is_first_replica(transport.rank):
                 boxes = _boxes(local, tensor, layout, transport)
         tensors[name] = Written(TensorType.of(tensor), boxes)
-    write_checkpoint(Path(path), tensors, {"outline": _outline(state_dict)}, transport)
+    CheckpointWrite(Path(path), tensors, {"outline": _outline(state_dict)}, transport).finish()
 
 
 @torch.no_grad()

@@ -4,8 +4,10 @@ import io
 import os
 import pickle
 import secrets
+import threading
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -30,36 +32,81 @@ class Written(NamedTuple):
     boxes: Sequence[Box]
 
 
-def write_checkpoint(
-    folder: Path, tensors: Mapping[str, Written], rest: Any, transport: Transport
-) -> None:
-    """Every rank calls this, with one folder that all can see. `rest` is taken from rank 0."""
-    token = transport.share(secrets.token_hex(8))[0]
-    path = folder / f"__{transport.rank}_{token}.distcp"
-    record = None
-    try:
-        with transport.failing_together(), explaining_write_errors(folder):
-            folder.mkdir(parents=True, exist_ok=True)
+class CheckpointWrite:
+    """A checkpoint under way. Every rank makes one, for a folder that all can see, and finishes it.
+
+    `rest` is taken from rank 0. In the `background`, a thread writes copies of the tensors, and the
+    caller may change them at once.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        tensors: Mapping[str, Written],
+        rest: Any,
+        transport: Transport,
+        background: bool = False,
+    ) -> None:
+        self._folder, self._transport = folder, transport
+        self._path = (
+            folder / f"__{transport.rank}_{transport.share(secrets.token_hex(8))[0]}.distcp"
+        )
+        self._written: Future[tuple[Record | None, dict[str, Entry]]] = Future()
+        with transport.failing_together():
+            data = _loadable(rest) if transport.rank == 0 else None
+            if background:
+                tensors = {
+                    name: Written(type, [Box(corner, _own_copy(part)) for corner, part in boxes])
+                    for name, (type, boxes) in tensors.items()
+                }
+        if background:
+            threading.Thread(target=self._write, args=(tensors, data), daemon=True).start()
+        else:
+            self._write(tensors, data)
+
+    def _write(self, tensors: Mapping[str, Written], rest: bytes | None) -> None:
+        path = self._path
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
             with durable(path) as file:
-                if transport.rank == 0:
-                    record = _append(file, path, _loadable(rest))
+                record = None if rest is None else _append(file, path, rest)
                 entries = {name: _entry(file, path, tensor) for name, tensor in tensors.items()}
-        shared = transport.share(entries)
-        with transport.failing_together(), explaining_write_errors(folder):
-            if record is not None:
-                index = Index(_merged(shared), record)
-                _commit(folder, index)
-    except CheckpointError:
-        with suppress(OSError):
-            path.unlink()
-        raise
-    if record is not None:
-        with suppress(OSError):  # The checkpoint is whole. A failure now costs only space.
-            replace_file(folder / ".metadata", _for_torch(index))
-            for old in folder.iterdir():
-                if DATA_FILE.fullmatch(old.name) and old.name not in index.files():
-                    old.unlink()
-    transport.share(None)  # no rank begins another save while rank 0 tidies up
+            self._written.set_result((record, entries))
+        except Exception as error:
+            self._written.set_exception(error)
+
+    def is_writing(self) -> bool:
+        """Whether `finish` would have to wait for this rank's disk."""
+        return not self._written.done()
+
+    def finish(self) -> None:
+        """Wait for every rank's part, and make the checkpoint visible."""
+        folder, transport = self._folder, self._transport
+        try:
+            with transport.failing_together(), explaining_write_errors(folder):
+                record, entries = self._written.result()
+            shared = transport.share(entries)
+            with transport.failing_together(), explaining_write_errors(folder):
+                if record is not None:
+                    index = Index(_merged(shared), record)
+                    _commit(folder, index)
+        except CheckpointError:
+            with suppress(OSError):
+                self._path.unlink()
+            transport.share(None)  # the space is free again before any rank raises
+            raise
+        if record is not None:
+            with suppress(OSError):  # The checkpoint is whole. A failure now costs only space.
+                replace_file(folder / ".metadata", _for_torch(index))
+                for old in folder.iterdir():
+                    if DATA_FILE.fullmatch(old.name) and old.name not in index.files():
+                        old.unlink()
+        transport.share(None)  # no rank begins another save while rank 0 tidies up
+
+
+def _own_copy(data: torch.Tensor) -> torch.Tensor:
+    """`torch.save` would write the whole buffer that a view lies in."""
+    return data.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
 def _serialised(item: Any) -> bytes:
@@ -92,10 +139,8 @@ def _append(file: BinaryIO, path: Path, data: bytes) -> Record:
 def _entry(file: BinaryIO, path: Path, tensor: Written) -> Entry:
     chunks = []
     for corner, data in tensor.boxes:
-        own = data.to(
-            "cpu", memory_format=torch.contiguous_format, copy=True
-        )  # not its whole buffer
-        chunks.append(Chunk(corner, tuple(data.shape), _append(file, path, _serialised(own))))
+        record = _append(file, path, _serialised(_own_copy(data)))
+        chunks.append(Chunk(corner, tuple(data.shape), record))
     return Entry(tensor.type.shape, str(tensor.type.dtype).removeprefix("torch."), tuple(chunks))
 
 
@@ -144,8 +189,12 @@ def durable(path: Path) -> Iterator[BinaryIO]:
 def replace_file(path: Path, data: bytes) -> None:
     """A reader sees the old content or the new, whenever the process dies."""
     partial = path.with_name(f"{path.name}.partial")
-    with durable(partial) as file:
-        file.write(data)
+    try:
+        with durable(partial) as file:
+            file.write(data)
+    except OSError:
+        partial.unlink(missing_ok=True)
+        raise
     os.replace(partial, path)
     with suppress(OSError):  # not every file system can flush a folder
         descriptor = os.open(path.parent, os.O_RDONLY)

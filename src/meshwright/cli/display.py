@@ -2,16 +2,21 @@
 
 import statistics
 import sys
+import time
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from meshwright.train.config import RunConfig
 from meshwright.train.events import (
     Evaluated,
     Event,
     Finished,
+    NoEffect,
     Resumed,
     Started,
     Stepped,
@@ -19,7 +24,28 @@ from meshwright.train.events import (
     Working,
 )
 
-_NOT_SAVED = "no weights were saved, as there was no --save-every"
+_NOT_SAVED = "no weights were saved, as there was no --out or --save-every"
+_SECONDS_BETWEEN_LINES = 10
+
+
+@contextmanager
+def progress_bar(task: str, total: int) -> Iterator[Callable[[int], None]]:
+    """On standard error. Call what it gives with the work that has been added."""
+    if sys.stderr.isatty():
+        with Progress(console=Console(stderr=True), transient=True) as bar:
+            line = bar.add_task(task, total=total)
+            yield lambda amount: bar.advance(line, amount)
+        return
+    done, shown = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, shown
+        done += amount
+        if time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
+            shown = time.monotonic()
+            print(f"{task}: {done / total:.0%}", file=sys.stderr, flush=True)
+
+    yield advance
 
 
 class WarningLines:
@@ -32,18 +58,23 @@ class WarningLines:
         if isinstance(event, Warned) and event not in self._seen:
             self._seen.add(event)
             print(f"warning: {event.message}", file=sys.stderr, flush=True)
+        if isinstance(event, NoEffect):
+            for reason in dict.fromkeys(event.reasons.values()):
+                keys = ", ".join(key for key, own in event.reasons.items() if own == reason)
+                print(f"no effect here: {keys} ({reason})", file=sys.stderr, flush=True)
 
 
 class TrainingDisplay:
-    """Call it with each event of a run of `steps` steps, and close it at the end."""
+    """Call it with each event of a run, and close it at the end."""
 
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, config: RunConfig) -> None:
+        self._config, self._steps = config, config.steps
         self._warn = WarningLines()
         self._seconds: deque[float] = deque(maxlen=20)
+        self._losses: list[float] = []
         self._first_loss: float | None = None
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-        self._has_bar = sys.stdout.isatty() and self._console.is_interactive
+        self._has_bar = config.progress_bar and sys.stdout.isatty() and self._console.is_interactive
         self._bar = Progress(
             SpinnerColumn(),
             BarColumn(bar_width=20),
@@ -52,42 +83,64 @@ class TrainingDisplay:
             refresh_per_second=4,
             redirect_stderr=sys.stderr.isatty(),
         )
-        self._task = self._bar.add_task("", total=steps)
+        self._task = self._bar.add_task("", total=config.steps)
 
     def __call__(self, event: Event) -> None:
         match event:
             case Started():
-                weights = "fresh" if event.fresh else "pretrained"
-                self._line(f"model {event.model}: {event.parameters:,} parameters, {weights}")
-                self._line(f"data  {event.train_tokens:,} tokens to train on")
+                self._line(f"model {event.model}: {event.parameters:,} parameters, {event.weights}")
+                if event.data:
+                    self._line(f"data  {event.data}")
                 self._line(f"mesh  {event.mesh} on {event.device}")
             case Working():
                 self._progress(event.task)
             case Resumed():
-                self._line(f"resumed after step {event.step}")
+                verb = "resumed" if self._config.do_train else "the weights are those"
+                self._line(f"{verb} after step {event.step}, from {event.checkpoint}")
             case Stepped():
-                self._seconds.append(event.seconds)
-                left = statistics.median_low(self._seconds) * (self._steps - event.step)
-                self._progress(
-                    f"step {event.step}/{self._steps}  loss {event.loss:.4f}  "
-                    f"{event.tokens_per_second:,.0f} tokens/s  "
-                    f"{timedelta(seconds=round(left))} left"
-                    + ("  (overflow, skipped)" if event.skipped else ""),
-                    event.step,
-                )
-                if event.step == self._steps:
-                    self.close()
-            case Evaluated(step=0):
-                self._first_loss = event.loss
-                self._line(f"held-out loss before training: {event.loss:.4f}")
+                self._stepped(event)
             case Evaluated():
-                was = "" if self._first_loss is None else f" (was {self._first_loss:.4f})"
-                self._line(f"held-out loss after step {event.step}: {event.loss:.4f}{was}")
-            case Warned():
+                self._evaluated(event)
+            case Warned() | NoEffect():
                 self._warn(event)
             case Finished():
-                weights = "checkpoints are beside them" if event.saved else _NOT_SAVED
-                self._line(f"metrics are in {event.metrics}; {weights}")
+                self.close()
+                weights = f"checkpoint-{event.saved} is beside them" if event.saved else _NOT_SAVED
+                self._line(f"metrics and their plot are in {event.metrics.parent}; {weights}")
+                if event.stopped:
+                    self._line(f"stopped by SIGTERM; go on with --out {event.metrics.parent}")
+
+    def _stepped(self, event: Stepped) -> None:
+        self._seconds.append(event.seconds)
+        self._losses.append(event.loss)
+        is_due = event.step % self._config.log_every == 0 or event.step == self._steps
+        if is_due or self._has_bar:
+            left = statistics.median_low(self._seconds) * (self._steps - event.step)
+            self._progress(
+                f"step {event.step}/{self._steps}  loss {statistics.fmean(self._losses):.4f}  "
+                f"{event.tokens_per_second:,.0f} tokens/s  "
+                + ("" if event.mfu is None else f"MFU {event.mfu:.0%}  ")
+                + f"{event.peak_memory_bytes / 2**30:.1f} GiB  "
+                f"{timedelta(seconds=round(left))} left"
+                + ("  (overflow, skipped)" if event.skipped else ""),
+                event.step,
+            )
+        if is_due:
+            self._losses.clear()
+        if event.step == self._steps:
+            self.close()
+            self._has_bar = False
+
+    def _evaluated(self, event: Evaluated) -> None:
+        name = "held-out" if event.part == "validation" else event.part
+        when = f" after step {event.step}" if event.step else " before training"
+        was = "" if self._first_loss is None or name == "test" else f", was {self._first_loss:.4f}"
+        self._line(
+            f"{name} loss{when if self._config.do_train else ''}: {event.loss:.4f} "
+            f"(perplexity {event.perplexity:.5g}, {event.tokens:,} tokens{was})"
+        )
+        if not event.step:
+            self._first_loss = event.loss
 
     def close(self) -> None:
         if self._bar.live.is_started:

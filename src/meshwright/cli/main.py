@@ -10,15 +10,17 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from meshwright.cli.evaluate import evaluate
 from meshwright.cli.export import export
 from meshwright.cli.plan import plan
+from meshwright.cli.prepare import prepare
 from meshwright.cli.train import train
 from meshwright.errors import InputError, MeshwrightError, UnsupportedError
 
 FAILED = 1
 BAD_INPUT = 2
 
-_UNSUPPORTED_COMMANDS = ("verify", "eval", "prepare", "sample", "bench")
+_UNSUPPORTED_COMMANDS = ("verify", "sample", "bench")
 _TURN_SECONDS = 10
 
 app = typer.Typer(
@@ -29,7 +31,9 @@ app = typer.Typer(
 )
 app.command("train")(train)
 app.command("plan")(plan)
+app.command("eval")(evaluate)
 app.command("export")(export)
+app.command("prepare")(prepare)
 
 
 def _show_version(asked: bool) -> None:

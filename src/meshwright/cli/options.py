@@ -9,8 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
+from meshwright.cli.display import WarningLines
 from meshwright.strategy import Strategy
 from meshwright.train.config import RunConfig
+from meshwright.train.events import reporting_warnings
 from meshwright.train.settings import STRATEGY_KEYS, UNSUPPORTED_KEYS, flag_of, load_config
 
 # The keys of RunConfig that have a flag, with the name of its value. `--set` reaches the others.
@@ -20,6 +22,7 @@ _FLAGS = {
     "data": "PATH",
     "mesh": "AXIS=N,...",
     "mode": "static|dynamic",
+    "device": "cuda|cpu",
     "steps": "N",
     "batch_size": "N",
     "seq_len": "N",
@@ -27,24 +30,36 @@ _FLAGS = {
     "seed": "N",
     "out": "DIR",
     "save_every": "N",
+    "profile": "",
 }
 
 _ConfigFile = Annotated[
-    Path | None, typer.Argument(metavar="CONFIG", help="A TOML file. Flags win over it.")
+    Path | None,
+    typer.Argument(
+        metavar="CONFIG", help="Our TOML, PaddleNLP's JSON, or a run's folder. Flags win over it."
+    ),
+]
+Devices = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="The job's size. Default: what this machine has."),
 ]
 _Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set any config key.")
 ]
 
 
-def with_run_options(command: Callable[..., None]) -> Callable[..., None]:
+def with_run_options(
+    command: Callable[..., None], load: Callable[..., RunConfig] = load_config
+) -> Callable[..., None]:
     """Give `command` the shared options. They reach it as a `RunConfig`, its first argument."""
     own = list(inspect.signature(command).parameters.values())[1:]
     shared = dict(_flags())
 
     def with_config(config: Path | None, assignments: list[str] | None, **values: Any) -> None:
         flags = {key: value for key in shared if (value := values.pop(key)) is not None}
-        command(load_config(config, flags, assignments or ()), **values)
+        with reporting_warnings(WarningLines()):
+            loaded = load(config, flags, assignments or ())
+        command(loaded, **values)
 
     annotations = {"config": _ConfigFile, **shared, "assignments": _Assignments}
     parameters = [
@@ -61,10 +76,9 @@ def _flags() -> Iterator[tuple[str, Any]]:
     """Values stay strings here: the config checks them, wherever they come from."""
     for key, metavar in _FLAGS.items():
         field = RunConfig.model_fields[key]
-        default = (
-            f" Default: {field.default}." if isinstance(field.default, str | int | float) else ""
-        )
-        yield key, _option(key, False, metavar=metavar, help=f"{field.description}{default}")
+        shown = type(field.default) in (str, int, float)
+        text = f"{field.description}{f' Default: {field.default}.' if shown else ''}"
+        yield key, _option(key, not metavar, metavar=metavar or None, help=text)
     for key, hint in STRATEGY_KEYS.items():
         if hint in (bool, bool | None):
             yield key, _option(key, True, help=_strategy_help(key))

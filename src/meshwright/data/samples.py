@@ -1,6 +1,7 @@
 """Fixed-length samples of a token stream, and the order in which they are trained on."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,24 +12,30 @@ Rows = NDArray[np.integer]
 """Token ids, one sample to a row."""
 
 
-@dataclass(frozen=True)
-class Samples:
-    train: Rows
-    held_out: Rows
+class Items(Protocol):
+    """Samples in some order, which may be read only when they are asked for."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, items: slice, /) -> Rows: ...
 
 
-def split_samples(tokens: NDArray[np.integer], seq_len: int, held_out: float) -> Samples:
-    """Cut `tokens` into rows, and keep the last `held_out` of them, at least one, from training."""
-    count = len(tokens) // seq_len
-    needed = 2 if held_out else 1
+def split_samples(tokens: NDArray[np.integer], seq_len: int, shares: Sequence[float]) -> list[Rows]:
+    """Cut `tokens` into rows, and those into consecutive parts. A part with a share gets a row."""
+    count, needed = len(tokens) // seq_len, sum(share > 0 for share in shares)
     if count < needed:
         raise InputError(
             f"the data holds {len(tokens)} tokens, but a run with samples of {seq_len} needs at "
             f"least {needed * seq_len}. Give more text, or a smaller --seq-len."
         )
-    kept = min(max(round(count * held_out), 1), count - 1) if held_out else 0
-    rows = tokens[: count * seq_len].reshape(count, seq_len)
-    return Samples(train=rows[: count - kept], held_out=rows[count - kept :])
+    rows, parts = tokens[: count * seq_len].reshape(count, seq_len), []
+    for share in reversed(shares):
+        needed -= share > 0
+        size = min(max(round(count * share / sum(shares)), 1), len(rows) - needed)
+        first = len(rows) if not share else len(rows) - size if needed else 0
+        rows, part = rows[:first], rows[first:]
+        parts.append(part)
+    return parts[::-1]
 
 
 def spread(rows: Rows, count: int) -> Rows:

@@ -3,42 +3,76 @@
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from meshwright.data.lines import read_lines
-from meshwright.errors import InputError, MeshwrightWarning, UnsupportedError
+from meshwright.data.lines import Progress, read_lines
+from meshwright.errors import InputError, MeshwrightWarning
+
+PIECE_CHARACTERS = 1 << 20
+"""What a tokenizer is given at once. Its working memory is many times its input."""
 
 _JSON_LINES = (".jsonl", ".ndjson")
 _TAKEN_FROM_FOLDERS = (".txt", ".text", ".md", ".rst", *_JSON_LINES)
-_GIVE_TEXT = "Give a text file, a JSON Lines file, or a folder of them."
+_GIVE_DATA = "Give text, JSON Lines, the prefix of a .bin/.idx pair, or a folder of them."
 
 
-def read_documents(path: Path, text_key: str = "text") -> Iterator[str]:
-    """The documents at `path`: one for each text file, and one for each line of JSON Lines."""
+class Piece(NamedTuple):
+    """A document, or some lines of a long one."""
+
+    text: str
+    is_last: bool = True
+
+
+def read_pieces(
+    files: Sequence[Path], text_key: str = "text", progress: Progress | None = None
+) -> Iterator[Piece]:
+    """A text file is one document, and so is each line of JSON Lines."""
     empty = True
-    for file in _find_files(path):
-        is_json = file.suffix.lower() in (*_JSON_LINES, ".json")
-        for document in _read_json_lines(file, text_key) if is_json else [_read_text(file)]:
-            if document.strip():
+    for file in files:
+        lines = ((number, line) for number, line in read_lines(file, progress) if line.strip())
+        documents: Iterable[Iterable[str]] = [(f"{line}\n" for _, line in lines)]
+        if _ending(file) in (*_JSON_LINES, ".json"):
+            texts = _read_json_lines(file, lines, text_key)
+            documents = (_in_lines(text) for text in texts if text.strip())
+        for document in documents:
+            for piece in _pieces(document):
                 empty = False
-                yield document
+                yield piece
     if empty:
-        raise InputError(f"the data at {path} is empty. Give a file or a folder that holds text.")
+        where = files[0] if len(files) == 1 else os.path.commonpath([f.absolute() for f in files])
+        raise InputError(f"the data at {where} is empty. Give a file or a folder that holds text.")
 
 
-def _find_files(path: Path) -> list[Path]:
+def _in_lines(text: str) -> list[str]:
+    return text.splitlines(keepends=True) if len(text) > PIECE_CHARACTERS else [text]
+
+
+def _pieces(lines: Iterable[str]) -> Iterator[Piece]:
+    held: list[str] = []
+    size = 0
+    for line in lines:
+        if size > PIECE_CHARACTERS:
+            yield Piece("".join(held), is_last=False)
+            held, size = [], 0
+        held.append(line)
+        size += len(line)
+    if held:
+        yield Piece("".join(held))
+
+
+def _ending(file: Path) -> str:
+    return Path(file.name.lower().removesuffix(".gz")).suffix
+
+
+def find_files(path: Path) -> list[Path]:
     if os.path.isdir(path):
         return _list_folder(path)
-    prefix = str(path).removesuffix(".bin").removesuffix(".idx")
-    if os.path.exists(f"{prefix}.idx") and (prefix != str(path) or not os.path.exists(path)):
-        raise UnsupportedError(
-            f"{prefix} is a .bin/.idx pair, which this version does not read. {_GIVE_TEXT}"
-        )
     if not os.path.exists(path):
-        raise InputError(f"the data at {path} does not exist. {_GIVE_TEXT}")
+        raise InputError(f"the data at {path} does not exist. {_GIVE_DATA}")
     if not os.path.isfile(path):
-        raise InputError(f"{path} is a pipe or a device, but every rank reads it. {_GIVE_TEXT}")
+        raise InputError(f"{path} is a pipe or a device, but every rank reads it. {_GIVE_DATA}")
     return [path]
 
 
@@ -48,13 +82,13 @@ def _list_folder(folder: Path) -> list[Path]:
         for file in folder.rglob("*")
         if not file.is_dir() and not any(p.startswith(".") for p in file.relative_to(folder).parts)
     )
-    taken = [file for file in visible if file.suffix.lower() in _TAKEN_FROM_FOLDERS]
-    left = [file for file in visible if file.suffix.lower() not in _TAKEN_FROM_FOLDERS]
+    taken = [file for file in visible if _ending(file) in _TAKEN_FROM_FOLDERS]
+    left = [file for file in visible if _ending(file) not in _TAKEN_FROM_FOLDERS]
     endings = ", ".join(_TAKEN_FROM_FOLDERS)
     if not taken:
         raise InputError(
-            f"the folder {folder} holds no file that ends in {endings}. This version reads text "
-            "only, and no token files or DiT features. Give a text file by its own path."
+            f"the folder {folder} holds no file that ends in {endings} or .idx. "
+            "Give a text file by its own path."
         )
     if left:
         warnings.warn(
@@ -66,15 +100,9 @@ def _list_folder(folder: Path) -> list[Path]:
     return taken
 
 
-def _read_text(file: Path) -> str:
-    return "".join(f"{line}\n" for _, line in read_lines(file) if line.strip())
-
-
-def _read_json_lines(file: Path, key: str) -> Iterator[str]:
+def _read_json_lines(file: Path, lines: Iterable[tuple[int, str]], key: str) -> Iterator[str]:
     remedy = f'Write one object on each line, such as {{"{key}": "..."}}.'
-    for number, line in read_lines(file):
-        if not line.strip():
-            continue
+    for number, line in lines:
         place = f"{file}, line {number},"
         try:
             record = json.loads(line)

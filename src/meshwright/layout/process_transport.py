@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,8 @@ from meshwright.layout.transport import Collective, Transport, Wait
 
 T = TypeVar("T")
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+_TRANSPORT: dict[object, "ProcessTransport"] = {}
+"""That of the present default group, so that meshes share their process groups."""
 
 
 class ProcessTransport(Transport):
@@ -26,7 +28,8 @@ class ProcessTransport(Transport):
             reduce-scatter is a whole all-reduce, sends and receives do better.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, timeout: timedelta | None = None) -> None:
+        self._timeout = timeout
         joined = dist.is_initialized()
         self.rank = dist.get_rank() if joined else 0
         self.world_size = dist.get_world_size() if joined else 1
@@ -38,14 +41,14 @@ class ProcessTransport(Transport):
             self._groups[tuple(range(self.world_size))] = dist.group.WORLD
         if self.world_size > 1:
             # Agreements go over the host's network, so that they never wait for a GPU.
-            self._host = dist.new_group(backend="gloo")
+            self._host = dist.new_group(backend="gloo", timeout=timeout)
             # NCCL builds its communicator in the first call, in which all ranks must take part.
             dist.all_reduce(torch.zeros(1, device=device))
 
     def open_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
         for ranks in sorted({tuple(sorted(group)) for group in groups} - self._groups.keys()):
             if dist.is_initialized():
-                self._groups[ranks] = dist.new_group(list(ranks))
+                self._groups[ranks] = dist.new_group(list(ranks), self._timeout)
 
     def group(self, ranks: tuple[int, ...]) -> Any:
         """The process group of ranks that `open_groups` has been given."""
@@ -112,12 +115,11 @@ class ProcessTransport(Transport):
             dist.all_gather_object(items, item, self._host)
         return items
 
-    def same_everywhere(self, number: int) -> bool:
-        if self.world_size == 1:
-            return True
-        bounds = torch.tensor([number, -number], device="cpu")
-        dist.all_reduce(bounds, dist.ReduceOp.MAX, self._host)
-        return bool(bounds[0] == -bounds[1])
+    def largest(self, *numbers: int) -> list[int]:
+        found = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        if self.world_size > 1:
+            dist.all_reduce(found, dist.ReduceOp.MAX, self._host)
+        return found.tolist()
 
 
 def _is_plain(collective: Collective) -> bool:
@@ -143,23 +145,24 @@ def job_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 
-def join_job() -> ProcessTransport:
-    """This process's transport. The first call under a launcher starts the process group."""
+def join_job(timeout: timedelta | None = None) -> ProcessTransport:
+    """This process's transport. The first call under a launcher starts the process group.
+
+    That call's `timeout` is how long a rank waits for another. The default is torch's.
+    """
     if not dist.is_initialized() and job_size() > 1:
         device = _local_device()
         dist.init_process_group(
-            _backend(device), device_id=device if device.type == "cuda" else None
+            _backend(device), timeout=timeout, device_id=device if device.type == "cuda" else None
         )
         atexit.register(_leave_job)
-    return _transport_of(dist.group.WORLD if job_size() > 1 else None)
-
-
-@lru_cache(maxsize=1)
-def _transport_of(world: object) -> ProcessTransport:
-    """One transport for each default group, so that meshes share their process groups."""
-    if dist.is_initialized() and "nccl" not in dist.get_backend_config():
-        return ProcessTransport(torch.device("cpu"))
-    return ProcessTransport(_local_device())
+    world = dist.group.WORLD if job_size() > 1 else None
+    if world not in _TRANSPORT:
+        on_cpu = dist.is_initialized() and "nccl" not in dist.get_backend_config()
+        transport = ProcessTransport(torch.device("cpu") if on_cpu else _local_device(), timeout)
+        _TRANSPORT.clear()
+        _TRANSPORT[world] = transport
+    return _TRANSPORT[world]
 
 
 def _local_device() -> torch.device:

@@ -103,9 +103,13 @@ class Transport(ABC):
     def share(self, item: T) -> list[T]:
         """Every rank's Python object, in the order of the ranks."""
 
+    def largest(self, *numbers: int) -> list[int]:
+        """The largest of each number over the ranks. They are below 2**63."""
+        return list(map(max, zip(*self.share(numbers))))
+
     def same_everywhere(self, number: int) -> bool:
-        """Whether all ranks give the same number, which is below 2**63."""
-        return len(set(self.share(number))) == 1
+        high, low = self.largest(number, -number)
+        return high == -low
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:

@@ -1,8 +1,10 @@
 """Causal language models of transformers, unmodified, in fp32 and in training mode."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from transformers import AutoModelForCausalLM
 
@@ -22,14 +24,22 @@ def meta_model(source: ModelSource) -> nn.Module:
         return _fresh(source).train()
 
 
-def count_parameters(model: nn.Module) -> int:
-    """The number of weights, with tied ones counted once."""
-    return sum(parameter.numel() for parameter in model.parameters())
+def as_batch(rows: torch.Tensor, seq_len: int) -> dict[str, torch.Tensor]:
+    """Rows with a token more than `seq_len` have a target for every position."""
+    if rows.shape[1] == seq_len:
+        return {"input_ids": rows, "labels": rows}
+    return {"input_ids": rows[:, :-1].contiguous(), "targets": rows[:, 1:].contiguous()}
 
 
-def as_batch(ids: torch.Tensor) -> dict[str, torch.Tensor]:
-    """The arguments that make the model return its next-token loss. It shifts the labels itself."""
-    return {"input_ids": ids, "labels": ids}
+def next_token_loss(model: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """The model shifts `labels` itself. `targets` are shifted already."""
+    if "labels" in batch:
+        return model(**batch).loss
+    output = model(input_ids=batch["input_ids"])
+    loss = F.cross_entropy(output.logits.flatten(0, 1).float(), batch["targets"].flatten())
+    if (balance := getattr(output, "aux_loss", None)) is not None:
+        loss = loss + model.config.router_aux_loss_coef * balance
+    return loss
 
 
 def _fresh(source: ModelSource) -> nn.Module:

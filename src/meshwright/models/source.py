@@ -1,14 +1,21 @@
 """What the name of a model stands for: a built-in size, a folder or a hub repository."""
 
+import codecs
+import json
 import os
-from dataclasses import dataclass
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
-from meshwright.errors import InputError, UnsupportedError
+from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.models import qwen1
 from meshwright.models.reading import as_input_error
-from meshwright.models.sizes import SIZES
+from meshwright.models.resizing import resized
+from meshwright.models.sizes import SIZES, find_size
 
 # Formats that we cannot load count too: such a folder must fail, not start from fresh weights.
 _WEIGHTS = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".pdparams")
@@ -25,12 +32,20 @@ class ModelSource:
         name: As the user wrote it.
         location: The folder or hub name. A built-in size has none.
         has_weights: False where the model starts from fresh weights.
+        is_qwen1: Its files and its sizes are those of Qwen 1, and `config` that of Qwen2.
     """
 
     name: str
     config: PreTrainedConfig
     location: str | None
     has_weights: bool
+    is_qwen1: bool = False
+
+    def resized(self, sizes: Mapping[str, int]) -> "ModelSource":
+        """`sizes` count as the model's own config.json does."""
+        if self.is_qwen1 and "intermediate_size" in sizes:
+            sizes = {**sizes, "intermediate_size": qwen1.mlp_width(sizes["intermediate_size"])}
+        return replace(self, config=resized(self.name, self.config, sizes))
 
     @property
     def vocab_size(self) -> int:
@@ -48,29 +63,64 @@ class ModelSource:
         return None
 
 
-def find_model(name: str) -> ModelSource:
-    """Read the config of `name`, and no weights. A folder wins over a built-in size."""
+def find_model(name: str, pretrained: bool | None = None) -> ModelSource:
+    """Read the config of `name`, and no weights. A folder wins over a built-in size.
+
+    `pretrained` says whether to start from trained weights. None takes those that `name` has.
+    """
     path = Path(os.path.expanduser(name))
+    known: Mapping[str, Any] | None = None
+    location: str | None = name
     if os.path.isdir(path):
         if not os.path.isfile(path / "config.json"):
             raise InputError(f"the folder {name} holds no config.json. {_CHOICES}")
-        has_weights = any(file.name.lower().endswith(_WEIGHTS) for file in path.iterdir())
-        return ModelSource(name, _read_config(name, str(path)), str(path), has_weights)
-    if name.lower() in SIZES:
-        return ModelSource(name, AutoConfig.for_model(**SIZES[name.lower()]), None, False)
-    if os.path.exists(path):
-        raise UnsupportedError(
-            f"the model {name} is a file, and this version reads no DiT JSON or other "
-            f"single-file model. {_CHOICES}"
-        )
-    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        location = str(path)
+        names = {file.name.lower() for file in path.iterdir()}
+        tokens = {f"{name[:-4]}.bin" for name in names if name.endswith(".idx")}
+        has_weights = any(name.endswith(_WEIGHTS) for name in names - tokens)
+    elif size := find_size(name):
+        wanted = name == size.hub_name if pretrained is None else pretrained
+        known, location = size.config, size.hub_name if wanted else None
+        has_weights = location is not None
+        if pretrained is None and "/" in name and not has_weights:
+            warnings.warn(
+                f"{name} is a built-in size, and starts from fresh weights. For trained ones, "
+                f"give {size.hub_name or 'their folder'}.",
+                MeshwrightWarning,
+                stacklevel=1,
+            )
+    elif os.path.exists(path):
+        raise InputError(f"the model {name} is a file, and not that of a DiT. {_CHOICES}")
+    elif name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise InputError(f"the model folder {name} does not exist. {_CHOICES}")
-    return ModelSource(name, _read_config(name, name), name, True)
+    else:
+        has_weights = True
+    if pretrained and not has_weights:
+        raise InputError(
+            f"pretrained (continue_training) is true, but the model {name} has no weights. Give a "
+            "folder or a hub name that has them."
+        )
+    config, is_qwen1 = _read_config(name, str(location), known)
+    _check_trainable(name, config)
+    return ModelSource(name, config, location, has_weights and pretrained is not False, is_qwen1)
 
 
-def _read_config(name: str, location: str) -> PreTrainedConfig:
+def _read_config(
+    name: str, location: str, known: Mapping[str, Any] | None
+) -> tuple[PreTrainedConfig, bool]:
+    file = Path(location, "config.json")
     with as_input_error(f"cannot load the model {name}", _CHOICES):
-        config = AutoConfig.from_pretrained(location, trust_remote_code=False)
+        if known is None and file.is_file() and file.read_bytes().startswith(codecs.BOM_UTF8):
+            known = json.loads(file.read_bytes())
+        values = dict(known or PreTrainedConfig.get_config_dict(location)[0])
+        if is_qwen1 := values.get("model_type") == "qwen":
+            values = qwen1.as_qwen2(name, values)
+        if is_qwen1 or known:
+            return CONFIG_MAPPING[values["model_type"]].from_dict(values), is_qwen1
+        return AutoConfig.from_pretrained(location, trust_remote_code=False), False
+
+
+def _check_trainable(name: str, config: PreTrainedConfig) -> None:
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(
             f"{name} is a {config.model_type} model, not a causal language model. "
@@ -78,4 +128,3 @@ def _read_config(name: str, location: str) -> PreTrainedConfig:
         )
     if getattr(config, "quantization_config", None):
         raise InputError(f"{name} is quantized and cannot be trained. Give its unquantized form.")
-    return config

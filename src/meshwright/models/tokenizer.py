@@ -18,6 +18,7 @@ class ByteTokenizer:
     """One token for each byte of UTF-8, so any vocabulary of 256 or more will do."""
 
     end_of_text = 0
+    size = 256
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [list(text.encode()) for text in texts]
@@ -31,6 +32,10 @@ class PretrainedTokenizer:
     def end_of_text(self) -> int | None:
         return self.tokenizer.eos_token_id
 
+    @property
+    def size(self) -> int:
+        return len(self.tokenizer)
+
     def encode(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(
             texts, add_special_tokens=False, return_attention_mask=False, verbose=False
@@ -43,10 +48,8 @@ def load_tokenizer(source: ModelSource, name: str | None) -> ByteTokenizer | Pre
     Fresh weights with no tokenizer fall back to bytes. Trained weights never do: their ids
     already have a meaning.
     """
-    if name == "bytes":
-        return ByteTokenizer()
     if name is not None:
-        return _load(os.path.expanduser(name))
+        return named_tokenizer(name)
     if source.location is not None and not _lacks_tokenizer(source.location):
         return _load(source.location)
     if source.has_weights:
@@ -58,6 +61,23 @@ def load_tokenizer(source: ModelSource, name: str | None) -> ByteTokenizer | Pre
         stacklevel=2,
     )
     return ByteTokenizer()
+
+
+def named_tokenizer(name: str) -> ByteTokenizer | PretrainedTokenizer:
+    return ByteTokenizer() if name == "bytes" else _load(os.path.expanduser(name))
+
+
+def tokenizer_if_any(source: ModelSource, name: str | None) -> PretrainedTokenizer | None:
+    """For a run that may do without one. Only a tokenizer that was named has to load."""
+    if name is not None:
+        return None if name == "bytes" else _load(os.path.expanduser(name))
+    if source.location is None or _lacks_tokenizer(source.location):
+        return None
+    try:
+        return _load(source.location)
+    except InputError as error:
+        warnings.warn(f"an export will have no tokenizer: {error}", MeshwrightWarning, stacklevel=1)
+        return None
 
 
 def _lacks_tokenizer(location: str) -> bool:

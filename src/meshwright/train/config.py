@@ -1,73 +1,136 @@
 """Everything that decides a run, as one validated value."""
 
-import os
-from pathlib import Path
+import math
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from meshwright.errors import MeshError, UnsupportedError
 from meshwright.strategy import Strategy
+from meshwright.train.values import AnyCase, Count, Location, Name, Names, Real, Whole, lowered
 
-
-def _not_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    return value
-
-
-def _not_blank(value: Any) -> Any:
-    if isinstance(value, str) and not value.strip():
-        raise ValueError("Input should not be empty")
-    return value
-
-
-Whole = Annotated[int, BeforeValidator(_not_bool)]
-Real = Annotated[float, BeforeValidator(_not_bool), Field(allow_inf_nan=False)]
-Name = Annotated[str, BeforeValidator(_not_blank)]
-Location = Annotated[
-    Path, BeforeValidator(_not_blank), AfterValidator(lambda path: Path(os.path.expanduser(path)))
-]
+SIZE_KEYS = (
+    *("vocab_size", "hidden_size", "intermediate_size"),
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+)
 
 
 class RunConfig(BaseModel):
-    """The keys of a run. Users write the fields of `strategy` beside the others, not nested."""
+    """The keys of a run, which docs/configs.md explains. Those with a flag have a description.
+
+    Users write the fields of `strategy` beside the others, not nested. `no_effect` is no key: it
+    has the reason for each key that was written and does nothing.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     model: Name = Field(description="A hub name, a folder, or a built-in size such as llama2-7b.")
+    pretrained: bool | None = None
+    vocab_size: Count | None = None
+    hidden_size: Count | None = None
+    intermediate_size: Count | None = None
+    num_hidden_layers: Count | None = None
+    num_attention_heads: Count | None = None
+    num_key_value_heads: Count | None = None
+    fit_vocabulary: bool = False
     tokenizer: Name | None = Field(
         None, description='A hub name, a folder, or "bytes". Default: that of the model.'
     )
+
     data: Location | None = Field(
-        None, description="Text, JSON Lines or a folder. Default: Python's language reference."
+        None,
+        description="Text, JSON Lines, token files or a folder. Default: Python's language "
+        "reference.",
     )
-    text_key: Name = Field("text", description="The key of JSON Lines that holds the text.")
+    text_key: Name = "text"
+    held_out: Annotated[Real, Field(ge=0, lt=1)] | None = None
+    split: tuple[Real, Real, Real] | None = None
+    steps: Whole = Field(100, ge=1, description="Optimizer steps.")
+    batch_size: Whole = Field(8, ge=1, description="Samples in a step, over all ranks.")
+    rank_batch_size: Count | None = None
+    seq_len: Whole = Field(128, ge=2, description="Tokens in a sample.")
+    seed: Whole = Field(0, ge=0, lt=2**32, description="Of fresh weights and the sample order.")
+
+    lr: Real = Field(1e-4, ge=0, description="AdamW's learning rate, at its peak.")
+    lr_schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase] = "constant"
+    min_lr: Real = Field(0.0, ge=0)
+    warmup_steps: Whole = Field(0, ge=0)
+    warmup_ratio: Real = Field(0.0, ge=0, le=1)
+    decay_steps: Count | None = None
+    weight_decay: Real = Field(0.01, ge=0)
+    no_decay: Names = ()
+    adam_beta1: Real = Field(0.9, ge=0, lt=1)
+    adam_beta2: Real = Field(0.999, ge=0, lt=1)
+    adam_epsilon: Real = Field(1e-8, ge=0)
+
     mesh: dict[str, Whole] = Field(
         {}, description="Such as dp=2,tp=2. Default: dp over every GPU, or two CPU processes."
     )
-    mode: Literal["static", "dynamic"] = Field("static", description="How the model is run.")
-    steps: Whole = Field(100, ge=1, description="Optimizer steps.")
-    batch_size: Whole = Field(8, ge=1, description="Samples in a step, over all ranks.")
-    seq_len: Whole = Field(128, ge=2, description="Tokens in a sample.")
-    lr: Real = Field(1e-4, ge=0, description="AdamW's learning rate.")
-    weight_decay: Real = Field(0.01, ge=0, description="AdamW's weight decay.")
-    seed: Whole = Field(0, ge=0, lt=2**32, description="Of fresh weights and the sample order.")
-    held_out: Real = Field(0.05, ge=0, lt=1, description="The share that is not trained on.")
-    eval_tokens: Whole = Field(1024, ge=1, description="Held-out tokens that are evaluated.")
+    mode: Annotated[Literal["static", "dynamic"], AnyCase] = Field(
+        "static", description="How the model is run."
+    )
+    device: Literal["auto", "cuda", "cpu"] = Field("auto", description="What the ranks run on.")
+    timeout: Real = Field(600, gt=0)
+    strategy: Strategy = Strategy()
+
+    do_train: bool = True
+    do_eval: bool | None = None
+    eval_every: Count | None = None
+    eval_tokens: Annotated[Whole, Field(ge=0)] | None = None
+    eval_batches: Count | None = None
+    eval_batch_size: Count | None = None
+    rank_eval_batch_size: Count | None = None
+    test_batches: Whole = Field(0, ge=0)
+
     out: Location | None = Field(
         None, description="The folder for the run's files. Default: a new one under runs/."
     )
-    save_every: Annotated[Whole, Field(ge=1)] | None = Field(
-        None, description="Save a checkpoint every N steps, and after the last. Default: never."
+    save_every: Count | None = Field(
+        None, description="Save a checkpoint every N steps. With --out, the last step is saved."
     )
-    keep_checkpoints: Whole = Field(2, ge=1, description="How many checkpoints are kept.")
-    strategy: Strategy = Strategy()
+    keep_checkpoints: Whole = Field(2, ge=0)
+    save_optimizer: bool = True
+    resume_from: Location | None = None
+    load_optimizer: bool = True
+    overwrite: bool = False
+    log_every: Count = 1
+    progress_bar: bool = True
+    tensorboard: bool = True
+    profile: bool = Field(False, description="Write a profiler trace of the third step.")
+    peak_tflops: Annotated[Real, Field(gt=0)] | None = None
+
+    no_effect: dict[str, str] = {}
 
     @field_validator("mesh", mode="before")
     @classmethod
     def _parse_mesh(cls, value: Any) -> Any:
-        return parse_mesh(value) if isinstance(value, str) else value
+        return parse_mesh(lowered(value)) if isinstance(value, str) else value
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _parse_device(cls, value: Any) -> Any:
+        return "cuda" if lowered(value) == "gpu" else lowered(value)
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _parse_split(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        words = (
+            value if isinstance(value, list | tuple) else str(value).replace("/", ",").split(",")
+        )
+        try:
+            shares = [float(word) for word in words]
+        except (TypeError, ValueError):
+            shares = []
+        if not (len(shares) <= 3 and 0 < sum(shares) < math.inf and min(shares) >= 0):
+            raise ValueError('Give up to three proportions, such as "949,50,1"')
+        return (*shares, 0, 0)[:3]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The model's sizes that are overridden."""
+        return {key: size for key in SIZE_KEYS if (size := getattr(self, key))}
 
 
 def parse_mesh(text: str) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """What this machine offers, found without loading torch into this process."""
 
 import importlib.metadata
+import math
 import os
 import subprocess
 import sys
@@ -11,11 +12,16 @@ from meshwright.layout.mesh import resolve_sizes
 _CPU_PROCESSES = 2
 
 
-def local_mesh(sizes: Mapping[str, int]) -> dict[str, int]:
-    """Resolve `sizes`. An open size, or no size at all, takes every GPU, or two CPU processes."""
+def local_mesh(sizes: Mapping[str, int], device: str = "auto") -> dict[str, int]:
+    """Resolve `sizes`. An open size, or no size at all, takes every GPU.
+
+    On the CPU it is 1, or 2 if the mesh would else be one process.
+    """
     if sizes and -1 not in sizes.values():
         return resolve_sizes(sizes, None)
-    return resolve_sizes(sizes, count_gpus() or _CPU_PROCESSES)
+    gpus = 0 if device == "cpu" else count_gpus()
+    fixed = math.prod(size for size in sizes.values() if size > 0)
+    return resolve_sizes(sizes, gpus or max(fixed, _CPU_PROCESSES))
 
 
 def count_gpus() -> int:

@@ -1,5 +1,6 @@
 """What a run tells its user while it goes. The command turns these values into text."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,13 +12,20 @@ from meshwright.errors import MeshwrightWarning
 
 
 @dataclass(frozen=True)
+class NoEffect:
+    """The keys that were given and do nothing, each with the reason."""
+
+    reasons: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Started:
     model: str
     parameters: int
-    fresh: bool
+    weights: str
     mesh: str
     device: str
-    train_tokens: int
+    data: str
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,7 @@ class Working:
 @dataclass(frozen=True)
 class Resumed:
     step: int
+    checkpoint: Path
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,8 @@ class Stepped:
     seconds: float
     tokens_per_second: float
     skipped: bool = False
+    mfu: float | None = None
+    peak_memory_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,12 @@ class Evaluated:
 
     step: int
     loss: float
+    part: str
+    tokens: int
+
+    @property
+    def perplexity(self) -> float:
+        return math.inf if self.loss > 700 else math.exp(self.loss)
 
 
 @dataclass(frozen=True)
@@ -60,11 +77,14 @@ class Warned:
 
 @dataclass(frozen=True)
 class Finished:
+    """`saved` is the step of the newest checkpoint. `stopped` is by SIGTERM, before the end."""
+
     metrics: Path
-    saved: bool
+    saved: int | None
+    stopped: bool
 
 
-Event = Started | Working | Resumed | Stepped | Evaluated | Warned | Finished
+Event = NoEffect | Started | Working | Resumed | Stepped | Evaluated | Warned | Finished
 Report = Callable[[Event], None]
 
 

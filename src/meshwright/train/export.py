@@ -12,8 +12,8 @@ from meshwright.errors import InputError
 from meshwright.layout.process_transport import ProcessTransport
 from meshwright.models.causal_lm import meta_model
 from meshwright.models.source import find_model
-from meshwright.train.inputs import quiet_libraries
 from meshwright.train.run_folder import MODEL_FOLDER, whole_checkpoints
+from meshwright.train.workload import quiet_libraries
 
 
 def export_run(run_folder: Path, target: Path) -> int:
@@ -22,7 +22,7 @@ def export_run(run_folder: Path, target: Path) -> int:
     found = whole_checkpoints(run_folder) if (run_folder / MODEL_FOLDER).is_dir() else {}
     if not found:
         raise InputError(
-            f"{run_folder} holds no checkpoint. Give the --out of a run that had --save-every."
+            f"{run_folder} holds no checkpoint. Give the --out of a run that has saved one."
         )
     reader = Reader(found[max(found)])
     model = meta_model(find_model(str(run_folder / MODEL_FOLDER)))

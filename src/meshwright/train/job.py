@@ -1,10 +1,14 @@
 """A process's place in a job, and how a job fails."""
 
 import os
+import signal
 import traceback
 from dataclasses import dataclass
 
 from meshwright.errors import InputError, MeshwrightError
+
+STOPPED = 128 + signal.SIGTERM
+"""The exit status of a run that SIGTERM has stopped."""
 
 
 class RunError(MeshwrightError):

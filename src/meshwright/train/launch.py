@@ -21,13 +21,13 @@ from types import FrameType
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.train.devices import count_cores
 from meshwright.train.events import Event, Report
-from meshwright.train.job import Place, RunError
+from meshwright.train.job import STOPPED, Place, RunError
 
 Task = Callable[[Place, Report], None]
 """What each rank does. It is pickled, so it is a module's function or a `partial` of one."""
 
 _POLL_SECONDS = 0.2
-_GRACE_SECONDS = 2.0
+_GRACE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,10 @@ def launch(task: Task, world_size: int, report: Report) -> None:
     Raises:
         InputError: A rank raised one.
         RunError: A rank raised anything else, or died.
+        SystemExit: The ranks were stopped by SIGTERM.
     """
     workers: list[_Worker] = []
-    with _unwinding_on_signals():
+    with _handling_signals(workers):
         try:
             # Left to itself, torch's store listens on every interface. Rank 0 inherits this one.
             with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as store:
@@ -122,6 +123,8 @@ def _receive(pipes: list[Connection]) -> Iterator[Event | MeshwrightError]:
 def _check_alive(workers: list[_Worker]) -> None:
     for worker in workers:
         status = worker.process.poll() or 0
+        if status in (STOPPED, -signal.SIGTERM):
+            raise SystemExit(STOPPED)
         if status > 0:
             raise RunError(f"rank {worker.rank} exited with status {status}.")
         if status < 0:
@@ -144,11 +147,17 @@ def _stop(workers: list[_Worker]) -> None:
 
 
 @contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
-    """Make SIGTERM and SIGHUP run the clean-up, as Ctrl-C does."""
+def _handling_signals(workers: list[_Worker]) -> Iterator[None]:
+    """The first SIGTERM is passed on, so that the ranks can save. Others run the clean-up."""
+    passed_on = False
 
     def leave(number: int, frame: FrameType | None) -> None:
-        raise SystemExit(128 + number)
+        nonlocal passed_on
+        if number != signal.SIGTERM or passed_on or not workers:
+            raise SystemExit(128 + number)
+        passed_on = True
+        for worker in workers:
+            worker.process.send_signal(number)
 
     previous = {
         number: signal.signal(number, leave)

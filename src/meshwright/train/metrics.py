@@ -1,85 +1,104 @@
-"""metrics.jsonl: a JSON object for each step. Only a run that resumes adds to an earlier one's."""
+"""What rank 0 writes down about a run: JSON Lines, TensorBoard's events, and a plot."""
 
 import dataclasses
-import fcntl
 import json
+import math
 import os
-import tempfile
-import time
 from pathlib import Path
+from typing import Any
 
-from meshwright.errors import InputError
-from meshwright.train.events import Stepped
+from meshwright.checkpoint.writing import explaining_write_errors
+from meshwright.train.events import Evaluated, Stepped
+from meshwright.train.run_folder import EVALUATIONS, METRICS, PLOT, TENSORBOARD
 
-RUN_FILE = "run.json"
-"""Is in the folder of a run that saves checkpoints, and so can be resumed."""
-_NAME = "metrics.jsonl"
-_REMEDY = "Give another folder with --out."
-
-
-def check_folder(folder: Path) -> None:
-    """Refuse a folder that cannot take a run, without creating anything."""
-    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if not os.path.isdir(existing):
-        raise InputError(f"{existing} is not a folder. {_REMEDY}")
-    if not os.access(existing, os.W_OK | os.X_OK):
-        raise InputError(f"the folder {existing} cannot be written to. {_REMEDY}")
-    has_steps = (folder / _NAME).exists() and (folder / _NAME).stat().st_size
-    if has_steps and not (folder / RUN_FILE).exists():
-        raise InputError(
-            f"{folder} already holds a run, which had no --save-every to resume from. {_REMEDY}"
-        )
+VERSION = 1
 
 
-class MetricsLog:
-    """The open log of one run, locked against other jobs. With no folder, it makes a new one."""
+class Metrics:
+    """It goes on after step `done`. What is on record of later steps is dropped."""
 
-    def __init__(self, folder: Path | None) -> None:
-        try:
-            folder = folder or _new_folder()
-            folder.mkdir(parents=True, exist_ok=True)
-            self.path = folder / _NAME
-            self._file = self.path.open("a", encoding="utf-8", buffering=1)
-        except OSError as error:
-            raise InputError(
-                f"cannot write {error.filename}: {error.strerror}. {_REMEDY}"
-            ) from None
-        try:
-            self._lock()
-            check_folder(folder)
-        except InputError:
-            self.close()
-            raise
+    def __init__(self, folder: Path, done: int, tensorboard: bool) -> None:
+        self._folder, self._board = folder, None
+        with explaining_write_errors(folder):
+            for name in METRICS, EVALUATIONS:
+                _keep_up_to(folder / name, done if done else -1)
+            if tensorboard:
+                from torch.utils.tensorboard import SummaryWriter
 
-    def write(self, step: Stepped, durably: bool = False) -> None:
+                later = done + 1 if done else 0
+                self._board = SummaryWriter(folder / TENSORBOARD, purge_step=later, flush_secs=10)
+
+    def write(self, event: Stepped | Evaluated, durably: bool = False) -> None:
         """A line that a checkpoint will cover must reach the disk before it does."""
-        self._file.write(json.dumps(dataclasses.asdict(step), allow_nan=False) + "\n")
-        if durably:
-            os.fsync(self._file.fileno())
-
-    def keep_steps(self, count: int) -> None:
-        """Drop the later lines, whose steps are about to be taken again."""
-        lines = self.path.read_bytes().splitlines(keepends=True)[:count]
-        self._file.truncate(sum(len(line) for line in lines if line.endswith(b"\n")))
+        values = dataclasses.asdict(event)
+        name, group = METRICS, "train"
+        if isinstance(event, Evaluated):
+            name, group = EVALUATIONS, event.part
+            values["perplexity"] = event.perplexity
+        values = {key: None if _is_not_finite(value) else value for key, value in values.items()}
+        with explaining_write_errors(self._folder):
+            with (self._folder / name).open("a", encoding="utf-8") as file:
+                file.write(json.dumps({**values, "version": VERSION}) + "\n")
+                if durably:
+                    file.flush()
+                    os.fsync(file.fileno())
+            for key, value in values.items() if self._board else ():
+                if key != "step" and isinstance(value, int | float) and self._board:
+                    self._board.add_scalar(f"{group}/{key}", value, event.step)
 
     def close(self) -> None:
-        self._file.close()
+        with explaining_write_errors(self._folder):
+            if self._board is not None:
+                self._board.close()
 
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another job is writing to {self.path.parent}. {_REMEDY}") from None
-        except OSError:
-            pass  # Some cluster file systems have no locks. That is no reason to refuse the run.
+    def plot(self) -> None:
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        evaluations = read_records(self._folder / EVALUATIONS)
+        for label, style, records in (
+            ("training", "-", read_records(self._folder / METRICS)),
+            ("validation", "o--", [r for r in evaluations if r["part"] == "validation"]),
+            ("test", "s", [r for r in evaluations if r["part"] == "test"]),
+        ):
+            if records:
+                steps, losses = ([record[key] for record in records] for key in ("step", "loss"))
+                axes.plot(steps, losses, style if len(steps) > 1 else "o", label=label)
+                axes.legend()
+        axes.set(xlabel="step", ylabel="loss")
+        axes.locator_params("x", integer=True)
+        axes.grid(alpha=0.3)
+        with explaining_write_errors(self._folder):
+            figure.savefig(self._folder / PLOT, dpi=120)
 
 
-def _new_folder() -> Path:
-    runs = Path("runs")
-    runs.mkdir(exist_ok=True)
-    folder = runs / time.strftime("%Y%m%d-%H%M%S")
+def read_records(path: Path) -> list[dict[str, Any]]:
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    return [record for record in map(_record, lines) if record is not None]
+
+
+def _record(line: bytes) -> dict[str, Any] | None:
     try:
-        folder.mkdir()
-    except FileExistsError:
-        return Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=runs))
-    return folder
+        record = json.loads(line)
+        return record if isinstance(record["step"], int) else None
+    except (ValueError, LookupError, TypeError):
+        return None
+
+
+def _keep_up_to(path: Path, step: int) -> None:
+    """A line that a crash has cut short goes too."""
+    if not path.exists():
+        return
+    with path.open("r+b") as file:
+        size = 0
+        for line in file:
+            record = _record(line)
+            if not line.endswith(b"\n") or (record is not None and record["step"] > step):
+                break
+            size += len(line)
+        file.truncate(size)
+
+
+def _is_not_finite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)

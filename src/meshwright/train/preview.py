@@ -2,30 +2,34 @@
 
 from dataclasses import dataclass
 
-import torch
-
+from meshwright.api.dynamic_planning import check_dynamic_strategy
 from meshwright.api.preview import Preview, preview
-from meshwright.errors import UnsupportedError
 from meshwright.layout.mesh import Mesh
-from meshwright.models.causal_lm import as_batch, count_parameters, meta_model
 from meshwright.train.config import RunConfig
-from meshwright.train.inputs import quiet_libraries, read_source
+from meshwright.train.workload import count_parameters, open_workload
 
 
 @dataclass(frozen=True)
 class RunPreview:
+    """The collectives in `layout` are those of static mode, whatever the config's."""
+
     parameters: int
+    sample_tokens: int
     layout: Preview
 
 
-def preview_run(config: RunConfig, mesh: Mesh) -> RunPreview:
-    if config.mode != "static":
-        raise UnsupportedError(
-            f'this version cannot show the plan of mode "{config.mode}". Give --mode static.'
-        )
-    quiet_libraries()
-    model = meta_model(read_source(config))
-    batch = as_batch(torch.zeros(config.batch_size, config.seq_len, dtype=torch.int64))
-    return RunPreview(
-        count_parameters(model), preview(model, batch, mesh, strategy=config.strategy)
+def preview_run(config: RunConfig) -> RunPreview:
+    """`config` is resolved."""
+    if config.mode == "dynamic":
+        check_dynamic_strategy(config.strategy)
+    workload = open_workload(config)
+    model = workload.meta_model()
+    layout = preview(
+        model,
+        workload.blank_batch(config.batch_size),
+        Mesh.of(config.mesh),
+        forward_fn=workload.forward_fn,
+        loss_fn=workload.loss_fn,
+        strategy=config.strategy,
     )
+    return RunPreview(count_parameters(model), workload.sample_tokens, layout)

@@ -1,107 +1,146 @@
-"""The folder of a run that saves: which run it is, its checkpoints, and what export needs."""
+"""The folder of a run: which run it holds, and its checkpoints. This does not load torch."""
 
+import fcntl
+import itertools
 import json
+import os
 import re
 import shutil
+import tempfile
+import time
 import warnings
-import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import meshwright as mw
-from meshwright.checkpoint import index
-from meshwright.checkpoint.writing import explaining_write_errors, replace_file
-from meshwright.data.samples import Samples
-from meshwright.errors import CheckpointError, InputError, MeshwrightWarning
-from meshwright.layout.transport import Transport
-from meshwright.models.source import ModelSource
-from meshwright.models.tokenizer import PretrainedTokenizer, load_tokenizer
-from meshwright.train.config import RunConfig
-from meshwright.train.metrics import RUN_FILE
+from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.train.config_files import RUN_FILE, RUN_VERSION, RunFile, read_run_file
 
-VERSION = 1
-MODEL_FOLDER = "model"
-_DECIDING_KEYS = ("batch_size", "seq_len", "lr", "weight_decay", "seed")
+METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
+MODEL_FOLDER, TENSORBOARD, PLOT = "model", "tensorboard", "loss.png"
+LOCK = ".lock"
+_INDEX = "checkpoint.json"
+_REMEDY = "Give another folder with --out."
 
 
-def identity(config: RunConfig, source: ModelSource, samples: Samples) -> dict[str, Any]:
-    """What decides the run's numbers. The mesh, the mode and the number of steps do not."""
-    model = json.loads(source.config.to_json_string())
-    for key in ("transformers_version", "_name_or_path", "architectures", "dtype"):
-        model.pop(key, None)
-    return {
-        **{key: getattr(config, key) for key in _DECIDING_KEYS},
-        "precision": config.strategy.precision,
-        "clip_grad_norm": config.strategy.clip_grad_norm,
-        "checksum of the training tokens": zlib.crc32(samples.train.astype("<u4").data),
-        **{f"model's {key}": value for key, value in model.items()},
-    }
-
-
-def check_same_run(folder: Path | None, ours: dict[str, Any]) -> None:
-    if folder is None or not (folder / RUN_FILE).exists():
+def check_folder(folder: Path, overwrite: bool = False) -> None:
+    """Refuse a folder that cannot take a run, without creating anything."""
+    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not os.path.isdir(existing):
+        raise InputError(f"{existing} is not a folder. {_REMEDY}")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(f"the folder {existing} cannot be written to. {_REMEDY}")
+    if overwrite or (folder / RUN_FILE).exists():
         return
-    try:
-        saved = json.loads((folder / RUN_FILE).read_bytes())
-        version, theirs = saved["version"], dict(saved["run"])
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    if _has_results(folder) or (folder / MODEL_FOLDER).exists():
         raise InputError(
-            f"cannot read {folder / RUN_FILE} ({error}). Give another --out."
-        ) from None
-    if version != VERSION:
-        raise InputError(f"{folder / RUN_FILE} has version {version!r}. Upgrade meshwright.")
-    # A later transformers may write more keys, or fewer, of the same model.
-    for key in (key for key in ours if key in theirs and ours[key] != theirs[key]):
-        raise InputError(
-            f"{folder} holds a different run: its {key} is {theirs[key]!r}, and not {ours[key]!r}. "
-            "Give the options that it began with, or another folder with --out."
+            f"{folder} already holds a run or a model, and no {RUN_FILE} to resume it by. {_REMEDY}"
         )
 
 
-def describe(folder: Path, config: RunConfig, source: ModelSource, ours: dict[str, Any]) -> None:
-    """Write the model's config and tokenizer, and then the file that makes the run resumable."""
-    if (folder / RUN_FILE).exists():
+def _has_results(folder: Path) -> bool:
+    has_steps = (folder / METRICS).exists() and (folder / METRICS).stat().st_size > 0
+    return has_steps or bool(numbered_checkpoints(folder))
+
+
+def earlier_run(folder: Path | None) -> RunFile | None:
+    """The run that a new start would go on with. One that took no step does not count."""
+    return read_run_file(folder) if folder is not None and _has_results(folder) else None
+
+
+@contextmanager
+def locked(folder: Path | None) -> Iterator[Path]:
+    """The folder, kept from other jobs. With None, a new one."""
+    try:
+        folder = folder or _new_folder()
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / LOCK).open("a")
+    except OSError as error:
+        raise InputError(f"cannot write {error.filename}: {error.strerror}. {_REMEDY}") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another job is writing to {folder}. {_REMEDY}") from None
+        except OSError:
+            pass  # Some cluster file systems have no locks. That is no reason to refuse the run.
+        yield folder
+
+
+def _new_folder() -> Path:
+    runs = Path("runs")
+    runs.mkdir(exist_ok=True)
+    folder = runs / time.strftime("%Y%m%d-%H%M%S")
+    try:
+        folder.mkdir()
+    except FileExistsError:
+        return Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=runs))
+    return folder
+
+
+def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    """A later release may write more keys, or fewer, of the same run."""
+    ours = json.loads(json.dumps(ours))
+    return [key for key in ours if key in theirs and ours[key] != theirs[key]]
+
+
+def check_same_run(folder: Path, ours: RunFile) -> None:
+    if (theirs := earlier_run(folder)) is None:
         return
-    with explaining_write_errors(folder):
-        source.config.save_pretrained(folder / MODEL_FOLDER)
-        tokenizer = load_tokenizer(source, config.tokenizer)
-        if isinstance(tokenizer, PretrainedTokenizer):
-            tokenizer.tokenizer.save_pretrained(folder / MODEL_FOLDER)
-        content = {"version": VERSION, "run": ours, "config": config.model_dump(mode="json")}
-        replace_file(folder / RUN_FILE, json.dumps(content, indent=2).encode())
+    for key in differences(ours.run, theirs.run):
+        raise InputError(
+            f"{folder} holds a different run: its {key} is {theirs.run[key]!r}, and not "
+            f"{ours.run[key]!r}. Give the options that it began with, or another folder with --out."
+        )
+    if changed := differences(ours.by_steps, theirs.by_steps):
+        warnings.warn(
+            f"the run in {folder} was made for {theirs.config['steps']} steps. From here on it has "
+            f"the {' and the '.join(changed)} of one of {ours.config['steps']}.",
+            MeshwrightWarning,
+            stacklevel=1,
+        )
 
 
-def _numbered(folder: Path) -> dict[int, Path]:
-    matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in folder.iterdir())
+def run_file_bytes(run: RunFile) -> bytes:
+    return json.dumps({"version": RUN_VERSION, **vars(run)}, indent=2).encode()
+
+
+def numbered_checkpoints(folder: Path) -> dict[int, Path]:
+    paths = folder.iterdir() if os.path.isdir(folder) else ()
+    matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in paths)
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
 def whole_checkpoints(folder: Path) -> dict[int, Path]:
     """By step, oldest first. One whose save was cut short has no index."""
-    return {step: path for step, path in _numbered(folder).items() if (path / index.NAME).exists()}
+    found = numbered_checkpoints(folder)
+    return {step: path for step, path in found.items() if (path / _INDEX).exists()}
 
 
-def resume(run: mw.DistModel, folder: Path, transport: Transport) -> int:
-    """Load the newest checkpoint that is intact, and give its step; 0 if there is none."""
-    found = transport.share(whole_checkpoints(folder) if transport.rank == 0 else {})[0]
-    for step, path in reversed(found.items()):
-        try:
-            run.load(path)
-        except CheckpointError as error:
-            if step == min(found):
-                raise
-            warnings.warn(f"{error} Trying the one before it.", MeshwrightWarning, stacklevel=1)
-        else:
-            return step
-    return 0
+def delete_old_checkpoints(folder: Path, newest: int, keep: int) -> None:
+    """With `keep` 0, only those go that were never whole."""
+    kept = [step for step in whole_checkpoints(folder) if step <= newest][-keep:]
+    for step, path in numbered_checkpoints(folder).items():
+        if step < newest and step not in kept:
+            (path / _INDEX).unlink(missing_ok=True)
+            shutil.rmtree(path, ignore_errors=True)
 
 
-def save(run: mw.DistModel, folder: Path, step: int, keep: int, is_main: bool) -> None:
-    """Older checkpoints go only once the new one is whole."""
-    run.save(folder / f"checkpoint-{step}")
-    if is_main:
-        oldest_kept = [number for number in whole_checkpoints(folder) if number <= step][-keep:][0]
-        for number, path in _numbered(folder).items():
-            if number < oldest_kept:
-                (path / index.NAME).unlink(missing_ok=True)
-                shutil.rmtree(path, ignore_errors=True)
+def own_files(folder: Path) -> list[Path]:
+    """All that a run has written. The file that says which run it is comes last."""
+    names = (METRICS, EVALUATIONS, TENSORBOARD, PLOT, MODEL_FOLDER, RUN_FILE)
+    return [*numbered_checkpoints(folder).values(), *(folder / name for name in names)]
+
+
+def set_aside(folder: Path, paths: Iterable[Path]) -> None:
+    """Nothing that a user has trained is deleted to make room."""
+    if present := [path for path in paths if path.exists()]:
+        names = (folder / f"replaced-{number}" for number in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        aside.mkdir()
+        for path in present:
+            path.rename(aside / path.name)
+        warnings.warn(
+            f"what this run replaces has been moved to {aside}.", MeshwrightWarning, stacklevel=1
+        )

@@ -1,7 +1,7 @@
 """From a config file, flags and `--set` to a `RunConfig`, with errors in the user's terms."""
 
+import dataclasses
 import difflib
-import tomllib
 import typing
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,61 +9,143 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from meshwright.data.lines import read_lines
 from meshwright.errors import InputError, UnsupportedError
 from meshwright.strategy import Strategy
-from meshwright.train.config import RunConfig
-
-FORMAT_VERSION = 1
+from meshwright.train.config import SIZE_KEYS, RunConfig
+from meshwright.train.config_files import ConfigFile, read_config_file
+from meshwright.train.paddle.keys import SHARED_DEFAULTS, PaddleKeys
+from meshwright.train.paddle.no_effect import without_effect
+from meshwright.train.paddle.translation import refinements, translate
+from meshwright.train.run_folder import MODEL_FOLDER, whole_checkpoints
+from meshwright.train.values import listed, lowered
 
 STRATEGY_KEYS = typing.get_type_hints(Strategy)
 """The fields of `Strategy`, with their types."""
 
-KEYS = (*(key for key in RunConfig.model_fields if key != "strategy"), *STRATEGY_KEYS)
+KEYS = (
+    *(key for key in RunConfig.model_fields if key not in ("strategy", "no_effect")),
+    *STRATEGY_KEYS,
+)
 
 UNSUPPORTED_KEYS = ("hardware",)
 """Names that are set aside, and refused as such until a field carries them out."""
 
+_LAYOUT_KEYS = ("mesh", "device", "pipeline_cuts", "schedule", "virtual_stages", "sharding_degree")
+
+_RIVALS = (
+    {"batch_size", "rank_batch_size"},
+    {"eval_batch_size", "rank_eval_batch_size"},
+    {"eval_tokens", "eval_batches"},
+    {"held_out", "split"},
+)
+"""Two ways to say one thing. The later source's holds."""
+
 
 def load_config(
-    file: Path | None, flags: Mapping[str, Any], assignments: Iterable[str] = ()
+    file: Path | ConfigFile | None, flags: Mapping[str, Any], assignments: Iterable[str] = ()
 ) -> RunConfig:
     """Merge the three sources. Flags win over the file, and `KEY=VALUE` assignments over both."""
-    values: dict[str, Any] = {}
+    merger = _Merger()
     if file is not None:
-        values |= _checked(_read_file(file), f" in {file}")
-    values |= _checked(flags, "")
-    values |= _checked(dict(map(_parse_assignment, assignments)), " in --set")
-    strategy = {key: _listed(key, values.pop(key)) for key in STRATEGY_KEYS if key in values}
-    try:
-        return RunConfig.model_validate({**values, "strategy": strategy})
-    except ValidationError as error:
-        raise _explain(error) from None
+        file = file if isinstance(file, ConfigFile) else read_config_file(file)
+        if file.is_paddle:
+            merger.take_paddle_defaults()
+        merger.add(file.values, f" in {file.path}")
+    merger.add(flags, "")
+    merger.add(dict(map(_parse_assignment, assignments)), " in --set")
+    return merger.config()
+
+
+def load_evaluation_config(
+    file: Path | None, flags: Mapping[str, Any], assignments: Iterable[str] = ()
+) -> RunConfig:
+    """A run's folder gives its model and data, and not its layout. New data is evaluated whole."""
+    source = read_config_file(file) if file else ConfigFile(Path(), {})
+    values, assignments = dict(source.values), list(assignments)
+    if source.path.is_dir() and file is not None:
+        if not whole_checkpoints(source.path):
+            raise InputError(f"{source.path} holds no checkpoint. Give a run that has saved one.")
+        dropped = (*_LAYOUT_KEYS, *SIZE_KEYS, "pretrained", "fit_vocabulary", "resume_from")
+        values = {key: value for key, value in values.items() if key not in dropped}
+        values["model"] = str(source.path / MODEL_FOLDER)
+        values["tokenizer"] = "bytes" if values.get("tokenizer") == "bytes" else None
+    if "data" in flags:
+        flags = {"split": "0,1", "eval_tokens": 0, **flags}
+    config = load_config(dataclasses.replace(source, values=values), flags, assignments)
+    return config.model_copy(update={"do_train": False, "do_eval": True, "test_batches": 0})
 
 
 def flag_of(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-def _read_file(file: Path) -> dict[str, Any]:
-    if file.suffix.lower() == ".json":
-        raise UnsupportedError(
-            f"{file} is JSON, and this version does not read PaddleNLP run configs. "
-            "Give a TOML config, or flags."
-        )
-    try:
-        values = tomllib.loads("".join(f"{line}\n" for _, line in read_lines(file)))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{file} is not valid TOML: {error}. Correct that line.") from None
-    version = values.pop("version", None)
-    if version is None:
-        raise InputError(f'{file} has no version. Begin it with "version = {FORMAT_VERSION}".')
-    if str(version) != str(FORMAT_VERSION):
-        raise InputError(
-            f"{file} has version {version!r}, but this meshwright reads version {FORMAT_VERSION}. "
-            "Upgrade meshwright, or correct the version."
-        )
-    return values
+@dataclasses.dataclass
+class _Merger:
+    """Each source may hold keys of ours and of PaddleNLP's.
+
+    Attributes:
+        paddle_keys: Those of PaddleNLP's that have a value, be it only their default.
+        origins: For each key of ours that was translated, the key that it came from.
+    """
+
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    paddle: dict[str, Any] = dataclasses.field(default_factory=dict)
+    paddle_keys: set[str] = dataclasses.field(default_factory=set)
+    origins: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def take_paddle_defaults(self) -> None:
+        self.paddle_keys = set(PaddleKeys.model_fields)
+        self._translate(self.paddle_keys)
+        self._set(SHARED_DEFAULTS)
+
+    def add(self, source: Mapping[str, Any], where: str) -> None:
+        ours = _checked(source, where)
+        theirs = {key: ours.pop(key) for key, value in list(ours.items()) if _is_paddle(key, value)}
+        self.paddle = {k: v for k, v in (self.paddle | theirs).items() if v is not None}
+        self.paddle_keys |= theirs.keys()
+        for rivals in _RIVALS:
+            if all(ours.get(key) is not None for key in rivals):
+                raise InputError(f"{' and '.join(sorted(rivals))} are both given{where}. Keep one.")
+        for key in self._translate(theirs.keys()).keys() & ours.keys():
+            if self.origins[key] in theirs:
+                raise InputError(f"{key} and {self.origins[key]} are both given{where}. Keep one.")
+        self._set(ours)
+        self.origins = {key: origin for key, origin in self.origins.items() if key not in ours}
+
+    def _translate(self, changed: Iterable[str]) -> dict[str, Any]:
+        found = list(translate(self._paddle(), set(changed)))
+        self.origins |= {key: origin for key, _, origin in found}
+        values = {key: value for key, value, _ in found}
+        self._set(values)
+        return values
+
+    def _set(self, values: Mapping[str, Any]) -> None:
+        for key, value in values.items():
+            for rivals in (rivals for rivals in _RIVALS if key in rivals and value is not None):
+                self.values = {k: v for k, v in self.values.items() if k not in rivals}
+            self.values[key] = _strategy_value(key, value) if key in STRATEGY_KEYS else value
+
+    def _paddle(self) -> PaddleKeys:
+        try:
+            return PaddleKeys.model_validate(self.paddle)
+        except ValidationError as error:
+            raise _explain(error, {}) from None
+
+    def config(self) -> RunConfig:
+        paddle = self._paddle()
+        values = refinements(paddle, self.paddle_keys, self.values) | self.values
+        strategy = {key: values.pop(key) for key in STRATEGY_KEYS if key in values}
+        try:
+            config = RunConfig.model_validate({**values, "strategy": strategy})
+        except ValidationError as error:
+            raise _explain(error, self.origins) from None
+        return config.model_copy(update={"no_effect": without_effect(paddle, config)})
+
+
+def _is_paddle(key: str, value: Any) -> bool:
+    if key == "recompute":  # Ours is a word, and PaddleNLP's a boolean.
+        return lowered(value) not in typing.get_args(STRATEGY_KEYS[key])
+    return key in PaddleKeys.model_fields
 
 
 def _parse_assignment(text: str) -> tuple[str, str | None]:
@@ -74,36 +156,34 @@ def _parse_assignment(text: str) -> tuple[str, str | None]:
 
 
 def _checked(values: Mapping[str, Any], where: str) -> dict[str, Any]:
-    checked = {}
+    checked, known = {}, (*KEYS, *PaddleKeys.model_fields)
     for written, value in values.items():
-        key = written.replace("-", "_")
+        key = written.strip().lower().replace("-", "_")
         if key in UNSUPPORTED_KEYS:
             raise UnsupportedError(
                 f"{key} ({flag_of(key)}) is not supported by this version. Leave it out."
             )
-        if key not in KEYS:
-            nearest = difflib.get_close_matches(key.lower(), KEYS, n=1)
-            hint = f'Did you mean "{nearest[0]}"?' if nearest else f"Use {', '.join(KEYS)}."
-            raise InputError(f'unknown key "{written}"{where}. {hint}')
+        if key not in known:
+            (nearest,) = difflib.get_close_matches(key, known, 1, 0)
+            raise InputError(f'unknown key "{written}"{where}. Did you mean "{nearest}"?')
         if key in checked:
             raise InputError(f'the key "{key}" is given twice{where}. Keep one.')
         checked[key] = value
     return checked
 
 
-def _listed(key: str, value: Any) -> Any:
-    """On the command line, a list is written with commas."""
-    if isinstance(value, str) and typing.get_origin(STRATEGY_KEYS[key]) is tuple:
-        return value.replace(",", " ").split()
-    return value
+def _strategy_value(key: str, value: Any) -> Any:
+    return listed(value) if typing.get_origin(STRATEGY_KEYS[key]) is tuple else lowered(value)
 
 
-def _explain(error: ValidationError) -> InputError:
+def _explain(error: ValidationError, origins: Mapping[str, str]) -> InputError:
     first = error.errors()[0]
     cause = first.get("ctx", {}).get("error")
     if isinstance(cause, InputError):
         return cause
-    key = ".".join(str(part) for part in first["loc"] if part != "strategy")
+    key = ".".join(part for part in first["loc"] if isinstance(part, str) and part != "strategy")
     if first["type"] == "missing":
         return InputError(f'no {key} is given. Add {flag_of(key)}, or "{key}" to the config.')
-    return InputError(f"{key} is {first['input']!r}. {cause or first['msg']}.")
+    if key == "recompute":
+        return InputError(f"recompute is {first['input']!r}. Give none, selective or full.")
+    return InputError(f"{origins.get(key, key)} is {first['input']!r}. {cause or first['msg']}.")

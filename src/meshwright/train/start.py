@@ -1,38 +1,59 @@
 """Start a run: on processes of our own, or as one rank of a torchrun job."""
 
 import math
+import os
+import sys
 from functools import partial
+from typing import Any, NoReturn
 
-from meshwright.data.text import read_documents
-from meshwright.layout.mesh import resolve_sizes
+from meshwright.data.text import find_files, read_pieces
+from meshwright.data.token_sources import find_sources
+from meshwright.errors import InputError
 from meshwright.train.config import RunConfig
-from meshwright.train.devices import local_mesh
-from meshwright.train.events import Report, reporting_warnings
-from meshwright.train.job import Place, blame
+from meshwright.train.events import NoEffect, Report, reporting_warnings
+from meshwright.train.job import Place, RunError, blame
 from meshwright.train.launch import launch
-from meshwright.train.metrics import check_folder
+from meshwright.train.resolving import after_restart, resolved
+from meshwright.train.run_folder import check_folder, earlier_run
 
 
-def start(config: RunConfig, place: Place | None, report: Report) -> None:
+def start(config: RunConfig, place: Place | None, devices: int | None, report: Report) -> None:
     """Carry out the run. `place` is that of this process, if it belongs to a job already."""
-    sizes = resolve_sizes(config.mesh, place.world_size) if place else local_mesh(config.mesh)
-    task = partial(_train_rank, config.model_copy(update={"mesh": sizes}))
+    if place is not None and devices not in (None, place.world_size):
+        raise InputError(f"--devices is {devices}, in a job of {place.world_size}. Leave it out.")
+    if not (config.do_train or config.do_eval or config.test_batches):
+        raise InputError("do_train, do_eval and do_predict are all false. Make one of them true.")
+    if config.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with reporting_warnings(report):
+        config = after_restart(config)
+        goes_on = config.do_train and not config.overwrite
+        earlier = earlier_run(config.out) if goes_on else None
+        config = resolved(config, place.world_size if place else devices, earlier)
+        report(NoEffect(config.no_effect))
         # These mistakes can be found at once, before any process has loaded torch.
-        if config.out is not None and (place is None or place.rank == 0):
-            check_folder(config.out)
-        if config.data is not None:
-            next(read_documents(config.data, config.text_key))
+        if config.out is not None and config.do_train and (place is None or place.rank == 0):
+            check_folder(config.out, config.overwrite)
+        if config.data is not None and not find_sources(config.data):
+            next(read_pieces(find_files(config.data), config.text_key))
         if place is None:
-            launch(task, math.prod(sizes.values()), report)
+            launch(partial(_launched_rank, config), math.prod(config.mesh.values()), report)
             return
+        from meshwright.train.loop import train
+
         try:
-            task(place, report)
+            train(config, place, report, _leave)
         except Exception as error:
             raise blame(place.rank, error) from error
 
 
-def _train_rank(config: RunConfig, place: Place, report: Report) -> None:
+def _launched_rank(config: RunConfig, place: Place, send: Any) -> None:
+    """The launcher takes an error that is sent to it for the end of the job."""
     from meshwright.train.loop import train
 
-    train(config, place, report if place.rank == 0 else lambda event: None)
+    train(config, place, send if place.rank == 0 else lambda event: None, send)
+
+
+def _leave(error: RunError) -> NoReturn:
+    print(f"error: {error}", file=sys.stderr, flush=True)
+    os._exit(1)

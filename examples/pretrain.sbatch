@@ -1,0 +1,23 @@
+#!/bin/bash
+# sbatch examples/pretrain.sbatch run.toml --mesh dp=-1,tp=8 --out /shared/my-run --save-every 500
+#
+# Two minutes before the time limit, Slurm sends SIGTERM to torchrun, and the run saves and exits.
+# Submit the same line again to go on, on any number of nodes.
+#SBATCH --job-name=meshwright
+#SBATCH --nodes=4
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --time=24:00:00
+#SBATCH --signal=TERM@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=110
+
+srun torchrun \
+    --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node gpu --max-restarts 3 \
+    --rdzv-backend c10d --rdzv-endpoint "$first:29400" --rdzv-id "$SLURM_JOB_ID" \
+    -m meshwright train "$@"

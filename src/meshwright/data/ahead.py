@@ -1,0 +1,35 @@
+"""Reading that runs ahead of the step."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from queue import SimpleQueue
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def read_ahead(
+    read: Callable[[int], T], steps: Iterable[int], depth: int = 2
+) -> Iterator[T | Exception]:
+    """What `read` gives for each step, from a thread. A failure is handed over in its turn."""
+    ready: SimpleQueue[list[T | Exception]] = SimpleQueue()
+    room, closed = threading.Semaphore(depth), threading.Event()
+
+    def work() -> None:
+        try:
+            for step in steps:
+                if room.acquire() and closed.is_set():
+                    return
+                ready.put([read(step)])
+        except Exception as error:
+            ready.put([error])
+        ready.put([])
+
+    threading.Thread(target=work, name="meshwright reader", daemon=True).start()
+    try:
+        while found := ready.get():
+            room.release()
+            yield found[0]
+    finally:
+        closed.set()
+        room.release()

@@ -1,0 +1,137 @@
+"""The samples of a language run, for training, validation and test, from text or token files."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshwright.data.blends import Blend, share_of
+from meshwright.data.samples import Items, Rows, Sampler, split_samples, spread
+from meshwright.data.token_files import TokenFile, open_token_file
+from meshwright.data.token_samples import TokenSamples, split_ranges
+from meshwright.data.token_sources import Source
+from meshwright.errors import InputError
+
+TRAIN, VALIDATION, TEST = range(3)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a run wants of its data.
+
+    Attributes:
+        shares: The proportions of the training, validation and test parts.
+        held_out: For each part that is evaluated, how many samples are; 0 for all, once each.
+        evaluations: How often the validation part is read. Its order depends on that.
+    """
+
+    seq_len: int
+    batch_size: int
+    steps: int
+    seed: int
+    shares: Sequence[float]
+    held_out: dict[int, int]
+    evaluations: int = 1
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Rows of token files have one token more than `seq_len`, and those of text do not.
+
+    Attributes:
+        tokens: How many there are to train on.
+        batch: The rows of a step, which counts from 1.
+        held_out: The rows of each evaluated part. A part with no sample is left out.
+        order: What the order depends on that follows from the number of steps.
+    """
+
+    tokens: int
+    batch: Callable[[int], Rows]
+    held_out: dict[int, Items]
+    checksum: int
+    order: Any = None
+
+
+def from_text(tokens: NDArray[np.integer], request: Request) -> Corpus:
+    parts = split_samples(tokens, request.seq_len, request.shares)
+    held_out: dict[int, Items] = {
+        part: spread(parts[part], count or len(parts[part]))
+        for part, count in request.held_out.items()
+        if len(parts[part])
+    }
+    sampler = Sampler(parts[TRAIN], request.batch_size, request.seed)
+    checksum = zlib.crc32(parts[TRAIN].astype("<u4").ravel().data)
+    return Corpus(parts[TRAIN].size, sampler.batch, held_out, checksum)
+
+
+def from_token_files(sources: Sequence[Source], vocabulary: int, request: Request) -> Corpus:
+    files = [open_token_file(source.prefix) for source in sources]
+    for file in files:
+        file.spot_check(vocabulary)
+    given = np.array([source.weight or 1.0 for source in sources])
+    weights = (given / given.sum()).tolist()
+    ranges = [split_ranges(len(file), request.shares) for file in files]
+
+    def without_tokens(part: int) -> list[TokenFile]:
+        edges = ((file, own[part].start, own[part].stop) for file, own in zip(files, ranges))
+        return [file for file, start, stop in edges if file.starts[start] == file.starts[stop]]
+
+    def cut(part: int, count: int | None) -> list[TokenSamples]:
+        alone = count is None or sources[0].weight is None
+        counts = [count if count is None or alone else share_of(count, w) for w in weights]
+        return [
+            TokenSamples(file, own[part], request.seq_len, vocabulary, wanted, request.seed)
+            for file, own, wanted in zip(files, ranges, counts)
+        ]
+
+    def mixed(samples: Sequence[TokenSamples], count: int) -> Items:
+        return Blend(samples, weights, count) if len(samples) > 1 else _First(samples, count)
+
+    held_out: dict[int, Items] = {}
+    for part, count in request.held_out.items():
+        if without_tokens(part):
+            continue
+        if count:
+            times = request.evaluations if part == VALIDATION else 1
+            held_out[part] = mixed(cut(part, count * times), count)
+        elif total := sum(map(len, samples := cut(part, None))):
+            held_out[part] = _First(samples, total)
+
+    size = request.batch_size
+    if request.steps and (empty := without_tokens(TRAIN)):
+        raise InputError(
+            f"the split leaves none of the {len(empty[0])} sequences of {empty[0].path} to train "
+            "on. Give the first part a larger share."
+        )
+    samples = cut(TRAIN, size * request.steps) if request.steps else []
+    items = mixed(samples, size * request.steps)
+    described = [(f.checksum(), own[TRAIN].stop, w) for f, own, w in zip(files, ranges, weights)]
+    return Corpus(
+        sum(each.tokens for each in samples),
+        lambda step: items[(step - 1) * size : step * size],
+        held_out,
+        zlib.crc32(repr(described).encode()),
+        [each.order for each in samples],
+    )
+
+
+@dataclass(frozen=True)
+class _First:
+    """The first `count` items of some sources, end to end."""
+
+    sources: Sequence[Items]
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, items: slice) -> Rows:
+        start, stop, _ = items.indices(self.count)
+        found = []
+        for source in self.sources:
+            found.append(source[max(start, 0) : max(stop, 0)])
+            start, stop = start - len(source), stop - len(source)
+        return np.concatenate(found)

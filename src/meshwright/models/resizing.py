@@ -1,0 +1,52 @@
+"""A transformers config with other sizes, and with what follows from them."""
+
+import math
+from collections.abc import Mapping
+
+from transformers import PreTrainedConfig
+
+from meshwright.errors import InputError
+from meshwright.models.reading import as_input_error
+
+
+def resized(name: str, config: PreTrainedConfig, sizes: Mapping[str, int]) -> PreTrainedConfig:
+    """`sizes` has transformers' common names, such as `hidden_size`."""
+    if not sizes:
+        return config
+    values = config.to_dict()
+
+    def own(key: str) -> str:
+        return config.attribute_map.get(key, key)
+
+    for key, size in sizes.items():
+        if own(key) not in values:
+            raise InputError(f"the config of {name} has no {key}. Leave that key out.")
+        values[own(key)] = size
+    hidden, heads = (values.get(own(key)) for key in ("hidden_size", "num_attention_heads"))
+    if hidden and heads and {"hidden_size", "num_attention_heads"} & sizes.keys():
+        was_derived = config.hidden_size // config.num_attention_heads
+        if values.get("head_dim") in (None, was_derived):
+            if hidden % heads:
+                raise InputError(
+                    f"hidden_size is {hidden}, which the {heads} heads of {name} do not divide. "
+                    "Give num_attention_heads too."
+                )
+            if "head_dim" in values:
+                values["head_dim"] = hidden // heads
+    if heads and (kv_heads := values.get("num_key_value_heads")):
+        if "num_key_value_heads" not in sizes:
+            is_grouped = kv_heads != config.num_attention_heads
+            values["num_key_value_heads"] = math.gcd(kv_heads, heads) if is_grouped else heads
+        elif heads % kv_heads:
+            raise InputError(
+                f"num_key_value_heads is {kv_heads}. Give a divisor of the {heads} heads."
+            )
+    layers = sizes.get("num_hidden_layers")
+    for key, value in values.items():
+        if layers and isinstance(value, list) and "layer" in key:
+            if len(value) == config.num_hidden_layers:
+                values[key] = (value * layers)[:layers]
+        elif key.endswith("_token_id") and isinstance(value, int):
+            values[key] = value if value < sizes.get("vocab_size", math.inf) else None
+    with as_input_error(f"cannot give {name} these sizes", "Give others."):
+        return type(config).from_dict(values)

@@ -1,0 +1,41 @@
+"""Before anything is trained: all ranks have the same software, config, model and data."""
+
+import importlib.metadata
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import meshwright
+from meshwright.errors import InputError
+from meshwright.layout.transport import Transport
+from meshwright.train.config import RunConfig
+
+_MAY_DIFFER = {"model", "tokenizer", "data", "no_effect", "strategy", "progress_bar"}
+"""Hosts may keep their copies in other places. What is in them is compared."""
+
+
+def agree_on_software(transport: Transport) -> None:
+    files = sorted(Path(meshwright.__file__).parent.rglob("*.py"))
+    code = zlib.crc32(b"".join(file.read_bytes() for file in files))
+    names = ("meshwright", "torch", "transformers")
+    versions = {f"version of {name}": importlib.metadata.version(name) for name in names}
+    remedy = "Install the same packages on every host."
+    agree(transport, versions | {"checksum of meshwright's code": code}, remedy)
+
+
+def agree_on_config(transport: Transport, config: RunConfig) -> None:
+    values = config.model_dump(mode="json", exclude=_MAY_DIFFER) | vars(config.strategy)
+    agree(transport, values, "Start every host with the same config and flags.")
+
+
+def agree(transport: Transport, own: Mapping[str, Any], remedy: str) -> None:
+    if transport.same_everywhere(zlib.crc32(repr(own).encode())):
+        return
+    first, *others = transport.share(dict(own))
+    for rank, theirs in enumerate(others, start=1):
+        for key in (key for key in (*first, *theirs) if first.get(key) != theirs.get(key)):
+            raise InputError(
+                f"the ranks disagree about the {key}: it is {first.get(key)!r} on rank 0 and "
+                f"{theirs.get(key)!r} on rank {rank}. {remedy}"
+            )

@@ -1,0 +1,102 @@
+"""A run's checkpoints: where it resumes from, and saves that do not hold up its steps."""
+
+import warnings
+from pathlib import Path
+
+import meshwright as mw
+from meshwright.checkpoint.writing import CheckpointWrite, explaining_write_errors
+from meshwright.errors import CheckpointError, InputError, MeshwrightWarning
+from meshwright.layout.transport import Transport
+from meshwright.train import run_folder
+from meshwright.train.config import RunConfig
+from meshwright.train.config_files import RunFile, read_run_file
+
+
+def starting_points(config: RunConfig, folder: Path | None) -> list[Path]:
+    """The checkpoints to try, best first. One from elsewhere gives way to the run's own."""
+    own = list(run_folder.whole_checkpoints(folder).values())[::-1] if folder else []
+    named = config.resume_from
+    if named is not None and not is_own(named, folder):
+        return own or [named]
+    found = [named] if named else own
+    if found and config.do_train and not config.load_optimizer:
+        raise InputError(
+            f"load_optimizer is false, which begins a new run at step 1, but {folder} holds one. "
+            f"Give another --out, and --set resume_from={found[0]}."
+        )
+    return found
+
+
+def is_own(checkpoint: Path, folder: Path | None) -> bool:
+    return folder is not None and checkpoint.resolve().parent == folder.resolve()
+
+
+def warn_of_other_run(checkpoint: Path, ours: RunFile) -> None:
+    theirs = read_run_file(checkpoint.parent)
+    if changed := run_folder.differences(ours.run, theirs.run) if theirs else []:
+        warnings.warn(
+            f"{checkpoint} is of a run with another {', '.join(changed)}. This one goes on from "
+            "its step with the new values.",
+            MeshwrightWarning,
+            stacklevel=1,
+        )
+
+
+def resume(run: mw.DistModel, candidates: list[Path], weights_only: bool) -> Path | None:
+    """Load the first that is intact."""
+    for path in candidates:
+        try:
+            run._saver(weights_only).load(path, {})
+        except CheckpointError as error:
+            if path == candidates[-1]:
+                raise
+            warnings.warn(f"{error} Trying the one before it.", MeshwrightWarning, stacklevel=1)
+        else:
+            return path
+    return None
+
+
+class Saves:
+    """Every rank makes the same calls.
+
+    Attributes:
+        newest: The step of the newest checkpoint, whole or under way.
+    """
+
+    def __init__(
+        self, run: mw.DistModel, config: RunConfig, folder: Path, transport: Transport, done: int
+    ) -> None:
+        self._run, self._config, self._folder, self._transport = run, config, folder, transport
+        self.newest = done
+        self._pending: CheckpointWrite | None = None
+        self._untidy = False
+
+    def begin(self, step: int) -> bool:
+        """False, and nothing is written, if some weight is not finite."""
+        self.finish()
+        self.tidy()
+        store = self._run._updater.store
+        broken = not all(bool(storage.master.isfinite().all()) for storage in store.storages)
+        if self._transport.largest(broken)[0]:
+            return False
+        saver = self._run._saver(weights_only=not self._config.save_optimizer)
+        self._pending = saver.begin(self._folder / f"checkpoint-{step}", {}, background=True)
+        self.newest = step
+        return True
+
+    def is_writing(self) -> bool:
+        return self._pending is not None and self._pending.is_writing()
+
+    def finish(self) -> None:
+        if self._pending is not None:
+            pending, self._pending = self._pending, None
+            pending.finish()
+            self._untidy = True
+
+    def tidy(self) -> None:
+        """Delete the old ones. Call it once the newest has shown that it gives a finite step."""
+        if self._untidy and self._transport.rank == 0:
+            with explaining_write_errors(self._folder):
+                keep = self._config.keep_checkpoints
+                run_folder.delete_old_checkpoints(self._folder, self.newest, keep)
+        self._untidy = False

@@ -1,0 +1,109 @@
+"""The files that hold a config: our TOML, PaddleNLP's JSON, and the run.json of an earlier run."""
+
+import json
+import os
+import tomllib
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from meshwright.data.lines import read_text
+from meshwright.errors import InputError, MeshwrightWarning
+
+TOML_VERSION = 1
+RUN_FILE, RUN_VERSION = "run.json", 1
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """`values` are flat, and not yet checked."""
+
+    path: Path
+    values: dict[str, Any]
+    is_paddle: bool = False
+
+
+@dataclass(frozen=True)
+class RunFile:
+    """What run.json holds.
+
+    Attributes:
+        run: What decides the numbers. A run with other values is another run.
+        by_steps: What follows from the number of steps, which may change between starts.
+        config: The resolved config of the latest start, flat.
+    """
+
+    run: dict[str, Any]
+    by_steps: dict[str, Any]
+    config: dict[str, Any]
+
+
+def read_config_file(path: Path) -> ConfigFile:
+    folder = path.parent if path.name == RUN_FILE and _has_version(path) else path
+    if os.path.isdir(folder):
+        if (saved := read_run_file(folder)) is None:
+            raise InputError(f"the folder {folder} holds no run. Give the --out of one, or a file.")
+        return ConfigFile(folder, saved.config | {"out": folder, "overwrite": False})
+    text = read_text(path)
+    if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
+        values = {key: v for key, v in _parse_json(path, text).items() if v is not None}
+        return ConfigFile(path, values, is_paddle=True)
+    try:
+        values = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+    version = values.pop("version", None)
+    if version is None:
+        raise InputError(f'{path} has no version. Begin it with "version = {TOML_VERSION}".')
+    _check_version(path, version, TOML_VERSION)
+    return ConfigFile(path, values)
+
+
+def read_run_file(folder: Path) -> RunFile | None:
+    path = folder / RUN_FILE
+    if not os.path.exists(path):
+        return None
+    saved = _parse_json(path, read_text(path))
+    _check_version(path, saved.get("version"), RUN_VERSION)
+    try:
+        config = dict(saved["config"])
+        config |= config.pop("strategy")
+        config.pop("no_effect", None)
+        return RunFile(dict(saved["run"]), dict(saved.get("by_steps", {})), config)
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Give another --out.") from None
+
+
+def _has_version(path: Path) -> bool:
+    return "version" in _parse_json(path, read_text(path))
+
+
+def _check_version(path: Path, found: Any, wanted: int) -> None:
+    if str(found) != str(wanted):
+        raise InputError(
+            f"{path} has version {found!r}, but this meshwright reads version {wanted}. "
+            "Upgrade meshwright, or correct the version."
+        )
+
+
+def _parse_json(path: Path, text: str) -> dict[str, Any]:
+    def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values = dict(pairs)
+        for key in {key for key, value in pairs if value != values[key]}:
+            warnings.warn(
+                f'{path} has "{key}" twice. The last value holds, as in PaddleNLP.',
+                MeshwrightWarning,
+                stacklevel=1,
+            )
+        return values
+
+    try:
+        values = json.loads(text, object_pairs_hook=as_dict)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, line {error.lineno}, is not valid JSON ({error.msg}). Correct that line."
+        ) from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} is not a JSON object. Give one flat object of keys.")
+    return values

@@ -1,0 +1,155 @@
+"""Next-token prediction, with a causal language model of transformers."""
+
+import json
+import math
+import warnings
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright.data import corpus
+from meshwright.data.demo import demo_documents
+from meshwright.data.samples import Items, Rows
+from meshwright.data.text import Piece, find_files, read_pieces
+from meshwright.data.token_sources import find_sources
+from meshwright.data.tokens import tokenize
+from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.models.causal_lm import as_batch, load_model, meta_model, next_token_loss
+from meshwright.models.source import ModelSource, find_model
+from meshwright.models.tokenizer import PretrainedTokenizer, load_tokenizer, tokenizer_if_any
+from meshwright.train.config import RunConfig
+from meshwright.train.workload import Batch, Data, HeldOut, Workload
+
+_HELD_OUT, _SPLIT = 0.05, (949, 50, 1)
+_EVAL_TOKENS, _VOCABULARY_MULTIPLE = 1024, 128
+
+
+class Language(Workload):
+    forward_fn = staticmethod(next_token_loss)
+
+    def __init__(self, config: RunConfig) -> None:
+        self._config = config
+        self.source = self._fitted(find_model(config.model, config.pretrained))
+        self.weights = self.source.location if self.source.has_weights else None
+        self.sample_tokens = config.seq_len
+
+    def _fitted(self, source: ModelSource) -> ModelSource:
+        config, sizes = self._config, self._config.sizes
+        if not source.has_weights:
+            if config.fit_vocabulary and "vocab_size" not in sizes:
+                tokenizer = tokenizer_if_any(source, config.tokenizer)
+                wanted = math.ceil((tokenizer.size if tokenizer else 0) / _VOCABULARY_MULTIPLE)
+                if wanted * _VOCABULARY_MULTIPLE > source.vocab_size:
+                    sizes["vocab_size"] = wanted * _VOCABULARY_MULTIPLE
+            trained_length = getattr(source.config, "max_position_embeddings", math.inf)
+            if source.longest_sequence is None and 0 < trained_length < config.seq_len:
+                sizes["max_position_embeddings"] = config.seq_len
+        limit = source.longest_sequence
+        if limit is not None and config.seq_len > limit:
+            raise InputError(
+                f"seq_len is {config.seq_len}, but the model {source.name} has positions for only "
+                f"{limit} tokens. Give --seq-len {limit} or less."
+            )
+        return source.resized(sizes)
+
+    def meta_model(self) -> nn.Module:
+        return meta_model(self.source)
+
+    def whole_model(self) -> nn.Module:
+        return load_model(self.source)
+
+    def blank_batch(self, rows: int) -> Batch:
+        length = self._config.seq_len
+        try:
+            shifted = self._config.data is not None and bool(find_sources(self._config.data))
+        except InputError:
+            shifted = True
+        return as_batch(torch.zeros(rows, length + shifted, dtype=torch.int64), length)
+
+    def identity(self) -> dict[str, Any]:
+        model = json.loads(self.source.config.to_json_string())
+        ignored = ("transformers_version", "_name_or_path", "architectures", "dtype")
+        own = {f"model's {key}": value for key, value in model.items() if key not in ignored}
+        return {"seq_len": self._config.seq_len, **own}
+
+    def describe(self, folder: Path) -> None:
+        self.source.config.save_pretrained(folder)
+        if isinstance(self._tokenizer, PretrainedTokenizer):
+            self._tokenizer.tokenizer.save_pretrained(folder)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        """Token files need one only for an export."""
+        is_text = self._config.data is None or not find_sources(self._config.data)
+        return (load_tokenizer if is_text else tokenizer_if_any)(
+            self.source, self._config.tokenizer
+        )
+
+    def read_data(self) -> Data:
+        config, vocabulary, tokenizer = self._config, self.source.vocab_size, self._tokenizer
+        if sources := find_sources(config.data) if config.data else []:
+            request = _request(config, _SPLIT)
+            found = corpus.from_token_files(sources, vocabulary, request)
+        else:
+            request = _request(config, (1 - _HELD_OUT, _HELD_OUT, 0))
+            demo = map(Piece, demo_documents())
+            pieces = read_pieces(find_files(config.data), config.text_key) if config.data else demo
+            tokens = tokenize(pieces, tokenizer)
+            if (largest := tokens.max(initial=0)) >= vocabulary:
+                raise InputError(
+                    f"the tokenizer gave the id {largest}, but the model {config.model} has a "
+                    f"vocabulary of {vocabulary}. Name a tokenizer that fits it with --tokenizer."
+                )
+            found = corpus.from_text(tokens, request)
+        for part in request.held_out.keys() - found.held_out.keys():
+            _explain_empty(config, part)
+        data = Data(
+            f"{found.tokens:,} tokens to train on",
+            lambda step: self._batch(found.batch(step)),
+            {"checksum of the training tokens": found.checksum},
+            {"order of the samples": found.order},
+        )
+        validation, test = map(found.held_out.get, (corpus.VALIDATION, corpus.TEST))
+        return replace(data, validation=self._held_out(validation), test=self._held_out(test))
+
+    def _batch(self, rows: Rows) -> Batch:
+        return as_batch(torch.tensor(rows, dtype=torch.int64), self._config.seq_len)
+
+    def _held_out(self, items: Items | None) -> HeldOut | None:
+        return None if items is None else HeldOut(len(items), lambda at: self._batch(items[at]))
+
+
+def _request(config: RunConfig, default: tuple[float, float, float]) -> corpus.Request:
+    shares = config.split or default
+    if config.held_out is not None:
+        shares = (1 - config.held_out, config.held_out, 0)
+    if config.do_train and not shares[corpus.TRAIN]:
+        raise InputError("the split leaves nothing to train on. Give its first part a share.")
+    rows, held_out = config.eval_batch_size or config.batch_size, {}
+    if config.do_eval or (config.do_eval is None and shares[corpus.VALIDATION]):
+        tokens = _EVAL_TOKENS if config.eval_tokens is None else config.eval_tokens
+        by_tokens = math.ceil(tokens / config.seq_len)
+        held_out[corpus.VALIDATION] = rows * (config.eval_batches or 0) or by_tokens
+    if config.test_batches:
+        held_out[corpus.TEST] = rows * config.test_batches
+    return corpus.Request(
+        config.seq_len,
+        config.batch_size,
+        config.steps if config.do_train else 0,
+        config.seed,
+        shares,
+        held_out,
+        config.steps // (config.eval_every or config.steps) + 1,
+    )
+
+
+def _explain_empty(config: RunConfig, part: int) -> None:
+    name, key = ("validation", "do_eval") if part == corpus.VALIDATION else ("test", "do_predict")
+    fact = f"the split leaves no sample in the {name} part of {config.data or 'the data'}"
+    if config.do_eval or part == corpus.TEST:
+        raise InputError(f"{fact}. Give that part a larger share, or set {key} to false.")
+    warnings.warn(f"{fact}, so nothing is evaluated.", MeshwrightWarning, stacklevel=1)

@@ -1,0 +1,152 @@
+"""What one rank does before its first step: it agrees with the others, builds, and resumes."""
+
+import os
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import meshwright as mw
+from meshwright.checkpoint.writing import explaining_write_errors, replace_file
+from meshwright.data.token_sources import absolute
+from meshwright.errors import InputError
+from meshwright.layout.mesh import format_sizes
+from meshwright.train import agreement, checkpoints, run_folder
+from meshwright.train.config import RunConfig
+from meshwright.train.config_files import RUN_FILE, RunFile
+from meshwright.train.events import Report, Resumed, Started, Working
+from meshwright.train.optimizer import schedule_by_steps
+from meshwright.train.setup import start_run
+from meshwright.train.workload import Data, Workload, count_parameters, open_workload
+
+_DECIDING_KEYS = {
+    *("batch_size", "seed", "lr", "lr_schedule", "min_lr", "warmup_steps", "warmup_ratio"),
+    *("decay_steps", "weight_decay", "no_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+}
+_SHARING_SECONDS = 70  # NFS may take a minute to show another host's file
+
+
+@dataclass(frozen=True)
+class Opened:
+    """`folder` is None where nothing is trained, and so nothing written. `done` counts steps."""
+
+    workload: Workload
+    data: Data
+    run: mw.DistModel
+    optimizer: torch.optim.Optimizer | None
+    folder: Path | None
+    done: int
+
+
+def open_run(
+    config: RunConfig, mesh: mw.ProcessMesh, local_ranks: int, report: Report, stack: ExitStack
+) -> Opened:
+    """The run's folder stays locked until `stack` closes."""
+    transport = mesh._transport
+    with transport.failing_together():
+        workload = open_workload(config)
+        data = workload.read_data()
+        ours = _run_file(config, workload, data)
+        rows = config.batch_size
+        if not config.do_train:
+            parts = (part.count for part in (data.validation, data.test) if part)
+            rows = min(config.eval_batch_size or rows, next(parts, rows))
+        example = data.batch(1) if config.do_train else workload.blank_batch(rows)
+    agreement.agree(transport, ours.run, "Give every host the same model and data.")
+
+    folder, candidates = config.out, []
+    with transport.failing_together():
+        if mesh.is_main:
+            if config.do_train:
+                folder = _claim(config, ours, stack)
+            replaced = config.do_train and config.overwrite
+            candidates = checkpoints.starting_points(config, None if replaced else folder)
+    folder, candidates = transport.share((folder, candidates))[0]
+    with transport.failing_together():
+        if config.do_train and folder and (config.out or config.save_every):
+            _check_shared(folder, transport.rank)
+
+    origin = "fresh" if workload.weights is None else "pretrained"
+    report(
+        Started(
+            model=config.model,
+            parameters=count_parameters(workload.meta_model()),
+            weights="from a checkpoint" if candidates else origin,
+            mesh=format_sizes(config.mesh),
+            device=mesh.device.type,
+            data=data.summary if config.do_train else "",
+        )
+    )
+    report(Working("planning and compiling" if config.strategy.compile else "planning"))
+    run, optimizer = start_run(workload, config, example, mesh, local_ranks)
+    from_outside = bool(candidates) and not checkpoints.is_own(candidates[0], folder)
+    anew = from_outside and not config.load_optimizer
+    loaded = checkpoints.resume(run, candidates, weights_only=anew)
+    done = run._updater.attempts
+    if loaded is not None:
+        report(Resumed(done, loaded))
+    if not config.do_train:
+        return Opened(workload, data, run, None, None, done)
+    assert folder is not None
+    with transport.failing_together(), explaining_write_errors(folder):
+        if mesh.is_main:
+            if loaded is not None and from_outside and not anew:
+                checkpoints.warn_of_other_run(loaded, ours)
+            _take_over(folder, config, workload, ours, done)
+    return Opened(workload, data, run, optimizer, folder, done)
+
+
+def _run_file(config: RunConfig, workload: Workload, data: Data) -> RunFile:
+    run = {
+        **config.model_dump(mode="json", include=_DECIDING_KEYS),
+        "precision": config.strategy.precision,
+        "clip_grad_norm": config.strategy.clip_grad_norm,
+        "start from trained weights": workload.weights is not None,
+        **data.identity,
+        **workload.identity(),
+    }
+    paths: dict[str, Any] = {"data": config.data and absolute(config.data)}
+    paths["resume_from"] = config.resume_from and config.resume_from.absolute()
+    for key in "model", "tokenizer":
+        if os.path.exists(name := os.path.expanduser(getattr(config, key) or "")):
+            paths[key] = os.path.abspath(name)
+    saved = config.model_copy(update=paths).model_dump(mode="json")
+    return RunFile(run, schedule_by_steps(config) | data.by_steps, saved)
+
+
+def _claim(config: RunConfig, ours: RunFile, stack: ExitStack) -> Path:
+    folder = stack.enter_context(run_folder.locked(config.out))
+    run_folder.check_folder(folder, config.overwrite)
+    if not config.overwrite:
+        run_folder.check_same_run(folder, ours)
+    return folder
+
+
+def _check_shared(folder: Path, rank: int) -> None:
+    """Otherwise the first save would find out, hours later."""
+    end = time.monotonic() + _SHARING_SECONDS
+    while not (folder / run_folder.LOCK).exists():
+        if time.monotonic() > end:
+            raise InputError(
+                f"rank {rank} cannot see the folder {folder} of rank 0. Give an --out on a file "
+                "system that all hosts share."
+            )
+        time.sleep(1)
+
+
+def _take_over(
+    folder: Path, config: RunConfig, workload: Workload, ours: RunFile, done: int
+) -> None:
+    """Only a run that has come this far changes what the folder holds."""
+    if config.overwrite:
+        run_folder.set_aside(folder, run_folder.own_files(folder))
+    elif config.resume_from is not None and checkpoints.is_own(config.resume_from, folder):
+        found = run_folder.whole_checkpoints(folder)
+        run_folder.set_aside(folder, (path for step, path in found.items() if step > done))
+        ours = RunFile(ours.run, ours.by_steps, ours.config | {"resume_from": None})
+    replace_file(folder / RUN_FILE, run_folder.run_file_bytes(ours))
+    if not run_folder.whole_checkpoints(folder):
+        workload.describe(folder / run_folder.MODEL_FOLDER)

@@ -1,0 +1,44 @@
+"""The keys that depend on the job's size, made definite. This module does not load torch."""
+
+import dataclasses
+import math
+import os
+import warnings
+from typing import Any
+
+from meshwright.errors import MeshwrightWarning
+from meshwright.layout.mesh import resolve_sizes
+from meshwright.train.config import RunConfig
+from meshwright.train.config_files import RunFile
+from meshwright.train.devices import local_mesh
+
+
+def resolved(config: RunConfig, devices: int | None, earlier: RunFile | None = None) -> RunConfig:
+    """With no `devices`, those of this machine. A run that goes on keeps its `earlier` batches."""
+    mesh = (
+        resolve_sizes(config.mesh, devices) if devices else local_mesh(config.mesh, config.device)
+    )
+    ranks, before = mesh.get("dp", 1) * mesh.get("ep", 1), earlier.config if earlier else {}
+    changes: dict[str, Any] = {"mesh": mesh}
+    for key in "batch_size", "eval_batch_size":
+        if rows := getattr(config, f"rank_{key}"):
+            changes |= {key: before.get(key) or rows * ranks, f"rank_{key}": None}
+    if config.rank_batch_size and changes["batch_size"] != config.rank_batch_size * ranks:
+        size, asked = changes["batch_size"], config.rank_batch_size * ranks
+        count = math.ceil(config.strategy.micro_batches * size / asked)
+        changes["strategy"] = dataclasses.replace(config.strategy, micro_batches=count)
+        warnings.warn(
+            f"on this mesh the config gives a global batch of {asked}, but the run in {config.out} "
+            f"has {size}. It keeps that, with micro_batches = {count}.",
+            MeshwrightWarning,
+            stacklevel=1,
+        )
+    return config.model_copy(update=changes)
+
+
+def after_restart(config: RunConfig) -> RunConfig:
+    """When torchrun starts a job again, what it has trained so far is not to be thrown away."""
+    if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+        return config
+    own = config.resume_from and config.out and config.resume_from.parent == config.out
+    return config.model_copy(update={"overwrite": False, **({"resume_from": None} if own else {})})

@@ -1,0 +1,55 @@
+"""From a workload to its run on a mesh."""
+
+import dataclasses
+import math
+
+import torch
+from torch import nn
+
+import meshwright as mw
+from meshwright.errors import InputError, ShardLoadError
+from meshwright.train.config import RunConfig
+from meshwright.train.devices import memory_bytes
+from meshwright.train.optimizer import make_optimizer
+from meshwright.train.workload import Batch, Workload, count_parameters
+
+
+def start_run(
+    workload: Workload, config: RunConfig, example: Batch, mesh: mw.ProcessMesh, local_ranks: int
+) -> tuple[mw.DistModel, torch.optim.Optimizer | None]:
+    """Weights go straight into shards. Where they cannot, each rank first holds the whole model."""
+    # An infinite limit has the gradient norm measured, and clips nothing.
+    limit = config.strategy.clip_grad_norm or math.inf
+
+    def start(
+        model: nn.Module, weights: str | None
+    ) -> tuple[mw.DistModel, torch.optim.Optimizer | None]:
+        optimizer = make_optimizer(model, config) if config.do_train else None
+        run = mw.distribute(
+            model,
+            optimizer,
+            example,
+            mesh,
+            forward_fn=workload.forward_fn,
+            loss_fn=workload.loss_fn,
+            strategy=dataclasses.replace(config.strategy, clip_grad_norm=limit),
+            mode=config.mode,
+            weights=weights,
+        )
+        return run, optimizer
+
+    torch.manual_seed(config.seed)
+    model = workload.meta_model()
+    try:
+        return start(model, workload.weights)
+    except ShardLoadError as error:
+        cause = str(error)
+    with mesh._transport.failing_together():
+        needed = count_parameters(model) * torch.float32.itemsize * local_ranks
+        if needed > memory_bytes():
+            raise InputError(
+                f"{cause} Or else each rank loads {config.model} whole, which takes "
+                f"{needed / 2**30:.0f} GiB on this host, and it has {memory_bytes() / 2**30:.0f}."
+            )
+        model = workload.whole_model()
+    return start(model, None)

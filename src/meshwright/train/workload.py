@@ -1,0 +1,102 @@
+"""What is trained: a model, its loss and its data. The loop knows nothing more of them."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from meshwright.api.task import ForwardFunction, LossFunction
+from meshwright.train.config import RunConfig
+
+Batch = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """`read` gives some of the `count` samples. Each weighs the same in the loss."""
+
+    count: int
+    read: Callable[[slice], Batch]
+
+
+@dataclass(frozen=True)
+class Data:
+    """The batches of a run.
+
+    Attributes:
+        batch: That of a step, which counts from 1. It depends on the step alone.
+        identity: Other data has other values here.
+        by_steps: What follows from the number of steps.
+    """
+
+    summary: str
+    batch: Callable[[int], Batch]
+    identity: dict[str, Any]
+    by_steps: dict[str, Any] = field(default_factory=dict)
+    validation: HeldOut | None = None
+    test: HeldOut | None = None
+
+
+class Workload(ABC):
+    """Making one reads the model's config, and no weights or data.
+
+    Attributes:
+        weights: Where the starting weights are. None for fresh ones.
+        sample_tokens: The positions in one sample.
+    """
+
+    weights: str | None
+    sample_tokens: int
+    forward_fn: ForwardFunction
+    loss_fn: LossFunction | None = None
+
+    @abstractmethod
+    def meta_model(self) -> nn.Module:
+        """With shapes and no storage, in training mode."""
+
+    @abstractmethod
+    def whole_model(self) -> nn.Module:
+        """With its starting weights. Fresh ones are drawn from torch's generator."""
+
+    @abstractmethod
+    def blank_batch(self, rows: int) -> Batch:
+        """A batch of the right shapes, for a plan."""
+
+    @abstractmethod
+    def read_data(self) -> Data: ...
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """The model's config, less what changes no number."""
+
+    @abstractmethod
+    def describe(self, folder: Path) -> None:
+        """Write what an export needs beside the weights."""
+
+
+def open_workload(config: RunConfig) -> Workload:
+    from meshwright.train.language import Language
+
+    quiet_libraries()
+    return Language(config)
+
+
+def count_parameters(model: nn.Module) -> int:
+    """The number of weights, with tied ones counted once."""
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def quiet_libraries() -> None:
+    """Keep the libraries from repeating their notes on every rank. A download still shows a bar."""
+    import huggingface_hub.utils
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    huggingface_hub.utils.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if sys.stderr.isatty():
+        huggingface_hub.utils.enable_progress_bars()
