@@ -1,0 +1,1 @@
+"""Llama, Qwen2, DiT and LargeDiT, parallelised by hand with stock PyTorch alone."""
