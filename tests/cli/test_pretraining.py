@@ -43,8 +43,9 @@ def test_prepare_tokenizes_text_and_json_lines(tiny_folder, tmp_path, capfd):
     )
     assert status == 0 and "of 3 documents" in out
     file, tokenizer = open_token_file(tmp_path / "t"), AutoTokenizer.from_pretrained(tiny_folder)
-    texts = [tokenizer.decode(file.tokens[a:b]) for a, b in zip(file.starts, file.starts[1:])]
-    assert texts == ["for x in y:\n  pass\n<end>", "one<end>", "two<end>"]
+    found = [file.tokens[a:b].tolist() for a, b in zip(file.starts, file.starts[1:])]
+    texts = tokenizer(["for x in y:\n  pass\n", "one", "two"], add_special_tokens=False)
+    assert found == [[*ids, tokenizer.eos_token_id] for ids in texts.input_ids]
 
 
 def test_a_broken_line_is_named_and_leaves_no_files(tmp_path, capfd):

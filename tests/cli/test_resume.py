@@ -78,7 +78,8 @@ def started(*arguments):
             yield job
         finally:
             job.kill()
-            job.stdout.read()  # until the workers are gone too
+            if not job.stdout.closed:
+                job.stdout.read()  # until the workers are gone too
 
 
 def test_sigterm_saves_and_exits(plain, tmp_path):
@@ -95,7 +96,7 @@ def test_8a_a_job_killed_halfway_through_a_save_resumes_from_the_one_before(
     plain, workers, tiny_folder, tmp_path
 ):
     keys = {"model": str(tiny_folder), "steps": 8, "seed": 7, "mesh": {"dp": 2}, "out": tmp_path}
-    keys |= {"save_every": 2, "keep_checkpoints": 1}
+    keys |= {"save_every": 2, "keep_checkpoints": 1, "sharding_stage": 1}
     with pytest.raises(RunError, match="signal 9"):
         launch(partial(tasks.die_while_saving, configured(**keys), 4), 2, lambda event: None)
     assert checkpoints(tmp_path) == ["checkpoint-2", "checkpoint-4"]

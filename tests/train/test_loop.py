@@ -32,14 +32,30 @@ def test_a_paddlenlp_config_trains_as_its_page_says(workers, tmp_path, static):
     model, documents = write_weights(tmp_path / "model"), random_documents(0)
     write_pair(tmp_path / "tokens", documents)
     keys = {
-        "model_name_or_path": str(tmp_path / "model"), "input_dir": str(tmp_path),
-        "output_dir": str(tmp_path / "out"), "continue_training": 1, "split": "8,1,1",
-        "per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "max_steps": 6,
-        "max_seq_length": 16, "learning_rate": 0.01, "min_learning_rate": 0.001,
-        "warmup_steps": 2, "weight_decay": 0.5, "adam_beta2": 0.9, "adam_epsilon": 1e-6,
-        "max_grad_norm": 0.5, "do_train": 1, "do_eval": 1, "do_predict": static,
-        "eval_steps": 4, "per_device_eval_batch_size": 1, "sharding": "stage2",
-        "to_static": static, "device": "cpu",
+        "model_name_or_path": str(tmp_path / "model"),
+        "input_dir": str(tmp_path),
+        "output_dir": str(tmp_path / "out"),
+        "continue_training": 1,
+        "split": "8,1,1",
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": 2,
+        "max_steps": 6,
+        "max_seq_length": 16,
+        "learning_rate": 0.01,
+        "min_learning_rate": 0.001,
+        "warmup_steps": 2,
+        "weight_decay": 0.5,
+        "adam_beta2": 0.9,
+        "adam_epsilon": 1e-6,
+        "max_grad_norm": 0.5,
+        "do_train": 1,
+        "do_eval": 1,
+        "do_predict": static,
+        "eval_steps": 4,
+        "per_device_eval_batch_size": 1,
+        "sharding": "stage2",
+        "to_static": static,
+        "device": "cpu",
     }
     (tmp_path / "config.json").write_text(json.dumps(keys))
     train(workers, file=tmp_path / "config.json", mesh={"dp": 2}, compile=False)

@@ -1,7 +1,7 @@
 """A run: the object that `distribute` and `to_static` give."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -172,9 +172,9 @@ class DistModel:
         """Go on from what `save` wrote. A checkpoint that is damaged changes nothing."""
         self._saver().load(Path(dir), extra or {})
 
-    def _saver(self, weights_only: bool = False) -> Saver:
+    def _saver(self, weights_only: bool = False, kept: Collection[str] = ()) -> Saver:
         self._require_shards("save or load a checkpoint")
-        return Saver(self._task, self._updater, weights_only)
+        return Saver(self._task, self._updater, weights_only, kept)
 
     def export(self, dir: str | os.PathLike[str]) -> None:
         """Write the weights as safetensors: a transformers folder, where the model is one."""

@@ -1,6 +1,6 @@
 """A run's weights, optimizer and counters, to and from a checkpoint that any layout can load."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,12 +24,14 @@ class Stateful(Protocol):
 
 
 class Saver:
-    """With `weights_only`, it neither writes nor reads the optimizer's state."""
+    """With `weights_only` it reads no state of the optimizer, and writes only the keys `kept`."""
 
-    def __init__(self, task: Task, updater: Updater, weights_only: bool = False) -> None:
+    def __init__(
+        self, task: Task, updater: Updater, weights_only: bool = False, kept: Collection[str] = ()
+    ) -> None:
         self._task, self._updater, self._store = task, updater, updater.store
         self._optimizer = None if weights_only else task.optimizer
-        self._weights_only = weights_only
+        self._weights_only, self._kept = weights_only, kept
         self._transport = updater.store.transport
 
     def _boxes(self, name: str, share: Tensor) -> list[Box]:
@@ -62,7 +64,9 @@ class Saver:
             boxes = whole_box(buffer) if transport.rank == 0 else []
             tensors[f"model.{name}"] = Written(TensorType.of(buffer), boxes)
 
-        states = self._optimizer.state if self._optimizer is not None else {}
+        states = task.optimizer.state if task.optimizer is not None else {}
+        if self._weights_only:
+            states = {h: {k: s[k] for k in self._kept if k in s} for h, s in states.items()}
         own = {name: states[h] for name, h in updater.handles.items() if states.get(h)}
         outlines = {
             name: {key: TENSOR if isinstance(v, Tensor) else v for key, v in state.items()}

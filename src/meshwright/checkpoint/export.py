@@ -73,7 +73,7 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
 def _describe(
     folder: Path, model: Any, types: Mapping[str, TensorType], files: Mapping[str, list[str]]
 ) -> None:
-    """The index of several files, and what transformers needs beside the weights."""
+    """The index of several files, and the config that is needed beside the weights."""
     if len(files) > 1:
         index = {
             "metadata": {"total_size": sum(t.bytes for t in types.values())},
@@ -87,3 +87,5 @@ def _describe(
         config.save_pretrained(folder)
         if hasattr(getattr(model, "generation_config", None), "to_json_file"):
             model.generation_config.to_json_file(folder / "generation_config.json")
+    elif hasattr(getattr(model, "config", None), "to_json"):
+        replace_file(folder / "config.json", model.config.to_json().encode())

@@ -17,6 +17,7 @@ from meshwright.train.events import (
     Event,
     Finished,
     NoEffect,
+    Previewed,
     Resumed,
     Started,
     Stepped,
@@ -29,23 +30,22 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
-def progress_bar(task: str, total: int) -> Iterator[Callable[[int], None]]:
-    """On standard error. Call what it gives with the work that has been added."""
+def progress_bar(task: str) -> Iterator[Callable[[int, int], None]]:
+    """On standard error. Call what it gives with the work that is done, and all the work."""
     if sys.stderr.isatty():
         with Progress(console=Console(stderr=True), transient=True) as bar:
-            line = bar.add_task(task, total=total)
-            yield lambda amount: bar.advance(line, amount)
+            line = bar.add_task(task, total=None)
+            yield lambda done, total: bar.update(line, completed=done, total=total)
         return
-    done, shown = 0, time.monotonic()
+    shown = time.monotonic()
 
-    def advance(amount: int) -> None:
-        nonlocal done, shown
-        done += amount
+    def show(done: int, total: int) -> None:
+        nonlocal shown
         if time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
             shown = time.monotonic()
             print(f"{task}: {done / total:.0%}", file=sys.stderr, flush=True)
 
-    yield advance
+    yield show
 
 
 class WarningLines:
@@ -101,6 +101,8 @@ class TrainingDisplay:
                 self._stepped(event)
             case Evaluated():
                 self._evaluated(event)
+            case Previewed():
+                self._line(f"preview after step {event.step}: {event.picture}")
             case Warned() | NoEffect():
                 self._warn(event)
             case Finished():
@@ -135,9 +137,10 @@ class TrainingDisplay:
         name = "held-out" if event.part == "validation" else event.part
         when = f" after step {event.step}" if event.step else " before training"
         was = "" if self._first_loss is None or name == "test" else f", was {self._first_loss:.4f}"
+        perplexity = "" if event.perplexity is None else f"perplexity {event.perplexity:.5g}, "
         self._line(
             f"{name} loss{when if self._config.do_train else ''}: {event.loss:.4f} "
-            f"(perplexity {event.perplexity:.5g}, {event.tokens:,} tokens{was})"
+            f"({perplexity}{event.tokens:,} tokens{was})"
         )
         if not event.step:
             self._first_loss = event.loss

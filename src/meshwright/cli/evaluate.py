@@ -35,7 +35,7 @@ def _evaluate(
     with elsewhere, closing(TrainingDisplay(config)) as display:
         start(config, place, devices, report)
     if as_json and results:
-        values = {**vars(results[0]), "perplexity": results[0].perplexity}
+        values = vars(results[0])
         finite = {k: None if v != v or v == math.inf else v for k, v in values.items()}
         print(json.dumps(finite, indent=2))
 

@@ -14,13 +14,14 @@ from meshwright.cli.evaluate import evaluate
 from meshwright.cli.export import export
 from meshwright.cli.plan import plan
 from meshwright.cli.prepare import prepare
+from meshwright.cli.sample import sample
 from meshwright.cli.train import train
 from meshwright.errors import InputError, MeshwrightError, UnsupportedError
 
 FAILED = 1
 BAD_INPUT = 2
 
-_UNSUPPORTED_COMMANDS = ("verify", "sample", "bench")
+_UNSUPPORTED_COMMANDS = ("verify", "bench")
 _TURN_SECONDS = 10
 
 app = typer.Typer(
@@ -34,6 +35,7 @@ app.command("plan")(plan)
 app.command("eval")(evaluate)
 app.command("export")(export)
 app.command("prepare")(prepare)
+app.command("sample")(sample)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,60 +1,125 @@
 """`meshwright prepare`."""
 
+import itertools
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from meshwright.cli.display import WarningLines, progress_bar
 from meshwright.data.text import find_files
 from meshwright.errors import InputError
+from meshwright.models.dit.source import is_dit
 from meshwright.train.events import reporting_warnings
+
+_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
 
 
 def prepare(
-    out: Annotated[Path, typer.Option(metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")],
+    out: Annotated[
+        Path,
+        typer.Option(metavar="PATH", help="Write PATH.bin and PATH.idx, or this feature folder."),
+    ],
     inputs: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="PATH...", help="Text, JSON Lines or folders, plain or in gzip."),
+        typer.Argument(
+            metavar="PATH...",
+            help="Text, JSON Lines or folders, plain or in gzip. Or a folder that has a folder of "
+            "images for each class.",
+        ),
     ] = None,
     data: Annotated[
         list[Path] | None, typer.Option(metavar="PATH", help="The same as a PATH.")
     ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME_OR_DIR", help="Take its tokenizer, or a DiT's image size."),
+    ] = None,
     tokenizer: Annotated[
         str | None, typer.Option(metavar="NAME_OR_DIR", help='A hub name, a folder, or "bytes".')
     ] = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="NAME_OR_DIR", help="Take the tokenizer of this model.")
-    ] = None,
     text_key: Annotated[
-        str, typer.Option(metavar="KEY", help="The key of JSON Lines that holds the text.")
-    ] = "text",
+        str | None, typer.Option(metavar="KEY", help="Of the text in JSON Lines. Default: text.")
+    ] = None,
     append_eos: Annotated[
-        bool, typer.Option(help="End each document with the end-of-text token.")
-    ] = True,
+        bool | None, typer.Option(help="End each document with the end-of-text token. Default: on.")
+    ] = None,
+    vae: Annotated[
+        str | None,
+        typer.Option(metavar="NAME_OR_DIR", help="Encode the images. Default: keep the pixels."),
+    ] = None,
+    resolution: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The side that images are resized to.")
+    ] = None,
+    channels: Annotated[int | None, typer.Option(metavar="3|1", help="RGB or grey.")] = None,
 ) -> None:
-    """Tokenize text once, into files that `train` maps into memory."""
+    """Tokenize text or encode images once, into the files that `train` reads."""
     paths = [path.expanduser() for path in (*(inputs or ()), *(data or ()))]
     if not paths:
-        raise InputError("there is nothing to prepare. Give the path of some text.")
-    prefix = out.expanduser()
+        raise InputError("there is nothing to prepare. Give the path of some text, or of images.")
+    of_text = {"--tokenizer": tokenizer, "--text-key": text_key, "--append-eos": append_eos}
+    text_flags = [flag for flag, value in of_text.items() if value is not None]
+    are_images = is_dit(model) if model else not text_flags and _holds_images(paths[0])
+    with reporting_warnings(WarningLines()):
+        if not (are_images or (vae, resolution, channels) != (None, None, None)):
+            _text(paths, out.expanduser(), model, tokenizer, text_key or "text", append_eos)
+        elif text_flags:
+            raise InputError(f"{text_flags[0]} is for text, and these are images. Leave it out.")
+        elif len(paths) > 1:
+            raise InputError("images are prepared from one folder. Give the one with all classes.")
+        else:
+            options = {"vae": vae, "resolution": resolution, "channels": channels}
+            _images(paths[0], out.expanduser(), model=model, **options)
+
+
+def _holds_images(folder: Path) -> bool:
+    some = itertools.islice(folder.rglob("*.*"), 100)
+    return any(path.suffix.lower() in _PICTURES for path in some)
+
+
+def _images(folder: Path, out: Path, **options: Any) -> None:
+    from meshwright.train.preparing import prepare_images  # This loads torch.
+
+    with progress_bar("reading images") as show:
+        made = prepare_images(folder, out, progress=show, **options)
+    channels, side, _ = made.shape
+    print(f"{made.count:,} images of {len(made.classes):,} classes are in {out}, as {made.space}s")
+    print(
+        f"train on them with --data {out} --set sample_size={side} --set in_channels={channels} "
+        f"--set num_classes={len(made.classes)}"
+    )
+
+
+def _text(
+    paths: list[Path],
+    prefix: Path,
+    model: str | None,
+    tokenizer: str | None,
+    text_key: str,
+    append_eos: bool | None,
+) -> None:
     if prefix.is_dir():
         prefix /= "tokens"
     elif prefix.suffix.lower() in (".bin", ".idx"):
         prefix = prefix.with_suffix("")
-    with reporting_warnings(WarningLines()):
-        files = [file for path in paths for file in find_files(path)]
-        from meshwright.train.preparing import prepare_tokens  # This loads torch.
+    files = [file for path in paths for file in find_files(path)]
+    from meshwright.train.preparing import prepare_tokens  # This loads torch.
 
-        with progress_bar("tokenizing", sum(file.stat().st_size for file in files)) as advance:
-            totals = prepare_tokens(
-                files,
-                prefix,
-                tokenizer=tokenizer,
-                model=model,
-                text_key=text_key,
-                append_end=append_eos,
-                progress=advance,
-            )
+    done, size = 0, sum(file.stat().st_size for file in files)
+    with progress_bar("tokenizing") as show:
+
+        def advance(amount: int) -> None:
+            nonlocal done
+            show(done := done + amount, size)
+
+        totals = prepare_tokens(
+            files,
+            prefix,
+            tokenizer=tokenizer,
+            model=model,
+            text_key=text_key,
+            append_end=append_eos is not False,
+            progress=advance,
+        )
     print(f"{totals.tokens:,} tokens of {totals.documents:,} documents are in {prefix}.bin")
     print(f"train on them with --data {prefix}")

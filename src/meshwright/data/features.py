@@ -35,10 +35,14 @@ class Features:
     """
 
     def __init__(
-        self, root: str | os.PathLike[str], shape: tuple[int, int, int], num_classes: int
+        self,
+        root: str | os.PathLike[str],
+        shape: tuple[int, int, int],
+        num_classes: int,
+        resolution: int | None = None,
     ) -> None:
         self._shape, self._num_classes = tuple(shape), num_classes
-        self.paths, self.manifest = _find(Path(root), shape)
+        self.paths, self.manifest = _find(Path(root), shape, resolution)
         names = _paired_names(self.paths)
         if self.manifest is not None:
             _check_manifest(self.manifest, self.paths, len(names), num_classes)
@@ -100,24 +104,29 @@ class Features:
 class FeatureBatches:
     """The global batch of any step, as a function of the step alone.
 
-    Epoch e is permuted by `RandomState(e)`, and its last incomplete batch is dropped.
+    Epoch e is permuted by `RandomState(e)`, and its last incomplete batch is dropped. `among` has
+    the samples to train on, and the default is all.
     """
 
-    def __init__(self, features: Features, batch_size: int) -> None:
-        if not 1 <= batch_size <= len(features):
+    def __init__(
+        self, features: Features, batch_size: int, among: NDArray[np.integer] | None = None
+    ) -> None:
+        self._among = np.arange(len(features)) if among is None else among
+        count = len(self._among)
+        if not 1 <= batch_size <= count:
             raise InputError(
                 f"the batch size is {batch_size}, and {features.paths.features} holds "
-                f"{len(features)} samples. Give a batch size from 1 to {len(features)}."
+                f"{count} samples to train on. Give a batch size from 1 to {count}."
             )
         self._features, self._batch_size = features, batch_size
         self._latest: dict[int, NDArray[np.integer]] = {}
-        self.steps_per_epoch = len(features) // batch_size
+        self.steps_per_epoch = count // batch_size
 
     def indices(self, step: int) -> NDArray[np.integer]:
         """The samples of `step`, which counts from 1."""
         epoch, place = divmod(step - 1, self.steps_per_epoch)
         if (order := self._latest.get(epoch)) is None:
-            order = np.random.RandomState(epoch).permutation(len(self._features))
+            order = np.random.RandomState(epoch).permutation(self._among)
             self._latest = {epoch: order}
         return order[place * self._batch_size : (place + 1) * self._batch_size]
 
@@ -125,21 +134,31 @@ class FeatureBatches:
         return self._features.read(self.indices(step))
 
 
-def _find(root: Path, shape: tuple[int, int, int]) -> tuple[FeaturePaths, Manifest | None]:
+def _find(
+    root: Path, shape: tuple[int, int, int], resolution: int | None
+) -> tuple[FeaturePaths, Manifest | None]:
     """A manifest gives its folder's shape. Without one, R is 8 S, or else S for pixels."""
     present = FeaturePaths.all_in(root)
     if not present:
         what = "holds no folder imagenet<R>_features" if root.exists() else "does not exist"
         raise InputError(f"{root} {what}. Give the folder that holds the features and the labels.")
+    if resolution is not None:
+        if (asked := FeaturePaths(root, resolution)) not in present:
+            raise InputError(
+                f"resolution is {resolution}, but there is no {asked.features}. Leave the key "
+                "out, and it follows from the model."
+            )
+        present = [asked]
     manifests = {at: Manifest.read(at.manifest) for at in present if at.manifest.exists()}
     fitting = [at for at, manifest in manifests.items() if manifest.shape == tuple(shape)]
     if len(fitting) > 1:
         raise InputError(
-            f"{fitting[0].features} and {fitting[1].features} both fit the model. Move one, with "
-            "its labels and manifest, to a folder of its own."
+            f"{fitting[0].features} and {fitting[1].features} both fit the model. Set the key "
+            "resolution to choose one."
         )
     usual = [FeaturePaths(root, shape[1] * factor) for factor in (_VAE_DOWNSCALE, 1)]
-    fitting += [at for at in usual if at in present and at not in manifests]
+    unlabelled = present if resolution else [at for at in usual if at in present]
+    fitting += [at for at in unlabelled if at not in manifests]
     for at in fitting[:1] or present:
         if at.unfinished.exists() and not at.labels.exists():
             raise InputError(

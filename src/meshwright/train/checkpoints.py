@@ -8,6 +8,7 @@ from meshwright.checkpoint.writing import CheckpointWrite, explaining_write_erro
 from meshwright.errors import CheckpointError, InputError, MeshwrightWarning
 from meshwright.layout.transport import Transport
 from meshwright.train import run_folder
+from meshwright.train.average import AVERAGE
 from meshwright.train.config import RunConfig
 from meshwright.train.config_files import RunFile, read_run_file
 
@@ -79,7 +80,7 @@ class Saves:
         broken = not all(bool(storage.master.isfinite().all()) for storage in store.storages)
         if self._transport.largest(broken)[0]:
             return False
-        saver = self._run._saver(weights_only=not self._config.save_optimizer)
+        saver = self._run._saver(weights_only=not self._config.save_optimizer, kept=[AVERAGE])
         self._pending = saver.begin(self._folder / f"checkpoint-{step}", {}, background=True)
         self.newest = step
         return True

@@ -1,17 +1,24 @@
 """Everything that decides a run, as one validated value."""
 
 import math
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from meshwright.errors import MeshError, UnsupportedError
+from meshwright.models.dit.source import is_dit
 from meshwright.strategy import Strategy
 from meshwright.train.values import AnyCase, Count, Location, Name, Names, Real, Whole, lowered
 
 SIZE_KEYS = (
     *("vocab_size", "hidden_size", "intermediate_size"),
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+)
+DIT_KEYS = (
+    *("sample_size", "patch_size", "in_channels", "num_layers", "attention_head_dim", "mlp_ratio"),
+    *("num_classes", "class_dropout_prob", "learn_sigma", "n_kv_heads", "multiple_of"),
+    *("ffn_dim_multiplier", "norm_eps", "qk_norm"),
 )
 
 
@@ -24,7 +31,9 @@ class RunConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    model: Name = Field(description="A hub name, a folder, or a built-in size such as llama2-7b.")
+    model: Name = Field(
+        description="A hub name, a folder, a DiT's JSON, or a size such as llama2-7b or dit-xl/2."
+    )
     pretrained: bool | None = None
     vocab_size: Count | None = None
     hidden_size: Count | None = None
@@ -32,6 +41,20 @@ class RunConfig(BaseModel):
     num_hidden_layers: Count | None = None
     num_attention_heads: Count | None = None
     num_key_value_heads: Count | None = None
+    sample_size: Count | None = None
+    patch_size: Count | None = None
+    in_channels: Count | None = None
+    num_layers: Count | None = None
+    attention_head_dim: Count | None = None
+    mlp_ratio: Real | None = None
+    num_classes: Count | None = None
+    class_dropout_prob: Real | None = None
+    learn_sigma: bool | None = None
+    n_kv_heads: Count | None = None
+    multiple_of: Count | None = None
+    ffn_dim_multiplier: Real | None = None
+    norm_eps: Real | None = None
+    qk_norm: bool | None = None
     fit_vocabulary: bool = False
     tokenizer: Name | None = Field(
         None, description='A hub name, a folder, or "bytes". Default: that of the model.'
@@ -39,10 +62,11 @@ class RunConfig(BaseModel):
 
     data: Location | None = Field(
         None,
-        description="Text, JSON Lines, token files or a folder. Default: Python's language "
-        "reference.",
+        description="Text, JSON Lines, token files or a folder of them; a DiT's feature folder. "
+        "Default: Python's language reference.",
     )
     text_key: Name = "text"
+    resolution: Count | None = None
     held_out: Annotated[Real, Field(ge=0, lt=1)] | None = None
     split: tuple[Real, Real, Real] | None = None
     steps: Whole = Field(100, ge=1, description="Optimizer steps.")
@@ -62,6 +86,8 @@ class RunConfig(BaseModel):
     adam_beta1: Real = Field(0.9, ge=0, lt=1)
     adam_beta2: Real = Field(0.999, ge=0, lt=1)
     adam_epsilon: Real = Field(1e-8, ge=0)
+    use_ema: bool | None = None
+    ema_decay: Real = Field(0.9999, ge=0, lt=1)
 
     mesh: dict[str, Whole] = Field(
         {}, description="Such as dp=2,tp=2. Default: dp over every GPU, or two CPU processes."
@@ -81,6 +107,9 @@ class RunConfig(BaseModel):
     eval_batch_size: Count | None = None
     rank_eval_batch_size: Count | None = None
     test_batches: Whole = Field(0, ge=0)
+    preview_every: Count | None = None
+    preview_steps: Whole = Field(25, ge=1, le=1000)
+    vae: Name | None = None
 
     out: Location | None = Field(
         None, description="The folder for the run's files. Default: a new one under runs/."
@@ -96,6 +125,7 @@ class RunConfig(BaseModel):
     log_every: Count = 1
     progress_bar: bool = True
     tensorboard: bool = True
+    tensorboard_dir: Location | None = None
     profile: bool = Field(False, description="Write a profiler trace of the third step.")
     peak_tflops: Annotated[Real, Field(gt=0)] | None = None
 
@@ -131,6 +161,15 @@ class RunConfig(BaseModel):
     def sizes(self) -> dict[str, int]:
         """The model's sizes that are overridden."""
         return {key: size for key in SIZE_KEYS if (size := getattr(self, key))}
+
+    @property
+    def dit_keys(self) -> dict[str, Any]:
+        """Those of a DiT's config that are overridden."""
+        return {key: value for key in DIT_KEYS if (value := getattr(self, key)) is not None}
+
+    @property
+    def is_diffusion(self) -> bool:
+        return is_dit(os.path.expanduser(self.model))
 
 
 def parse_mesh(text: str) -> dict[str, int]:

@@ -48,6 +48,8 @@ def read_config_file(path: Path) -> ConfigFile:
     text = read_text(path)
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         values = {key: v for key, v in _parse_json(path, text).items() if v is not None}
+        if "patch_size" in values and not values.keys() & {"model", "config_file"}:
+            return ConfigFile(path, {"model": str(path)})  # a DiT's own JSON, and no run's
         return ConfigFile(path, values, is_paddle=True)
     try:
         values = tomllib.loads(text)

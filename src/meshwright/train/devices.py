@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
+from meshwright.errors import InputError
 from meshwright.layout.mesh import resolve_sizes
 
 _CPU_PROCESSES = 2
@@ -40,3 +41,15 @@ def count_cores() -> int:
 
 def memory_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def one_device(asked: str) -> str:
+    """For work that one process does."""
+    word = asked.strip().lower()
+    if word not in ("auto", "cpu", "cuda", "gpu"):
+        raise InputError(f'device is "{asked}". Give cuda or cpu.')
+    if word != "cpu" and count_gpus():
+        return "cuda"
+    if word in ("cuda", "gpu"):
+        raise InputError("device is gpu, but torch finds no GPU here. Give --device cpu.")
+    return "cpu"

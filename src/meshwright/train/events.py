@@ -1,6 +1,5 @@
 """What a run tells its user while it goes. The command turns these values into text."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -58,16 +57,19 @@ class Stepped:
 
 @dataclass(frozen=True)
 class Evaluated:
-    """The held-out loss after `step` steps."""
+    """The held-out loss after `step` steps. Only a language model's has a perplexity."""
 
     step: int
     loss: float
     part: str
     tokens: int
+    perplexity: float | None
 
-    @property
-    def perplexity(self) -> float:
-        return math.inf if self.loss > 700 else math.exp(self.loss)
+
+@dataclass(frozen=True)
+class Previewed:
+    step: int
+    picture: Path
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Finished:
     stopped: bool
 
 
-Event = NoEffect | Started | Working | Resumed | Stepped | Evaluated | Warned | Finished
+Event = NoEffect | Started | Working | Resumed | Stepped | Evaluated | Previewed | Warned | Finished
 Report = Callable[[Event], None]
 
 

@@ -1,39 +1,60 @@
-"""A run's newest checkpoint as a transformers folder. One process does it, tensor by tensor."""
+"""A run's newest checkpoint as a folder of safetensors. One process does it, tensor by tensor."""
 
 import shutil
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from meshwright.checkpoint.export import export
 from meshwright.checkpoint.reading import Reader
 from meshwright.checkpoint.writing import explaining_write_errors
 from meshwright.errors import InputError
 from meshwright.layout.process_transport import ProcessTransport
-from meshwright.models.causal_lm import meta_model
-from meshwright.models.source import find_model
+from meshwright.train.average import AVERAGE
+from meshwright.train.config import RunConfig
 from meshwright.train.run_folder import MODEL_FOLDER, whole_checkpoints
-from meshwright.train.workload import quiet_libraries
+from meshwright.train.workload import open_workload
 
 
-def export_run(run_folder: Path, target: Path) -> int:
-    """Gives the step of the checkpoint."""
-    quiet_libraries()
+def export_run(run_folder: Path, target: Path) -> tuple[int, Path | None]:
+    """Gives the step of the checkpoint, and the folder of the moving average if there is one."""
+    step, checkpoint = newest_checkpoint(run_folder)
+    reader, described = Reader(checkpoint), run_folder / MODEL_FOLDER
+    model = open_workload(RunConfig(model=str(described), seq_len=2)).meta_model()
+    plain, averaged = (stored_names(reader, model, average) for average in (False, True))
+    _write(reader, plain, model, described, target)
+    if averaged == plain:
+        return step, None
+    _write(reader, averaged, model, described, target / AVERAGE)
+    return step, target / AVERAGE
+
+
+def newest_checkpoint(run_folder: Path) -> tuple[int, Path]:
     found = whole_checkpoints(run_folder) if (run_folder / MODEL_FOLDER).is_dir() else {}
     if not found:
         raise InputError(
             f"{run_folder} holds no checkpoint. Give the --out of a run that has saved one."
         )
-    reader = Reader(found[max(found)])
-    model = meta_model(find_model(str(run_folder / MODEL_FOLDER)))
-    saved = {
-        name: f"model.{name}" for name in model.state_dict() if f"model.{name}" in reader.types
-    }
+    return max(found.items())
 
-    types = {name: reader.types[stored] for name, stored in saved.items()}
+
+def stored_names(reader: Reader, model: nn.Module, average: bool) -> dict[str, str]:
+    """For each of the model's tensors, its name in the checkpoint, or that of its average."""
+    found = {}
+    for name in model.state_dict():
+        wanted = [f"optimizer.{name}.{AVERAGE}"] * average + [f"model.{name}"]
+        if stored := next(filter(reader.types.__contains__, wanted), None):
+            found[name] = stored
+    return found
+
+
+def _write(
+    reader: Reader, names: dict[str, str], model: nn.Module, described: Path, target: Path
+) -> None:
+    types = {name: reader.types[stored] for name, stored in names.items()}
     alone = ProcessTransport(torch.device("cpu"))
-    export(target, model, types, lambda name: reader.whole(saved[name]), alone)
+    export(target, model, types, lambda name: reader.whole(names[name]), alone)
     with explaining_write_errors(target):
-        ignored = shutil.ignore_patterns("config.json")  # the rest is the tokenizer
-        shutil.copytree(run_folder / MODEL_FOLDER, target, ignore=ignored, dirs_exist_ok=True)
-    return max(found)
+        ignored = shutil.ignore_patterns("config.json")  # `export` has written it
+        shutil.copytree(described, target, ignore=ignored, dirs_exist_ok=True)

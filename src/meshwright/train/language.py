@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,19 +16,21 @@ from meshwright.data.samples import Items, Rows
 from meshwright.data.text import Piece, find_files, read_pieces
 from meshwright.data.token_sources import find_sources
 from meshwright.data.tokens import tokenize
-from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.errors import InputError
 from meshwright.models.causal_lm import as_batch, load_model, meta_model, next_token_loss
 from meshwright.models.source import ModelSource, find_model
 from meshwright.models.tokenizer import PretrainedTokenizer, load_tokenizer, tokenizer_if_any
+from meshwright.train import parts
 from meshwright.train.config import RunConfig
 from meshwright.train.workload import Batch, Data, HeldOut, Workload
 
 _HELD_OUT, _SPLIT = 0.05, (949, 50, 1)
-_EVAL_TOKENS, _VOCABULARY_MULTIPLE = 1024, 128
+_VOCABULARY_MULTIPLE = 128
 
 
 class Language(Workload):
     forward_fn = staticmethod(next_token_loss)
+    has_perplexity = True
 
     def __init__(self, config: RunConfig) -> None:
         self._config = config
@@ -106,7 +107,7 @@ class Language(Workload):
                 )
             found = corpus.from_text(tokens, request)
         for part in request.held_out.keys() - found.held_out.keys():
-            _explain_empty(config, part)
+            parts.explain_empty(config, part)
         data = Data(
             f"{found.tokens:,} tokens to train on",
             lambda step: self._batch(found.batch(step)),
@@ -124,32 +125,13 @@ class Language(Workload):
 
 
 def _request(config: RunConfig, default: tuple[float, float, float]) -> corpus.Request:
-    shares = config.split or default
-    if config.held_out is not None:
-        shares = (1 - config.held_out, config.held_out, 0)
-    if config.do_train and not shares[corpus.TRAIN]:
-        raise InputError("the split leaves nothing to train on. Give its first part a share.")
-    rows, held_out = config.eval_batch_size or config.batch_size, {}
-    if config.do_eval or (config.do_eval is None and shares[corpus.VALIDATION]):
-        tokens = _EVAL_TOKENS if config.eval_tokens is None else config.eval_tokens
-        by_tokens = math.ceil(tokens / config.seq_len)
-        held_out[corpus.VALIDATION] = rows * (config.eval_batches or 0) or by_tokens
-    if config.test_batches:
-        held_out[corpus.TEST] = rows * config.test_batches
+    shares = parts.shares(config, default)
     return corpus.Request(
         config.seq_len,
         config.batch_size,
         config.steps if config.do_train else 0,
         config.seed,
         shares,
-        held_out,
+        parts.evaluated_samples(config, shares, config.seq_len),
         config.steps // (config.eval_every or config.steps) + 1,
     )
-
-
-def _explain_empty(config: RunConfig, part: int) -> None:
-    name, key = ("validation", "do_eval") if part == corpus.VALIDATION else ("test", "do_predict")
-    fact = f"the split leaves no sample in the {name} part of {config.data or 'the data'}"
-    if config.do_eval or part == corpus.TEST:
-        raise InputError(f"{fact}. Give that part a larger share, or set {key} to false.")
-    warnings.warn(f"{fact}, so nothing is evaluated.", MeshwrightWarning, stacklevel=1)

@@ -17,15 +17,16 @@ from meshwright.data.ahead import read_ahead
 from meshwright.errors import InputError
 from meshwright.layout.process_transport import join_job
 from meshwright.train import agreement, meters
+from meshwright.train.average import averaged
 from meshwright.train.checkpoints import Saves
 from meshwright.train.config import RunConfig
 from meshwright.train.evaluation import held_out_loss
-from meshwright.train.events import Evaluated, Finished, Report, Stepped, Working
+from meshwright.train.events import Evaluated, Finished, Previewed, Report, Stepped, Working
 from meshwright.train.job import STOPPED, Place, RunError
 from meshwright.train.metrics import Metrics
 from meshwright.train.opening import Opened, open_run
 from meshwright.train.optimizer import prepare_update
-from meshwright.train.run_folder import METRICS, whole_checkpoints
+from meshwright.train.run_folder import METRICS, PREVIEWS, TENSORBOARD, whole_checkpoints
 from meshwright.train.watchdog import Watchdog, long_timeout
 from meshwright.train.workload import Batch, HeldOut
 
@@ -86,7 +87,8 @@ class _Loop:
             return False
         with self._transport.failing_together():
             if self._mesh.is_main:
-                self._metrics = Metrics(folder, self._done, config.tensorboard)
+                board = config.tensorboard_dir or folder / TENSORBOARD
+                self._metrics = Metrics(folder, self._done, board if config.tensorboard else None)
         try:
             if not self._done:
                 self._evaluate("validation", self._data.validation)
@@ -94,6 +96,8 @@ class _Loop:
             if self._done >= config.steps > self._opened.done:
                 self._evaluate("validation", self._data.validation)
                 self._evaluate("test", self._data.test)
+                if config.preview_every:
+                    self._preview()
         finally:
             if self._metrics is not None:
                 self._metrics.close()
@@ -149,6 +153,8 @@ class _Loop:
                 break
             if config.eval_every and step % config.eval_every == 0:
                 self._evaluate("validation", self._data.validation)
+            if config.preview_every and step % config.preview_every == 0:
+                self._preview()
         if saves.is_writing():
             self._report(Working("saving"))
         saves.finish()
@@ -177,8 +183,20 @@ class _Loop:
         self._watchdog.expect(task, slow=True)
         rows = config.eval_batch_size or config.batch_size
         loss = held_out_loss(self._run, samples, rows, lambda: self._watchdog.expect(task, True))
-        tokens = samples.count * self._opened.workload.sample_tokens
-        self._note(Evaluated(self._done, loss, part, tokens))
+        workload = self._opened.workload
+        tokens = samples.count * workload.sample_tokens
+        exponential = math.inf if loss > 700 else math.exp(loss)
+        perplexity = exponential if workload.has_perplexity else None
+        self._note(Evaluated(self._done, loss, part, tokens, perplexity))
+
+    def _preview(self) -> None:
+        opened, step = self._opened, self._done
+        assert opened.preview and opened.optimizer and opened.folder
+        self._watchdog.expect(f"the preview after step {step}", slow=True)
+        picture = opened.folder / PREVIEWS / f"step-{step}.png"
+        with averaged(opened.optimizer, self._run):
+            opened.preview(self._run, picture)
+        self._report(Previewed(step, picture))
 
     def _note(self, event: Stepped | Evaluated, durably: bool = False) -> None:
         if self._metrics is not None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from meshwright.checkpoint.writing import explaining_write_errors
 from meshwright.train.events import Evaluated, Stepped
-from meshwright.train.run_folder import EVALUATIONS, METRICS, PLOT, TENSORBOARD
+from meshwright.train.run_folder import EVALUATIONS, METRICS, PLOT
 
 VERSION = 1
 
@@ -17,16 +17,16 @@ VERSION = 1
 class Metrics:
     """It goes on after step `done`. What is on record of later steps is dropped."""
 
-    def __init__(self, folder: Path, done: int, tensorboard: bool) -> None:
+    def __init__(self, folder: Path, done: int, board: Path | None) -> None:
         self._folder, self._board = folder, None
         with explaining_write_errors(folder):
             for name in METRICS, EVALUATIONS:
                 _keep_up_to(folder / name, done if done else -1)
-            if tensorboard:
+            if board is not None:
                 from torch.utils.tensorboard import SummaryWriter
 
                 later = done + 1 if done else 0
-                self._board = SummaryWriter(folder / TENSORBOARD, purge_step=later, flush_secs=10)
+                self._board = SummaryWriter(board, purge_step=later, flush_secs=10)
 
     def write(self, event: Stepped | Evaluated, durably: bool = False) -> None:
         """A line that a checkpoint will cover must reach the disk before it does."""
@@ -34,7 +34,6 @@ class Metrics:
         name, group = METRICS, "train"
         if isinstance(event, Evaluated):
             name, group = EVALUATIONS, event.part
-            values["perplexity"] = event.perplexity
         values = {key: None if _is_not_finite(value) else value for key, value in values.items()}
         with explaining_write_errors(self._folder):
             with (self._folder / name).open("a", encoding="utf-8") as file:

@@ -15,16 +15,18 @@ from meshwright.data.token_sources import absolute
 from meshwright.errors import InputError
 from meshwright.layout.mesh import format_sizes
 from meshwright.train import agreement, checkpoints, run_folder
+from meshwright.train.average import drop_average
 from meshwright.train.config import RunConfig
 from meshwright.train.config_files import RUN_FILE, RunFile
 from meshwright.train.events import Report, Resumed, Started, Working
 from meshwright.train.optimizer import schedule_by_steps
 from meshwright.train.setup import start_run
-from meshwright.train.workload import Data, Workload, count_parameters, open_workload
+from meshwright.train.workload import Data, Preview, Workload, count_parameters, open_workload
 
 _DECIDING_KEYS = {
     *("batch_size", "seed", "lr", "lr_schedule", "min_lr", "warmup_steps", "warmup_ratio"),
     *("decay_steps", "weight_decay", "no_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("use_ema", "ema_decay"),
 }
 _SHARING_SECONDS = 70  # NFS may take a minute to show another host's file
 
@@ -39,6 +41,7 @@ class Opened:
     optimizer: torch.optim.Optimizer | None
     folder: Path | None
     done: int
+    preview: Preview | None = None
 
 
 def open_run(
@@ -50,6 +53,7 @@ def open_run(
         workload = open_workload(config)
         data = workload.read_data()
         ours = _run_file(config, workload, data)
+        preview = workload.open_preview(mesh) if config.do_train else None
         rows = config.batch_size
         if not config.do_train:
             parts = (part.count for part in (data.validation, data.test) if part)
@@ -85,6 +89,8 @@ def open_run(
     from_outside = bool(candidates) and not checkpoints.is_own(candidates[0], folder)
     anew = from_outside and not config.load_optimizer
     loaded = checkpoints.resume(run, candidates, weights_only=anew)
+    if optimizer is not None and not config.use_ema:
+        drop_average(optimizer)
     done = run._updater.attempts
     if loaded is not None:
         report(Resumed(done, loaded))
@@ -96,7 +102,7 @@ def open_run(
             if loaded is not None and from_outside and not anew:
                 checkpoints.warn_of_other_run(loaded, ours)
             _take_over(folder, config, workload, ours, done)
-    return Opened(workload, data, run, optimizer, folder, done)
+    return Opened(workload, data, run, optimizer, folder, done, preview)
 
 
 def _run_file(config: RunConfig, workload: Workload, data: Data) -> RunFile:
@@ -110,7 +116,7 @@ def _run_file(config: RunConfig, workload: Workload, data: Data) -> RunFile:
     }
     paths: dict[str, Any] = {"data": config.data and absolute(config.data)}
     paths["resume_from"] = config.resume_from and config.resume_from.absolute()
-    for key in "model", "tokenizer":
+    for key in "model", "tokenizer", "vae":
         if os.path.exists(name := os.path.expanduser(getattr(config, key) or "")):
             paths[key] = os.path.abspath(name)
     saved = config.model_copy(update=paths).model_dump(mode="json")

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn, optim
 
+from meshwright.train.average import DECAY, keep_average
 from meshwright.train.config import RunConfig
 
 
@@ -14,6 +15,8 @@ def make_optimizer(model: nn.Module, config: RunConfig) -> optim.Optimizer:
         groups[not any(word in name for word in config.no_decay)].append(parameter)
     optimizer = optim.AdamW({"params": own, "decays": key} for key, own in groups.items() if own)
     prepare_update(optimizer, config, 1)
+    if config.use_ema:
+        keep_average(optimizer)
     return optimizer
 
 
@@ -24,6 +27,8 @@ def prepare_update(optimizer: optim.Optimizer, config: RunConfig, update: int) -
         group["lr"], group["eps"] = lr, config.adam_epsilon
         group["betas"] = (config.adam_beta1, config.adam_beta2)
         group["weight_decay"] = config.weight_decay if group.get("decays", True) else 0.0
+        if config.use_ema:
+            group[DECAY] = min(config.ema_decay, (1 + update) / (10 + update))
     return lr
 
 

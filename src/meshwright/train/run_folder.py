@@ -18,7 +18,7 @@ from meshwright.errors import InputError, MeshwrightWarning
 from meshwright.train.config_files import RUN_FILE, RUN_VERSION, RunFile, read_run_file
 
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
-MODEL_FOLDER, TENSORBOARD, PLOT = "model", "tensorboard", "loss.png"
+MODEL_FOLDER, TENSORBOARD, PLOT, PREVIEWS = "model", "tensorboard", "loss.png", "previews"
 LOCK = ".lock"
 _INDEX = "checkpoint.json"
 _REMEDY = "Give another folder with --out."
@@ -129,7 +129,7 @@ def delete_old_checkpoints(folder: Path, newest: int, keep: int) -> None:
 
 def own_files(folder: Path) -> list[Path]:
     """All that a run has written. The file that says which run it is comes last."""
-    names = (METRICS, EVALUATIONS, TENSORBOARD, PLOT, MODEL_FOLDER, RUN_FILE)
+    names = (METRICS, EVALUATIONS, TENSORBOARD, PLOT, PREVIEWS, MODEL_FOLDER, RUN_FILE)
     return [*numbered_checkpoints(folder).values(), *(folder / name for name in names)]
 
 

@@ -10,13 +10,20 @@ from typing import Any
 from pydantic import ValidationError
 
 from meshwright.errors import InputError, UnsupportedError
+from meshwright.models.dit.source import is_dit
 from meshwright.strategy import Strategy
-from meshwright.train.config import SIZE_KEYS, RunConfig
+from meshwright.train.config import DIT_KEYS, SIZE_KEYS, RunConfig
 from meshwright.train.config_files import ConfigFile, read_config_file
-from meshwright.train.paddle.keys import SHARED_DEFAULTS, PaddleKeys
+from meshwright.train.paddle.keys import (
+    DIFFUSION_DEFAULTS,
+    LANGUAGE_DEFAULTS,
+    SHARED_DEFAULTS,
+    PaddleKeys,
+)
 from meshwright.train.paddle.no_effect import without_effect
 from meshwright.train.paddle.translation import refinements, translate
 from meshwright.train.run_folder import MODEL_FOLDER, whole_checkpoints
+from meshwright.train.task_keys import fitted_to_task
 from meshwright.train.values import listed, lowered
 
 STRATEGY_KEYS = typing.get_type_hints(Strategy)
@@ -49,7 +56,8 @@ def load_config(
     if file is not None:
         file = file if isinstance(file, ConfigFile) else read_config_file(file)
         if file.is_paddle:
-            merger.take_paddle_defaults()
+            named = file.values.keys() & {"config_file", "feature_path"}
+            merger.take_paddle_defaults(bool(named) or is_dit(str(flags.get("model", ""))))
         merger.add(file.values, f" in {file.path}")
     merger.add(flags, "")
     merger.add(dict(map(_parse_assignment, assignments)), " in --set")
@@ -65,7 +73,8 @@ def load_evaluation_config(
     if source.path.is_dir() and file is not None:
         if not whole_checkpoints(source.path):
             raise InputError(f"{source.path} holds no checkpoint. Give a run that has saved one.")
-        dropped = (*_LAYOUT_KEYS, *SIZE_KEYS, "pretrained", "fit_vocabulary", "resume_from")
+        of_model = (*SIZE_KEYS, *DIT_KEYS, "pretrained", "fit_vocabulary")
+        dropped = (*_LAYOUT_KEYS, *of_model, "resume_from")
         values = {key: value for key, value in values.items() if key not in dropped}
         values["model"] = str(source.path / MODEL_FOLDER)
         values["tokenizer"] = "bytes" if values.get("tokenizer") == "bytes" else None
@@ -93,10 +102,10 @@ class _Merger:
     paddle_keys: set[str] = dataclasses.field(default_factory=set)
     origins: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def take_paddle_defaults(self) -> None:
+    def take_paddle_defaults(self, diffusion: bool) -> None:
         self.paddle_keys = set(PaddleKeys.model_fields)
         self._translate(self.paddle_keys)
-        self._set(SHARED_DEFAULTS)
+        self.add(SHARED_DEFAULTS | (DIFFUSION_DEFAULTS if diffusion else LANGUAGE_DEFAULTS), "")
 
     def add(self, source: Mapping[str, Any], where: str) -> None:
         ours = _checked(source, where)
@@ -139,7 +148,9 @@ class _Merger:
             config = RunConfig.model_validate({**values, "strategy": strategy})
         except ValidationError as error:
             raise _explain(error, self.origins) from None
-        return config.model_copy(update={"no_effect": without_effect(paddle, config)})
+        config = fitted_to_task(config, self.origins)
+        no_effect = without_effect(paddle, config) | config.no_effect
+        return config.model_copy(update={"no_effect": no_effect})
 
 
 def _is_paddle(key: str, value: Any) -> bool:

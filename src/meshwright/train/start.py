@@ -6,6 +6,7 @@ import sys
 from functools import partial
 from typing import Any, NoReturn
 
+from meshwright.data.features import is_feature_folder
 from meshwright.data.text import find_files, read_pieces
 from meshwright.data.token_sources import find_sources
 from meshwright.errors import InputError
@@ -34,8 +35,7 @@ def start(config: RunConfig, place: Place | None, devices: int | None, report: R
         # These mistakes can be found at once, before any process has loaded torch.
         if config.out is not None and config.do_train and (place is None or place.rank == 0):
             check_folder(config.out, config.overwrite)
-        if config.data is not None and not find_sources(config.data):
-            next(read_pieces(find_files(config.data), config.text_key))
+        _check_data(config)
         if place is None:
             launch(partial(_launched_rank, config), math.prod(config.mesh.values()), report)
             return
@@ -45,6 +45,18 @@ def start(config: RunConfig, place: Place | None, devices: int | None, report: R
             train(config, place, report, _leave)
         except Exception as error:
             raise blame(place.rank, error) from error
+
+
+def _check_data(config: RunConfig) -> None:
+    if config.is_diffusion or config.data is None:
+        return
+    if is_feature_folder(config.data):
+        raise InputError(
+            f"{config.data} holds the features of images, and {config.model} is no DiT. Give "
+            "text or token files, or a --model such as dit-s/2."
+        )
+    if not find_sources(config.data):
+        next(read_pieces(find_files(config.data), config.text_key))
 
 
 def _launched_rank(config: RunConfig, place: Place, send: Any) -> None:

@@ -9,10 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from meshwright.api.dist_model import DistModel
 from meshwright.api.task import ForwardFunction, LossFunction
+from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.train.config import RunConfig
 
 Batch = Mapping[str, Tensor]
+Preview = Callable[[DistModel, Path], None]
+"""Writes a picture of what the run's model makes. Every rank calls it."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +51,14 @@ class Workload(ABC):
     Attributes:
         weights: Where the starting weights are. None for fresh ones.
         sample_tokens: The positions in one sample.
+        has_perplexity: Whether the loss is a cross-entropy.
     """
 
     weights: str | None
     sample_tokens: int
     forward_fn: ForwardFunction
     loss_fn: LossFunction | None = None
+    has_perplexity: bool
 
     @abstractmethod
     def meta_model(self) -> nn.Module:
@@ -77,8 +83,16 @@ class Workload(ABC):
     def describe(self, folder: Path) -> None:
         """Write what an export needs beside the weights."""
 
+    def open_preview(self, mesh: ProcessMesh) -> Preview | None:
+        """None where the config asks for no previews."""
+        return None
+
 
 def open_workload(config: RunConfig) -> Workload:
+    if config.is_diffusion:
+        from meshwright.train.diffusion import Diffusion
+
+        return Diffusion(config)
     from meshwright.train.language import Language
 
     quiet_libraries()

@@ -15,13 +15,20 @@ from meshwright.models.dit.vae import Vae
 _SMALLEST_CELL, _BORDER = 64, 2
 
 
-def to_images(latents: Tensor, vae: Vae | None = None) -> Tensor:
-    """`[B, 1 or 3, R, R]` on the CPU, from 0 to 1. Without a VAE, the latents are pixels."""
-    if vae is None and latents.shape[1] not in (1, 3):
+def check_pixels(channels: int, vae: Vae | None) -> None:
+    """Raise unless latents with these channels can be shown."""
+    if vae is not None:
+        vae.check_latents(channels)
+    elif channels not in (1, 3):
         raise InputError(
-            f"the latents have {latents.shape[1]} channels, so they are not grey or RGB pixels. "
+            f"the latents have {channels} channels, so they are not grey or RGB pixels. "
             "Give the VAE that made the training data."
         )
+
+
+def to_images(latents: Tensor, vae: Vae | None = None) -> Tensor:
+    """`[B, 1 or 3, R, R]` on the CPU, from 0 to 1. Without a VAE, the latents are pixels."""
+    check_pixels(latents.shape[1], vae)
     decoded = latents if vae is None else vae.decode(latents)
     return (decoded.float() / 2 + 0.5).clamp(0, 1).cpu()
 

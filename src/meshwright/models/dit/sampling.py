@@ -27,28 +27,48 @@ SCHEDULERS = {
 }
 """Either name of a scheduler is accepted."""
 
+_GUIDANCE = 4.0
+
+Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""A model's call: noisy latents, time steps and labels in, its prediction out."""
+
+
+class SamplingError(MeshwrightError):
+    pass
+
+
+def sample(model: DiffusionTransformer, labels: Sequence[int], **options: Any) -> Tensor:
+    """`denoise` with a plain, whole model, which is in evaluation mode during the call."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        device = next(model.parameters()).device
+        return denoise(model.eval(), model.config, device, labels, **options)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
 
 @torch.no_grad()
-def sample(
-    model: DiffusionTransformer,
+def denoise(
+    model: Denoiser,
+    config: DiTConfig,
+    device: torch.device,
     labels: Sequence[int],
     *,
-    guidance: float = 4.0,
+    guidance: float = _GUIDANCE,
     steps: int = 25,
     scheduler: str = "ddim",
     seed: int = 0,
     batch_size: int = 64,
     progress: Callable[[int, int], None] | None = None,
 ) -> Tensor:
-    """One latent for each label, in fp32 on the model's device. Torch's generator is not touched.
+    """One latent for each label, in fp32. Torch's generator is not touched.
 
     Args:
-        model: A plain, whole model. It is in evaluation mode during the call.
         guidance: The noise is null + guidance * (labelled - null). Up to 1 it is the labelled one.
         batch_size: The most rows in one call of the model.
         progress: Called with the steps done, and all steps.
     """
-    config, device = model.config, next(model.parameters()).device
     check_request(config, labels, guidance=guidance, steps=steps, scheduler=scheduler)
     if batch_size < 1:
         raise InputError(f"batch_size is {batch_size}. Give a whole number from 1.")
@@ -58,26 +78,24 @@ def sample(
     x = torch.randn(len(labels), *config.sample_shape, generator=generator).to(device)
     x = x * solver.init_noise_sigma
     y = torch.as_tensor(labels, device=device).long()
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        for done, t in enumerate(solver.timesteps, start=1):
-            scaled = solver.scale_model_input(x, t)
-            noise = _noise(model, scaled, t, y, batch_size)
-            if guidance > 1:
-                null = _noise(model, scaled, t, torch.full_like(y, config.num_classes), batch_size)
-                noise = null + guidance * (noise - null)
-            x = solver.step(noise, t, x, **_accepted(solver.step, generator=generator)).prev_sample
-            if progress is not None:
-                progress(done, len(solver.timesteps))
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    for done, t in enumerate(solver.timesteps, start=1):
+        scaled = solver.scale_model_input(x, t)
+        noise = _noise(model, scaled, t, y, batch_size)
+        if guidance > 1:
+            null = _noise(model, scaled, t, torch.full_like(y, config.num_classes), batch_size)
+            noise = null + guidance * (noise - null)
+        x = solver.step(noise, t, x, **_accepted(solver.step, generator=generator)).prev_sample
+        if progress is not None:
+            progress(done, len(solver.timesteps))
     if not x.isfinite().all():
-        raise MeshwrightError(
+        raise SamplingError(
             "sampling gave values that are not finite. Check the weights, or lower the guidance."
         )
     return x
+
+
+def usual_guidance(config: DiTConfig) -> float:
+    return _GUIDANCE if config.has_null_label else 1.0
 
 
 def check_request(
@@ -106,7 +124,7 @@ def check_request(
         raise InputError(f"with {steps} steps, {scheduler} repeats a time step. Give fewer.")
 
 
-def _noise(model: DiffusionTransformer, x: Tensor, t: Tensor, y: Tensor, rows: int) -> Tensor:
+def _noise(model: Denoiser, x: Tensor, t: Tensor, y: Tensor, rows: int) -> Tensor:
     parts = [model(a, t.expand(len(a)), b) for a, b in zip(x.split(rows), y.split(rows))]
     return torch.cat(parts)[:, : x.shape[1]].float()
 

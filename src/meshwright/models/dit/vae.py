@@ -11,6 +11,9 @@ from meshwright.errors import InputError
 from meshwright.extras import diffusion_extra
 from meshwright.models.reading import as_input_error
 
+USUAL_VAE = "stabilityai/sd-vae-ft-mse"
+"""That of the feature folders that PaddleMIX and fast-DiT publish."""
+
 _DECODED_AT_ONCE = 8
 
 
@@ -51,12 +54,15 @@ class Vae:
         posterior = self._model.encode(torch.from_numpy(images).to(self._model.device)).latent_dist
         return ((posterior.sample(self._generator) - self._shift) * self._scale).cpu().numpy()
 
-    def decode(self, latents: Tensor) -> Tensor:
-        """Images whose values are about -1 to 1."""
-        if latents.shape[1] != self.latent_channels:
+    def check_latents(self, channels: int) -> None:
+        if channels != self.latent_channels:
             raise InputError(
-                f"the latents have {latents.shape[1]} channels, and the VAE {self.name} decodes "
+                f"the latents have {channels} channels, and the VAE {self.name} decodes "
                 f"{self.latent_channels}. Give the VAE that made the training data."
             )
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Images whose values are about -1 to 1."""
+        self.check_latents(latents.shape[1])
         unscaled = latents.to(self._model.device, torch.float32) / self._scale + self._shift
         return torch.cat([self._model.decode(z).sample for z in unscaled.split(_DECODED_AT_ONCE)])

@@ -1,4 +1,4 @@
-"""PaddleNLP's keys and defaults, less those that are keys of ours under the same name."""
+"""The keys and defaults of PaddleNLP and PaddleMIX, less those that are keys of ours too."""
 
 from typing import Annotated, Any, Literal
 
@@ -12,17 +12,34 @@ Sharding = Literal["stage1", "stage2", "stage3", "offload"]
 
 SHARED_DEFAULTS = {
     "seed": 42,
-    "split": "949,50,1",
     "weight_decay": 0.0,
-    "no_decay": ("bias", "norm"),
     "sequence_parallel": False,
-    "fit_vocabulary": True,
     "device": "gpu",
     "do_train": False,
     "do_eval": False,
     "eval_batches": 10,
+    "use_ema": False,
 }
 """What our own keys are in a file of PaddleNLP's, unless it says otherwise."""
+
+LANGUAGE_DEFAULTS = {
+    "split": "949,50,1",
+    "no_decay": ("bias", "norm"),
+    "fit_vocabulary": True,
+    "max_seq_length": 1024,
+}
+DIFFUSION_DEFAULTS = {
+    "feature_path": "data/fastdit_imagenet256",
+    "output_dir": "output_dir",
+    "learning_rate": 1e-4,
+    "min_learning_rate": 0,
+    "lr_scheduler_type": "cosine",
+    "max_grad_norm": 0,
+    "logging_steps": 10,
+    "image_logging_steps": 1000,
+    "disable_tqdm": True,
+}
+"""Those of PaddleMIX's DiT trainer."""
 
 
 class PaddleKeys(BaseModel):
@@ -32,7 +49,7 @@ class PaddleKeys(BaseModel):
     tokenizer_name_or_path: Name | None = None
     continue_training: bool = False
     input_dir: Name | None = None
-    max_seq_length: Whole = 1024
+    max_seq_length: Whole | None = None
     per_device_train_batch_size: Count = 8
     gradient_accumulation_steps: Count = 1
     max_steps: Whole = -1
@@ -91,6 +108,15 @@ class PaddleKeys(BaseModel):
     disable_tqdm: bool = False
     skip_profile_timer: bool = True
     report_to: Any = None
+
+    config_file: Name | None = None
+    feature_path: Name | None = None
+    vae_name_or_path: Name | None = None
+    image_logging_steps: Whole = -1
+    num_inference_steps: Whole | None = None
+    logging_dir: Name | None = None
+    dp_degree: Whole = 1
+    enable_xformers_memory_efficient_attention: bool = False
 
     enable_auto_parallel: bool = False
     use_intermediate_api: bool = False

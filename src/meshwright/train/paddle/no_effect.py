@@ -18,6 +18,7 @@ _KEYS = {
     _KERNELS: (
         *("use_flash_attention", "use_fused_rms_norm", "use_fused_rope", "fused_linear"),
         *("fused_linear_param_grad_add", "enable_linear_fused_grad_add"),
+        "enable_xformers_memory_efficient_attention",
     ),
     _TRAFFIC: ("fuse_allreduce_split_to_reducescatter",),
     _PADDLE: (
@@ -35,6 +36,7 @@ _KEYS = {
     ),
     "dp is what the other axes leave of the job's ranks, as in PaddleNLP": (
         "data_parallel_degree",
+        "dp_degree",
     ),
     "a pipeline is cut between the model's repeated modules": ("virtual_pipeline_seg_method",),
     "recomputation applies to all layers or to none": ("no_recompute_layers",),

@@ -24,6 +24,11 @@ RENAMED = {
     "logging_steps": "log_every",
     "save_steps": "save_every",
     "per_device_eval_batch_size": "rank_eval_batch_size",
+    "config_file": "model",
+    "feature_path": "data",
+    "vae_name_or_path": "vae",
+    "num_inference_steps": "preview_steps",
+    "logging_dir": "tensorboard_dir",
 }
 
 _SCHEDULES = {
@@ -118,9 +123,13 @@ def _bar(disable_tqdm: bool) -> Values:
     return {"progress_bar": not disable_tqdm}
 
 
+def _previews(image_logging_steps: int) -> Values:
+    return {"preview_every": image_logging_steps if image_logging_steps > 0 else None}
+
+
 _RULES: tuple[Callable[..., Values], ...] = (
     *(_batch, _accumulation, _clipping, _precision, _mesh, _sharding, _mode),
-    *(_recompute, _start, _test, _kept, _saved, _loaded, _bar),
+    *(_recompute, _start, _test, _kept, _saved, _loaded, _bar, _previews),
 )
 
 

@@ -1,0 +1,68 @@
+"""The exponential moving average of the weights.
+
+It is an entry of the optimizer's state, and so is sharded, saved and resumed as that is. A weight
+that has never been updated has no entry, and is its own average.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from meshwright.api.dist_model import DistModel
+
+AVERAGE = "ema"
+DECAY = "ema_decay"
+"""The key of a parameter group that says how much of the average the next update keeps."""
+
+
+def keep_average(optimizer: optim.Optimizer) -> None:
+    # Torch's optimizers set up a state only while it is empty, so a first entry has to wait.
+    waiting: dict[Tensor, Tensor] = {}
+
+    def before(*_: Any) -> None:
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            if weight.grad is not None and AVERAGE not in optimizer.state.get(weight, ()):
+                waiting[weight] = weight.detach().clone()
+
+    @torch.no_grad()
+    def after(*_: Any) -> None:
+        while waiting:
+            weight, start = waiting.popitem()
+            optimizer.state[weight][AVERAGE] = start
+        averages = _averages(optimizer)
+        for group in optimizer.param_groups:
+            for weight in filter(averages.__contains__, group["params"]):
+                averages[weight].lerp_(weight, 1 - group[DECAY])
+
+    optimizer.register_step_pre_hook(before)
+    optimizer.register_step_post_hook(after)
+
+
+def drop_average(optimizer: optim.Optimizer) -> None:
+    """One that came with another run's checkpoint would go stale."""
+    for state in optimizer.state.values():
+        state.pop(AVERAGE, None)
+
+
+@contextmanager
+def averaged(optimizer: optim.Optimizer, run: DistModel) -> Iterator[None]:
+    """Meanwhile the run computes with the average, if there is one. Every rank enters this."""
+
+    @torch.no_grad()
+    def swap() -> None:
+        for weight, average in _averages(optimizer).items():
+            kept = weight.clone()
+            weight.copy_(average)
+            average.copy_(kept)
+        run._updater.follow_edits()
+
+    swap()
+    yield  # After an error the run is over, and a second swap would wait for ranks that have left.
+    swap()
+
+
+def _averages(optimizer: optim.Optimizer) -> dict[Tensor, Tensor]:
+    return {w: state[AVERAGE] for w, state in optimizer.state.items() if AVERAGE in state}
