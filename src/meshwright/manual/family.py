@@ -1,0 +1,78 @@
+"""What the techniques need to know about a kind of model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshwright.errors import UnsupportedError
+from meshwright.manual.axes import Axes
+from meshwright.strategy import Strategy
+
+Batch = Mapping[str, Tensor]
+
+
+@dataclass
+class Part:
+    """One pipeline stage, or the whole model. Its parameters have the model's own names.
+
+    Attributes:
+        index: Its place in the pipeline.
+        blocks: The repeated modules. Each is recomputed, compiled and sharded by itself.
+        entry, exit: Large modules before and after the blocks, each sharded by itself.
+        extras: Other modules that are worth compiling.
+        tied: The name of a parameter of which another stage has a copy.
+    """
+
+    module: nn.Module
+    blocks: list[nn.Module]
+    index: int = 0
+    entry: nn.Module | None = None
+    exit: nn.Module | None = None
+    extras: list[nn.Module] = field(default_factory=list)
+    tied: str | None = None
+
+    @property
+    def units(self) -> list[nn.Module]:
+        """The modules whose weights are fetched together. The last has all that remain."""
+        return [m for m in (self.entry, *self.blocks, self.exit, self.module) if m is not None]
+
+
+class Family(ABC):
+    """Building one refuses what cannot be carried out, and needs no process group."""
+
+    def __init__(self, axes: Axes, strategy: Strategy) -> None:
+        self.axes, self.strategy = axes, strategy
+
+    @abstractmethod
+    def check_batch(self, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def take(self, model: nn.Module, stages: list[int]) -> list[Part]:
+        """These stages of the model, which is consumed."""
+
+    @abstractmethod
+    def split(self, part: Part, mesh: DeviceMesh) -> None:
+        """Apply tensor parallelism."""
+
+    @abstractmethod
+    def prepare(self, batch: Batch) -> tuple[Batch, Tensor]:
+        """The global batch as `loss` reads it, and what the sum of all losses is divided by."""
+
+    @abstractmethod
+    def loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        """Of one micro-batch, where `module` is the only stage."""
+
+    def restored(self, name: str, whole: Tensor) -> Tensor:
+        """A gathered parameter or gradient, in the order of the one-device model."""
+        return whole
+
+    def require_divisible(self, **counts: int) -> None:
+        for name, count in counts.items():
+            if count % self.axes.tp:
+                raise UnsupportedError(
+                    f"torch's tensor parallelism cannot split {name} = {count} over "
+                    f"tp={self.axes.tp}. Give tp a size that divides it."
+                )

@@ -1,0 +1,61 @@
+"""bf16 compute on fp32 weights."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.manual.family import Part
+from meshwright.strategy import Strategy
+
+Slot = tuple[nn.Module, str, nn.Parameter]
+
+
+def read_dtype(strategy: Strategy) -> torch.dtype:
+    """That of the weights as the model reads them, and so of its residual stream."""
+    low = strategy.precision == "bf16" and not strategy.autocast
+    return torch.bfloat16 if low else torch.float32
+
+
+def run_under_autocast(part: Part, device: torch.device) -> None:
+    """The forward pass alone, even where a pipeline schedule makes both calls."""
+    forward = part.module.forward
+
+    def casting(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device.type, torch.bfloat16):
+            return forward(*args, **kwargs)
+
+    part.module.forward = casting
+
+
+class LowCopies:
+    """What FSDP2's `param_dtype` does, for a model without FSDP2.
+
+    As a unit starts, its weights are cast, and the copies hide the parameters until `drop`.
+    Autograd widens each gradient before it is added to `.grad`, so DDP sees fp32 alone.
+    """
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._slots: list[Slot] = []
+        seen: set[nn.Module] = set()
+        for unit in (unit for part in parts for unit in part.units):
+            modules = [module for module in unit.modules() if module not in seen]
+            seen.update(modules)
+            slots = [(m, *named) for m in modules for named in m.named_parameters(recurse=False)]
+            unit.register_forward_pre_hook(partial(_cast, slots))
+            self._slots += slots
+
+    def drop(self) -> None:
+        for module, name, _ in self._slots:
+            vars(module).pop(name, None)
+
+
+def _cast(slots: list[Slot], *_: Any) -> None:
+    copies: dict[int, Tensor] = {}
+    for module, name, parameter in slots:
+        if name not in vars(module):
+            if id(parameter) not in copies:
+                copies[id(parameter)] = parameter.to(torch.bfloat16)
+            vars(module)[name] = copies[id(parameter)]
