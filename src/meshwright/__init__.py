@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from meshwright.graph.loss import Mean
     from meshwright.layout.process_mesh import ProcessMesh, init_mesh
     from meshwright.planner.plan import Plan
+    from meshwright.verification.verify import verify
 
 __all__ = [
     "ColWiseParallel",
@@ -86,6 +87,7 @@ __all__ = [
     "shard_tensor",
     "to_static",
     "unshard_dtensor",
+    "verify",
 ]
 
 # Loaded on first use: the command starts its workers without paying for an import of torch.
@@ -93,6 +95,7 @@ _HOMES = {
     "DistModel": "api.dist_model",
     "distribute": "api.distribute",
     "to_static": "api.to_static",
+    "verify": "verification.verify",
     "save_state_dict": "api.state_dicts",
     "load_state_dict": "api.state_dicts",
     "Mean": "graph.loss",

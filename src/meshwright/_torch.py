@@ -271,3 +271,10 @@ def dtensor_spec(mesh: Any, placements: Any, tensor: torch.Tensor) -> Any:
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     return DTensorSpec(mesh, placements, TensorMeta(tensor.shape, tensor.stride(), tensor.dtype))
+
+
+def finished_work() -> Any:
+    """What a collective gives to wait on, for one that was not run. No public class can be made."""
+    from torch._C._distributed_c10d import FakeWork
+
+    return FakeWork().boxed()

@@ -1,6 +1,7 @@
 """A run's weights, optimizer and counters, to and from a checkpoint that any layout can load."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,12 +16,21 @@ from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, Written
 from meshwright.errors import CheckpointError
 from meshwright.ir.call import TensorType
 from meshwright.state.optimizer import Updater
+from meshwright.state.store import Store
 
 
 class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+def boxes_of_share(store: Store, name: str, share: Tensor) -> list[Box]:
+    """`share` is this rank's, of the parameter or of a tensor that is laid out like it."""
+    plan = store.plans[name]
+    start, stop = store.storage_of[name].owned_range(name)
+    region = plan.stored.region(plan.shape, store.transport.rank)
+    return boxes_of(share, region, start) if start < stop else []
 
 
 class Saver:
@@ -33,12 +43,7 @@ class Saver:
         self._optimizer = None if weights_only else task.optimizer
         self._weights_only, self._kept = weights_only, kept
         self._transport = updater.store.transport
-
-    def _boxes(self, name: str, share: Tensor) -> list[Box]:
-        plan = self._store.plans[name]
-        start, stop = self._store.storage_of[name].owned_range(name)
-        region = plan.stored.region(plan.shape, self._transport.rank)
-        return boxes_of(share, region, start) if start < stop else []
+        self._boxes = partial(boxes_of_share, updater.store)
 
     def _shared_out(self, name: str, share: Tensor) -> Written:
         """Of the ranks that hold the same share, one writes it."""

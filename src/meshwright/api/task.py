@@ -201,7 +201,7 @@ class Task:
         given = {name: widened(t) if self.widens else t for name, t in tensors.items()}
         batch = filled(call.batch.tree, given)
         with self.in_mode(call.mode), mixed_precision(self.strategy, device_type):
-            output = self._forward(batch)
+            output = (self.forward_fn or call_model)(self.model, batch)
             if call.mode == "predict":
                 return _named_outputs(output)
             if self.loss_fn is None:
@@ -215,12 +215,11 @@ class Task:
                 results = loss_and_metrics(self.loss_fn(output, batch, **keywords))
         return {name: widened(result) for name, result in results.items()}, None
 
-    def _forward(self, batch: Any) -> Any:
-        if self.forward_fn is not None:
-            return self.forward_fn(self.model, batch)
-        if isinstance(batch, Mapping):
-            return self.model(**batch)
-        return self.model(*batch) if isinstance(batch, list | tuple) else self.model(batch)
+
+def call_model(model: nn.Module, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(*batch) if isinstance(batch, list | tuple) else model(batch)
 
 
 def _master_type(dtype: torch.dtype) -> torch.dtype:

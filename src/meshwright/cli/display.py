@@ -1,11 +1,12 @@
 """A run's events as text: a progress bar on a terminal, and plain lines anywhere else."""
 
+import os
 import statistics
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
 
 from rich.console import Console
@@ -46,6 +47,20 @@ def progress_bar(task: str) -> Iterator[Callable[[int, int], None]]:
             print(f"{task}: {done / total:.0%}", file=sys.stderr, flush=True)
 
     yield show
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keep standard output for the answer. Native code, such as the solver, prints there too."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 class WarningLines:

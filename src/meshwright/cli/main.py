@@ -16,12 +16,13 @@ from meshwright.cli.plan import plan
 from meshwright.cli.prepare import prepare
 from meshwright.cli.sample import sample
 from meshwright.cli.train import train
+from meshwright.cli.verify import verify
 from meshwright.errors import InputError, MeshwrightError, UnsupportedError
 
 FAILED = 1
 BAD_INPUT = 2
 
-_UNSUPPORTED_COMMANDS = ("verify", "bench")
+_UNSUPPORTED_COMMANDS = ("bench",)
 _TURN_SECONDS = 10
 
 app = typer.Typer(
@@ -31,6 +32,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command("train")(train)
+app.command("verify")(verify)
 app.command("plan")(plan)
 app.command("eval")(evaluate)
 app.command("export")(export)

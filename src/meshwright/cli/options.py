@@ -49,9 +49,9 @@ _Assignments = Annotated[
 
 
 def with_run_options(
-    command: Callable[..., None], load: Callable[..., RunConfig] = load_config
+    command: Callable[..., None], load: Callable[..., Any] = load_config
 ) -> Callable[..., None]:
-    """Give `command` the shared options. They reach it as a `RunConfig`, its first argument."""
+    """Give `command` the shared options. What `load` makes of them is its first argument."""
     own = list(inspect.signature(command).parameters.values())[1:]
     shared = dict(_flags())
 

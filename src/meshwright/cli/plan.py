@@ -1,16 +1,12 @@
 """`meshwright plan`."""
 
 import dataclasses
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from typing import Annotated
 
 import typer
 from pydantic_core import to_json
 
-from meshwright.cli.display import WarningLines
+from meshwright.cli.display import WarningLines, stdout_to_stderr
 from meshwright.cli.options import Devices, with_run_options
 from meshwright.layout.mesh import format_sizes
 from meshwright.train.config import RunConfig
@@ -26,7 +22,7 @@ def plan(
 ) -> None:
     """Show the placements and collectives of a run, without starting it or loading weights."""
     config, warn = resolved(config, devices), WarningLines()
-    with reporting_warnings(warn), _stdout_to_stderr():
+    with reporting_warnings(warn), stdout_to_stderr():
         from meshwright.train.preview import preview_run  # This loads torch.
 
         found = preview_run(config)
@@ -50,17 +46,3 @@ def plan(
     print(f"mesh  {format_sizes(config.mesh)}\n\n{found.layout}")
     if config.mode == "dynamic":
         print("\nThese are the collectives of static mode. Dynamic mode finds its own as it runs.")
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Keep standard output for the answer. Native code, such as the solver, prints there too."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)

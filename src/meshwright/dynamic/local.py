@@ -16,8 +16,10 @@ from meshwright.graph import marks as captured
 from meshwright.layout.placement import REPLICATED, Layout, Pending, Split
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.layout.transport import Transport
+from meshwright.layout.unmarked import on_one_device
 
 
+@on_one_device()
 def dtensor_from_local(
     local_tensor: Tensor | None, mesh: ProcessMesh, placements: Placements
 ) -> Tensor:
@@ -38,6 +40,7 @@ def dtensor_from_local(
     return _FromLocal.apply(local, anchor, assembly, transport)
 
 
+@on_one_device()
 def dtensor_to_local(
     dist_tensor: Tensor, mesh: ProcessMesh | None = None, placements: Placements | None = None
 ) -> Tensor:

@@ -24,6 +24,7 @@ from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, SUMMED, Layout, Pending, Replicated
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.layout.transport import Transport
+from meshwright.layout.unmarked import marks_are_off
 
 
 def local_map(
@@ -51,6 +52,8 @@ def local_map(
 
     @wraps(func)
     def mapped(*args: Any, **kwargs: Any) -> Any:
+        if marks_are_off():
+            return func(*args, **kwargs)
         leaves, structure = _torch.tree_flatten((args, kwargs))
         count = len(_torch.tree_leaves(args))
         if in_placements is not None and len(arguments) != count:

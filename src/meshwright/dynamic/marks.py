@@ -31,8 +31,20 @@ from meshwright.layout.placement import REPLICATED, Layout, Shape, Split
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.layout.routes import relayout
 from meshwright.layout.transport import Transport
+from meshwright.layout.unmarked import on_one_device
 
 
+def _plain_tensor(
+    data: Any, mesh: object, placements: object, dtype: Any, requires_grad: bool | None
+) -> Tensor:
+    tensor = torch.as_tensor(data, dtype=dtype)
+    wanted = tensor.requires_grad if requires_grad is None else requires_grad
+    if isinstance(data, nn.Parameter):
+        return data.requires_grad_(wanted) if tensor is data else nn.Parameter(tensor, wanted)
+    return tensor if wanted == tensor.requires_grad else tensor.detach().requires_grad_(wanted)
+
+
+@on_one_device(_plain_tensor)
 def shard_tensor(
     data: Any,
     mesh: ProcessMesh,
@@ -122,6 +134,7 @@ def dtensor_from_fn(
     return shard_tensor(fn(*args, **kwargs), mesh, placements)
 
 
+@on_one_device()
 def reshard(dist_tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> Tensor:
     """The same value in another layout, on any mesh. Every rank of the job calls this.
 
@@ -157,6 +170,7 @@ def carried_over(layout: Layout, mesh: Mesh, shape: Shape) -> Layout:
     return micro.placed_like(Layout.chunked(mesh, shape, tuple(wanted)), layout)
 
 
+@on_one_device()
 def unshard_dtensor(dist_tensor: Tensor) -> Tensor:
     """The whole plain tensor, on every rank of the job. Every rank calls this. Differentiable."""
     if captured.capturing():

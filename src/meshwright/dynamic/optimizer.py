@@ -21,12 +21,14 @@ from meshwright.layout.placement import Layout
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.layout.process_transport import join_job
 from meshwright.layout.transport import Transport
+from meshwright.layout.unmarked import on_one_device
 
 O = TypeVar("O", bound=Optimizer)  # noqa: E741
 S = TypeVar("S")
 _HOOKS = "_meshwright_hooks"
 
 
+@on_one_device()
 def shard_optimizer(
     optimizer: O, shard_fn: ShardingStage1 | None = None, gradient_accumulation_steps: int = 1
 ) -> O:

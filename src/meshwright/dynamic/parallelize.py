@@ -22,6 +22,7 @@ from meshwright.errors import MeshwrightWarning, ShardingError, UnsupportedError
 from meshwright.graph import marks as captured
 from meshwright.layout.placement import REPLICATED, Layout
 from meshwright.layout.process_mesh import ProcessMesh
+from meshwright.layout.unmarked import on_one_device
 
 M = TypeVar("M", bound=nn.Module)
 _KEYS = {
@@ -32,6 +33,7 @@ _KEYS = {
 _STAGES = {0: None, 1: ShardingStage1, 2: ShardingStage2, 3: ShardingStage3}
 
 
+@on_one_device(lambda model, optimizer, *_: (model, optimizer))
 def parallelize(
     model: M,
     optimizer: Optimizer | None = None,

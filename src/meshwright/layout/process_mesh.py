@@ -11,6 +11,7 @@ from meshwright.errors import MeshError, UnsupportedError
 from meshwright.layout.mesh import Mesh, resolve_sizes
 from meshwright.layout.process_transport import ProcessTransport, job_size, join_job
 from meshwright.layout.transport import Transport
+from meshwright.layout.unmarked import marks_are_off
 
 
 class ProcessMesh:
@@ -164,7 +165,7 @@ def init_mesh(**sizes: int) -> ProcessMesh:
     `mp` is accepted for `tp`. With no launcher the job is this process alone.
     """
     mesh = ProcessMesh._on(Mesh.of(resolve_sizes(sizes, job_size())), join_job())
-    asked = mesh._transport.share(str(mesh._grid))
+    asked = [] if marks_are_off() else mesh._transport.share(str(mesh._grid))
     for rank, other in enumerate(asked):
         if other != asked[0]:
             raise MeshError(

@@ -115,6 +115,12 @@ class ProcessTransport(Transport):
             dist.all_gather_object(items, item, self._host)
         return items
 
+    def collect(self, item: T) -> list[T]:
+        items = [] if self.rank else [item] * self.world_size
+        if self.world_size > 1:
+            dist.gather_object(item, items or None, 0, self._host)
+        return items
+
     def largest(self, *numbers: int) -> list[int]:
         found = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         if self.world_size > 1:

@@ -103,6 +103,11 @@ class Transport(ABC):
     def share(self, item: T) -> list[T]:
         """Every rank's Python object, in the order of the ranks."""
 
+    def collect(self, item: T) -> list[T]:
+        """As `share`, for rank 0 alone. The others get an empty list."""
+        items = self.share(item)
+        return [] if self.rank else items
+
     def largest(self, *numbers: int) -> list[int]:
         """The largest of each number over the ranks. They are below 2**63."""
         return list(map(max, zip(*self.share(numbers))))

@@ -97,9 +97,9 @@ class Plan:
         lines = []
         for other, plan in self.parameters.items():
             if other == name or _is_under(other, name):
-                lines.append(f"{other} {list(plan.shape)}: {_in_words(plan.stored, plan.shape)}")
+                lines.append(f"{other} {list(plan.shape)}: {in_words(plan.stored, plan.shape)}")
                 lines.append(f"  why: {plan.reason}")
-                lines.append(f"  gradient: {_in_words(plan.gradient, plan.shape)}")
+                lines.append(f"  gradient: {in_words(plan.gradient, plan.shape)}")
         for path, operation in zip(self.modules, self.operations):
             if path == module or (module == name and _is_under(path, name)):
                 lines += _explained(path, operation)
@@ -133,7 +133,7 @@ def _explained(path: str, operation: OperationPlan) -> list[str]:
     name = operation.op.split(".")[1]
     if lines or name not in ("reshape", "permute", "expand", "slice"):
         layouts = (*operation.inputs, *operation.outputs)
-        tensors = [f"{list(s)} {_in_words(at, s)}" for s, at in zip(operation.shapes, layouts)]
+        tensors = [f"{list(s)} {in_words(at, s)}" for s, at in zip(operation.shapes, layouts)]
         taken, made = tensors[: len(operation.inputs)], tensors[len(operation.inputs) :]
         lines.append(f"{operation.phase} {path}: {name}({'; '.join(taken)}) -> {'; '.join(made)}")
     return lines
@@ -150,7 +150,7 @@ def _by_axis(layout: Layout, shape: Shape) -> dict[str, str]:
     }
 
 
-def _in_words(layout: Layout, shape: Shape) -> str:
+def in_words(layout: Layout, shape: Shape) -> str:
     return " ".join(f"{axis}={words}" for axis, words in _by_axis(layout, shape).items()) or "whole"
 
 

@@ -33,6 +33,12 @@ class Storage:
         self._written: set[str] = set()
         self._scattered = False
 
+    @property
+    def keeps_a_copy(self) -> bool:
+        """Whether there are weights in use between steps, beyond the master weights."""
+        master, compute, _ = self.bucket.types
+        return self.bucket.stage < 3 and (self.bucket.stage > 0 or master != compute)
+
     def _zeros(self, size: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(size, dtype=dtype, device=self._transport.device)
 

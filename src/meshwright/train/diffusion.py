@@ -71,6 +71,21 @@ class Diffusion(Workload):
         latents = torch.zeros(rows, *self.dit.sample_shape)
         return {"latents": latents, "labels": torch.zeros(rows, dtype=torch.int64)}
 
+    def random_batch(self, rows: int, seed: int) -> Batch:
+        random = np.random.default_rng(seed)
+        latents = random.standard_normal((rows, *self.dit.sample_shape), np.float32)
+        return _tensors(
+            {"latents": latents, "labels": random.integers(self.dit.num_classes, size=rows)}
+        )
+
+    def smaller(self, layers: int, tp: int) -> tuple[dict[str, int], dict[str, int]]:
+        dit, head = self.dit, min(self.dit.attention_head_dim, 8)
+        depth = dict.fromkeys(("num_layers", "num_hidden_layers"), min(layers, dit.num_layers))
+        return depth, {"attention_head_dim": head, "hidden_size": head * dit.num_attention_heads}
+
+    def for_comparison(self, batch: Batch, seed: int) -> Batch:
+        return with_draws(batch, self.dit, seed)
+
     def identity(self) -> dict[str, Any]:
         return {f"model's {key}": value for key, value in json.loads(self.dit.to_json()).items()}
 

@@ -25,7 +25,7 @@ from meshwright.train.config import RunConfig
 from meshwright.train.workload import Batch, Data, HeldOut, Workload
 
 _HELD_OUT, _SPLIT = 0.05, (949, 50, 1)
-_VOCABULARY_MULTIPLE = 128
+_VOCABULARY_MULTIPLE, _HEAD = 128, 8
 
 
 class Language(Workload):
@@ -70,6 +70,24 @@ class Language(Workload):
         except InputError:
             shifted = True
         return as_batch(torch.zeros(rows, length + shifted, dtype=torch.int64), length)
+
+    def smaller(self, layers: int, tp: int) -> tuple[dict[str, int], dict[str, int]]:
+        config = self.source.config
+        kinds = list(getattr(config, "layer_types", None) or ())
+        layers = max([layers, *(kinds.index(kind) + 1 for kind in kinds)])
+        width = min(config.hidden_size, _HEAD * config.num_attention_heads)
+
+        def scaled(size: int, wanted: float) -> int:
+            return min(size, math.ceil(wanted / tp / 2) * tp * 2 + size % tp)
+
+        narrow = {"hidden_size": width, "vocab_size": scaled(config.vocab_size, max(width, 256))}
+        if inner := getattr(config, "intermediate_size", None):
+            inner = scaled(inner, inner * width / config.hidden_size)
+            narrow["intermediate_size"] = inner * (2 if self.source.is_qwen1 else 1)
+        return {"num_hidden_layers": min(layers, config.num_hidden_layers)}, narrow
+
+    def for_comparison(self, batch: Batch, seed: int) -> Batch:
+        return {name: ids % self.source.vocab_size for name, ids in batch.items()}
 
     def identity(self) -> dict[str, Any]:
         model = json.loads(self.source.config.to_json_string())

@@ -24,13 +24,17 @@ _INDEX = "checkpoint.json"
 _REMEDY = "Give another folder with --out."
 
 
-def check_folder(folder: Path, overwrite: bool = False) -> None:
-    """Refuse a folder that cannot take a run, without creating anything."""
+def check_writable(folder: Path) -> None:
     existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not os.path.isdir(existing):
         raise InputError(f"{existing} is not a folder. {_REMEDY}")
     if not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"the folder {existing} cannot be written to. {_REMEDY}")
+
+
+def check_folder(folder: Path, overwrite: bool = False) -> None:
+    """Refuse a folder that cannot take a run, without creating anything."""
+    check_writable(folder)
     if overwrite or (folder / RUN_FILE).exists():
         return
     if _has_results(folder) or (folder / MODEL_FOLDER).exists():

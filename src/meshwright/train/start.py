@@ -35,7 +35,7 @@ def start(config: RunConfig, place: Place | None, devices: int | None, report: R
         # These mistakes can be found at once, before any process has loaded torch.
         if config.out is not None and config.do_train and (place is None or place.rank == 0):
             check_folder(config.out, config.overwrite)
-        _check_data(config)
+        check_data(config)
         if place is None:
             launch(partial(_launched_rank, config), math.prod(config.mesh.values()), report)
             return
@@ -47,7 +47,7 @@ def start(config: RunConfig, place: Place | None, devices: int | None, report: R
             raise blame(place.rank, error) from error
 
 
-def _check_data(config: RunConfig) -> None:
+def check_data(config: RunConfig) -> None:
     if config.is_diffusion or config.data is None:
         return
     if is_feature_folder(config.data):

@@ -83,6 +83,14 @@ class Workload(ABC):
     def describe(self, folder: Path) -> None:
         """Write what an export needs beside the weights."""
 
+    @abstractmethod
+    def smaller(self, layers: int, tp: int) -> tuple[dict[str, int], dict[str, int]]:
+        """Config keys for about so many layers, and for less width. The heads stay as they are."""
+
+    @abstractmethod
+    def for_comparison(self, batch: Batch, seed: int) -> Batch:
+        """A batch that a smaller model takes too, and that stock PyTorch reads as we do."""
+
     def open_preview(self, mesh: ProcessMesh) -> Preview | None:
         """None where the config asks for no previews."""
         return None

@@ -1,0 +1,62 @@
+"""`meshwright verify`."""
+
+import dataclasses
+import sys
+import time
+from typing import Annotated, Any
+
+import typer
+
+from meshwright.cli.display import WarningLines, stdout_to_stderr
+from meshwright.cli.options import Devices, with_run_options
+from meshwright.train.job import Place
+from meshwright.train.run_folder import check_writable
+from meshwright.verification.request import Advanced, Request, carry_out, load_request, named_runs
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def _verify(
+    request: Request,
+    devices: Devices = None,
+    runs: Annotated[
+        str | None,
+        typer.Option(metavar="NAME,...", help="Of manual, dynamic, static. Default: all that can."),
+    ] = None,
+    shrink: Annotated[
+        bool | None, typer.Option(help="Verify a smaller model. Default: if it is too large.")
+    ] = None,
+    simulate: Annotated[
+        bool | None, typer.Option(help="Run all ranks in one process. Default: if they are many.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Check, step by step, that a run on a mesh is the run on one device. --out gets a report."""
+    chosen = request.runs if runs is None else named_runs(runs)
+    request = dataclasses.replace(request, runs=chosen, shrink=shrink, simulate=simulate)
+    place, warn, shown = Place.from_environment(), WarningLines(), 0.0
+    is_main = place is None or place.rank == 0
+    if request.out is not None and is_main:
+        check_writable(request.out)
+
+    def show(event: Any) -> None:
+        nonlocal shown
+        if not isinstance(event, Advanced):
+            warn(event)
+        elif not event.done or time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
+            shown = time.monotonic()
+            print(f"{event.run}: {event.done} of {event.steps} steps", file=sys.stderr)
+
+    with stdout_to_stderr():
+        report = carry_out(request, place, devices, show if is_main else lambda event: None)
+    if not is_main:
+        return
+    print(report.to_json() if as_json else report, flush=True)
+    if request.out is not None:
+        page = report.save(request.out)
+        print(f"the report is {page}", file=sys.stderr if as_json else sys.stdout)
+    if not report.same:
+        raise typer.Exit(1)
+
+
+verify = with_run_options(_verify, load_request)

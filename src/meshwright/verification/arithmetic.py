@@ -1,0 +1,75 @@
+"""Other ways for one device to compute the same function. They differ by rounding alone."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from meshwright import _torch
+from meshwright.errors import InputError
+
+aten = torch.ops.aten
+
+
+class InPieces(_torch.TorchDispatchMode):
+    """Another order of summation: each product is the rounded sum of `count` shorter ones.
+
+    That is what splitting a weight or a batch over ranks does to it.
+    """
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self._count = count
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (aten.mm.default, aten.bmm.default):
+            return self._product(func, *args)
+        if func is aten.addmm.default and not kwargs:
+            return self._product(aten.mm.default, *args[1:]) + args[0]
+        return func(*args, **(kwargs or {}))
+
+    def _product(self, func: Any, left: Tensor, right: Tensor) -> Tensor:
+        pairs = zip(left.chunk(self._count, -1), right.chunk(self._count, -2))
+        return functools.reduce(torch.add, (func(*pair) for pair in list(pairs)[::-1]))
+
+
+@contextmanager
+def in_float64() -> Iterator[None]:
+    """Where a model asks for fp32, it gets fp64."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _Widened():
+            yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+class _Widened(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def wide(item: Any) -> Any:
+            return torch.float64 if item is torch.float32 else item
+
+        func = Tensor.double if func is Tensor.float else func
+        return func(*map(wide, args), **{key: wide(v) for key, v in (kwargs or {}).items()})
+
+
+class Alone(_torch.TorchDispatchMode):
+    """The user's own collectives, in a world of one. The other ranks are not there to answer."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" not in func.namespace:
+            return func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        if name in ("allreduce_", "broadcast_"):
+            return args[0], _torch.finished_work()
+        if name == "barrier":
+            return _torch.finished_work()
+        raise InputError(
+            f"the model calls the collective {name} itself, which has no meaning on one device. "
+            "Write that exchange with reshard, or with the placements of local_map."
+        )

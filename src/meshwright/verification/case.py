@@ -1,0 +1,49 @@
+"""What is verified: all that decides a run, but for its mesh and its mode."""
+
+import os
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn, optim
+
+from meshwright.api.task import ForwardFunction, LossFunction
+from meshwright.planner.plan import Plan
+from meshwright.strategy import Strategy
+
+
+@dataclass(frozen=True)
+class Case:
+    """Each run builds a model and an optimizer of its own.
+
+    Attributes:
+        strategy: Its `clip_grad_norm` is a number, be it infinity, so that the norm is measured.
+        before_update: Sets the hyperparameters of an update, which counts from 1.
+        make_whole: The model with its starting weights, where `make_model` is not to give them.
+    """
+
+    make_model: Callable[[], nn.Module]
+    make_optimizer: Callable[[nn.Module], optim.Optimizer]
+    batches: Sequence[Any]
+    strategy: Strategy
+    seed: int
+    loss_fn: LossFunction | None = None
+    forward_fn: ForwardFunction | None = None
+    plan: Plan | None = None
+    weights: str | os.PathLike[str] | None = None
+    before_update: Callable[[optim.Optimizer, int], object] = lambda optimizer, update: None
+    make_whole: Callable[[], nn.Module] | None = None
+
+    def seed_generators(self, step: int = 0) -> None:
+        """Step 0 is the building of the model."""
+        if not step:
+            torch.manual_seed(self.seed)
+        random.seed(self.seed + step)
+        np.random.seed((self.seed + step) % 2**32)
+
+    def clip_factor(self, norm: float) -> float:
+        assert self.strategy.clip_grad_norm is not None
+        return min(1.0, self.strategy.clip_grad_norm / (norm + 1e-6)) if norm < np.inf else 1.0

@@ -1,0 +1,88 @@
+"""One rank of `meshwright verify`: the trainer's model, data and optimizer as a `Case`."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+
+from meshwright.errors import ShardLoadError
+from meshwright.layout.process_mesh import init_mesh
+from meshwright.train.config import RunConfig
+from meshwright.train.diffusion import Diffusion
+from meshwright.train.job import Place
+from meshwright.train.optimizer import make_optimizer, prepare_update
+from meshwright.train.workload import open_workload
+from meshwright.verification.case import Case
+from meshwright.verification.comparison import compare
+from meshwright.verification.report import Report
+from meshwright.verification.request import Advanced, Request
+from meshwright.verification.shrinking import shrunk
+from meshwright.verification.verify import measuring, simulated
+
+
+def take_part(request: Request, place: Place, report: Callable[[Any], None]) -> Report:
+    if request.config.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    found = verify_request(request, report)
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+    return found
+
+
+def verify_request(request: Request, report: Callable[[Any], None]) -> Report:
+    """Every rank calls this."""
+    mesh = init_mesh(**{} if request.simulate else request.config.mesh)
+    transport, original = mesh._transport, request.config
+
+    def progress(run: str, done: int) -> None:
+        report(Advanced(run, done, request.steps))
+
+    with transport.failing_together():
+        if mesh.is_main:
+            request = shrunk(request, mesh.device)
+    request = transport.share(request)[0]
+    with transport.failing_together():
+        case, notes = _case(request, original)
+
+    def run(case: Case) -> Report:
+        if request.simulate:
+            return simulated(case, request.runs, request.config.mesh, progress)
+        return compare(case, mesh, request.runs, progress)
+
+    try:
+        found = run(case)
+    except ShardLoadError:  # as in the trainer, each rank then holds the whole model at first
+        whole = open_workload(request.config).whole_model
+        found = run(dataclasses.replace(case, make_model=whole, weights=None))
+    return dataclasses.replace(found.noting(*request.notes, *notes), model=original.model)
+
+
+def _case(request: Request, original: RunConfig) -> tuple[Case, list[str]]:
+    """The data is read as the model before shrinking would read it."""
+    config, notes = request.config, []
+    workload, steps = open_workload(config), range(1, request.steps + 1)
+    if isinstance(workload, Diffusion) and config.data is None:
+        notes.append("No --data was given, so the latents and the labels are random.")
+        batches = [workload.random_batch(config.batch_size, config.seed + step) for step in steps]
+    else:
+        sizes = config.model_dump(include={"batch_size", "seq_len"})
+        batches = list(
+            map(open_workload(original.model_copy(update=sizes)).read_data().batch, steps)
+        )
+    case = Case(
+        workload.meta_model,
+        partial(make_optimizer, config=config),
+        [workload.for_comparison(batch, config.seed + step) for step, batch in zip(steps, batches)],
+        measuring(config.strategy),
+        config.seed,
+        loss_fn=workload.loss_fn,
+        forward_fn=workload.forward_fn,
+        weights=workload.weights,
+        before_update=lambda optimizer, update: prepare_update(optimizer, config, update),
+        make_whole=workload.whole_model if workload.weights else None,
+    )
+    return case, notes

@@ -1,0 +1,163 @@
+"""What `meshwright verify` is asked for, and how this machine can do it. It does not load torch."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from meshwright.errors import InputError
+from meshwright.layout.mesh import format_sizes
+from meshwright.train.config import RunConfig
+from meshwright.train.devices import count_gpus, memory_bytes
+from meshwright.train.events import NoEffect, reporting_warnings
+from meshwright.train.job import Place, blame
+from meshwright.train.launch import launch
+from meshwright.train.resolving import resolved
+from meshwright.train.settings import load_config
+from meshwright.train.start import check_data
+from meshwright.verification.findings import RUNS
+from meshwright.verification.report import Report
+
+_ALL_STEPS_UP_TO, _FIRST_STEPS = 50, 10
+_MOST_PROCESSES, _PROCESS_BYTES, _MOST_SIMULATED = 8, 1 << 30, 64
+_OF_TRAINING_ALONE = (
+    *("save_every", "resume_from", "profile", "eval_every", "preview_every", "test_batches"),
+    *("overwrite", "tensorboard_dir"),
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """`config` is the run, of which the first `steps` are verified.
+
+    Attributes:
+        runs: For each, whether it was asked for by name.
+        out: Where the report goes. That of a config file is for training.
+        shrink, simulate: None leaves it to the size of the model, and of the mesh.
+    """
+
+    config: RunConfig
+    steps: int
+    runs: Mapping[str, bool]
+    out: Path | None
+    shrink: bool | None = None
+    simulate: bool | None = None
+    notes: tuple[str, ...] = ()
+
+    def with_config(self, note: str, **changes: Any) -> "Request":
+        config = self.config.model_copy(update=changes)
+        return dataclasses.replace(self, config=config, notes=(*self.notes, note))
+
+
+@dataclass(frozen=True)
+class Advanced:
+    """So many steps of a run have been judged."""
+
+    run: str
+    done: int
+    steps: int
+
+
+def load_request(
+    file: Path | None, flags: Mapping[str, Any], assignments: Iterable[str]
+) -> Request:
+    assignments = list(assignments)
+    config = load_config(file, flags, assignments)
+    typed = {*flags, *(text.partition("=")[0].strip().lower() for text in assignments)}
+    takes_all = typed & {"steps", "max_steps"} or config.steps <= _ALL_STEPS_UP_TO
+    runs = {config.mode: True} if "mode" in typed else dict.fromkeys(RUNS, False)
+    defaults = {key: RunConfig.model_fields[key].default for key in _OF_TRAINING_ALONE}
+    idle = {key: "verify only takes steps" for key in defaults if getattr(config, key)}
+    unused = {"do_train": True, "do_eval": False, "use_ema": False, "out": None}
+    return Request(
+        config.model_copy(update={**defaults, **unused, "no_effect": config.no_effect | idle}),
+        config.steps if takes_all else _FIRST_STEPS,
+        runs,
+        config.out if "out" in typed else None,
+    )
+
+
+def named_runs(text: str) -> dict[str, bool]:
+    names = {word.strip().lower() for word in text.split(",")}
+    for name in names - {*RUNS}:
+        raise InputError(f'there is no run "{name}". Choose from {", ".join(RUNS)}.')
+    return {name: True for name in RUNS if name in names}
+
+
+def carry_out(
+    request: Request, place: Place | None, devices: int | None, report: Callable[[Any], None]
+) -> Report:
+    """`place` is that of this process, if it belongs to a job already."""
+    if place is not None and (request.simulate or devices not in (None, place.world_size)):
+        raise InputError("in a job, verify runs on its ranks. Leave out --simulate and --devices.")
+    with reporting_warnings(report):
+        config = resolved(request.config, place.world_size if place else devices)
+        report(NoEffect(config.no_effect))
+        check_data(config)
+        request = dataclasses.replace(request, config=config)
+        if place is not None:
+            from meshwright.verification.from_config import take_part
+
+            try:
+                return take_part(request, place, report)
+            except Exception as error:
+                raise blame(place.rank, error) from error
+        request, found = _on_this_machine(request), []
+        processes = 1 if request.simulate else math.prod(request.config.mesh.values())
+        launch(
+            partial(_launched_rank, request),
+            processes,
+            lambda event: (found.append if isinstance(event, Report) else report)(event),
+        )
+        return found[0]
+
+
+def _launched_rank(request: Request, place: Place, send: Any) -> None:
+    from meshwright.verification.from_config import take_part
+
+    found = take_part(request, place, send if place.rank == 0 else lambda event: None)
+    if place.rank == 0:
+        send(found)
+
+
+def _on_this_machine(request: Request) -> Request:
+    config = request.config
+    size, gpus = math.prod(config.mesh.values()), 0 if config.device == "cpu" else count_gpus()
+    fits = size <= max(gpus, min(_MOST_PROCESSES, memory_bytes() // _PROCESS_BYTES))
+    simulate = not fits if request.simulate is None else request.simulate
+    request = dataclasses.replace(request, simulate=simulate)
+    if (simulate or size > gpus) and (gpus or config.device == "cuda"):
+        note = f"It ran on the CPU: the mesh has {size} ranks, and this machine {gpus} GPUs."
+        request = request.with_config(note, device="cpu")
+    if simulate and request.runs.get("manual"):
+        raise InputError(
+            "the manual run needs real processes. Give --no-simulate, or other --runs."
+        )
+    if simulate and "manual" in request.runs:
+        runs = {name: False for name in request.runs if name != "manual"}
+        note = "There is no manual run: stock PyTorch needs real processes."
+        request = dataclasses.replace(request, runs=runs, notes=(*request.notes, note))
+    if simulate and size > _MOST_SIMULATED and request.shrink is not False:
+        return _with_fewer_replicas(request)
+    return request
+
+
+def _with_fewer_replicas(request: Request) -> Request:
+    config = request.config
+    ranks, degree = config.mesh.get("dp", 1), config.strategy.sharding_degree
+    in_groups = degree is not None and 1 < degree < ranks
+    kept = 4 if in_groups else 2
+    if ranks <= kept:
+        return request
+    mesh, rows = config.mesh | {"dp": kept}, math.ceil(config.batch_size * kept / ranks)
+    degree = degree and min(degree, 2)
+    return request.with_config(
+        f"The mesh {format_sizes(config.mesh)} was shrunk to {format_sizes(mesh)}, and the batch "
+        f"with it to {rows} rows.",
+        mesh=mesh,
+        batch_size=rows,
+        strategy=dataclasses.replace(config.strategy, sharding_degree=degree),
+    )
