@@ -197,7 +197,7 @@ def test_two_ranks(workers, kind, mesh, options):
             case("deep", mesh, micro_batches=4, schedule=schedule, virtual_stages=2, **more)
             for schedule in ("interleaved", "zero_bubble", "zbv")
             for mesh, more in (
-                ("pp2 dp2", {"sharding_stage": 3}),
+                ("pp2 dp2", {"sharding_stage": 3 if schedule == "interleaved" else 2}),
                 ("pp2 tp2", {"precision": "bf16", "recompute": "full"}),
             )
         ),

@@ -10,6 +10,7 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshwright.errors import BatchError, UnsupportedError
+from meshwright.manual.axes import Axes
 from meshwright.manual.family import Batch, Part
 from meshwright.manual.gradients import local
 from meshwright.manual.language import Language
@@ -24,8 +25,8 @@ _MANY_STAGES: dict[str, Any] = {
 }
 
 
-def check_schedule(pp: int, strategy: Strategy) -> None:
-    name, count = strategy.schedule, strategy.micro_batches
+def check_schedule(axes: Axes, strategy: Strategy) -> None:
+    name, count, pp = strategy.schedule, strategy.micro_batches, axes.pp
     splits_backward = name in ("zero_bubble", "zbv")
     rounds = max(1, count // pp)
     for fails, reason in (
@@ -49,6 +50,10 @@ def check_schedule(pp: int, strategy: Strategy) -> None:
             splits_backward and strategy.recompute == "selective",
             'runs the backward pass in two halves, which recompute="selective" forbids. Give '
             '"full" or "none"',
+        ),
+        (
+            splits_backward and strategy.sharding_stage == 3 and axes.dp > 1,
+            "loses the gradients of weights that sharding_stage=3 has freed. Give 2",
         ),
     ):
         if fails:

@@ -209,7 +209,7 @@ def _family(model: nn.Module, sizes: Mapping[str, int], strategy: Strategy) -> F
     axes = Axes.of(sizes, strategy)
     family = _FAMILIES[type(model)](model, axes, strategy)
     if axes.pp > 1:
-        check_schedule(axes.pp, strategy)
+        check_schedule(axes, strategy)
     return family
 
 
