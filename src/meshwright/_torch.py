@@ -191,6 +191,11 @@ def without_torch_function() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def without_function_modes() -> Any:
+    """The public way leaves one mode at a time, and only from inside its own handler."""
+    return torch._C.DisableTorchFunction()
+
+
 def without_autocast() -> Any:
     """Inside, autocast is off on every kind of device at once."""
     return torch._C._DisableAutocast()

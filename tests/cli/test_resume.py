@@ -124,8 +124,10 @@ def test_a_run_killed_at_random_moments_has_the_losses_of_an_unbroken_one(plain,
     train += ["--save-every", 1, "--out", out]  # so that a save is under way at most moments
     rng, torn = random.Random(0), 0
     for number in range(20):
-        with started(*train, *layouts[number % len(layouts)]):
-            time.sleep(rng.uniform(0, 0.2))
+        with started(*train, *layouts[number % len(layouts)]) as job:
+            for _ in range(rng.randint(1, 4)):
+                job.stdout.readline()
+            time.sleep(rng.uniform(0, 0.05))
         torn += any(not (out / name / "checkpoint.json").exists() for name in checkpoints(out))
     assert torn and 10 < len(read_metrics(out)) < 120
     assert run(*train, *layouts[0]).returncode == 0

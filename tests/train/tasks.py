@@ -76,9 +76,9 @@ def stall(how, culprit, place, report):
     transport = join_job()
     watchdog = Watchdog(transport, 1, report)
     transport.share(None)
-    watchdog.expect("step 7")
+    watchdog.expect("step 7", slow=how == "frozen in a save")
     if place.rank == culprit:
-        if how == "frozen":
+        if how.startswith("frozen"):
             os.kill(os.getpid(), signal.SIGSTOP)
         time.sleep(600)
     transport.largest(1)

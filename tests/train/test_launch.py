@@ -86,6 +86,7 @@ def test_no_process_outlives_the_launcher(name):
         ("busy", 1, r"held up by rank 1 on \S+, in stall \(.*tasks.py"),
         ("frozen", 1, "no answer from rank 1 on"),
         pytest.param("frozen", 0, "rank 0 on .* is frozen", marks=pytest.mark.slow),
+        pytest.param("frozen in a save", 1, "no answer from rank 1 on", marks=pytest.mark.slow),
     ],
 )
 def test_a_stalled_rank_ends_the_job_and_is_named(how, culprit, message):

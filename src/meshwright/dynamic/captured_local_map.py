@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from meshwright import _torch
@@ -28,9 +29,11 @@ def captured_call(
         raise CaptureError(f"no argument of {name} is distributed. Give local_map process_mesh")
     layouts = [_layout(name, tensor, given, mesh) for tensor, given in zip(tensors, wanted)]
     outlines: list[Any] = []
+    low, is_mixed = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
 
     def on_pieces(*pieces: Tensor) -> list[Tensor]:
-        found = func(*pieces)
+        with torch.autocast(pieces[0].device.type if pieces else "cpu", low, is_mixed, False):
+            found = func(*pieces)
         outlines[:] = [_torch.tree_map_only(Tensor, lambda _: ..., found)]
         return [leaf for leaf in _torch.tree_leaves(found) if isinstance(leaf, Tensor)]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright._torch import TorchDispatchMode, outside_dispatch_modes
+from meshwright._torch import TorchDispatchMode, outside_dispatch_modes, without_function_modes
 from meshwright.errors import CaptureError
 from meshwright.graph.marks import current_recorder, pin
 from meshwright.ir.call import TensorType
@@ -31,7 +31,13 @@ def local_results(
         )
         if types not in found:
             pieces = list(map(recorder.blank, types))
-            with outside_dispatch_modes(), recorder.fake_mode, torch.no_grad(), _Pure(name):
+            with (
+                without_function_modes(),
+                outside_dispatch_modes(),
+                recorder.fake_mode,
+                torch.no_grad(),
+                _Pure(name),
+            ):
                 found[types] = list(map(TensorType.of, function(*pieces)))
         by_rank[rank] = found[types]
     return by_rank

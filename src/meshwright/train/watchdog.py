@@ -3,9 +3,13 @@
 A rank whose time runs out raises an alarm in the job's store. Every thread that sees the alarm
 writes down where its rank is. A rank that writes nothing is frozen or cut off. Failing that, the
 fault is with those that are not waiting for others.
+
+Slow work has a long time. So that a lost host is noticed sooner, each thread also leaves a pulse
+in the store, and watches that of the next rank.
 """
 
 import json
+import math
 import os
 import socket
 import sys
@@ -24,6 +28,8 @@ from meshwright.train.job import RunError
 
 _LONG_SECONDS = 3600.0
 _ANSWER_SECONDS = 3.0
+_SILENT_SECONDS = 20.0
+_GONE = b"done"
 _WAITING_IN = (f"torch{os.sep}distributed{os.sep}", "process_transport.py")
 _NAMED = 8
 
@@ -49,6 +55,7 @@ class Watchdog:
         self._thread, self._closed = threading.get_ident(), threading.Event()
         self._alarm = threading.Event()
         self._answers: dict[int, _Position] | None = None
+        self._heard = math.inf
         self.expect("the start", slow=True)
         # A restarted job may find the keys of its earlier self in the store.
         seen = transport.share((socket.gethostname(), f"watchdog {time.time_ns()}"))
@@ -70,6 +77,8 @@ class Watchdog:
         """This thread never touches the store, which may be what has stalled."""
         while not self._closed.wait(self._interval):
             task, seconds, deadline = self._task
+            if time.monotonic() > self._heard + max(self._timeout, _SILENT_SECONDS):
+                seconds, deadline = self._timeout, 0
             if time.monotonic() > deadline or self._alarm.is_set():
                 self._alarm.set()
                 self._asking.join(4 * self._interval + 3 * _ANSWER_SECONDS)
@@ -91,8 +100,15 @@ class Watchdog:
             address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             client = dist.TCPStore(*address, timeout=timedelta(seconds=60), wait_for_workers=False)
             store: Any = dist.PrefixStore(self._prefix, client)
+            own, watched = (f"pulse {(self._rank + n) % len(self._hosts)}" for n in (0, 1))
+            last = None
             while not (self._alarm.is_set() or store.check(["alarm"])):
+                store.set(own, str(time.time_ns()))
+                pulse = store.get(watched) if store.check([watched]) else b""
+                if pulse != last or pulse == _GONE:
+                    last, self._heard = pulse, time.monotonic()
                 if self._closed.wait(self._interval):
+                    store.set(own, _GONE)
                     return
             self._alarm.set()
             store.set("alarm", "")
