@@ -133,6 +133,20 @@ def inductor_compile(
     )
 
 
+def dynamo_settings(**settings: Any) -> Any:
+    """Dynamo's options, inside the context alone. `torch.compiler.config` has only some of them."""
+    from torch._dynamo import config
+
+    return config.patch(**settings)
+
+
+def without_autograd_cache() -> Any:
+    """Inside, `torch.compile` keeps on disk only Inductor's graphs. No public switch does that."""
+    from torch._functorch import config
+
+    return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+
+
 def pipeline_order(
     schedule: str, ranks: int, stages_per_rank: int, micro_batches: int
 ) -> list[list[tuple[str, int, int]]]:

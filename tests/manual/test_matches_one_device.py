@@ -18,6 +18,7 @@ MODELS = {
     "qwen2": lambda: tiny_model("qwen2"),
     "tied": lambda: tiny_model("llama", tie_word_embeddings=True),
     "deep": lambda: tiny_model("qwen2", num_hidden_layers=5, tie_word_embeddings=True),
+    "tall": lambda: tiny_model("llama", num_hidden_layers=10, tie_word_embeddings=True),
     "biased": lambda: tiny_model("llama", attention_bias=True, mlp_bias=True),
     "frozen": lambda: frozen(tiny_model("llama"), "embed_tokens", "input_layernorm", "k_proj"),
     "DiT": lambda: tiny_dit("DiT"),
@@ -243,7 +244,9 @@ def test_eight_ranks(workers, kind, mesh, options):
             for precision in ("fp32", "bf16")
             for mesh, lane in LANES
         ),
-        case("tied", "dp2", recompute="full"),
+        # More layers than Dynamo would compile one by one.
+        case("tall", "dp2", precision="bf16", recompute="full"),
+        case("tall", "dp2", sharding_stage=3),
         case("qwen2", "tp2", sequence_parallel=True, recompute="selective"),
         case("DiT", "dp2"),
         case("DiT", "dp2", sharding_stage=3),
@@ -253,3 +256,10 @@ def test_eight_ranks(workers, kind, mesh, options):
 )
 def test_compiled(workers, kind, mesh, options):
     check(workers, kind, mesh, compile=True, **options)
+
+
+@pytest.mark.slow
+def test_compiled_again_from_the_cache_on_disk(workers):
+    """Each rank must find its own loss there: their parts of the vocabulary differ."""
+    for _ in range(2):
+        check(workers, "llama", "tp2", compile=True)

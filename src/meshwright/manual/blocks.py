@@ -4,13 +4,15 @@ They replace a module's `forward`. So its parameters keep their names, and FSDP2
 outside of both.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from meshwright._torch import dynamo_settings, without_autograd_cache
 from meshwright.manual.family import Part
 from meshwright.strategy import Strategy
 
@@ -20,6 +22,23 @@ Function = Callable[..., Any]
 def compiled(function: Function) -> Function:
     """As one graph or not at all: a peer that fell back to eager mode would flatter us."""
     return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Around the calls of what `compiled` gives.
+
+    AOTAutograd's cache does not tell the ranks of a DTensor apart, so a rank would load the loss
+    that another had compiled for its own part of the vocabulary.
+    """
+    settings = dynamo_settings(
+        # The limit is on a block's code, which all the runs of a process share.
+        recompile_limit=64,
+        # With the `kernels` package installed, attention sets a variable and then resets it.
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+    )
+    with settings, without_autograd_cache():
+        yield
 
 
 def wrap_blocks(part: Part, strategy: Strategy) -> None:

@@ -1,7 +1,9 @@
 """DDP and FSDP2. Both average the gradients over dp."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,9 +33,11 @@ def shard(part: Part, mesh: DeviceMesh, strategy: Strategy) -> None:
 
 
 def replicate(part: Part) -> DistributedDataParallel:
-    """Over all ranks, which have the same weights already."""
+    """Over all ranks, which have the same weights already. No buffer ever changes."""
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
     return DistributedDataParallel(
-        part.module, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
+        part.module, init_sync=False, gradient_as_bucket_view=True, **buffers
     )
 
 

@@ -74,6 +74,9 @@ class Diffusion(Family):
             )
 
     def take(self, model: nn.Module, stages: list[int]) -> list[Part]:
+        # DiT's patches come transposed, and the residual stream would stay so. On that layout,
+        # torch 2.13's Inductor for CPUs gives a wrong gradient of the layer norms.
+        model.get_submodule("x_embedder").register_forward_hook(lambda _, __, x: x.contiguous())
         blocks = model.get_submodule("layers" if self._large else "blocks")
         return [Part(model, list(blocks.children()), extras=[model.get_submodule("final_layer")])]
 

@@ -13,7 +13,7 @@ from transformers import LlamaForCausalLM, Qwen2ForCausalLM
 
 from meshwright.errors import BatchError, UnsupportedError
 from meshwright.manual.axes import Axes
-from meshwright.manual.blocks import wrap_blocks
+from meshwright.manual.blocks import compiling, wrap_blocks
 from meshwright.manual.data_parallel import accumulating, replicate, shard, uses_fsdp
 from meshwright.manual.diffusion import Diffusion
 from meshwright.manual.family import Batch, Family, Part
@@ -154,6 +154,8 @@ class ManualRun:
                 splitting = loss_parallel()
                 splitting.__enter__()
                 stack.callback(splitting.__exit__, None, None, None)
+            if self._strategy.compile:
+                stack.enter_context(compiling())
             stack.callback(self._copies.drop)
             losses = (self._pipeline.run if self._pipeline else self._accumulate)(batch, scale)
         settle(self._parameters)
