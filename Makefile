@@ -3,11 +3,14 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 READY := .venv/.installed
 
-.PHONY: demo test test-slow sweep lint
+.PHONY: demo evidence test test-slow sweep lint
 
 demo: $(READY)
 	$(BIN)/meshwright train --model HuggingFaceTB/SmolLM2-135M --mesh $(or $(MESH),dp=2) \
 		--steps 20 --batch-size 4 --seq-len 128 --lr 1e-4 --clip-grad-norm 1
+
+evidence: $(READY)
+	$(BIN)/python benchmarks/evidence.py runs/evidence
 
 test: $(READY)
 	$(PYTEST) --dist loadfile -m "not slow and not sweep"
@@ -16,7 +19,7 @@ test-slow: $(READY)
 	$(BIN)/pytest -m slow
 
 sweep: $(READY)
-	$(PYTEST) tests/api/test_random_layouts.py
+	$(PYTEST) tests/api/test_random_layouts.py tests/verification/test_no_false_alarm.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -22,7 +22,13 @@ UPSTREAM = pytest.mark.parametrize(
     [
         ("pretrain-llama2_7b.json", 32, {"dp": 32}, 32, 6_738_415_616),
         ("pretrain-llama2_7b.before-review.json", 8, {"dp": 8}, 8, 6_738_415_616),
-        ("pretrain_argument_auto_dp2tp2pp2.json", 8, {"pp": 2, "dp": 2, "tp": 2}, 64, 14_167_290_880),
+        (
+            "pretrain_argument_auto_dp2tp2pp2.json",
+            8,
+            {"pp": 2, "dp": 2, "tp": 2},
+            64,
+            14_167_290_880,
+        ),
     ],
 )
 needs_configs = pytest.mark.skipif(not CONFIGS.is_dir(), reason="needs PaddleNLP's configs")

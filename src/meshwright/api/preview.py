@@ -42,14 +42,16 @@ def preview(
     loss_fn: LossFunction | None = None,
     forward_fn: ForwardFunction | None = None,
     strategy: Strategy | None = None,
+    plan: Plan | None = None,
 ) -> Preview:
     """What `distribute` would do. The model may be on the meta device, and is left as it is."""
     strategy = strategy or Strategy()
     sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree)
     planning.check_strategy(strategy, mesh, sharding)
     task = Task(model, None, loss_fn, forward_fn, strategy, trains_all=True)
-    prepared = planning.prepare(task, mesh, planning.example_call(task, "train", example_batch), {})
-    plan = planning.plan_for(task, mesh, prepared.graph, None)
+    call = planning.example_call(task, "train", example_batch)
+    prepared = planning.prepare(task, mesh, call, plan.parameters if plan else {})
+    plan = planning.plan_for(task, mesh, prepared.graph, plan)
     ranks = sorted({node.mesh.ranks[0] for node in prepared.graph.nodes if node.mesh is not None})
     programs = (
         partition(

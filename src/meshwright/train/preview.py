@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from meshwright.api.dynamic_planning import check_dynamic_strategy
 from meshwright.api.preview import Preview, preview
 from meshwright.layout.mesh import Mesh
+from meshwright.planner.plan import Plan
 from meshwright.train.config import RunConfig
 from meshwright.train.workload import count_parameters, open_workload
 
@@ -18,7 +19,7 @@ class RunPreview:
     layout: Preview
 
 
-def preview_run(config: RunConfig) -> RunPreview:
+def preview_run(config: RunConfig, plan: Plan | None = None) -> RunPreview:
     """`config` is resolved."""
     if config.mode == "dynamic":
         check_dynamic_strategy(config.strategy)
@@ -31,5 +32,6 @@ def preview_run(config: RunConfig) -> RunPreview:
         forward_fn=workload.forward_fn,
         loss_fn=workload.loss_fn,
         strategy=config.strategy,
+        plan=plan,
     )
     return RunPreview(count_parameters(model), workload.sample_tokens, layout)

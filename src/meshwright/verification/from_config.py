@@ -1,6 +1,7 @@
 """One rank of `meshwright verify`: the trainer's model, data and optimizer as a `Case`."""
 
 import dataclasses
+import gc
 import os
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 from meshwright.errors import ShardLoadError
 from meshwright.layout.process_mesh import init_mesh
+from meshwright.planner.plan import Plan
 from meshwright.train.config import RunConfig
 from meshwright.train.diffusion import Diffusion
 from meshwright.train.job import Place
@@ -26,6 +28,8 @@ from meshwright.verification.verify import measuring, simulated
 def take_part(request: Request, place: Place, report: Callable[[Any], None]) -> Report:
     if request.config.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if request.simulate:  # The collector would walk the graphs of all ranks, again and again.
+        gc.set_threshold(100_000)
     found = verify_request(request, report)
     if dist.is_initialized():
         dist.barrier()
@@ -81,6 +85,7 @@ def _case(request: Request, original: RunConfig) -> tuple[Case, list[str]]:
         config.seed,
         loss_fn=workload.loss_fn,
         forward_fn=workload.forward_fn,
+        plan=Plan.from_json(request.plan) if request.plan else None,
         weights=workload.weights,
         before_update=lambda optimizer, update: prepare_update(optimizer, config, update),
         make_whole=workload.whole_model if workload.weights else None,

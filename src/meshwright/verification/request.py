@@ -22,6 +22,7 @@ from meshwright.verification.findings import RUNS
 from meshwright.verification.report import Report
 
 _ALL_STEPS_UP_TO, _FIRST_STEPS = 50, 10
+_MANY_RANKS, _STEPS_OF_MANY = 16, 3
 _MOST_PROCESSES, _PROCESS_BYTES, _MOST_SIMULATED = 8, 1 << 30, 64
 _OF_TRAINING_ALONE = (
     *("save_every", "resume_from", "profile", "eval_every", "preview_every", "test_batches"),
@@ -37,14 +38,17 @@ class Request:
         runs: For each, whether it was asked for by name.
         out: Where the report goes. That of a config file is for training.
         shrink, simulate: None leaves it to the size of the model, and of the mesh.
+        plan: As JSON, for a model that was shrunk.
     """
 
     config: RunConfig
     steps: int
+    steps_are_asked: bool
     runs: Mapping[str, bool]
     out: Path | None
     shrink: bool | None = None
     simulate: bool | None = None
+    plan: str | None = None
     notes: tuple[str, ...] = ()
 
     def with_config(self, note: str, **changes: Any) -> "Request":
@@ -67,14 +71,15 @@ def load_request(
     assignments = list(assignments)
     config = load_config(file, flags, assignments)
     typed = {*flags, *(text.partition("=")[0].strip().lower() for text in assignments)}
-    takes_all = typed & {"steps", "max_steps"} or config.steps <= _ALL_STEPS_UP_TO
+    asked = bool(typed & {"steps", "max_steps"})
     runs = {config.mode: True} if "mode" in typed else dict.fromkeys(RUNS, False)
     defaults = {key: RunConfig.model_fields[key].default for key in _OF_TRAINING_ALONE}
     idle = {key: "verify only takes steps" for key in defaults if getattr(config, key)}
     unused = {"do_train": True, "do_eval": False, "use_ema": False, "out": None}
     return Request(
         config.model_copy(update={**defaults, **unused, "no_effect": config.no_effect | idle}),
-        config.steps if takes_all else _FIRST_STEPS,
+        config.steps if asked or config.steps <= _ALL_STEPS_UP_TO else _FIRST_STEPS,
+        asked,
         runs,
         config.out if "out" in typed else None,
     )
@@ -140,6 +145,8 @@ def _on_this_machine(request: Request) -> Request:
         runs = {name: False for name in request.runs if name != "manual"}
         note = "There is no manual run: stock PyTorch needs real processes."
         request = dataclasses.replace(request, runs=runs, notes=(*request.notes, note))
+    if simulate and size > _MANY_RANKS and not request.steps_are_asked:
+        request = dataclasses.replace(request, steps=min(request.steps, _STEPS_OF_MANY))
     if simulate and size > _MOST_SIMULATED and request.shrink is not False:
         return _with_fewer_replicas(request)
     return request

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from meshwright.errors import InputError, MeshwrightWarning
-from meshwright.layout.placement import Split
-from meshwright.planner.plan import Plan
+from meshwright.layout import cuts
+from meshwright.layout.placement import Layout, Placement, Shape, Split
+from meshwright.planner.plan import ParameterPlan, Plan
 from meshwright.train.config import RunConfig
 from meshwright.train.devices import memory_bytes
 from meshwright.train.preview import preview_run
@@ -74,39 +75,54 @@ def _with_smaller_batch(request: Request) -> Request:
 
 
 def _planned_alike(request: Request, full_width: RunConfig) -> Request:
-    """Whether the sequence is split depends on sizes, so the choice at full size is pinned."""
+    """The planner weighs sizes, so the small model is held to its choices at full size."""
     config = request.config
-    if config.mesh.get("tp", 1) == 1:
+    if math.prod(config.mesh.values()) == config.mesh.get("dp", 1):
         return request
     try:
-        with warnings.catch_warnings(action="ignore", category=MeshwrightWarning):
-            full = preview_run(full_width.model_copy(update={"mode": "static"})).layout.plan
-            wish = config.strategy.sequence_parallel
-            wish = _splits_sequence(full) if wish is None else wish
-            strategy = dataclasses.replace(config.strategy, sequence_parallel=wish)
-            ours = config.model_copy(update={"mode": "static", "strategy": strategy})
-            small = preview_run(ours).layout.plan
+        full = _plan(full_width, None)
+        strategy = config.strategy
+        if strategy.sequence_parallel is None and _splits_sequence(full):
+            strategy = dataclasses.replace(strategy, sequence_parallel=True)
+        parameters = {
+            name: _scaled(name, full.parameters[name], tuple(weight.shape))
+            for name, weight in open_workload(config).meta_model().named_parameters()
+        }
+        plan = _plan(config.model_copy(update={"strategy": strategy}), Plan(full.mesh, parameters))
     except InputError as error:
-        return request.with_config(f"Its plan was not compared with the full one: {error}")
-    wanted, found = _split_dimensions(full), _split_dimensions(small)
-    note = "Every weight is split as it is at full width."
-    if other := [name for name in wanted if wanted[name] != found.get(name)]:
-        note = (
-            f"{len(other)} weights are split otherwise than at full width, {other[0]} among them."
-        )
-    return request.with_config(note, strategy=strategy)
+        return request.with_config(f"It has a plan of its own, and not that of full width: {error}")
+    note = "Every weight is placed as it is at full width, with the full batch."
+    return dataclasses.replace(request.with_config(note, strategy=strategy), plan=plan.to_json())
+
+
+def _plan(config: RunConfig, known: Plan | None) -> Plan:
+    with warnings.catch_warnings(action="ignore", category=MeshwrightWarning):
+        return preview_run(config.model_copy(update={"mode": "static"}), known).layout.plan
+
+
+def _scaled(name: str, full: ParameterPlan, shape: Shape) -> ParameterPlan:
+    """The same dimensions are split, in the same segments and proportions."""
+
+    def scaled(placement: Placement, ranks: int) -> Placement:
+        if not isinstance(placement, Split):
+            return placement
+        was, size = full.shape[placement.dim], shape[placement.dim]
+        if placement.cut == cuts.chunked(was, ranks):
+            return Split(placement.dim, cuts.chunked(size, ranks))
+        cut = ((length * size // was, -(-piece * size // was)) for length, piece in placement.cut)
+        return Split(placement.dim, tuple(cut))
+
+    stored, gradient = (
+        Layout(at.mesh, tuple(map(scaled, at.placements, at.mesh.shape)))
+        for at in (full.stored, full.gradient)
+    )
+    stored.check(shape, name)
+    return dataclasses.replace(full, shape=shape, stored=stored, gradient=gradient)
 
 
 def _splits_sequence(plan: Plan) -> bool:
     """Then the ranks of `tp` hold partial gradients of the weights that they all have."""
-    return any(
+    return plan.mesh.sizes.get("tp", 1) > 1 and any(
         parameter.gradient.placements[-1] != parameter.stored.placements[-1]
         for parameter in plan.parameters.values()
     )
-
-
-def _split_dimensions(plan: Plan) -> dict[str, list[tuple[int, int] | None]]:
-    return {
-        name: [(p.dim, len(p.cut)) if isinstance(p, Split) else None for p in own.stored.placements]
-        for name, own in plan.parameters.items()
-    }
