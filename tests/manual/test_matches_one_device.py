@@ -141,9 +141,12 @@ def check(workers, kind, mesh, make_optimizer=sgd, **options):
                 assert (got[name] - tensor).norm() <= 3 * (near[name] - tensor).norm() + 1e-6, name
 
 
-def case(kind, mesh, **options):
+def case(kind, mesh, slow=False, **options):
     words = [f"{key}={getattr(value, '__name__', value)}" for key, value in options.items()]
-    return pytest.param(kind, mesh, options, id="-".join([kind, *mesh.split(), *words]))
+    marks = [pytest.mark.slow] if slow else []
+    return pytest.param(
+        kind, mesh, options, marks=marks, id="-".join([kind, *mesh.split(), *words])
+    )
 
 
 LANES = [
@@ -159,27 +162,37 @@ LANES = [
     ("kind", "mesh", "options"),
     [
         *(case("llama", mesh, make_optimizer=fused_adamw, **lane) for mesh, lane in LANES),
-        *(case("llama", mesh, precision="bf16", **lane) for mesh, lane in LANES),
-        *(case("tied", mesh, **lane) for mesh, lane in LANES),
+        *(
+            case("llama", mesh, slow=mesh != "dp2", precision="bf16", **lane)
+            for mesh, lane in LANES
+        ),
+        *(case("tied", mesh, slow=mesh == "dp2", **lane) for mesh, lane in LANES),
         *(case("qwen2", "dp2", sharding_stage=stage, micro_batches=2) for stage in range(4)),
         case("llama", "dp2", clip_grad_norm=None),
         case("tied", "dp2", precision="bf16", micro_batches=2, recompute="full"),
         case("llama", "pp2", precision="bf16", autocast=True, micro_batches=2),
         case("qwen2", "tp2", sequence_parallel=True, micro_batches=2, recompute="full"),
-        case("qwen2", "tp2", sequence_parallel=True, precision="bf16", recompute="selective"),
-        case("biased", "tp2", recompute="selective"),
-        case("frozen", "tp2", sequence_parallel=True),
+        case(
+            "qwen2",
+            "tp2",
+            slow=True,
+            sequence_parallel=True,
+            precision="bf16",
+            recompute="selective",
+        ),
+        case("biased", "tp2", slow=True, recompute="selective"),
+        case("frozen", "tp2", slow=True, sequence_parallel=True),
         case("frozen", "pp2", schedule="gpipe"),
         case("deep", "pp2", micro_batches=2, pipeline_cuts=("model.layers.1",)),
         *(
-            case("deep", "pp2", micro_batches=4, schedule=schedule, virtual_stages=2)
+            case("deep", "pp2", slow=True, micro_batches=4, schedule=schedule, virtual_stages=2)
             for schedule in ("interleaved", "zero_bubble", "zbv")
         ),
         *(case(kind, mesh, **lane) for kind in TINY for mesh, lane in LANES[:4]),
         case("DiT", "dp2", precision="bf16", micro_batches=2),
-        case("DiT", "tp2", precision="bf16"),
+        case("DiT", "tp2", slow=True, precision="bf16"),
         case("LargeDiT", "dp2", precision="bf16", sharding_stage=3, recompute="full"),
-        case("LargeDiT", "tp2", precision="bf16"),
+        case("LargeDiT", "tp2", slow=True, precision="bf16"),
     ],
 )
 def test_two_ranks(workers, kind, mesh, options):
