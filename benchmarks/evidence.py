@@ -15,13 +15,26 @@ from matplotlib.figure import Figure
 
 RUNS = {"manual": "#009e73", "dynamic": "#d55e00", "static": "#0072b2"}
 LANGUAGE = {
-    **{"mesh": "dp=2,tp=2,pp=2", "micro_batches": 2, "sharding_stage": 1, "tokenizer": "bytes"},
-    **{"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 176, "vocab_size": 256},
-    **{"num_attention_heads": 4, "seq_len": 32},
+    "mesh": "dp=2,tp=2,pp=2",
+    "micro_batches": 2,
+    "sharding_stage": 1,
+    "tokenizer": "bytes",
+    "num_hidden_layers": 2,
+    "hidden_size": 64,
+    "intermediate_size": 176,
+    "vocab_size": 256,
+    "num_attention_heads": 4,
+    "seq_len": 32,
 }
 DIFFUSION = {
-    **{"mesh": "dp=4,tp=2", "sharding_stage": 1, "sharding_degree": 2, "num_classes": 10},
-    **{"num_layers": 2, "num_attention_heads": 4, "attention_head_dim": 16, "sample_size": 8},
+    "mesh": "dp=4,tp=2",
+    "sharding_stage": 1,
+    "sharding_degree": 2,
+    "num_classes": 10,
+    "num_layers": 2,
+    "num_attention_heads": 4,
+    "attention_head_dim": 16,
+    "sample_size": 8,
 }
 MODELS = {
     "Llama 2": {"model": "llama2-7b", **LANGUAGE},

@@ -119,6 +119,16 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`x @ weight.T` by oneDNN on plain fp32 tensors, for which torch itself always takes BLAS."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+def scoped_library(namespace: str, kind: str) -> Any:
+    """A `torch.library.Library` whose kernels go at the end of a `with`, and not at some `del`."""
+    return torch.library._scoped_library(namespace, kind)
+
+
 def inductor_compile(
     module: torch.fx.GraphModule, inputs: Sequence[torch.Tensor], options: dict[str, Any]
 ) -> Callable[..., Any]:

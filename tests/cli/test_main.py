@@ -31,7 +31,7 @@ from meshwright.train.settings import KEYS, flag_of
         ("eval earlier", "earlier holds no run"),
         ("prepare --out tokens", "nothing to prepare"),
         ("prepare empty.txt --out tokens", "no tokenizer is given"),
-        ("bench", '"bench" is not supported'),
+        ("bench --lanes dp,ep", 'no lane "ep"'),
         ("trian", "Did you mean 'train'"),
     ],
 )

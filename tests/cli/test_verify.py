@@ -8,12 +8,10 @@ from cli.harness import TORCHRUN, run
 from verification.faults import summing
 
 from meshwright.cli.main import main
-from meshwright.errors import InputError
 from meshwright.planner.plan import Plan
 from meshwright.train.preview import preview_run
 from meshwright.train.resolving import resolved
 from meshwright.verification import request as requests
-from meshwright.verification.from_config import verify_request
 from meshwright.verification.shrinking import shrunk
 
 SMALL = ("--steps", 2, "--batch-size", 4, "--seq-len", 16)
@@ -23,16 +21,16 @@ SMALL = ("--steps", 2, "--batch-size", 4, "--seq-len", 16)
 def here(monkeypatch, capfd):
     """The command, with its one simulating process being this one."""
 
-    def launch(task, processes, report):
+    def in_this_process(task, config, place, processes, report):
         assert processes == 1
-        report(verify_request(task.args[0], report))
+        return task(report)
 
     def command(*arguments):
         with pytest.raises(SystemExit) as stop:
             main(["verify", *map(str, arguments)])
         return (stop.value.code, *capfd.readouterr())
 
-    monkeypatch.setattr(requests, "launch", launch)
+    monkeypatch.setattr(requests, "result_of_job", in_this_process)
     return command
 
 
@@ -58,7 +56,7 @@ def test_under_torchrun_it_joins_the_job(tiny_folder):
 
 
 def test_a_difference_has_the_exit_status_1(here, tiny_folder, monkeypatch):
-    summing(monkeypatch, "lm_head.weight", lambda term, total: total / 2)
+    summing(monkeypatch, "model.norm.weight", lambda term, total: total / 2)
     options = ("--mesh", "dp=2", "--simulate", "--mode", "static")
     status, out, _ = here("--model", tiny_folder, *SMALL, *options)
     assert status == 1 and "half the reference, and dp is 2" in out
@@ -101,9 +99,8 @@ def test_a_config_is_verified_for_its_first_steps_and_its_folder_is_left_alone(t
 
 
 def test_bad_input_is_named(here, tiny_folder):
-    with pytest.raises(InputError, match='no run "eager"'):
-        requests.named_runs("static,eager")
     for options, message in (
+        (("--runs", "static,eager"), 'no run "eager"'),
         (("--simulate", "--runs", "manual"), "needs real processes"),
         (("--out", tiny_folder / "config.json"), "is not a folder"),
         (("--data", tiny_folder / "missing.txt"), "missing.txt"),

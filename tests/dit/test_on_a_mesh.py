@@ -13,6 +13,7 @@ from support.compare import (
     on_one_device,
     sgd,
 )
+from support.compare import sgd
 from support.diffusion import DIFFUSION, TINY, latent_batch, tiny_dit
 
 import meshwright as mw
@@ -171,3 +172,14 @@ def test_without_a_learned_variance_or_a_null_label(mode):
     changes = {"learn_sigma": False, "class_dropout_prob": 0, "num_layers": 1}
     data = batches(1, config=TINY["DiT"].changed(changes))
     check({"dp": 2}, partial(tiny_dit, **changes), data, mode=mode, **TRAINING)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["DiT", "LargeDiT"])
+def test_compiled_blocks_have_the_gradients_of_one_device(kind):
+    """DiT's residual stream is transposed, which Inductor has been seen to get wrong."""
+    batches = [latent_batch(seed) for seed in range(2)]
+    report = mw.verify(
+        lambda: tiny_dit(kind), sgd, batches, mw.init_mesh(), mode="static", **DIFFUSION
+    )
+    assert report.same, report

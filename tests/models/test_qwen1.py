@@ -17,19 +17,31 @@ from meshwright.static.simulator import simulate
 
 WIDTH, HEADS, MLP, VOCABULARY, BASE = 32, 4, 48, 67, 500
 CONFIG = {
-    "model_type": "qwen", "n_embd": WIDTH, "n_head": HEADS, "n_layer": 2, "kv_channels": 8,
-    "ffn_hidden_size": 2 * MLP, "vocab_size": VOCABULARY, "rotary_emb_base": BASE,
-    "layer_norm_epsilon": 1e-3, "auto_map": {"AutoConfig": "configuration_qwen.QWenConfig"},
+    "model_type": "qwen",
+    "n_embd": WIDTH,
+    "n_head": HEADS,
+    "n_layer": 2,
+    "kv_channels": 8,
+    "ffn_hidden_size": 2 * MLP,
+    "vocab_size": VOCABULARY,
+    "rotary_emb_base": BASE,
+    "layer_norm_epsilon": 1e-3,
+    "auto_map": {"AutoConfig": "configuration_qwen.QWenConfig"},
 }
 IDS = torch.randint(VOCABULARY, (2, 32), generator=torch.Generator().manual_seed(0))
 
 
 def qwen1_tensors():
     block = {
-        "ln_1.weight": (WIDTH,), "ln_2.weight": (WIDTH,), "attn.c_proj.weight": (WIDTH, WIDTH),
-        "attn.c_attn.weight": (3 * WIDTH, WIDTH), "attn.c_attn.bias": (3 * WIDTH,),
-        "mlp.w1.weight": (MLP, WIDTH), "mlp.w2.weight": (MLP, WIDTH),
-        "mlp.c_proj.weight": (WIDTH, MLP), "attn.rotary_emb.inv_freq": (4,),
+        "ln_1.weight": (WIDTH,),
+        "ln_2.weight": (WIDTH,),
+        "attn.c_proj.weight": (WIDTH, WIDTH),
+        "attn.c_attn.weight": (3 * WIDTH, WIDTH),
+        "attn.c_attn.bias": (3 * WIDTH,),
+        "mlp.w1.weight": (MLP, WIDTH),
+        "mlp.w2.weight": (MLP, WIDTH),
+        "mlp.c_proj.weight": (WIDTH, MLP),
+        "attn.rotary_emb.inv_freq": (4,),
     }
     shapes = {f"transformer.h.{n}.{name}": shape for n in range(2) for name, shape in block.items()}
     shapes |= dict.fromkeys(("transformer.wte.weight", "lm_head.weight"), (VOCABULARY, WIDTH))

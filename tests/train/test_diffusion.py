@@ -173,13 +173,27 @@ def test_images_go_through_a_vae_to_a_grid(folder, tmp_path):
 
 def test_paddlemix_flags_are_keys(tmp_path):
     flags = {
-        **{"config_file": "largedit-3b", "feature_path": "latents", "resolution": 256},
-        **{"per_device_train_batch_size": 32, "max_steps": 7, "max_grad_norm": 2.0},
-        **{"bf16": "True", "fp16_opt_level": "O2", "amp_master_grad": 1, "use_ema": "True"},
-        **{"tensor_parallel_degree": 4, "sharding_parallel_degree": 2, "sharding": "stage1"},
-        **{"dp_degree": 1, "enable_xformers_memory_efficient_attention": "True", "recompute": 1},
-        **{"vae_name_or_path": "my/vae", "image_logging_steps": -1, "num_inference_steps": 50},
-        **{"logging_dir": "board", "do_train": True},
+        "config_file": "largedit-3b",
+        "feature_path": "latents",
+        "resolution": 256,
+        "per_device_train_batch_size": 32,
+        "max_steps": 7,
+        "max_grad_norm": 2.0,
+        "bf16": "True",
+        "fp16_opt_level": "O2",
+        "amp_master_grad": 1,
+        "use_ema": "True",
+        "tensor_parallel_degree": 4,
+        "sharding_parallel_degree": 2,
+        "sharding": "stage1",
+        "dp_degree": 1,
+        "enable_xformers_memory_efficient_attention": "True",
+        "recompute": 1,
+        "vae_name_or_path": "my/vae",
+        "image_logging_steps": -1,
+        "num_inference_steps": 50,
+        "logging_dir": "board",
+        "do_train": True,
     }
     (tmp_path / "run.json").write_text(json.dumps(flags))
     config = load_config(tmp_path / "run.json", {})

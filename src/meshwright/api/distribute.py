@@ -14,6 +14,7 @@ from meshwright.api.dist_model import DistModel
 from meshwright.api.dynamic_engine import DynamicEngine
 from meshwright.api.dynamic_planning import check_dynamic_strategy, plan_dynamically
 from meshwright.api.initialiser import starting_values
+from meshwright.api.kernel_choice import choose_kernel
 from meshwright.api.static_engine import StaticEngine, plan_together
 from meshwright.api.task import ForwardFunction, LossFunction, Task
 from meshwright.errors import InputError, MeshError
@@ -140,7 +141,9 @@ def start_run(
     store = Store(
         {name: plan.parameters[name] for name in task.shapes}, buckets, sharding, transport
     )
-    updater = Updater(store, task.optimizer, task.strategy, seed)
+    updater = Updater(
+        store, task.optimizer, task.strategy, seed, choose_kernel(task.strategy, transport)
+    )
     if dynamic:
         Originals(task.model)  # notes the parameters and their hooks, before some are replaced
         custody = Custody(task, updater, sources)

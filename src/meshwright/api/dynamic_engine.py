@@ -119,7 +119,7 @@ class DynamicEngine:
     ) -> _Pass:
         """The forward and backward pass of one micro-batch, or of the whole batch."""
         task, training, device = self._task, call.mode == "train", transport.device.type
-        scope = Scope(Draws(self._updater.seed, task.model))
+        scope = Scope(Draws(self._updater.seed, task.model), self._updater.kernel)
         scope.draws.begin(self._updater.attempts)
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(training))

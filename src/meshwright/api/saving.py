@@ -15,6 +15,7 @@ from meshwright.checkpoint.reading import Reader
 from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, Written
 from meshwright.errors import CheckpointError
 from meshwright.ir.call import TensorType
+from meshwright.ir.products import processor
 from meshwright.state.optimizer import Updater
 from meshwright.state.store import Store
 
@@ -93,6 +94,7 @@ class Saver:
                 tensors[f"optimizer.{name}.{key}"] = written
         rest = {
             "counters": {name: getattr(updater, name) for name in COUNTERS},
+            "kernel": [*self._machine(), updater.kernel],
             "optimizer": type(self._optimizer).__name__,
             "groups": self._groups(),
             "state": {name: outline for each in seen for name, outline in each.items()},
@@ -127,7 +129,14 @@ class Saver:
                 item.load_state_dict(rest["extra"][name])
         for name in () if self._weights_only else COUNTERS:
             setattr(self._updater, name, rest["counters"][name])
+        if rest.get("kernel", [])[:-1] == self._machine():  # only then can the bits be the same
+            self._updater.kernel = rest["kernel"][-1]
         self._updater.reload()
+
+    def _machine(self) -> list[str]:
+        """Rank 0's, on every rank."""
+        own = [processor(), self._transport.device.type, self._task.strategy.precision]
+        return self._transport.share(own)[0]
 
     def _check_fit(self, reader: Reader, rest: Any, extra: Mapping[str, Stateful]) -> None:
         task, where = self._task, f"the checkpoint {reader.folder}"

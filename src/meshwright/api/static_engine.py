@@ -117,6 +117,7 @@ class StaticEngine:
             self._updater.attempts,
             self._updater.loss_scale,
         )
+        self.compiler.kernel = self._updater.kernel
         entry, parts = self._entry(call, setting), call.parts()
         program, constants = entry.executor.program, entry.prepared.graph.constants
 

@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from meshwright.cli.bench import bench
 from meshwright.cli.evaluate import evaluate
 from meshwright.cli.export import export
 from meshwright.cli.plan import plan
@@ -17,12 +18,11 @@ from meshwright.cli.prepare import prepare
 from meshwright.cli.sample import sample
 from meshwright.cli.train import train
 from meshwright.cli.verify import verify
-from meshwright.errors import InputError, MeshwrightError, UnsupportedError
+from meshwright.errors import InputError, MeshwrightError
 
 FAILED = 1
 BAD_INPUT = 2
 
-_UNSUPPORTED_COMMANDS = ("bench",)
 _TURN_SECONDS = 10
 
 app = typer.Typer(
@@ -38,6 +38,7 @@ app.command("eval")(evaluate)
 app.command("export")(export)
 app.command("prepare")(prepare)
 app.command("sample")(sample)
+app.command("bench")(bench)
 
 
 def _show_version(asked: bool) -> None:
@@ -58,10 +59,6 @@ def _meshwright(
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        if arguments[0] in _UNSUPPORTED_COMMANDS:
-            raise UnsupportedError(
-                f'the command "{arguments[0]}" is not supported by this version. See --help.'
-            )
         status = app(arguments, prog_name="meshwright", standalone_mode=False)
     except typer.TyperException as error:
         _fail(f"{error.format_message().rstrip('.')}. See --help.", BAD_INPUT)

@@ -3,13 +3,14 @@
 import inspect
 import re
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from meshwright.cli.display import WarningLines
+from meshwright.errors import InputError
 from meshwright.strategy import Strategy
 from meshwright.train.config import RunConfig
 from meshwright.train.events import reporting_warnings
@@ -70,6 +71,14 @@ def with_run_options(
     with_config.__annotations__ = {p.name: p.annotation for p in parameters}
     with_config.__doc__ = command.__doc__
     return with_config
+
+
+def chosen(text: str, what: str, known: Iterable[str]) -> tuple[str, ...]:
+    """The names in a list with commas, in the order of `known`."""
+    names = {word.strip().lower() for word in text.split(",")}
+    for name in names.difference(known):
+        raise InputError(f'there is no {what} "{name}". Choose from {", ".join(known)}.')
+    return tuple(name for name in known if name in names)
 
 
 def _flags() -> Iterator[tuple[str, Any]]:

@@ -8,10 +8,12 @@ from typing import Annotated, Any
 import typer
 
 from meshwright.cli.display import WarningLines, stdout_to_stderr
-from meshwright.cli.options import Devices, with_run_options
+from meshwright.cli.options import Devices, chosen, with_run_options
+from meshwright.train.events import reporting_warnings
 from meshwright.train.job import Place
 from meshwright.train.run_folder import check_writable
-from meshwright.verification.request import Advanced, Request, carry_out, load_request, named_runs
+from meshwright.verification.findings import RUNS
+from meshwright.verification.request import Advanced, Request, carry_out, load_request
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -32,8 +34,8 @@ def _verify(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check, step by step, that a run on a mesh is the run on one device. --out gets a report."""
-    chosen = request.runs if runs is None else named_runs(runs)
-    request = dataclasses.replace(request, runs=chosen, shrink=shrink, simulate=simulate)
+    asked = request.runs if runs is None else dict.fromkeys(chosen(runs, "run", RUNS), True)
+    request = dataclasses.replace(request, runs=asked, shrink=shrink, simulate=simulate)
     place, warn, shown = Place.from_environment(), WarningLines(), 0.0
     is_main = place is None or place.rank == 0
     if request.out is not None and is_main:
@@ -41,14 +43,16 @@ def _verify(
 
     def show(event: Any) -> None:
         nonlocal shown
+        if not is_main:
+            return
         if not isinstance(event, Advanced):
             warn(event)
         elif not event.done or time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
             shown = time.monotonic()
             print(f"{event.run}: {event.done} of {event.steps} steps", file=sys.stderr)
 
-    with stdout_to_stderr():
-        report = carry_out(request, place, devices, show if is_main else lambda event: None)
+    with stdout_to_stderr(), reporting_warnings(show):
+        report = carry_out(request, place, devices, show)
     if not is_main:
         return
     print(report.to_json() if as_json else report, flush=True)

@@ -126,7 +126,9 @@ def _compute(call: Call, tensors: Sequence[Tensor], lead: Shards) -> list[Shards
             operands.scatter_gradient(t, layout)
         # Some backward kernels take for granted that what their forward saved is contiguous.
         inputs.append(local if layout == arriving else local.contiguous())
-    outputs = step.evaluate(inputs, transport.rank, lead.last_piece.local.device)
+    scope = scope_of(transport)
+    device, kernel = lead.last_piece.local.device, scope.kernel if scope else "aten"
+    outputs = step.evaluate(inputs, transport.rank, device, kernel)
     prices, results = operands.inherited_prices(tensors), []
     for local, layout, result in zip(outputs, step.outputs, call.outputs):
         if not all(local.stride()) or any(shares_memory(local, other) for other in inputs):

@@ -37,6 +37,7 @@ class Scope:
     """
 
     draws: Draws
+    kernel: str = "aten"
     checks: list[tuple[str, Tensor]] = field(default_factory=list)
     products: Products | None = None
 

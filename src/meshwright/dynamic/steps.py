@@ -44,14 +44,16 @@ class Step:
     outputs: tuple[Layout, ...]
     _local: dict[int, Call] = field(default_factory=dict, compare=False)
 
-    def evaluate(self, inputs: Sequence[Tensor], rank: int, device: torch.device) -> list[Tensor]:
+    def evaluate(
+        self, inputs: Sequence[Tensor], rank: int, device: torch.device, kernel: str
+    ) -> list[Tensor]:
         if rank not in self.outputs[0].mesh:
             return [torch.empty(0, dtype=t.dtype, device=device) for t in self.call.outputs]
         if rank not in self._local:
             sides = ((self.inputs, self.call.inputs), (self.outputs, self.call.outputs))
             regions = ([at.region(t.shape, rank) for at, t in zip(*side)] for side in sides)
             self._local[rank] = local_call(self.call, *regions)
-        return self._local[rank].evaluate(inputs, device)
+        return self._local[rank].evaluate(inputs, device, kernel)
 
 
 def call_of(op: str, args: Any, kwargs: dict[str, Any], results: Sequence[TensorType]) -> Call:

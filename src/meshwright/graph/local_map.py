@@ -54,7 +54,7 @@ class _Pure(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         tape = current_recorder().tape
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        if _draws(func, args, kwargs or {}):
             raise CaptureError(f"{self._name} draws random numbers inside local_map. Pass them in")
         flat = [x for item in args for x in (item if isinstance(item, list | tuple) else [item])]
         if any(isinstance(item, Tensor) and tape.knows(item) for item in flat):
@@ -63,6 +63,13 @@ class _Pure(TorchDispatchMode):
                 "local_map. Pass it as one"
             )
         return func(*args, **(kwargs or {}))
+
+
+def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Attention has the tag even where it has no dropout."""
+    names = [argument.name for argument in func._schema.arguments]
+    dropout = (dict(zip(names, args)) | kwargs).get("dropout_p", "dropout_p" not in names)
+    return torch.Tag.nondeterministic_seeded in func.tags and bool(dropout)
 
 
 def map_locally(

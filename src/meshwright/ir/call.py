@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright.ir import products
 from meshwright.ir.kernels import KERNELS
 from meshwright.layout.placement import Shape
 
@@ -110,9 +111,17 @@ class Call:
         kwargs = {name: _filled(item, tensors, device) for name, item in self.kwargs.items()}
         return _filled(self.args, tensors, device), kwargs
 
-    def evaluate(self, tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    def target_with(self, kernel: str) -> Callable[..., Any]:
+        """`kernel` is a name from `products`."""
+        if kernel == "aten" or not self.inputs:
+            return self.target
+        return products.replacement(kernel, self.name, self.inputs[0].dtype, self.target)
+
+    def evaluate(
+        self, tensors: Sequence[Tensor], device: torch.device, kernel: str = "aten"
+    ) -> list[Tensor]:
         args, kwargs = self.bind(tensors, device)
-        return tensors_in(self.target(*args, **kwargs))
+        return tensors_in(self.target_with(kernel)(*args, **kwargs))
 
 
 def _filled(item: Any, tensors: Sequence[Any], device: torch.device) -> Any:

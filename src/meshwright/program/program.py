@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from meshwright.ir.call import TensorType
+from meshwright.ir.call import Call, TensorType
 from meshwright.ir.node import Node, Origin, Value, structure
 from meshwright.layout.placement import Layout, Reduction, Region, Shape
 from meshwright.layout.transport import Collective
@@ -101,9 +101,13 @@ class Load(Instruction):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Accumulate(Instruction):
-    """Add a term to a parameter's gradient, in its bucket."""
+    """Add a term to a parameter's gradient, in its bucket.
+
+    With `views`, the term is the product of two matrices: those views of the two tensors read.
+    """
 
     parameter: str
+    views: tuple[tuple[Call, ...], ...] = ()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

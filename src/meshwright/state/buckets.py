@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -78,6 +79,13 @@ class Bucket:
     @property
     def owned(self) -> slice:
         return self.shard_of(self.rank)
+
+    @cached_property
+    def gaps(self) -> list[slice]:
+        """The padding after each member."""
+        members = list(self.members.values())
+        ends = [*(member.offset for member in members[1:]), self.size]
+        return [slice(member.stop, end) for member, end in zip(members, ends) if member.stop < end]
 
     def shard_of(self, rank: int) -> slice:
         start = self.sharers.index(rank) * self.shard_size

@@ -11,6 +11,7 @@ from torch import Tensor, nn, optim
 from meshwright._torch import write_count
 from meshwright.errors import InputError, MeshwrightWarning, UnsupportedError
 from meshwright.layout.transport import Collective
+from meshwright.state.fusing import fused
 from meshwright.state.store import Store
 from meshwright.strategy import Strategy
 
@@ -55,12 +56,18 @@ class Updater:
             the optimizer may look across elements.
         updates: Optimizer steps so far. One that overflowed in fp16 is skipped.
         attempts: Steps so far, skipped ones included. With `seed`, it keys the random numbers.
+        kernel: How matrices are multiplied, which decides how the run rounds.
     """
 
     def __init__(
-        self, store: Store, optimizer: optim.Optimizer | None, strategy: Strategy, seed: int
+        self,
+        store: Store,
+        optimizer: optim.Optimizer | None,
+        strategy: Strategy,
+        seed: int,
+        kernel: str = "aten",
     ) -> None:
-        self.store, self.optimizer, self.seed = store, optimizer, seed
+        self.store, self.optimizer, self.seed, self.kernel = store, optimizer, seed, kernel
         self.handles: dict[str, nn.Parameter] = {}
         self.whole: set[str] = set()
         self._wants_whole = optimizer is not None and not is_elementwise(optimizer)
@@ -192,7 +199,8 @@ class Updater:
                     )
                 self.handles[name].grad = gradient
             try:
-                self.optimizer.step()
+                with fused(self.optimizer):
+                    self.optimizer.step()
             finally:
                 for name in used:
                     self.handles[name].grad = None

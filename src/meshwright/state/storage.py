@@ -12,6 +12,7 @@ Where the weights are kept in the master's type, the master is a view of them.
 import torch
 from torch import Tensor
 
+from meshwright.ir.products import product_into
 from meshwright.layout.transport import Transport, Wait
 from meshwright.state.buckets import Bucket
 
@@ -100,7 +101,9 @@ class Storage:
 
     def _buffer(self) -> Tensor:
         if self._sums is None:
-            self._sums = self._zeros(self.bucket.size, self.bucket.types.master)
+            self._sums = self.master.new_empty(self.bucket.size)
+            for gap in self.bucket.gaps:
+                self._sums[gap] = 0
         return self._sums
 
     def accumulate(self, name: str, term: Tensor) -> None:
@@ -109,6 +112,10 @@ class Storage:
         else:
             self.slot(self._buffer(), name).copy_(term)
             self._written.add(name)
+
+    def accumulate_product(self, name: str, kernel: str, left: Tensor, right: Tensor) -> None:
+        product_into(kernel, self.slot(self._buffer(), name), left, right, name in self._written)
+        self._written.add(name)
 
     def _complete_buffer(self) -> Tensor:
         """A parameter that this rank did not use adds zeros."""

@@ -25,10 +25,12 @@ class Compiler:
         self._device, self._compile = device, compile
         self._functions: dict[Hashable, Function] = {}
         self.compilations = 0
+        self.kernel = "aten"
 
     def function(self, graph: LocalGraph) -> Function:
         if not self._compile or not _is_worth_compiling(graph):
-            return _interpreted(graph, self._device)
+            interpret = _interpreted(graph, self._device)
+            return lambda *tensors: interpret(self.kernel, *tensors)
         if graph.key not in self._functions:
             self._functions[graph.key] = self._specialising(graph)
         return self._functions[graph.key]
@@ -40,7 +42,7 @@ class Compiler:
         def call(*tensors: Tensor) -> Sequence[Tensor]:
             # Inductor's CPU code assumes that its inputs are aligned.
             tensors = tuple(t.clone() if t.data_ptr() % 16 else t for t in tensors)
-            strides = tuple(tensor.stride() for tensor in tensors)
+            strides = (self.kernel, *(tensor.stride() for tensor in tensors))
             if strides not in versions:
                 self.compilations += 1
                 versions[strides] = _compiled(self._module(graph), tensors)
@@ -53,7 +55,7 @@ class Compiler:
         names: dict[Value, Any] = {v: code.placeholder(f"x{i}") for i, v in enumerate(graph.inputs)}
         for node in graph.nodes:
             args, kwargs = node.call.bind([names[value] for value in node.inputs], self._device)
-            result = code.call_function(node.call.target, args, kwargs)
+            result = code.call_function(node.call.target_with(self.kernel), args, kwargs)
             if _gives_one_tensor(node.call.target, len(node.outputs)):
                 names[node.outputs[0]] = result
                 continue
@@ -81,12 +83,12 @@ def _interpreted(graph: LocalGraph, device: torch.device) -> Function:
     for value in last_use.keys() - {*graph.outputs}:
         frees[last_use[value]].append(value)
 
-    def call(*tensors: Tensor) -> Sequence[Tensor]:
+    def call(kernel: str, *tensors: Tensor) -> Sequence[Tensor]:
         known = dict(zip(graph.inputs, tensors))
         for node, freed in frees.items():
-            known.update(
-                zip(node.outputs, node.call.evaluate([known[v] for v in node.inputs], device))
-            )
+            results = node.call.evaluate([known[v] for v in node.inputs], device, kernel)
+            known.update(zip(node.outputs, results))
+            del results
             for value in freed:
                 del known[value]
         return [known[value] for value in graph.outputs]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.ir.call import Call
 from meshwright.layout import pieces
 from meshwright.program import program as code
 from meshwright.program.matching import check_no_deadlock
@@ -36,6 +37,7 @@ class Executor:
         self._transport.open_groups(
             {c.to for own in events for c, _ in own if c.kind != "transfer"}
         )
+        self._compiler = compiler
         self._functions = {graph: compiler.function(graph) for graph in program.graphs()}
 
     def run(self, inputs: Mapping[int, Tensor]) -> tuple[list[Tensor], frozenset[str]]:
@@ -73,6 +75,9 @@ class Executor:
                 return [store.storage_of[instruction.parameter].weight(instruction.parameter)]
             case code.Compute():
                 return self._functions[instruction.graph](*read)
+            case code.Accumulate() if instruction.views:
+                name, factors = instruction.parameter, map(_viewed, read, instruction.views)
+                store.storage_of[name].accumulate_product(name, self._compiler.kernel, *factors)
             case code.Accumulate():
                 store.storage_of[instruction.parameter].accumulate(instruction.parameter, *read)
             case code.Start():
@@ -102,6 +107,12 @@ class Executor:
         wait = self._transport.start(collective, [flat], dtype, into=[flat])
         sizes = list(map(math.prod, shapes))
         return lambda: [p.view(s).clone() for p, s in zip(wait()[0].split(sizes), shapes)]
+
+
+def _viewed(tensor: Tensor, views: tuple[Call, ...]) -> Tensor:
+    for view in views:
+        (tensor,) = view.evaluate([tensor], tensor.device)
+    return tensor
 
 
 def _collected(

@@ -1,6 +1,7 @@
 """One rank's instructions for the nodes of a placed graph."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -10,7 +11,7 @@ from typing import Any
 from meshwright.ir.call import DEVICE, FIRST, RESHAPE, Call, Operand, TensorType
 from meshwright.ir.kernels import PIN, PIN_GRADIENT, SELECT
 from meshwright.ir.local_function import LOCAL_MAP
-from meshwright.ir.node import Node, Value
+from meshwright.ir.node import Node, Value, needed_for, producers
 from meshwright.layout import cuts
 from meshwright.layout.placement import Layout, Pending, Region, Shape, Split, extent
 from meshwright.layout.routes import Move, move
@@ -30,6 +31,7 @@ from meshwright.program.program import (
 from meshwright.rules.local import local_call
 from meshwright.static.hops import PACK, RELOCATE, UNPACK, Placed, hop_of
 from meshwright.static.segments import Lazy, Round
+from meshwright.static.weight_gradients import Factor, factors_of
 
 _MERGE_BYTES = 1 << 16
 
@@ -43,6 +45,7 @@ class Shared:
         self.graphs: dict[Hashable, LocalGraph] = {}
         self.parameters = {i.value: i.name for i in placed.inputs if i.kind == "parameter"}
         self.gradients: dict[Value, list[str]] = {}
+        self.results = {output.value for output in placed.outputs if output.kind != "gradient"}
         self.readers: dict[Value, set[Node | None]] = {}
         self._numbers = count()
         for node in placed.nodes:
@@ -212,19 +215,45 @@ class _Segment:
             for value in node.outputs
             if not shared.readers.get(value, set()) <= inside
         ]
-        made = dict.fromkeys(
-            v for value in leaving for v in self.local[value] if v not in self.inputs
-        )
+        products = self._products(leaving)
+        wanted = [
+            piece
+            for value in leaving
+            for piece in (
+                [f.root for f in products[value]] if value in products else self.local[value]
+            )
+        ]
+        made = dict.fromkeys(piece for piece in wanted if piece not in self.inputs)
         slots = {**self.inputs, **dict(zip(made, shared.fresh(len(made))))}
         if made:
-            graph = LocalGraph(tuple(self.inputs), tuple(self.nodes), tuple(made))
+            graph = LocalGraph(tuple(self.inputs), tuple(needed_for(made, self.nodes)), tuple(made))
             graph = shared.graphs.setdefault(graph.key, graph)
             reads, writes = tuple(self.inputs.values()), tuple(slots[value] for value in made)
             owner.out.append(Compute(block=name, graph=graph, reads=reads, writes=writes))
         for value in leaving:
+            if value in products:
+                (parameter,), (roots, views) = shared.gradients[value], zip(*products[value])
+                reads = tuple(slots[root] for root in roots)
+                owner.out.append(Accumulate(parameter=parameter, reads=reads, views=views))
+                continue
             owner.slots[value] = tuple(slots[piece] for piece in self.local[value])
             for parameter in shared.gradients.get(value, ()):
                 owner.out.append(Accumulate(parameter=parameter, reads=owner.slots[value]))
+
+    def _products(self, leaving: Sequence[Value]) -> dict[Value, tuple[Factor, Factor]]:
+        """Among the values that are one weight's gradient and nothing else."""
+        shared, producer = self.shared, producers(self.nodes)
+        reads = Counter(value for node in self.nodes for value in node.inputs)
+        reads.update(piece for value in leaving for piece in self.local[value])
+        read_twice = {value for value, times in reads.items() if times > 1}
+        return {
+            value: factors
+            for value in leaving
+            if shared.readers[value] == {None}
+            and len(shared.gradients.get(value, ())) == 1
+            and value not in shared.results
+            and (factors := factors_of(self.local[value][0], producer, read_twice))
+        }
 
     def _get(self, value: Value, shapes: Sequence[Shape] | None = None) -> list[Value]:
         if value not in self.local:

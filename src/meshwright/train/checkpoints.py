@@ -3,7 +3,7 @@
 import warnings
 from pathlib import Path
 
-import meshwright as mw
+from meshwright.api.dist_model import DistModel
 from meshwright.checkpoint.writing import CheckpointWrite, explaining_write_errors
 from meshwright.errors import CheckpointError, InputError, MeshwrightWarning
 from meshwright.layout.transport import Transport
@@ -43,7 +43,7 @@ def warn_of_other_run(checkpoint: Path, ours: RunFile) -> None:
         )
 
 
-def resume(run: mw.DistModel, candidates: list[Path], weights_only: bool) -> Path | None:
+def resume(run: DistModel, candidates: list[Path], weights_only: bool) -> Path | None:
     """Load the first that is intact."""
     for path in candidates:
         try:
@@ -65,7 +65,7 @@ class Saves:
     """
 
     def __init__(
-        self, run: mw.DistModel, config: RunConfig, folder: Path, transport: Transport, done: int
+        self, run: DistModel, config: RunConfig, folder: Path, transport: Transport, done: int
     ) -> None:
         self._run, self._config, self._folder, self._transport = run, config, folder, transport
         self.newest = done

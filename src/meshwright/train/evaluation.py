@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-import meshwright as mw
+from meshwright.api.dist_model import DistModel
 from meshwright.train.workload import HeldOut
 
 
 def held_out_loss(
-    run: mw.DistModel, samples: HeldOut, batch_size: int, after_batch: Callable[[], object]
+    run: DistModel, samples: HeldOut, batch_size: int, after_batch: Callable[[], object]
 ) -> float:
     """Every rank calls this. It leaves the run in eval mode."""
     total = 0.0

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -70,6 +71,10 @@ class Language(Workload):
         except InputError:
             shifted = True
         return as_batch(torch.zeros(rows, length + shifted, dtype=torch.int64), length)
+
+    def random_batch(self, rows: int, seed: int) -> Batch:
+        shape = (rows, self._config.seq_len)
+        return self._batch(np.random.default_rng(seed).integers(self.source.vocab_size, size=shape))
 
     def smaller(self, layers: int, tp: int) -> tuple[dict[str, int], dict[str, int]]:
         config = self.source.config

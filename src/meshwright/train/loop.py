@@ -11,10 +11,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-import meshwright as mw
 from meshwright.checkpoint.writing import explaining_write_errors
 from meshwright.data.ahead import read_ahead
 from meshwright.errors import InputError
+from meshwright.layout.process_mesh import ProcessMesh, init_mesh
 from meshwright.layout.process_transport import join_job
 from meshwright.train import agreement, meters
 from meshwright.train.average import averaged
@@ -38,20 +38,28 @@ def train(
 ) -> None:
     """Carry out a resolved config, and leave the job. `abort` ends it from another thread."""
     stopped = take_part(config, place, report, abort)
-    # Only a run that ended well is closed in order: after an error, that could block.
+    leave_job()
+    if stopped:
+        raise SystemExit(STOPPED)
+
+
+def leave_job() -> None:
+    """Only for a run that ended well: after an error, this could block."""
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
-    if stopped:
-        raise SystemExit(STOPPED)
+
+
+def check_device(config: RunConfig) -> None:
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise InputError("device is gpu, but torch finds no GPU here. Give --device cpu.")
 
 
 def take_part(
     config: RunConfig, place: Place, report: Report, abort: Callable[[RunError], None]
 ) -> bool:
     """Gives whether SIGTERM has stopped the run before its end."""
-    if config.device == "cuda" and not torch.cuda.is_available():
-        raise InputError("device is gpu, but torch finds no GPU here. Give --device cpu.")
+    check_device(config)
     # Torch's own limit names no rank, so ours must come first.
     transport = join_job(timedelta(seconds=2 * long_timeout(config.timeout)))
     with ExitStack() as stack:
@@ -59,7 +67,7 @@ def take_part(
         watchdog = stack.enter_context(closing(Watchdog(transport, config.timeout, abort)))
         agreement.agree_on_software(transport)
         agreement.agree_on_config(transport, config)
-        mesh = mw.init_mesh(**config.mesh)
+        mesh = init_mesh(**config.mesh)
         opened = open_run(config, mesh, place.local_world_size, report, stack)
         return _Loop(config, opened, mesh, watchdog, report).run()
 
@@ -69,7 +77,7 @@ class _Loop:
         self,
         config: RunConfig,
         opened: Opened,
-        mesh: mw.ProcessMesh,
+        mesh: ProcessMesh,
         watchdog: Watchdog,
         report: Report,
     ) -> None:

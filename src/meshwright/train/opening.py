@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-import meshwright as mw
+from meshwright.api.dist_model import DistModel
 from meshwright.checkpoint.writing import explaining_write_errors, replace_file
 from meshwright.data.token_sources import absolute
 from meshwright.errors import InputError
 from meshwright.layout.mesh import format_sizes
+from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.train import agreement, checkpoints, run_folder
 from meshwright.train.average import drop_average
 from meshwright.train.config import RunConfig
@@ -37,7 +38,7 @@ class Opened:
 
     workload: Workload
     data: Data
-    run: mw.DistModel
+    run: DistModel
     optimizer: torch.optim.Optimizer | None
     folder: Path | None
     done: int
@@ -45,7 +46,7 @@ class Opened:
 
 
 def open_run(
-    config: RunConfig, mesh: mw.ProcessMesh, local_ranks: int, report: Report, stack: ExitStack
+    config: RunConfig, mesh: ProcessMesh, local_ranks: int, report: Report, stack: ExitStack
 ) -> Opened:
     """The run's folder stays locked until `stack` closes."""
     transport = mesh._transport

@@ -9,11 +9,15 @@ from meshwright.train.average import DECAY, keep_average
 from meshwright.train.config import RunConfig
 
 
-def make_optimizer(model: nn.Module, config: RunConfig) -> optim.Optimizer:
+def make_optimizer(
+    model: nn.Module, config: RunConfig, fused: bool | None = None
+) -> optim.Optimizer:
     groups: dict[bool, list[nn.Parameter]] = {True: [], False: []}
     for name, parameter in model.named_parameters():
         groups[not any(word in name for word in config.no_decay)].append(parameter)
-    optimizer = optim.AdamW({"params": own, "decays": key} for key, own in groups.items() if own)
+    optimizer = optim.AdamW(
+        ({"params": own, "decays": key} for key, own in groups.items() if own), fused=fused
+    )
     prepare_update(optimizer, config, 1)
     if config.use_ema:
         keep_average(optimizer)

@@ -39,6 +39,11 @@ UNSUPPORTED_KEYS = ("hardware",)
 
 _LAYOUT_KEYS = ("mesh", "device", "pipeline_cuts", "schedule", "virtual_stages", "sharding_degree")
 
+_AROUND_THE_STEPS = (
+    *("save_every", "resume_from", "profile", "eval_every", "preview_every", "test_batches"),
+    *("overwrite", "tensorboard_dir"),
+)
+
 _RIVALS = (
     {"batch_size", "rank_batch_size"},
     {"eval_batch_size", "rank_eval_batch_size"},
@@ -82,6 +87,20 @@ def load_evaluation_config(
         flags = {"split": "0,1", "eval_tokens": 0, **flags}
     config = load_config(dataclasses.replace(source, values=values), flags, assignments)
     return config.model_copy(update={"do_train": False, "do_eval": True, "test_batches": 0})
+
+
+def typed_keys(flags: Mapping[str, Any], assignments: Iterable[str]) -> frozenset[str]:
+    """Those on the command line, and not in a file."""
+    assigned = (key.lower().replace("-", "_") for key, _ in map(_parse_assignment, assignments))
+    return frozenset((*flags, *assigned))
+
+
+def only_steps(config: RunConfig, command: str) -> RunConfig:
+    """For a command that neither saves nor evaluates. The keys for those are listed."""
+    defaults = {key: RunConfig.model_fields[key].default for key in _AROUND_THE_STEPS}
+    idle = {key: f"{command} only takes steps" for key in defaults if getattr(config, key)}
+    unused = {"do_train": True, "do_eval": False, "use_ema": False, "out": None}
+    return config.model_copy(update={**defaults, **unused, "no_effect": config.no_effect | idle})
 
 
 def flag_of(key: str) -> str:

@@ -6,8 +6,10 @@ import math
 import torch
 from torch import nn
 
-import meshwright as mw
+from meshwright.api.dist_model import DistModel
+from meshwright.api.distribute import distribute
 from meshwright.errors import InputError, ShardLoadError
+from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.train.config import RunConfig
 from meshwright.train.devices import memory_bytes
 from meshwright.train.optimizer import make_optimizer
@@ -15,17 +17,17 @@ from meshwright.train.workload import Batch, Workload, count_parameters
 
 
 def start_run(
-    workload: Workload, config: RunConfig, example: Batch, mesh: mw.ProcessMesh, local_ranks: int
-) -> tuple[mw.DistModel, torch.optim.Optimizer | None]:
+    workload: Workload, config: RunConfig, example: Batch, mesh: ProcessMesh, local_ranks: int
+) -> tuple[DistModel, torch.optim.Optimizer | None]:
     """Weights go straight into shards. Where they cannot, each rank first holds the whole model."""
     # An infinite limit has the gradient norm measured, and clips nothing.
     limit = config.strategy.clip_grad_norm or math.inf
 
     def start(
         model: nn.Module, weights: str | None
-    ) -> tuple[mw.DistModel, torch.optim.Optimizer | None]:
+    ) -> tuple[DistModel, torch.optim.Optimizer | None]:
         optimizer = make_optimizer(model, config) if config.do_train else None
-        run = mw.distribute(
+        run = distribute(
             model,
             optimizer,
             example,

@@ -3,8 +3,9 @@
 import math
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from meshwright.data.features import is_feature_folder
 from meshwright.data.text import find_files, read_pieces
@@ -17,11 +18,12 @@ from meshwright.train.launch import launch
 from meshwright.train.resolving import after_restart, resolved
 from meshwright.train.run_folder import check_folder, earlier_run
 
+T = TypeVar("T")
+
 
 def start(config: RunConfig, place: Place | None, devices: int | None, report: Report) -> None:
     """Carry out the run. `place` is that of this process, if it belongs to a job already."""
-    if place is not None and devices not in (None, place.world_size):
-        raise InputError(f"--devices is {devices}, in a job of {place.world_size}. Leave it out.")
+    devices = job_devices(place, devices)
     if not (config.do_train or config.do_eval or config.test_batches):
         raise InputError("do_train, do_eval and do_predict are all false. Make one of them true.")
     if config.device == "cpu":
@@ -30,7 +32,7 @@ def start(config: RunConfig, place: Place | None, devices: int | None, report: R
         config = after_restart(config)
         goes_on = config.do_train and not config.overwrite
         earlier = earlier_run(config.out) if goes_on else None
-        config = resolved(config, place.world_size if place else devices, earlier)
+        config = resolved(config, devices, earlier)
         report(NoEffect(config.no_effect))
         # These mistakes can be found at once, before any process has loaded torch.
         if config.out is not None and config.do_train and (place is None or place.rank == 0):
@@ -45,6 +47,47 @@ def start(config: RunConfig, place: Place | None, devices: int | None, report: R
             train(config, place, report, _leave)
         except Exception as error:
             raise blame(place.rank, error) from error
+
+
+def job_devices(place: Place | None, devices: int | None) -> int | None:
+    if place is not None and devices not in (None, place.world_size):
+        raise InputError(f"--devices is {devices}, in a job of {place.world_size}. Leave it out.")
+    return place.world_size if place else devices
+
+
+def result_of_job(
+    task: Callable[[Report], T], config: RunConfig, place: Place | None, processes: int, report: Any
+) -> T:
+    """Rank 0's result of `task`, which is pickled: in this job, or on processes of our own."""
+    if place is not None:
+        try:
+            return _in_job(task, config, report)
+        except Exception as error:
+            raise blame(place.rank, error) from error
+    results: list[Any] = []
+
+    def receive(event: Any) -> None:
+        (results.extend if isinstance(event, list) else report)(event)
+
+    launch(partial(_launched_task, task, config), processes, receive)
+    return results[0]
+
+
+def _launched_task(task: Callable[[Report], T], config: RunConfig, place: Place, send: Any) -> None:
+    result = _in_job(task, config, lambda event: None if place.rank else send(event))
+    if not place.rank:
+        send([result])
+
+
+def _in_job(task: Callable[[Report], T], config: RunConfig, report: Report) -> T:
+    if config.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    from meshwright.train.loop import check_device, leave_job
+
+    check_device(config)
+    result = task(report)
+    leave_job()
+    return result
 
 
 def check_data(config: RunConfig) -> None:

@@ -73,6 +73,9 @@ class Workload(ABC):
         """A batch of the right shapes, for a plan."""
 
     @abstractmethod
+    def random_batch(self, rows: int, seed: int) -> Batch: ...
+
+    @abstractmethod
     def read_data(self) -> Data: ...
 
     @abstractmethod

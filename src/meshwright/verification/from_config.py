@@ -2,19 +2,14 @@
 
 import dataclasses
 import gc
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-
-import torch.distributed as dist
 
 from meshwright.errors import ShardLoadError
 from meshwright.layout.process_mesh import init_mesh
 from meshwright.planner.plan import Plan
 from meshwright.train.config import RunConfig
-from meshwright.train.diffusion import Diffusion
-from meshwright.train.job import Place
 from meshwright.train.optimizer import make_optimizer, prepare_update
 from meshwright.train.workload import open_workload
 from meshwright.verification.case import Case
@@ -23,18 +18,6 @@ from meshwright.verification.report import Report
 from meshwright.verification.request import Advanced, Request
 from meshwright.verification.shrinking import shrunk
 from meshwright.verification.verify import measuring, simulated
-
-
-def take_part(request: Request, place: Place, report: Callable[[Any], None]) -> Report:
-    if request.config.device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    if request.simulate:  # The collector would walk the graphs of all ranks, again and again.
-        gc.set_threshold(100_000)
-    found = verify_request(request, report)
-    if dist.is_initialized():
-        dist.barrier()
-        dist.destroy_process_group()
-    return found
 
 
 def verify_request(request: Request, report: Callable[[Any], None]) -> Report:
@@ -54,6 +37,7 @@ def verify_request(request: Request, report: Callable[[Any], None]) -> Report:
 
     def run(case: Case) -> Report:
         if request.simulate:
+            gc.set_threshold(100_000)  # or the collector walks all ranks' graphs again and again
             return simulated(case, request.runs, request.config.mesh, progress)
         return compare(case, mesh, request.runs, progress)
 
@@ -69,7 +53,7 @@ def _case(request: Request, original: RunConfig) -> tuple[Case, list[str]]:
     """The data is read as the model before shrinking would read it."""
     config, notes = request.config, []
     workload, steps = open_workload(config), range(1, request.steps + 1)
-    if isinstance(workload, Diffusion) and config.data is None:
+    if config.is_diffusion and config.data is None:
         notes.append("No --data was given, so the latents and the labels are random.")
         batches = [workload.random_batch(config.batch_size, config.seed + step) for step in steps]
     else:

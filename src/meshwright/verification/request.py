@@ -12,22 +12,17 @@ from meshwright.errors import InputError
 from meshwright.layout.mesh import format_sizes
 from meshwright.train.config import RunConfig
 from meshwright.train.devices import count_gpus, memory_bytes
-from meshwright.train.events import NoEffect, reporting_warnings
-from meshwright.train.job import Place, blame
-from meshwright.train.launch import launch
+from meshwright.train.events import NoEffect
+from meshwright.train.job import Place
 from meshwright.train.resolving import resolved
-from meshwright.train.settings import load_config
-from meshwright.train.start import check_data
+from meshwright.train.settings import load_config, only_steps, typed_keys
+from meshwright.train.start import check_data, job_devices, result_of_job
 from meshwright.verification.findings import RUNS
 from meshwright.verification.report import Report
 
 _ALL_STEPS_UP_TO, _FIRST_STEPS = 50, 10
 _MANY_RANKS, _STEPS_OF_MANY = 16, 3
 _MOST_PROCESSES, _PROCESS_BYTES, _MOST_SIMULATED = 8, 1 << 30, 64
-_OF_TRAINING_ALONE = (
-    *("save_every", "resume_from", "profile", "eval_every", "preview_every", "test_batches"),
-    *("overwrite", "tensorboard_dir"),
-)
 
 
 @dataclass(frozen=True)
@@ -69,15 +64,11 @@ def load_request(
     file: Path | None, flags: Mapping[str, Any], assignments: Iterable[str]
 ) -> Request:
     assignments = list(assignments)
-    config = load_config(file, flags, assignments)
-    typed = {*flags, *(text.partition("=")[0].strip().lower() for text in assignments)}
+    config, typed = load_config(file, flags, assignments), typed_keys(flags, assignments)
     asked = bool(typed & {"steps", "max_steps"})
     runs = {config.mode: True} if "mode" in typed else dict.fromkeys(RUNS, False)
-    defaults = {key: RunConfig.model_fields[key].default for key in _OF_TRAINING_ALONE}
-    idle = {key: "verify only takes steps" for key in defaults if getattr(config, key)}
-    unused = {"do_train": True, "do_eval": False, "use_ema": False, "out": None}
     return Request(
-        config.model_copy(update={**defaults, **unused, "no_effect": config.no_effect | idle}),
+        only_steps(config, "verify"),
         config.steps if asked or config.steps <= _ALL_STEPS_UP_TO else _FIRST_STEPS,
         asked,
         runs,
@@ -85,47 +76,25 @@ def load_request(
     )
 
 
-def named_runs(text: str) -> dict[str, bool]:
-    names = {word.strip().lower() for word in text.split(",")}
-    for name in names - {*RUNS}:
-        raise InputError(f'there is no run "{name}". Choose from {", ".join(RUNS)}.')
-    return {name: True for name in RUNS if name in names}
-
-
 def carry_out(
     request: Request, place: Place | None, devices: int | None, report: Callable[[Any], None]
 ) -> Report:
     """`place` is that of this process, if it belongs to a job already."""
-    if place is not None and (request.simulate or devices not in (None, place.world_size)):
-        raise InputError("in a job, verify runs on its ranks. Leave out --simulate and --devices.")
-    with reporting_warnings(report):
-        config = resolved(request.config, place.world_size if place else devices)
-        report(NoEffect(config.no_effect))
-        check_data(config)
-        request = dataclasses.replace(request, config=config)
-        if place is not None:
-            from meshwright.verification.from_config import take_part
-
-            try:
-                return take_part(request, place, report)
-            except Exception as error:
-                raise blame(place.rank, error) from error
-        request, found = _on_this_machine(request), []
-        processes = 1 if request.simulate else math.prod(request.config.mesh.values())
-        launch(
-            partial(_launched_rank, request),
-            processes,
-            lambda event: (found.append if isinstance(event, Report) else report)(event),
-        )
-        return found[0]
+    if place is not None and request.simulate:
+        raise InputError("in a job, verify runs on its ranks. Leave out --simulate.")
+    config = resolved(request.config, job_devices(place, devices))
+    report(NoEffect(config.no_effect))
+    check_data(config)
+    request = dataclasses.replace(request, config=config)
+    request = request if place else _on_this_machine(request)
+    processes = 1 if request.simulate else math.prod(config.mesh.values())
+    return result_of_job(partial(_on_rank, request), request.config, place, processes, report)
 
 
-def _launched_rank(request: Request, place: Place, send: Any) -> None:
-    from meshwright.verification.from_config import take_part
+def _on_rank(request: Request, report: Callable[[Any], None]) -> Report:
+    from meshwright.verification.from_config import verify_request
 
-    found = take_part(request, place, send if place.rank == 0 else lambda event: None)
-    if place.rank == 0:
-        send(found)
+    return verify_request(request, report)
 
 
 def _on_this_machine(request: Request) -> Request:
