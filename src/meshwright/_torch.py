@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -135,12 +136,36 @@ def inductor_compile(
     """Inductor on a graph that we already have. `torch.compile` would trace and guard it again."""
     from torch._inductor import standalone_compile
 
-    return standalone_compile(
-        module,
-        list(inputs),
-        dynamic_shapes="from_example_inputs",
-        options={"config_patches": options},
-    )
+    with without_tiled_outer_fusion():
+        return standalone_compile(
+            module,
+            list(inputs),
+            dynamic_shapes="from_example_inputs",
+            options={"config_patches": options},
+        )
+
+
+@contextmanager
+def without_tiled_outer_fusion() -> Iterator[None]:
+    """No setting turns this off, and its code is wrong.
+
+    On a CPU, Inductor joins loops over rows and passes one row between them in a buffer. It does
+    so also where the loops take several rows at a time, as they do for a transposed tensor.
+    """
+    from torch._inductor.codegen.cpp import OuterLoopFusedSchedulerNode as Fused
+
+    check = Fused.check_outer_fusion_loop_level_attr
+
+    def stricter(self: Any, kernels: Any, depth: int) -> bool:
+        loops = (loop for kernel in kernels for loop in kernel.loop_nest.loops[:depth])
+        return check(self, kernels, depth) and all(loop.steps == 1 for loop in loops)
+
+    tag = f"{torch.compiler.config.cache_key_tag} meshwright 1"
+    with (
+        mock.patch.object(Fused, check.__name__, stricter),
+        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+    ):
+        yield
 
 
 def dynamo_settings(**settings: Any) -> Any:

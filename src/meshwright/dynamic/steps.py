@@ -45,7 +45,7 @@ class Step:
     _local: dict[int, Call] = field(default_factory=dict, compare=False)
 
     def evaluate(
-        self, inputs: Sequence[Tensor], rank: int, device: torch.device, kernel: str
+        self, inputs: Sequence[Tensor], rank: int, device: torch.device, kernel: str = "aten"
     ) -> list[Tensor]:
         if rank not in self.outputs[0].mesh:
             return [torch.empty(0, dtype=t.dtype, device=device) for t in self.call.outputs]
