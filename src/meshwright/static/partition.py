@@ -29,6 +29,8 @@ def partition(
 ) -> Program:
     """The order of the passes is this function."""
     placed = passes.recompute(place(graph, plan), strategy.recompute)
+    if strategy.compile and strategy.recompute == "none":
+        placed = passes.keep_less(placed)
     if stages > 1 and schedules.splits_backward(strategy):
         placed = passes.defer_weight_gradients(placed)
     builder = _Builder(placed, rank)

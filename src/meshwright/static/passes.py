@@ -1,12 +1,13 @@
 """Passes over a placed graph. Each is a pure function, and decides alike on every rank."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 
 from meshwright.ir.kernels import SELECT
 from meshwright.ir.node import Node, Value, needed_for, producers, run_order
 from meshwright.static.hops import UNPACK, Placed, hop_of
+from meshwright.static.saved_values import cheapest_to_keep, is_free
 
 _EXPENSIVE = {"mm", "attention", "convolution", "lookup"}
 
@@ -23,14 +24,7 @@ def recompute(placed: Placed, how: str) -> Placed:
     if how == "none":
         return placed
     region = _regions(placed)
-    producer = producers(region)
-    kept = {
-        value
-        for node in placed.nodes
-        if node.phase == "forward"
-        for value in node.inputs
-        if value in producer and region[producer[value]] != region.get(node)
-    }
+    kept = _leaving(placed, region)
     for node in region:
         arrives = node.call.op == UNPACK and (how == "selective" or hop_of(node).axis is None)
         if (
@@ -39,6 +33,36 @@ def recompute(placed: Placed, how: str) -> Placed:
             or (how == "selective" and node.call.name in _EXPENSIVE)
         ):
             kept.update(node.outputs)
+    return _repeating(placed, region, kept)
+
+
+def keep_less(placed: Placed) -> Placed:
+    """Repeat elementwise work in the backward pass, where that saves memory. Compiled, it is free.
+
+    Before:  forward: s = silu(g); h = mul(s, u)    backward reads g, u, s and h
+    After:   forward: the same                      backward reads g and u, and makes s and h
+    """
+    forward = [node for node in placed.nodes if node.phase == "forward"]
+    free = {node: (node.origin.block, node.stage) for node in forward if is_free(node)}
+    leaving = _leaving(placed, {node: (node.origin.block, node.stage) for node in forward})
+    return _repeating(placed, free, cheapest_to_keep(placed, free, leaving) | leaving)
+
+
+def _leaving(placed: Placed, region: Mapping[Node, Hashable]) -> set[Value]:
+    """What a region makes, and the forward pass reads outside it."""
+    producer = producers(region)
+    return {
+        value
+        for node in placed.nodes
+        if node.phase == "forward"
+        for value in node.inputs
+        if value in producer and region[producer[value]] != region.get(node)
+    }
+
+
+def _repeating(placed: Placed, region: Collection[Node], kept: Collection[Value]) -> Placed:
+    """The backward pass repeats the nodes of `region`, as far back as the values that are kept."""
+    producer = producers(region)
     again: dict[Value, Value] = {}
     layouts, nodes = dict(placed.layouts), []
 
