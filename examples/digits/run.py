@@ -33,7 +33,7 @@ def main(out, *options):
     config = Path(__file__).with_name("digits.toml")
     meshwright("train", config, "--data", features, "--out", run, *options)
     meshwright(
-        *("sample", run, "--per-class", 10, "--guidance", 2),
+        *("sample", run, "--per-class", 10, "--guidance", 3, "--scheduler", "ddpm", "--steps", 100),
         *("--out", out / "digits.png", "--npz", out / "digits.npz"),
     )
 

@@ -13,7 +13,6 @@ from support.compare import (
     on_one_device,
     sgd,
 )
-from support.compare import sgd
 from support.diffusion import DIFFUSION, TINY, latent_batch, tiny_dit
 
 import meshwright as mw

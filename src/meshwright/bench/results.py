@@ -1,5 +1,6 @@
 """What a benchmark has measured, as a table and as JSON. This module does not load torch."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -71,9 +72,7 @@ class Lane:
 
     def figures(self, name: str) -> dict[str, Any]:
         timing, peer, silent = self.timings[name], self.peer, self.timings.get(SILENT)
-        ranks = 1
-        for size in self.mesh.values():
-            ranks *= size
+        ranks = math.prod(self.mesh.values())
         return {
             "step_seconds": timing.median,
             "spread": timing.spread,

@@ -1,0 +1,156 @@
+"""What makes a step faster or smaller changes no number."""
+
+import pytest
+import torch
+from support.compare import adamw, assert_tensors_match, check, on_mesh
+from support.diffusion import DIFFUSION, latent_batch, tiny_dit
+from support.small import EAGER, Mlp, mse, vectors
+from support.zoo import tiny_model, token_batch
+
+import meshwright as mw
+from meshwright.api import distribute
+from meshwright.ir import products
+from meshwright.program.program import Accumulate, Compute
+from meshwright.static import compiler
+from meshwright.static.simulator import simulate
+
+BATCHES = [token_batch(4, 12, seed, ragged=True) for seed in range(2)]
+
+
+@pytest.fixture
+def as_if_compiled(monkeypatch):
+    """The Program of a compiled run, without the wait for Inductor."""
+    monkeypatch.setattr(compiler, "_is_worth_compiling", lambda graph: False)
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    monkeypatch.setattr(products, "_SMALLEST_FOR_ONEDNN", 1)
+    return lambda name: monkeypatch.setattr(distribute, "choose_kernel", lambda *_: name)
+
+
+def program(run):
+    return run._engine.compiled()[1]
+
+
+def kept_bytes(run):
+    """Of what the steps before the first gradient have made, and later ones read."""
+    steps = [step.instruction for step in program(run).steps]
+    turn = next(i for i, each in enumerate(steps) if isinstance(each, Accumulate))
+    later = {slot for each in steps[turn:] for slot in each.reads}
+    made = (zip(s.writes, s.graph.outputs) for s in steps[:turn] if isinstance(s, Compute))
+    return sum(value.type.bytes for pairs in made for slot, value in pairs if slot in later)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "sizes", "options"),
+    [
+        ("llama", {"dp": 2, "tp": 2}, {"sequence_parallel": True, "sharding_stage": 3}),
+        ("gpt2", {"pp": 2, "tp": 2}, {"micro_batches": 2, "schedule": "zero_bubble"}),
+        ("gemma2", {"pp": 2}, {"micro_batches": 3}),
+        ("DiT", {"tp": 2}, DIFFUSION),
+    ],
+)
+def test_repeating_elementwise_work_changes_no_gradient(
+    as_if_compiled, architecture, sizes, options
+):
+    if architecture == "DiT":
+        check(sizes, tiny_dit, [latent_batch()], compile=True, **options)
+    else:
+        check(sizes, lambda: tiny_model(architecture), BATCHES, compile=True, **options)
+
+
+def test_a_compiled_run_keeps_less_and_repeats_no_product(as_if_compiled):
+    def look(run):
+        nodes = (node for graph in program(run).graphs() for node in graph.nodes)
+        return kept_bytes(run), sum(node.call.name == "attention" for node in nodes)
+
+    plain, less = (
+        on_mesh(mw.init_mesh(), tiny_model, BATCHES[:1], look=look, compile=compile).seen
+        for compile in (False, True)
+    )
+    assert less[0] < 0.7 * plain[0] and less[1] == plain[1]
+
+
+def test_each_linear_weights_gradient_is_multiplied_into_its_bucket():
+    def look(run):
+        steps = (step.instruction for step in program(run).steps)
+        return {each.parameter for each in steps if isinstance(each, Accumulate) and each.views}
+
+    record = check({"tp": 2}, tiny_model, BATCHES, look=look, micro_batches=2)[0]
+    assert record.seen == {name for name in record.weights if "proj" in name or "head" in name}
+
+
+@pytest.mark.parametrize("mode", ["static", "dynamic"])
+def test_onednn_gives_the_same_run(kernel, mode, monkeypatch):
+    kernel("onednn")
+    calls, true = [], products.onednn_linear
+    monkeypatch.setattr(products, "onednn_linear", lambda *a: calls.append(a) or true(*a))
+    check({"tp": 2}, tiny_model, BATCHES, mode=mode, micro_batches=2)
+    assert len(calls) >= 2 * 2 * 2 * 3 * 15  # ranks, steps, micro-batches, products, layers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["onednn", "widened onednn"])
+def test_a_kernel_is_compiled_in(kernel, name):
+    kernel(name)
+    strategy = mw.Strategy(precision="fp32" if name == "onednn" else "bf16")
+    report = mw.verify(tiny_model, adamw, BATCHES, mw.init_mesh(), strategy=strategy, mode="static")
+    assert report.same, report
+
+
+@pytest.mark.parametrize("name", ["aten", "widened", "widened onednn"])
+def test_each_kernel_is_right_in_bf16(kernel, name):
+    kernel(name)
+    strategy = mw.Strategy(precision="bf16", compile=False)
+    assert (report := mw.verify(tiny_model, adamw, BATCHES, mw.init_mesh(), strategy=strategy)), (
+        report
+    )
+
+
+def test_a_resumed_run_keeps_its_kernel_on_the_same_processor(kernel, tmp_path, monkeypatch):
+    def started(name):
+        kernel(name)
+        model = Mlp()
+        return mw.distribute(
+            model, adamw(model), vectors()[0], mw.init_mesh(), loss_fn=mse, strategy=EAGER
+        )
+
+    started("onednn").save(tmp_path)
+    (run := started("aten")).load(tmp_path)
+    assert run._updater.kernel == "onednn"
+    monkeypatch.setattr("meshwright.api.saving.processor", lambda: "another")
+    (run := started("aten")).load(tmp_path)
+    assert run._updater.kernel == "aten"
+
+
+def test_the_fastest_kernel_is_chosen_unless_it_is_barely_faster(monkeypatch):
+    for seconds, wanted in (
+        ((1, 0.5, 0.45), "widened"),
+        ((1, 0.9, 0.3), "widened onednn"),
+        ((1, 0.9, 1), "aten"),
+    ):
+        times = dict(zip(products.candidates(torch.bfloat16), seconds))
+        monkeypatch.setattr(products, "_time", lambda multiply, *_, t=times: t[multiply.args[0]])
+        assert products.fastest(torch.bfloat16) == wanted
+
+
+def test_adam_is_fused_unless_its_user_has_chosen():
+    def script(mesh, **options):
+        seen = []
+
+        def make(model):
+            optimizer = torch.optim.AdamW(model.parameters(), eps=1e-6, **options)
+            optimizer.register_step_pre_hook(lambda o, *_: seen.append(o.param_groups[0]["fused"]))
+            return optimizer
+
+        def look(run):
+            return seen, run._task.optimizer.param_groups[0]["fused"]
+
+        return on_mesh(mesh, Mlp, vectors(2), make, mse, look=look, sharding_stage=1)
+
+    fused, looped = (
+        simulate({"dp": 2}, lambda m, o=o: script(m, **o))[0] for o in ({}, {"foreach": False})
+    )
+    assert (fused.seen, looped.seen) == (([True, True], None), ([None, None], None))
+    assert_tensors_match(fused.weights, looped.weights)
