@@ -99,7 +99,7 @@ def _stock(
         )
         notes.append(f'Our matrix kernel on this processor is "{kernel}". {other}.')
     setting = partial(lending, kernel) if is_lent and kernel != "aten" else nullcontext
-    return Entrant(run, batch, None, notes, setting)  # type: ignore[arg-type]
+    return Entrant(run, batch, None, notes, setting)
 
 
 class _Silent(Transport):

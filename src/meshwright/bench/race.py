@@ -83,7 +83,7 @@ def _lane(
 
     plan = next((entrants[name].plan for name in entrants if name not in STOCK), None)
     peaks = transport.share(meters.peak_flops(config, mesh.device))
-    ideal = plan and meters.model_flops(plan) / (len(peaks) * max(peaks))
+    ideal = meters.model_flops(plan) / (len(peaks) * max(peaks)) if plan else None
     return Lane(lane, config.mesh, config.batch_size * workload.sample_tokens, ideal, timings)
 
 

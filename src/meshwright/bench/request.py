@@ -29,7 +29,7 @@ LLAMA = {
 }
 """The model where none is named."""
 
-LANES: Mapping[str, tuple[str, dict[str, int]]] = {
+LANES: Mapping[str, tuple[str, dict[str, Any]]] = {
     "dp": ("dp", {}),
     "zero2": ("dp", {"sharding_stage": 2}),
     "zero3": ("dp", {"sharding_stage": 3}),

@@ -117,9 +117,9 @@ class Results:
         for lane in self.lanes:
             title = format_sizes(lane.mesh) if lane.name == "as given" else lane.name
             for number, name in enumerate(lane.timings):
-                cells = (show(lane.figures(name)) or "" for show in _COLUMNS.values())
+                figures = (show(lane.figures(name)) or "" for show in _COLUMNS.values())
                 label = f"stock, {name}" if name in STOCK else name
-                rows.append(["" if number else title, label, *cells])
+                rows.append(["" if number else title, label, *figures])
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = [
             f"{self.model}, {self.parameters:,} parameters, {self.precision}",

@@ -18,7 +18,7 @@ _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 @contextmanager
 def lending(kernel: str) -> Iterator[None]:
     """It replaces torch's own CPU kernels, so compiled code gets it too."""
-    replacements = {"mm": _mm, "mm.out": _mm, "addmm": _addmm, "addmm.out": _addmm}
+    replacements: dict[str, Any] = {"mm": _mm, "mm.out": _mm, "addmm": _addmm, "addmm.out": _addmm}
     if kernel.startswith("widened"):
         replacements |= dict.fromkeys((_ATTENTION, f"{_ATTENTION}_backward"), _attention)
     with scoped_library("aten", "IMPL") as library:

@@ -232,8 +232,8 @@ class _Segment:
             owner.out.append(Compute(block=name, graph=graph, reads=reads, writes=writes))
         for value in leaving:
             if value in products:
-                (parameter,), (roots, views) = shared.gradients[value], zip(*products[value])
-                reads = tuple(slots[root] for root in roots)
+                (parameter,), (left, right) = shared.gradients[value], products[value]
+                reads, views = (slots[left.root], slots[right.root]), (left.views, right.views)
                 owner.out.append(Accumulate(parameter=parameter, reads=reads, views=views))
                 continue
             owner.slots[value] = tuple(slots[piece] for piece in self.local[value])

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import meshwright
 from meshwright.errors import InputError
 from meshwright.layout.transport import Transport
 from meshwright.train.config import RunConfig
@@ -16,7 +15,7 @@ _MAY_DIFFER = {"model", "tokenizer", "data", "no_effect", "strategy", "progress_
 
 
 def agree_on_software(transport: Transport) -> None:
-    files = sorted(Path(meshwright.__file__).parent.rglob("*.py"))
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     code = zlib.crc32(b"".join(file.read_bytes() for file in files))
     names = ("meshwright", "torch", "transformers")
     versions = {f"version of {name}": importlib.metadata.version(name) for name in names}

@@ -45,7 +45,7 @@ class _Comparison:
         self._plan: Plan | None = None
 
     def report(self, runs: Mapping[str, bool]) -> Report:
-        case, transport, records, notes = self._case, self._transport, [], []
+        case, transport, records, notes = self._case, self._transport, list[RunRecord](), []
         for name, is_required in runs.items():
             try:
                 record = self._follow(name, case)
@@ -64,7 +64,7 @@ class _Comparison:
                 self._progress(ONE_DEVICE, 0)
                 curves = [RunRecord(ONE_DEVICE, *train_alone(case, transport))]
                 if self._exact == torch.float64 or case.strategy.precision != "fp32":
-                    name = f"{ONE_DEVICE}, fp{torch.finfo(self._exact).bits}"
+                    name = f"{ONE_DEVICE}, {'fp64' if self._exact == torch.float64 else 'fp32'}"
                     curves.append(RunRecord(name, *train_alone(case, transport, self._exact)))
                 notes += self._limits(records)
                 sizes, plan = self._mesh._grid.sizes, str(self._plan or "")

@@ -160,7 +160,7 @@ class OneDevice:
             stack.enter_context(self._weights_in_use(variant.nudge))
             for name in task.trained():
                 hook = task.parameters[name].register_post_accumulate_grad_hook(
-                    lambda _, name=name: order.append(name)  # type: ignore[misc]
+                    lambda _, name=name: order.append(name)
                 )
                 stack.callback(hook.remove)
             with self._arithmetic(step, variant):

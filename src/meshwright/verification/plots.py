@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from meshwright.verification.report import Report
 
 _COLOURS = {"manual": "#009e73", "dynamic": "#d55e00", "static": "#0072b2", ONE_DEVICE: "black"}
-_MARKERS = {"manual": "s", "dynamic": "^", "static": "o"}
+_MARKERS = {"manual": ("s", 7), "dynamic": ("^", 6), "static": (".", 4)}
 _SMALLEST, _LARGEST = 1e-3, 1e9
 
 
@@ -81,7 +81,8 @@ def _differences(report: "Report", figure: Figure) -> None:
 def _errors(report: "Report", figure: Figure) -> None:
     gradients, weights, steps = figure.subplots(1, 3, sharey=True)
     for run in report.runs:
-        style = {"color": _COLOURS[run.name], "marker": _MARKERS[run.name], "markersize": 3}
+        marker, size = _MARKERS[run.name]
+        style = {"color": _COLOURS[run.name], "marker": marker, "ms": size, "fillstyle": "none"}
         for axes, kind in (gradients, "gradient"), (weights, "weight"):
             ratios = [_shown(check.ratio) for check in run.checks(kind)]
             axes.plot(range(1, len(ratios) + 1), ratios, linestyle="", label=run.name, **style)

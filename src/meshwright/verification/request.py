@@ -66,7 +66,7 @@ def load_request(
     assignments = list(assignments)
     config, typed = load_config(file, flags, assignments), typed_keys(flags, assignments)
     asked = bool(typed & {"steps", "max_steps"})
-    runs = {config.mode: True} if "mode" in typed else dict.fromkeys(RUNS, False)
+    runs = {str(config.mode): True} if "mode" in typed else dict.fromkeys(RUNS, False)
     return Request(
         only_steps(config, "verify"),
         config.steps if asked or config.steps <= _ALL_STEPS_UP_TO else _FIRST_STEPS,
