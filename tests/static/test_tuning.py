@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.compare import adamw, assert_tensors_match, check, on_mesh
 from support.diffusion import DIFFUSION, latent_batch, tiny_dit
-from support.small import EAGER, Mlp, mse, vectors
+from support.small import EAGER, Mlp, mse, start, vectors
 from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
@@ -154,3 +154,45 @@ def test_adam_is_fused_unless_its_user_has_chosen():
     )
     assert (fused.seen, looped.seen) == (([True, True], None), ([None, None], None))
     assert_tensors_match(fused.weights, looped.weights)
+
+
+def test_a_rank_with_an_empty_piece_still_runs_its_local_map():
+    def script(mesh):
+        calls = []
+
+        def doubled(piece):
+            calls.append(type(piece))
+            return 2 * piece
+
+        def loss(output, batch):
+            rows = [[mw.Shard(0)]]
+            return mw.local_map(doubled, rows, rows, mesh, True)(output).square().sum()
+
+        on_mesh(mesh, Mlp, vectors(1, rows=3), loss_fn=loss)
+        return calls.count(torch.Tensor)
+
+    assert simulate({"tp": 4}, script) == [2] * 4
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_compiled_maximum_finds_its_element():
+    def forward(model, batch):
+        x = batch[0].bfloat16()
+        return (model(x)[:, None, :] * 1.3 * x[:, :, None]).amax(1)
+
+    options = {"forward_fn": forward, "loss_fn": mse, "strategy": mw.Strategy(precision="bf16")}
+    report = mw.verify(Mlp, adamw, vectors(1), mw.init_mesh(), mode="static", **options)
+    assert report.same, report
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_a_checkpoint_mends_a_run_whose_gradient_was_not_finite(stage, tmp_path):
+    def script(mesh):
+        run, batch = start(mesh, clip_grad_norm=1.0, sharding_stage=stage), vectors()[0]
+        run.save(tmp_path)
+        run((batch[0] * torch.nan, batch[1]))
+        run.load(tmp_path)
+        run(batch)
+        return run.grad_norm.isfinite()
+
+    assert all(simulate({"dp": 2}, script))

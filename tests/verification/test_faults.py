@@ -3,11 +3,12 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support.small import vectors
+from support.small import Mlp, mse, vectors
 from torch import nn
-from verification.faults import FAULTS
+from verification.faults import FAULTS, wrap
 
 import meshwright as mw
+from meshwright.state.optimizer import Updater
 
 PRECISIONS = pytest.mark.parametrize(
     "precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)]
@@ -69,3 +70,26 @@ def test_a_wrong_gradient_placement_in_a_users_local_map(workers, precision):
     for found in workers(2).run(script, True):
         assert (found.step, found.kind, found.tensor) == (1, "gradient", "first.weight")
         assert found.module == "first" and found.ranks == (0, 1)
+
+
+def test_a_weight_decay_of_one_part_in_a_million_that_is_left_out(monkeypatch):
+    @wrap(monkeypatch, Updater, "update")
+    def _(true, self, used):
+        self.optimizer.param_groups[0]["weight_decay"] = 0
+        true(self, used)
+
+    def make(model):
+        return torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.01)
+
+    found = mw.verify(Mlp, make, vectors(), {"dp": 2}, loss_fn=mse).first_difference
+    assert (found.step, found.kind) == (1, "weight")
+
+
+def test_a_step_that_is_skipped_for_no_overflow(monkeypatch):
+    @wrap(monkeypatch, Updater, "_adjust_scale")
+    def _(true, self, overflowed):
+        return true(self, overflowed or self.attempts == 2)
+
+    strategy = mw.Strategy(precision="fp16", loss_scale=16)
+    found = mw.verify(Mlp, adamw, vectors(), {"dp": 2}, loss_fn=mse, strategy=strategy)
+    assert (found.first_difference.step, found.first_difference.kind) == (2, "overflow")

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import random
 
 import pytest
 import torch
@@ -168,17 +169,47 @@ def test_a_mode_that_cannot_run_the_model_is_named():
         ({"batches": itertools.repeat(vectors()[0])}, "1 to 1000 batches"),
         ({"batches": {"x": torch.ones(2)}}, "Give a list"),
         ({"mesh": "dp=2"}, "init_mesh"),
+        (
+            {"make_optimizer": lambda m: mw.shard_optimizer(sgd(m), mw.ShardingStage1())},
+            "ShardingStage1",
+        ),
         ({"mode": "eager"}, "mode is 'eager'"),
+        ({"loss_fn": lambda o, b, beta: mse(o, b) * beta}, "keyword of loss_fn"),
         ({"loss_fn": lambda o, b: F.mse_loss(o, b[1]) / 0}, "not finite on one device either"),
     ],
 )
 def test_bad_input_is_named(changes, message):
     options = {"make_model": Mlp, "batches": vectors(), "mesh": {"dp": 2}, "loss_fn": mse}
     with pytest.raises(mw.InputError, match=message):
-        mw.verify(make_optimizer=sgd, **options | changes)
+        mw.verify(**{"make_optimizer": sgd} | options | changes)
 
 
 def test_a_model_marked_outside_make_model_is_refused():
     model = mw.shard_layer(Mlp(), mesh := mw.init_mesh())
     with pytest.raises(mw.InputError, match="marked outside make_model"):
         mw.verify(lambda: copy.deepcopy(model), sgd, vectors(), mesh, loss_fn=mse)
+
+
+def test_masks_16_bit_tensors_and_pythons_random_numbers():
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.norm = nn.Linear(6, 6), nn.BatchNorm1d(6)
+            self.register_buffer("mask", torch.arange(6) > 1)
+
+        def forward(self, x, y):
+            return (self.norm(self.layer(x)) * self.mask * random.random() - y).square().mean()
+
+    batches = [tuple(tensor.bfloat16() for tensor in batch) for batch in vectors(2, 8)]
+    with pytest.warns(mw.MeshwrightWarning, match="16-bit weights"):
+        report = mw.verify(lambda: Odd().bfloat16(), sgd, batches, {"dp": 2}, mode="dynamic")
+    assert report.same, report
+    strategy = mw.Strategy(precision="bf16")
+    assert (report := mw.verify(Odd, sgd, batches, {"dp": 2}, strategy=strategy)), report
+
+
+def test_an_optimizer_may_write_to_its_gradients():
+    def nesterov(model):
+        return torch.optim.SGD(model.parameters(), 0.1, 0.9, nesterov=True, foreach=True)
+
+    assert (report := mw.verify(Mlp, nesterov, vectors(), {"dp": 2}, loss_fn=mse)), report

@@ -17,6 +17,7 @@ from meshwright.api.initialiser import starting_values
 from meshwright.api.kernel_choice import choose_kernel
 from meshwright.api.static_engine import StaticEngine, plan_together
 from meshwright.api.task import ForwardFunction, LossFunction, Task
+from meshwright.dynamic.optimizer import sharding_of
 from meshwright.errors import InputError, MeshError
 from meshwright.graph.originals import Originals
 from meshwright.ir.call import TensorType
@@ -75,6 +76,12 @@ def distribute(
         if not isinstance(strategy, Strategy):
             raise InputError(f"the strategy is {strategy!r}. Give a meshwright.Strategy.")
         task = Task(model, optimizer, loss_fn, forward_fn, strategy)
+        asked = sharding_of(optimizer) if optimizer is not None else None
+        if asked is not None and asked.stage != strategy.sharding_stage:
+            raise InputError(
+                f"the optimizer has {type(asked).__name__}, which is for your own loop or "
+                f"to_static. Give the plain optimizer, and Strategy(sharding_stage={asked.stage})."
+            )
     modes = MODES[optimizer is None :]
     sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree)
     grid, dynamic = mesh._grid, mode == "dynamic"

@@ -65,7 +65,8 @@ class StaticEngine:
     def __init__(self, task: Task, plan: Plan, updater: Updater) -> None:
         self._task, self._plan, self._updater = task, plan, updater
         self._store, self._transport = updater.store, updater.store.transport
-        self.compiler = Compiler(self._transport.device, task.strategy.compile)
+        compiles = task.strategy.compile and self._transport.compiles
+        self.compiler = Compiler(self._transport.device, compiles)
         self.captures = 0
         self._entries: dict[tuple[object, ...], _Entry] = {}
 

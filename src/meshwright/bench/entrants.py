@@ -87,7 +87,7 @@ def _stock(
 
     case = Case(workload.meta_model, fused, (), strategy, config.seed, weights=workload.weights)
     with mesh._transport.failing_together():
-        model, _ = plain_model(case, mesh.device)
+        model = plain_model(case, mesh.device).model
     mesh.get_group(0)  # One process alone has no process group until it asks for one.
     run = ManualRun(model, fused, batch, config.mesh, strategy, mesh.device)
 

@@ -9,6 +9,7 @@ import typer
 
 from meshwright.cli.display import WarningLines, stdout_to_stderr
 from meshwright.cli.options import Devices, chosen, with_run_options
+from meshwright.errors import InputError
 from meshwright.train.events import reporting_warnings
 from meshwright.train.job import Place
 from meshwright.train.run_folder import check_writable
@@ -34,6 +35,8 @@ def _verify(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check, step by step, that a run on a mesh is the run on one device. --out gets a report."""
+    if runs is not None and any(request.runs.values()):
+        raise InputError("--mode and --runs are both given. Keep one.")
     asked = request.runs if runs is None else dict.fromkeys(chosen(runs, "run", RUNS), True)
     request = dataclasses.replace(request, runs=asked, shrink=shrink, simulate=simulate)
     place, warn, shown = Place.from_environment(), WarningLines(), 0.0

@@ -76,6 +76,7 @@ class Transport(ABC):
     rank: int
     world_size: int
     device: torch.device
+    compiles = True
 
     @abstractmethod
     def open_groups(self, groups: Iterable[tuple[int, ...]]) -> None:

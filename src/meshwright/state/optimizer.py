@@ -3,7 +3,7 @@
 import inspect
 import math
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn, optim
@@ -57,6 +57,7 @@ class Updater:
         updates: Optimizer steps so far. One that overflowed in fp16 is skipped.
         attempts: Steps so far, skipped ones included. With `seed`, it keys the random numbers.
         kernel: How matrices are multiplied, which decides how the run rounds.
+        before_step: Is called when the gradients are clipped, and the optimizer has not seen them.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class Updater:
         self.good_steps = 0
         self.updates = self.attempts = 0
         self.grad_norm: Tensor | None = None
+        self.before_step: Callable[[], None] = lambda: None
         self.last_used: Collection[str] = ()
         self._addresses: dict[str, int] = {}
         self._seen_versions = 0
@@ -191,6 +193,7 @@ class Updater:
         self.attempts += 1
         self.make_ready(used)
         if self._scale_gradients(used):
+            self.before_step()
             for name in (name for name in store.plans if name in used):
                 gradient = store.gradient(name) if store.share(name).numel() else None
                 if name in self.whole:

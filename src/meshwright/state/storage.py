@@ -98,12 +98,17 @@ class Storage:
         self.finish_sums()
         self._written.clear()
         self._scattered = False
+        self._clear_gaps()  # clipping by a norm that was not finite has written to them
+
+    def _clear_gaps(self) -> None:
+        if self._sums is not None:
+            for gap in self.bucket.gaps:
+                self._sums[gap] = 0
 
     def _buffer(self) -> Tensor:
         if self._sums is None:
             self._sums = self.master.new_empty(self.bucket.size)
-            for gap in self.bucket.gaps:
-                self._sums[gap] = 0
+            self._clear_gaps()
         return self._sums
 
     def accumulate(self, name: str, term: Tensor) -> None:

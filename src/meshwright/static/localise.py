@@ -225,8 +225,12 @@ class _Segment:
         ]
         made = dict.fromkeys(piece for piece in wanted if piece not in self.inputs)
         slots = {**self.inputs, **dict(zip(made, shared.fresh(len(made))))}
-        if made:
-            graph = LocalGraph(tuple(self.inputs), tuple(needed_for(made, self.nodes)), tuple(made))
+        # The user's code may communicate, so it runs even where this rank needs nothing of it.
+        theirs = [
+            value for node in self.nodes if node.call.op == LOCAL_MAP for value in node.outputs
+        ]
+        if nodes := needed_for([*made, *theirs], self.nodes):
+            graph = LocalGraph(tuple(self.inputs), tuple(nodes), tuple(made))
             graph = shared.graphs.setdefault(graph.key, graph)
             reads, writes = tuple(self.inputs.values()), tuple(slots[value] for value in made)
             owner.out.append(Compute(block=name, graph=graph, reads=reads, writes=writes))

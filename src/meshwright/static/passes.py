@@ -7,7 +7,7 @@ from dataclasses import replace
 from meshwright.ir.kernels import SELECT
 from meshwright.ir.node import Node, Value, needed_for, producers, run_order
 from meshwright.static.hops import UNPACK, Placed, hop_of
-from meshwright.static.saved_values import cheapest_to_keep, is_free
+from meshwright.static.saved_values import cheapest_to_keep, compared_exactly, is_free
 
 _EXPENSIVE = {"mm", "attention", "convolution", "lookup"}
 
@@ -45,7 +45,8 @@ def keep_less(placed: Placed) -> Placed:
     forward = [node for node in placed.nodes if node.phase == "forward"]
     free = {node: (node.origin.block, node.stage) for node in forward if is_free(node)}
     leaving = _leaving(placed, {node: (node.origin.block, node.stage) for node in forward})
-    return _repeating(placed, free, cheapest_to_keep(placed, free, leaving) | leaving)
+    forced = leaving | compared_exactly(placed)
+    return _repeating(placed, free, cheapest_to_keep(placed, free, forced) | forced)
 
 
 def _leaving(placed: Placed, region: Mapping[Node, Hashable]) -> set[Value]:

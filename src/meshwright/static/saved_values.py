@@ -14,7 +14,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from meshwright.ir.call import CAST, FULL, VIEWS
-from meshwright.ir.node import Node, Value
+from meshwright.ir.node import Node, Value, producers
 from meshwright.layout.placement import Split
 from meshwright.static.hops import Placed
 
@@ -28,6 +28,20 @@ def is_free(node: Node) -> bool:
     if call.op in (*VIEWS, CAST, FULL) or call.name == "arange":
         return True
     return call.op.startswith("aten.") and torch.Tag.pointwise in getattr(call.target, "tags", ())
+
+
+def compared_exactly(placed: Placed) -> set[Value]:
+    """The backward of a maximum looks for its very bits, which computing again may not give."""
+    producer, found = producers(placed.nodes), set()
+    for node in placed.nodes:
+        for value in (
+            node.inputs if node.phase == "backward" and node.call.name in ("eq", "ne") else ()
+        ):
+            while value in producer and producer[value].call.op in (*VIEWS, CAST):
+                value = producer[value].inputs[0]
+            if value.type.dtype.is_floating_point:
+                found.add(value)
+    return found
 
 
 def cheapest_to_keep(

@@ -6,11 +6,13 @@ exactly. A wait that no rank can end raises instead of hanging.
 """
 
 import copy
+import random
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,10 +24,13 @@ from meshwright.layout.transport import Collective, Transport, Wait
 T = TypeVar("T")
 
 
-def simulate(sizes: Mapping[str, int], script: Callable[[ProcessMesh], T]) -> list[T]:
+def simulate(
+    sizes: Mapping[str, int], script: Callable[[ProcessMesh], T], compiles: bool = True
+) -> list[T]:
     """Run `script(mesh)` as every rank of a mesh, and give each rank's result.
 
-    If ranks raise, the error of the first one to do so is raised here.
+    If ranks raise, the error of the first one to do so is raised here. Without `compiles`, a
+    compiled run has its Program, and Inductor is left out.
     """
     grid = Mesh.of(resolve_sizes(sizes, None))
     network = _Network(len(grid.ranks))
@@ -35,7 +40,9 @@ def simulate(sizes: Mapping[str, int], script: Callable[[ProcessMesh], T]) -> li
     def run(rank: int) -> None:
         try:
             network.wait_for_turn(rank)
-            results[rank] = script(ProcessMesh._on(grid, _SimulatedTransport(rank, network)))
+            transport = _SimulatedTransport(rank, network)
+            transport.compiles = compiles
+            results[rank] = script(ProcessMesh._on(grid, transport))
         except BaseException as error:
             errors.append(error)
         finally:
@@ -66,10 +73,13 @@ class _Network:
     def receive(self, rank: int, key: Hashable) -> Any:
         if key not in self.messages:
             self._awaited[rank] = key
-            random_state = torch.get_rng_state()  # each real rank has a generator of its own
+            # Each real rank has generators of its own.
+            states = torch.get_rng_state(), random.getstate(), np.random.get_state()
             self._pass_turn()
             self.wait_for_turn(rank)
-            torch.set_rng_state(random_state)
+            torch.set_rng_state(states[0])
+            random.setstate(states[1])
+            np.random.set_state(states[2])
         if key not in self.messages:
             raise DeadlockError(f"rank {rank} waits for {key}, which no rank will send.")
         return self.messages.pop(key)

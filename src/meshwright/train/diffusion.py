@@ -34,7 +34,7 @@ FEATURES_FILE = "features.json"
 """Beside a model's config: the manifest of the data that it was trained on."""
 
 _SAME_AS = {"num_hidden_layers": "num_layers", "num_key_value_heads": "n_kv_heads"}
-_PREVIEWS = 16
+_PREVIEWS, _EVALUATED = 16, 1024
 
 
 def _forward(model: nn.Module, batch: Batch) -> Any:
@@ -127,7 +127,9 @@ class Diffusion(Workload):
         config, features = self._config, self._features
         shares = parts.shares(config, (1, 0, 0))
         indices, held_out = _divided(len(features), shares), {}
-        for part, count in parts.evaluated_samples(config, shares, self.sample_tokens).items():
+        tokens = self.sample_tokens
+        counts = parts.evaluated_samples(config, shares, tokens, _EVALUATED * tokens)
+        for part, count in counts.items():
             if len(indices[part]):
                 held_out[part] = self._held_out(indices[part][: count or None])
             else:

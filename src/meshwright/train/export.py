@@ -21,7 +21,9 @@ def export_run(run_folder: Path, target: Path) -> tuple[int, Path | None]:
     """Gives the step of the checkpoint, and the folder of the moving average if there is one."""
     step, checkpoint = newest_checkpoint(run_folder)
     reader, described = Reader(checkpoint), run_folder / MODEL_FOLDER
-    model = open_workload(RunConfig.model_validate({"model": str(described), "seq_len": 2})).meta_model()
+    model = open_workload(
+        RunConfig.model_validate({"model": str(described), "seq_len": 2})
+    ).meta_model()
     plain, averaged = (stored_names(reader, model, average) for average in (False, True))
     _write(reader, plain, model, described, target)
     if averaged == plain:

@@ -26,7 +26,7 @@ from meshwright.train.config import RunConfig
 from meshwright.train.workload import Batch, Data, HeldOut, Workload
 
 _HELD_OUT, _SPLIT = 0.05, (949, 50, 1)
-_VOCABULARY_MULTIPLE, _HEAD = 128, 8
+_EVAL_TOKENS, _VOCABULARY_MULTIPLE, _HEAD = 1024, 128, 8
 
 
 class Language(Workload):
@@ -155,6 +155,6 @@ def _request(config: RunConfig, default: tuple[float, float, float]) -> corpus.R
         config.steps if config.do_train else 0,
         config.seed,
         shares,
-        parts.evaluated_samples(config, shares, config.seq_len),
+        parts.evaluated_samples(config, shares, config.seq_len, _EVAL_TOKENS),
         config.steps // (config.eval_every or config.steps) + 1,
     )

@@ -9,8 +9,6 @@ from meshwright.train.config import RunConfig
 
 Shares = tuple[float, float, float]
 
-_EVAL_TOKENS = 1024
-
 
 def shares(config: RunConfig, default: Shares) -> Shares:
     found = config.split or default
@@ -21,11 +19,16 @@ def shares(config: RunConfig, default: Shares) -> Shares:
     return found
 
 
-def evaluated_samples(config: RunConfig, shares: Shares, sample_tokens: int) -> dict[int, int]:
-    """For each part that is evaluated, how many of its samples. 0 stands for all."""
+def evaluated_samples(
+    config: RunConfig, shares: Shares, sample_tokens: int, usual: int
+) -> dict[int, int]:
+    """For each part that is evaluated, how many of its samples. 0 stands for all.
+
+    `usual` is the number of tokens where the config gives none.
+    """
     rows, counts = config.eval_batch_size or config.batch_size, {}
     if config.do_eval or (config.do_eval is None and shares[VALIDATION]):
-        tokens = _EVAL_TOKENS if config.eval_tokens is None else config.eval_tokens
+        tokens = usual if config.eval_tokens is None else config.eval_tokens
         counts[VALIDATION] = rows * (config.eval_batches or 0) or math.ceil(tokens / sample_tokens)
     if config.test_batches:
         counts[TEST] = rows * config.test_batches

@@ -98,7 +98,8 @@ def typed_keys(flags: Mapping[str, Any], assignments: Iterable[str]) -> frozense
 def only_steps(config: RunConfig, command: str) -> RunConfig:
     """For a command that neither saves nor evaluates. The keys for those are listed."""
     defaults = {key: RunConfig.model_fields[key].default for key in _AROUND_THE_STEPS}
-    idle = {key: f"{command} only takes steps" for key in defaults if getattr(config, key)}
+    asked = (key for key in (*defaults, "do_eval", "use_ema") if getattr(config, key))
+    idle = dict.fromkeys(asked, f"{command} only takes steps")
     unused = {"do_train": True, "do_eval": False, "use_ema": False, "out": None}
     return config.model_copy(update={**defaults, **unused, "no_effect": config.no_effect | idle})
 

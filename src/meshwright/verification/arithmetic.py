@@ -1,7 +1,7 @@
 """Other ways for one device to compute the same function. They differ by rounding alone."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from meshwright import _torch
 from meshwright.errors import InputError
 
 aten = torch.ops.aten
+_CASTS = {Tensor.float: torch.float32, Tensor.bfloat16: torch.bfloat16, Tensor.half: torch.float16}
 
 
 class InPieces(_torch.TorchDispatchMode):
@@ -38,23 +39,28 @@ class InPieces(_torch.TorchDispatchMode):
 
 
 @contextmanager
-def in_float64() -> Iterator[None]:
-    """Where a model asks for fp32, it gets fp64."""
+def widening(narrow: Collection[torch.dtype], wide: torch.dtype) -> Iterator[None]:
+    """Where a model asks for one of the `narrow` types, it gets the `wide` one."""
     before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(wide)
     try:
-        with _Widened():
+        with _Widened(narrow, wide):
             yield
     finally:
         torch.set_default_dtype(before)
 
 
 class _Widened(TorchFunctionMode):
+    def __init__(self, narrow: Collection[torch.dtype], wide: torch.dtype) -> None:
+        super().__init__()
+        self._narrow, self._wide = narrow, wide
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def wide(item: Any) -> Any:
-            return torch.float64 if item is torch.float32 else item
+            return self._wide if isinstance(item, torch.dtype) and item in self._narrow else item
 
-        func = Tensor.double if func is Tensor.float else func
+        if _CASTS.get(func) in self._narrow:
+            return args[0].to(self._wide)
         return func(*map(wide, args), **{key: wide(v) for key, v in (kwargs or {}).items()})
 
 

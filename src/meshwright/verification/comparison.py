@@ -43,6 +43,7 @@ class _Comparison:
         self._transport = mesh._transport
         self._exact: torch.dtype | None = None
         self._plan: Plan | None = None
+        self._has_stepped = False
 
     def report(self, runs: Mapping[str, bool]) -> Report:
         case, transport, records, notes = self._case, self._transport, list[RunRecord](), []
@@ -50,7 +51,8 @@ class _Comparison:
             try:
                 record = self._follow(name, case)
             except (UnsupportedError, CaptureError) as error:
-                if is_required or (not records and name == list(runs)[-1]):
+                has_ours = any(record.name != "manual" for record in records)
+                if is_required or self._has_stepped or (not has_ours and name == list(runs)[-1]):
                     raise
                 notes.append(f"There is no {name} run: {error}")
                 continue
@@ -66,7 +68,7 @@ class _Comparison:
                 if self._exact == torch.float64 or case.strategy.precision != "fp32":
                     name = f"{ONE_DEVICE}, {'fp64' if self._exact == torch.float64 else 'fp32'}"
                     curves.append(RunRecord(name, *train_alone(case, transport, self._exact)))
-                notes += self._limits(records)
+                notes += dict.fromkeys(note for each in records for note in self._limits(each))
                 sizes, plan = self._mesh._grid.sizes, str(self._plan or "")
                 report = Report(sizes, case.strategy, curves, records, plan, tuple(notes))
         shared = transport.share(report)[0]
@@ -77,6 +79,7 @@ class _Comparison:
         """Only rank 0's record holds anything."""
         transport, label = self._transport, f"tracing {name}" if is_trace else name
         self._progress(label, 0)
+        self._has_stepped = False
         if not transport.rank:
             gc.collect()  # the run before
         contender, judge = open_contender(name, case, self._mesh), None
@@ -97,6 +100,7 @@ class _Comparison:
                 if judge is not None:
                     judge.step(step, ranks)
             self._progress(label, step)
+            self._has_stepped = True
         return judge.record if judge else RunRecord(name)
 
     def _traced(self, found: Difference) -> Difference:
@@ -109,9 +113,9 @@ class _Comparison:
             return found
         return earlier if earlier and earlier.kind in ("input", "output") else found
 
-    def _limits(self, records: list[RunRecord]) -> Iterator[str]:
+    def _limits(self, record: RunRecord) -> Iterator[str]:
         """What this verification could not see."""
-        record, steps = records[-1], len(self._case.batches)
+        steps = len(self._case.batches)
         if record.skipped == steps and record.first_difference is None:
             raise InputError(
                 f"all {steps} steps overflowed in fp16, so no gradient could be compared. Give "
@@ -127,8 +131,8 @@ class _Comparison:
                 f"{len(idle)} gradients were zero at every step, {idle[0]} among them, so a fault "
                 "in them could not show. More steps may reach them."
             )
-        if gradients and (usual := statistics.median(c.tolerance for c in gradients)) > _BLUNT:
+        if gradients and statistics.median(c.tolerance for c in gradients) > _BLUNT:
             yield (
-                f"Rounding alone moves the gradients so far that {usual:.0%} is tolerated. Verify "
-                "in fp32 too."
+                f"Rounding alone moves the gradients so far that over {_BLUNT:.0%} is tolerated, "
+                "so a fault could hide in them."
             )

@@ -9,13 +9,12 @@ from torch import Tensor
 from meshwright.api.distribute import distribute
 from meshwright.api.saving import boxes_of_share
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
+from meshwright.errors import InputError
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.planner.plan import Plan
 from meshwright.verification.case import Case
 from meshwright.verification.one_device import plain_model
-
-Held = dict[str, list[Box]]
-"""One rank's own numbers of each tensor. No collective has touched them on the way."""
+from meshwright.verification.spread import Held
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,8 @@ class _Ours(Contender):
         case.seed_generators()
         model = case.make_model()
         self._case, self._optimizer = case, case.make_optimizer(model)
+        if self._optimizer is None:
+            raise InputError("make_optimizer gives None. Have it give the optimizer.")
         self._run = distribute(
             model,
             self._optimizer,
@@ -72,22 +73,30 @@ class _Ours(Contender):
             weights=case.weights,
         )
         self.plan, self._store = self._run.plan, self._run._updater.store
+        self._gradients: Held = {}
+        self._run._updater.before_step = self._note_gradients
+
+    def _note_gradients(self) -> None:
+        """An optimizer, or a hook on it, may write to them."""
+        store = self._store
+        used = (name for name in self._run._updater.last_used if store.share(name).numel())
+        self._gradients = {name: self._share(name, store.gradient(name)) for name in used}
 
     def start(self) -> Snapshot:
         return Snapshot(*self._state())
 
     def step(self, step: int) -> Snapshot:
-        run, store, case = self._run, self._store, self._case
+        run, case = self._run, self._case
         updates, scale = run.steps, run.loss_scale
         case.before_update(self._optimizer, updates + 1)
         case.seed_generators(step)
         loss = run(case.batches[step - 1])
-        used = (name for name in run._updater.last_used if store.share(name).numel())
+        gradients, self._gradients = self._gradients, {}
         assert run.grad_norm is not None
         return Snapshot(
             *self._state(),
             results=_wholes({**run.metrics, "loss": loss}),
-            gradients={name: self._share(name, store.gradient(name)) for name in used},
+            gradients=gradients,
             grad_norm=float(run.grad_norm),
             skipped=run.steps == updates,
             loss_scale=scale,
@@ -115,8 +124,9 @@ class _Manual(Contender):
 
         self._case, sizes = case, mesh._grid.sizes
         with mesh._transport.failing_together():
-            model, _ = plain_model(case, torch.device("cpu"))
+            model = plain_model(case, torch.device("cpu")).model
             check_supported(model, case.batches[0], sizes, case.strategy)
+        mesh.get_group(0)  # One process alone has no process group until it asks for one.
         self._run = ManualRun(
             model, case.make_optimizer, case.batches[0], sizes, case.strategy, mesh.device
         )

@@ -9,6 +9,7 @@ RUNS = ("manual", "dynamic", "static")
 _TITLES = {
     "loss": "the loss",
     "gradient norm": "the gradient norm",
+    "overflow": "skipping the update for an overflow",
     "metric": "the metric {}",
     "buffer": "the buffer {}",
     "weight": "the weight {}",
@@ -42,7 +43,7 @@ class Difference:
         run: "manual", "dynamic" or "static".
         step: From 1. Step 0 is the starting weights.
         kind: "starting weight", a module's "input" or "output", "metric", "loss", "gradient",
-            "gradient norm", "weight", "copy in use" or "buffer".
+            "gradient norm", "overflow", "weight", "copy in use" or "buffer".
         ranks: Those that hold wrong numbers.
         pattern: How it relates to the reference, or empty.
     """

@@ -32,6 +32,7 @@ from meshwright.verification.spread import Spread, distance, magnitude
 
 MARGIN, LOW_PRECISION_MARGIN = 10, 4
 
+_HEADROOM = 16
 _REORDERED = Variant(pieces=4)
 _SECOND_LOOK = tuple(Variant(pieces, seed) for seed, pieces in enumerate((1, 2, 3, 8) * 3))
 """More samples of the noise, taken while an error is past half of its tolerance."""
@@ -39,7 +40,7 @@ _SECOND_LOOK = tuple(Variant(pieces, seed) for seed, pieces in enumerate((1, 2, 
 
 @dataclass
 class _Comparison:
-    """Where `right` is wanted exactly, there is no margin."""
+    """Where `right` is wanted exactly, there is no margin. `least` bounds the tolerance below."""
 
     kind: str
     name: str
@@ -50,23 +51,28 @@ class _Comparison:
     before: Tensor | None = None
     error: float = field(init=False)
     size: float = field(init=False)
+    eps: float = 0
+    least: float = 0
 
     def __post_init__(self) -> None:
         self.size = magnitude(self.right)
         apart = distance(self.found.whole, self.right) if self.found.fits else math.inf
         self.error = max([apart, *self.found.drift.values()])
-        if self.found.whole.is_floating_point():
-            kept = torch.promote_types(self.found.whole.dtype, torch.float32)
-            self.noise = max(self.noise, torch.finfo(kept).eps * self.size)
+        self.eps = self.eps or _eps(self.found)
+        if self.before is None or not self.margin:
+            self.least = self.margin * self.eps * self.size
+        else:  # An update is far smaller than its weight, which is rounded only once or twice.
+            update = distance(self.before, self.right)
+            self.least = self.eps * (self.margin * update + 2 * self.size)
 
     def sample(self, other: Tensor | None) -> None:
-        if other is not None and other.shape == self.right.shape:
+        if other is not None and self.eps and other.shape == self.right.shape:
             apart = distance(other, self.right)
             self.noise = max(self.noise, apart if apart < math.inf else 0)
 
     @property
     def tolerance(self) -> float:
-        return self.margin * self.noise
+        return max(self.margin * self.noise, self.least)
 
     @property
     def passes(self) -> bool:
@@ -103,8 +109,8 @@ class Judge:
                 "nothing to compare. Lower the learning rate, or mend the model or the batch."
             )
         results, gradients, buffers = self._against(exact, ranks)
+        norms = [self._overflow(step, ranks) if first.skipped else self._norm(ranks, gradients)]
         self._measure_noise(step, [*results, *gradients, *buffers], first.loss_scale)
-        norms = [] if first.skipped else [self._norm(ranks, gradients)]
         weights = self._updated(ranks, exact, before)
         copies = self._copies(ranks, weights)
         self._conclude(step, [*results, *gradients, *norms, *weights, *copies, *buffers])
@@ -135,8 +141,8 @@ class Judge:
         gradients = []
         for name, right in () if first.skipped else wanted.items():
             found = _spread(ranks, "gradients", name, right)
-            gradients.append(_Comparison("gradient", name, found.scaled(unclipping), right, margin))
-            gradients[-1].noise = max(gradients[-1].noise, _eps(found) * gradients[-1].size)
+            unclipped, eps = found.scaled(unclipping), _eps(found)
+            gradients.append(_Comparison("gradient", name, unclipped, right, margin, eps=eps))
         return [results, gradients, buffers]
 
     def _measure_noise(self, step: int, comparisons: list[_Comparison], scale: float) -> None:
@@ -157,7 +163,14 @@ class Judge:
         gradients = [each for each in comparisons if each.kind == "gradient"]
         typical = math.hypot(*(each.size for each in gradients)) / math.sqrt(len(gradients) or 1)
         for each in gradients:
-            each.noise = each.noise or _eps(each.found) * typical
+            each.noise = each.noise or each.eps * typical
+
+    def _overflow(self, step: int, ranks: Sequence[Snapshot]) -> _Comparison:
+        """A step may be skipped only where one device comes near to overflowing too."""
+        near = self._plain.compute(step, scale=ranks[0].loss_scale * _HEADROOM)
+        held = {r: whole_box(torch.tensor(rank.skipped)) for r, rank in enumerate(ranks)}
+        wanted = torch.tensor(not math.isfinite(near.norm()))
+        return _Comparison("overflow", "", Spread((), held), wanted)
 
     def _norm(self, ranks: Sequence[Snapshot], gradients: list[_Comparison]) -> _Comparison:
         """That of the run's own gradients, which are judged already. So bf16 hides nothing."""
@@ -232,4 +245,7 @@ def _spread(ranks: Sequence[Snapshot], kind: str, name: str, like: Tensor) -> Sp
 
 
 def _eps(found: Spread) -> float:
-    return torch.finfo(found.whole.dtype).eps
+    """Of the type in which a run keeps such a tensor. Whole numbers have none."""
+    dtype = found.whole.dtype
+    is_real = dtype.is_floating_point or dtype.is_complex
+    return torch.finfo(torch.promote_types(dtype, torch.float32)).eps if is_real else 0.0

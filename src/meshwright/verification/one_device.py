@@ -20,13 +20,15 @@ from meshwright.dynamic.plain_draws import PlainDraws
 from meshwright.dynamic.randomness import Draws
 from meshwright.dynamic.scope import Scope, entered
 from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.graph.precision import LOW_TYPES, widened
 from meshwright.layout.placement import whole
 from meshwright.layout.process_transport import job_size
 from meshwright.layout.transport import Transport
 from meshwright.layout.unmarked import unmarked
 from meshwright.strategy import Strategy
-from meshwright.verification.arithmetic import Alone, InPieces, in_float64
+from meshwright.verification.arithmetic import Alone, InPieces, widening
 from meshwright.verification.case import Case
+from meshwright.verification.spread import numbers
 
 Tensors = dict[str, Tensor]
 
@@ -52,15 +54,23 @@ class Pass:
     buffers: Tensors
 
     def norm(self) -> float:
-        return math.hypot(*(float(g.double().norm()) for g in self.gradients.values()))
+        return math.hypot(*(float(numbers(g).norm()) for g in self.gradients.values()))
 
 
-def plain_model(case: Case, device: torch.device) -> tuple[nn.Module, int]:
-    """With its starting weights and no marks. Also gives the seed that its run would have."""
+class Plain(NamedTuple):
+    """`seed` is what its run would have. It `widens` 16-bit tensors, as its run would."""
+
+    model: nn.Module
+    seed: int
+    widens: bool
+
+
+def plain_model(case: Case, device: torch.device) -> Plain:
+    """With its starting weights, as master weights, and with no marks."""
     case.seed_generators()
     with _alone():
         model, seed = (case.make_whole or case.make_model)(), torch.initial_seed()
-    task = Task(model, None, None, None, Strategy())
+    task = Task(model, None, None, None, case.strategy)
     if task.marks or task.loose:
         raise InputError(
             f"{next(iter(task.marks | task.loose))} was marked outside make_model, so there is no "
@@ -70,7 +80,7 @@ def plain_model(case: Case, device: torch.device) -> tuple[nn.Module, int]:
     for name in task.slots:
         old = task.tensor(name)
         new = sources[name](whole(tuple(old.shape))) if name in sources else old.detach()
-        dtype = task.types[name].master if name in task.types else old.dtype
+        dtype = task.types[name].master if name in task.types else task.buffer_type(name).dtype
         new = new.to(device, dtype, copy=True)
         if name not in task.parameters:
             task.put(name, new)
@@ -78,7 +88,7 @@ def plain_model(case: Case, device: torch.device) -> tuple[nn.Module, int]:
             task.put(name, nn.Parameter(new, old.requires_grad))
         else:
             old.data = new
-    return model, seed
+    return Plain(model, seed, task.widens)
 
 
 @contextmanager
@@ -95,14 +105,18 @@ class OneDevice:
     def __init__(self, case: Case, transport: Transport, exact: torch.dtype | None = None) -> None:
         self._case, self._transport, self._wide = case, transport, exact == torch.float64
         with warnings.catch_warnings(action="ignore", category=MeshwrightWarning):
-            self._model, self._seed = plain_model(case, transport.device)
+            self._model, self._seed, widens = plain_model(case, transport.device)
+        self._widens = widens or exact is not None
         if self._wide:
             self._model.double()
+        elif exact is not None:
+            for buffer in self._model.buffers():
+                buffer.data = widened(buffer.data)
         with _alone():
             self._optimizer = case.make_optimizer(self._model)
         strategy = Strategy() if exact else case.strategy
         self._task = Task(self._model, self._optimizer, case.loss_fn, case.forward_fn, strategy)
-        self._draws = False
+        self._exact, self._draws = exact, False
         self.updates = 0
 
     def weights(self) -> Tensors:
@@ -176,6 +190,7 @@ class OneDevice:
 
     def _input(self, part: Part) -> Tensor:
         tensor = part.local.to(self._transport.device, copy=True)
+        tensor = widened(tensor) if self._widens else tensor
         return tensor.double() if self._wide and tensor.dtype == torch.float32 else tensor
 
     @contextmanager
@@ -193,8 +208,9 @@ class OneDevice:
                 stack.enter_context(PlainDraws(self._transport))
                 if self._transport.device.type == "cuda":  # whose fused kernels draw by themselves
                     stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            if self._wide:
-                stack.enter_context(in_float64())
+            if self._exact is not None:
+                low = LOW_TYPES.get(self._case.strategy.precision, torch.float32)
+                stack.enter_context(widening({low, torch.float32}, self._exact))
             yield
 
     @contextmanager
@@ -219,7 +235,14 @@ class OneDevice:
 
 def highest_precision(case: Case, transport: Transport) -> torch.dtype:
     """fp64, unless the model fails in it or is another function there."""
-    narrow = OneDevice(case, transport, torch.float32).compute(1)
+    try:
+        narrow = OneDevice(case, transport, torch.float32).compute(1)
+    except (AttributeError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"the model or the loss fails on one device, with its marks off: {error!r}. Every "
+            "tensor is plain there, so use unshard_dtensor and dtensor_to_local in place of "
+            "DTensor's methods. Give each keyword of loss_fn a default."
+        ) from error
     try:
         wide = OneDevice(case, transport, torch.float64).compute(1)
     except (RuntimeError, TypeError, AssertionError):

@@ -44,6 +44,8 @@ class Wrong:
             return f"it does not have the reference's shape, {list(self.right.shape)}"
         if not self.found.parts:
             return "no rank has it"
+        if not self.right.is_floating_point():
+            return next(self._drifted(), "")
         guesses = (self._not_finite, self._stale, self._unsummed, self._drifted)
         others = (self._scaled, self._repeated, self._shuffled)
         return next((text for guess in (*guesses, *others) for text in guess()), "")

@@ -34,7 +34,8 @@ def shrunk(request: Request, device: torch.device) -> Request:
         return request
     if not request.shrink and needed <= room:
         too_slow = 6 * parameters * tokens * request.config.batch_size > _FLOPS[device.type]
-        return _with_smaller_batch(request) if too_slow else request
+        smaller = _with_smaller_batch(request) if too_slow else request
+        return request if smaller is request else _planned_alike(smaller, request.config)
 
     config, strategy = request.config, request.config.strategy
     stages = config.mesh.get("pp", 1) * strategy.virtual_stages

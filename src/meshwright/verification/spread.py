@@ -10,26 +10,33 @@ from torch import Tensor
 
 from meshwright.checkpoint.boxes import Box
 from meshwright.layout.placement import Shape
-from meshwright.verification.contenders import Held
+
+Held = dict[str, list[Box]]
+"""One rank's own numbers of each tensor. No collective has touched them on the way."""
 
 
 def within(box: Box, whole: Tensor) -> Tensor:
     return whole[tuple(slice(at, at + size) for at, size in zip(box.corner, box.data.shape))]
 
 
+def numbers(tensor: Tensor) -> Tensor:
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+
+
 def distance(first: Tensor, second: Tensor) -> float:
     """The 2-norm of the difference. A number that is not finite must be matched exactly."""
-    found = float((first.double() - second).norm())
+    first, second = numbers(first), numbers(second)
+    found = float((first - second).norm())
     if math.isfinite(found):
         return found
     alike = (first == second) | (first.isnan() & second.isnan())
-    found = float((first.double() - second).masked_fill(alike, 0).norm())
+    found = float((first - second).masked_fill(alike, 0).norm())
     return found if math.isfinite(found) else math.inf
 
 
 def magnitude(tensor: Tensor) -> float:
     """The 2-norm of what is finite. A mask's "minus infinity" would drown the rest."""
-    values = tensor.double()
+    values = numbers(tensor)
     return float(values.where(values.abs() < 1e30, 0).norm())
 
 
@@ -47,7 +54,10 @@ class Spread:
         if set(factors) == {1}:
             return self
         parts = {
-            rank: [Box(corner, data.double() * factors[rank]) for corner, data in boxes]
+            rank: [
+                Box(corner, data.to(torch.promote_types(data.dtype, torch.float64)) * factors[rank])
+                for corner, data in boxes
+            ]
             for rank, boxes in self.parts.items()
         }
         return Spread(self.shape, parts)

@@ -89,12 +89,10 @@ def measuring(strategy: Strategy) -> Strategy:
 def simulated(
     case: Case, runs: Mapping[str, bool], sizes: Mapping[str, int], progress: Progress
 ) -> Report:
-    case = dataclasses.replace(case, strategy=dataclasses.replace(case.strategy, compile=False))
-
     def script(mesh: ProcessMesh) -> Report:
         return compare(case, mesh, runs, progress if mesh.is_main else lambda *_: None)
 
-    reports = simulate(sizes, script)
+    reports = simulate(sizes, script, compiles=False)
     return reports[0].noting(
         f"The {len(reports)} ranks were simulated in one process, with real numbers. So neither "
         "Inductor's kernels nor a real network were part of this."
