@@ -245,6 +245,13 @@ def without_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
 
 
+@contextmanager
+def on_plain_tensors() -> Iterator[None]:
+    """Inside, no mode sees an operation, and any tensor may be written to, whoever made it."""
+    with torch.inference_mode(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
 def without_autocast() -> Any:
     """Inside, autocast is off on every kind of device at once."""
     return torch._C._DisableAutocast()

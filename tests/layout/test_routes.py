@@ -1,11 +1,14 @@
 import math
 import random
+import socket
+from contextlib import closing
 
 import pytest
 import torch
 
 from meshwright.layout import cuts, pieces
 from meshwright.layout.mesh import Mesh
+from meshwright.layout.neighbours import Neighbours, find_links
 from meshwright.layout.placement import REPLICATED, Layout, Pending, Split
 from meshwright.layout.process_transport import join_job
 from meshwright.layout.routes import move, relayout, route
@@ -80,15 +83,21 @@ def test_any_layout_reaches_any_other_in_the_simulator():
     assert simulate({"dp": 6}, lambda mesh: check_random_routes(mesh._transport, 600)) == [600] * 6
 
 
-@pytest.mark.parametrize("native", [False, True], ids=["sends", "native collectives"])
-def test_any_layout_reaches_any_other_on_real_processes(workers, native):
+@pytest.mark.parametrize(
+    "hosts, native",
+    [("aaaa", False), ("aabb", False), ("abcd", False), ("abcd", True)],
+    ids=["shared memory", "two hosts", "sends", "native collectives"],
+)
+def test_any_layout_reaches_any_other_on_real_processes(workers, hosts, native):
     def script():
         transport = join_job()
-        transport.native = native
-        try:
-            return check_random_routes(transport, 250)
-        finally:
-            transport.native = False
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(socket, "gethostname", lambda: hosts[transport.rank])
+            neighbours = Neighbours(transport.rank, find_links(transport), 600)
+            patch.setattr(transport, "neighbours", neighbours)
+            patch.setattr(transport, "native", native)
+            with closing(neighbours):
+                return check_random_routes(transport, 250)
 
     assert workers(4).run(script) == [250] * 4
 

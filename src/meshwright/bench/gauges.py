@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshwright.layout.neighbours import Neighbours
+
 _SAMPLE_SECONDS = 2e-4
 _ELEMENT_BYTES = {
     "double": 8,
@@ -89,10 +91,10 @@ def _malloc_counter() -> Callable[[], int] | None:
     return allocated
 
 
-def traffic(step: Callable[[], object]) -> tuple[int, int]:
+def traffic(step: Callable[[], object], neighbours: Neighbours) -> tuple[int, int]:
     """The collectives and sends of a step as the back end gets them, and the bytes put in."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    activities = [torch.profiler.ProfilerActivity.CPU]
+    activities, (count, size) = [torch.profiler.ProfilerActivity.CPU], neighbours.sent
     with torch.profiler.profile(
         activities=activities, record_shapes=True, acc_events=True
     ) as profile:
@@ -103,7 +105,7 @@ def traffic(step: Callable[[], object]) -> tuple[int, int]:
         if event.name.startswith(("gloo:", "nccl:"))
         and not event.name.endswith(("recv", "coalesced"))
     ]
-    return len(sizes), sum(sizes)
+    return len(sizes) + neighbours.sent[0] - count, sum(sizes) + neighbours.sent[1] - size
 
 
 def _input_bytes(event: Any) -> int:

@@ -14,6 +14,7 @@ from meshwright.bench.results import SILENT, STOCK, Lane, Racing, Results, Timin
 from meshwright.errors import InputError, UnsupportedError
 from meshwright.ir.products import processor
 from meshwright.layout.process_mesh import init_mesh
+from meshwright.layout.process_transport import join_job
 from meshwright.layout.transport import Transport
 from meshwright.train import meters
 from meshwright.train.config import RunConfig
@@ -72,10 +73,13 @@ def _lane(
                 _timed(entrants[name], timings[name], transport)
     finally:
         gc.unfreeze()
+    neighbours = join_job().neighbours
     for name, entrant in entrants.items():
         added = gauges.added_bytes(entrant.step, mesh.device)
+        shared = 0 if name in STOCK else neighbours.own_bytes
         peak, count, size = transport.largest(
-            0 if added is None else resident[name] + added, *gauges.traffic(entrant.step)
+            0 if added is None else resident[name] + shared + added,
+            *gauges.traffic(entrant.step, neighbours),
         )
         timing = timings[name]
         timing.peak_memory_bytes = None if name == SILENT else peak or None

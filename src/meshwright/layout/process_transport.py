@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshwright.errors import MeshError
+from meshwright.layout.neighbours import Neighbours, find_links
 from meshwright.layout.transport import Collective, Transport, Wait
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ class ProcessTransport(Transport):
     Attributes:
         native: Use the back end's own all-gather and reduce-scatter. On gloo, whose
             reduce-scatter is a whole all-reduce, sends and receives do better.
+        neighbours: The ranks that this one reaches through shared memory, in place of gloo.
     """
 
     def __init__(self, device: torch.device, timeout: timedelta | None = None) -> None:
@@ -44,6 +46,9 @@ class ProcessTransport(Transport):
             self._host = dist.new_group(backend="gloo", timeout=timeout)
             # NCCL builds its communicator in the first call, in which all ranks must take part.
             dist.all_reduce(torch.zeros(1, device=device))
+        links = find_links(self) if self.world_size > 1 and device.type == "cpu" else {}
+        seconds = (timeout or dist.default_pg_timeout).total_seconds()
+        self.neighbours = Neighbours(self.rank, links, seconds)
 
     def open_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
         for ranks in sorted({tuple(sorted(group)) for group in groups} - self._groups.keys()):
@@ -67,10 +72,14 @@ class ProcessTransport(Transport):
         into: Sequence[Tensor] | None = None,
     ) -> Wait:
         kind, op = collective.kind, _OPS[collective.reduction]
-        if kind == "all_reduce":
-            total = (into[0] if into else self._empty(collective.sent[0], dtype)).copy_(tensors[0])
+        has_partner = self.neighbours.partner(collective) is not None
+        if kind == "all_reduce" or has_partner:
+            total = into[0] if into else self._empty(collective.received[0], dtype)
+            if has_partner:
+                return self.neighbours.reduce(collective, [t.contiguous() for t in tensors], total)
             group = self._groups[tuple(sorted(collective.to))]
-            return _waiting([dist.all_reduce(total, op, group, async_op=True)], [total])
+            work = dist.all_reduce(total.copy_(tensors[0]), op, group, async_op=True)
+            return _waiting([work], [total])
 
         tensors = [tensor.contiguous() for tensor in tensors]
         if self.native and kind in ("all_gather", "reduce_scatter") and _is_plain(collective):
@@ -95,11 +104,17 @@ class ProcessTransport(Transport):
             dist.P2POp(operation, tensor, peer)
             for operation, side in ((dist.irecv, arriving), (dist.isend, outgoing))
             for peer, tensor in side.items()
-            if peer != self.rank and tensor.numel()
+            if peer != self.rank and peer not in self.neighbours and tensor.numel()
         ]
         works = dist.batch_isend_irecv(operations) if operations else []
-        wait = _waiting(works, list(arriving.values()), keep=outgoing)
-        return lambda: collective.combine(wait(), into)
+        near = self.neighbours.exchange(outgoing, arriving)
+        far = _waiting(works, list(arriving.values()), keep=outgoing)
+
+        def wait() -> list[Tensor]:
+            near()
+            return collective.combine(far(), into)
+
+        return wait
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -166,7 +181,8 @@ def join_job(timeout: timedelta | None = None) -> ProcessTransport:
     if world not in _TRANSPORT:
         on_cpu = dist.is_initialized() and "nccl" not in dist.get_backend_config()
         transport = ProcessTransport(torch.device("cpu") if on_cpu else _local_device(), timeout)
-        _TRANSPORT.clear()
+        while _TRANSPORT:
+            _TRANSPORT.popitem()[1].neighbours.close()
         _TRANSPORT[world] = transport
     return _TRANSPORT[world]
 

@@ -94,6 +94,7 @@ class Transport(ABC):
         """Begin an exchange, on the ranks that it names.
 
         `into` are contiguous tensors for the results. This rank's own may be the one it sends.
+        What is sent must not be changed before the wait.
         """
 
     @abstractmethod

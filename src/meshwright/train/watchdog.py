@@ -30,7 +30,7 @@ _LONG_SECONDS = 3600.0
 _ANSWER_SECONDS = 3.0
 _SILENT_SECONDS = 20.0
 _GONE = b"done"
-_WAITING_IN = (f"torch{os.sep}distributed{os.sep}", "process_transport.py")
+_WAITING_IN = (f"torch{os.sep}distributed{os.sep}", "process_transport.py", "neighbours.py")
 _NAMED = 8
 
 
