@@ -240,6 +240,11 @@ def without_torch_function() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def has_dispatch_modes() -> bool:
+    """A mode's own handler runs outside that mode."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def without_function_modes() -> Any:
     """The public way leaves one mode at a time, and only from inside its own handler."""
     return torch._C.DisableTorchFunction()

@@ -282,3 +282,16 @@ def test_an_index_out_of_range_raises_on_every_rank():
         return whole(table).sum().item()
 
     assert simulate({"dp": 3}, script) == [8.0] * 3
+
+
+def test_an_operation_that_comes_again_follows_its_new_layouts_and_numbers():
+    def script(mesh):
+        torch.manual_seed(0)
+        x, w = torch.rand(6, 4) + 1, torch.randn(4, 4)
+        for placement in [mw.Shard(0), mw.Partial(), mw.Shard(1), mw.Replicate()] * 2:
+            split = mw.shard_tensor(x, mesh, [placement])
+            for number in 1.0, 0.0, 2.5, 2:
+                assert_same(split**number, x**number)
+                assert_same((split + number) * number @ w, (x + number) * number @ w)
+
+    simulate({"tp": 2}, script)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.dynamic import hopes, lists, micro, operands, recipes, steps, views
+from meshwright.dynamic import hopes, lists, micro, operands, recipes, shortcuts, steps, views
 from meshwright.dynamic.context import Eager, compute
 from meshwright.dynamic.fallback import on_whole_tensors
 from meshwright.dynamic.shards import Piece, Shards
@@ -80,9 +80,12 @@ def _handler(func: Any) -> Handler:
         return views.view_in_place
     if name in _FACTORIES and not func._schema.is_mutable:
         return _fill
+    if shortcuts.may_serve(func):
+        return _by_shortcut
     return lists.for_each if lists.is_list_operation(name) else _operate
 
 
+@cache
 def _name(func: Any) -> str:
     return str(func).split(".")[1]
 
@@ -141,6 +144,11 @@ def _fill(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     return MeshTensor(Shards(Piece(local, layout), shape, model.transport), like)
 
 
+def _by_shortcut(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = None if kwargs else shortcuts.take(func, args)
+    return _operate(func, args, kwargs) if result is None else result
+
+
 def _operate(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = operands.tensors_among(args, kwargs)
     operands.keep_gradients_plain(given)
@@ -149,7 +157,7 @@ def _operate(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if mixed and not func._schema.is_mutable:  # a write must reach the tensor, not its copy
         moved = iter(tensors)
         args, kwargs = operands.mapped(lambda _: next(moved), (args, kwargs))
-    elif not mixed and _is_pointwise(func):
+    elif not mixed and shortcuts.is_pointwise(func):
         result = _pointwise(func, args, kwargs, tensors)
         if result is not None:
             return result
@@ -247,13 +255,6 @@ def _without_masks(tensor: Tensor, indices: Sequence[Tensor | None]) -> list[Ten
         else:
             found.append(index)
     return found
-
-
-@cache
-def _is_pointwise(func: Any) -> bool:
-    unusual = {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded}
-    has_out = any(argument.is_out for argument in func._schema.arguments)
-    return torch.Tag.pointwise in func.tags and not has_out and not unusual & set(func.tags)
 
 
 def _pointwise(func: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> Any:

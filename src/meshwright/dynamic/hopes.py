@@ -53,6 +53,10 @@ def during(name: str, args: Any, transport: Transport) -> Iterator[None]:
         _hope.reset(token)
 
 
+def is_any() -> bool:
+    return _hope.get() is not None
+
+
 def for_result(mesh: Mesh, shape: Shape) -> Layout | None:
     hope = _hope.get()
     return hope[1] if hope is not None and (hope[0], hope[1].mesh) == (shape, mesh) else None

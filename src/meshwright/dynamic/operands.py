@@ -17,6 +17,7 @@ from meshwright.dynamic.tensors import MeshTensor, copy_in, name_of, shards_of
 from meshwright.errors import ShardingError
 from meshwright.layout.placement import Layout, Pending, Split
 
+_SEQUENCES = (list, tuple)
 _SIGNATURES_KEPT = 1 << 14
 _predictions: dict[Hashable, Any] = {}
 
@@ -26,7 +27,7 @@ def tensors_among(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     for item in (*args, *kwargs.values()):
         if isinstance(item, Tensor):
             found.append(item)
-        elif isinstance(item, list | tuple):
+        elif isinstance(item, _SEQUENCES):
             found += tensors_among(item, {})
     return found
 
@@ -37,7 +38,7 @@ def mapped(change: Callable[[Tensor], Any], item: Any) -> Any:
         return change(item)
     if isinstance(item, dict):
         return {name: mapped(change, inner) for name, inner in item.items()}
-    if isinstance(item, list | tuple):
+    if isinstance(item, _SEQUENCES):
         return (list if isinstance(item, list) else tuple)(mapped(change, inner) for inner in item)
     return item
 
@@ -148,8 +149,8 @@ def signature(item: Any, exact: bool = True) -> Any:
     """What decides the shapes, strides and types of the results. Inexact, it leaves out floats."""
     if isinstance(item, Tensor):
         return item.shape, item.stride(), item.dtype
-    if isinstance(item, list | tuple):
-        return tuple([signature(inner, exact) for inner in item])
+    if isinstance(item, _SEQUENCES):
+        return tuple([(int, i) if type(i) is int else signature(i, exact) for i in item])
     if isinstance(item, dict):
         return tuple([(name, signature(inner, exact)) for name, inner in item.items()])
     if isinstance(item, float | complex):

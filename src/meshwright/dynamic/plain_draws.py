@@ -8,6 +8,7 @@ from torch import Tensor
 from meshwright import _torch
 from meshwright.dynamic import dispatch, operands
 from meshwright.dynamic.context import Eager
+from meshwright.dynamic.tensors import MeshTensor
 from meshwright.layout.transport import Transport
 
 
@@ -18,6 +19,8 @@ class PlainDraws(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if types == (MeshTensor,) and not _torch.has_dispatch_modes():
+            return dispatch.run(func, args, kwargs)  # which saves a second trip through torch
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
         tensors = operands.tensors_among(args, kwargs)

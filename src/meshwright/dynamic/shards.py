@@ -154,7 +154,7 @@ class Shards:
         A sum that is finished here stays finished. Readers that follow each other share one
         gather, even through different views: the query, key and value projections do.
         """
-        if self.layout == layout:
+        if (own := self.layout) is layout or own == layout:
             return self._piece.local
         if layout.mesh != self.mesh or self.root.stored:
             return self.moved(self._piece, layout)

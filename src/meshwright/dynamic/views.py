@@ -16,6 +16,8 @@ from meshwright.graph.views import VIEW_NAMES, canonical_views
 from meshwright.ir.call import VIEWS, Call, TensorType, tensors_in
 from meshwright.layout.placement import Layout
 
+_SLICE = torch.ops.aten.slice.Tensor
+
 
 def is_view(func: Any, name: str) -> bool:
     return name in VIEW_NAMES or bool(func.is_view)
@@ -23,17 +25,17 @@ def is_view(func: Any, name: str) -> bool:
 
 def view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     base = args[0]
-    key = ("view", func, operands.signature((args, kwargs)))
+    key = ("view", func, operands.signature((*args, kwargs) if kwargs else args))
     predicted, chains = operands.remembered(key, partial(_chains, func, args, kwargs))
     prices = operands.prices_of(base)
     remaining = iter(chains)
-    if func is torch.ops.aten.slice.Tensor and base.requires_grad and torch.is_grad_enabled():
+    if func is _SLICE and base.requires_grad and torch.is_grad_enabled():
         hopes.note_slice(base._shards)
 
     def make(like: Tensor) -> Tensor:
         shards = base._shards
-        for call in next(remaining):
-            shards = _viewed(shards, call)
+        for viewer in next(remaining):
+            shards = viewer.of(shards)
             shards.prices = prices
         return _beside(base, shards, like)
 
@@ -83,37 +85,50 @@ def _beside(base: Tensor, shards: Shards, like: Tensor) -> MeshTensor:
         return MeshTensor(shards, like)
 
 
-def _chains(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[list[Call]]]:
+def _chains(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[list["_Viewer"]]]:
     predicted, name = operands.predict(func, args, kwargs), str(func).split(".")[1]
     results = list(map(TensorType.of, tensors_in(predicted)))
     if name not in VIEW_NAMES or func is torch.ops.aten.view.dtype:
-        return predicted, [[steps.call_of(str(func), args, kwargs, results)]]
+        return predicted, [[_Viewer(steps.call_of(str(func), args, kwargs, results))]]
     rest = [
         args[position] if position < len(args) else kwargs.get(a.name, a.default_value)
         for position, a in enumerate(func._schema.arguments)
     ]
-    return predicted, canonical_views(name, TensorType.of(args[0]), rest[1:], results)
+    chains = canonical_views(name, TensorType.of(args[0]), rest[1:], results)
+    return predicted, [[_Viewer(call) for call in chain if not _is_idle(call)] for chain in chains]
 
 
-def _viewed(base: Shards, call: Call) -> Shards:
-    if call.op in VIEWS and call.name != "permute" and call.outputs == call.inputs:
-        return base
-    rank = base.transport.rank
+def _is_idle(call: Call) -> bool:
+    return call.op in VIEWS and call.name != "permute" and call.outputs == call.inputs
 
-    def needs(layout: Layout) -> Layout:
-        return steps.choose(call, (layout,), (None,)).inputs[0]
 
-    def apply(piece: Piece) -> Piece:
-        step = steps.choose(call, (piece.layout,), (None,))
-        local = piece.local if call.op in VIEWS else piece.local.contiguous()
+class _Viewer:
+    """One canonical view, of a base in any layout."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, self._steps = call, dict[Layout, steps.Step]()
+
+    def _step(self, layout: Layout) -> steps.Step:
+        if (step := self._steps.get(layout)) is None:
+            step = self._steps[layout] = steps.choose(self._call, (layout,), (None,))
+        return step
+
+    def _needs(self, layout: Layout) -> Layout:
+        return self._step(layout).inputs[0]
+
+    def _apply(self, rank: int, piece: Piece) -> Piece:
+        step = self._step(piece.layout)
+        local = piece.local if self._call.op in VIEWS else piece.local.contiguous()
         return Piece(step.evaluate([local], rank, local.device)[0], step.outputs[0])
 
-    layout, shape = needs(base.layout), call.outputs[0].shape
-    if isinstance(base, Fetched):
-        local = base.last_piece.local.new_empty(0, dtype=call.outputs[0].dtype)
-        blank = Piece(local, steps.choose(call, (layout,), (None,)).outputs[0])
-        return Fetched(
-            lambda: apply(Piece(base.read(layout), layout)).local, blank, shape, base.transport
-        )
-    piece = apply(Piece(base.read(layout), layout))
-    return Shards(piece, shape, base.transport, view=View(base, needs, apply))
+    def of(self, base: Shards) -> Shards:
+        layout, (shape, dtype) = self._needs(base.layout), self._call.outputs[0]
+        apply = partial(self._apply, base.transport.rank)
+        if isinstance(base, Fetched):
+            local = base.last_piece.local.new_empty(0, dtype=dtype)
+            blank = Piece(local, self._step(layout).outputs[0])
+            return Fetched(
+                lambda: apply(Piece(base.read(layout), layout)).local, blank, shape, base.transport
+            )
+        piece = apply(Piece(base.read(layout), layout))
+        return Shards(piece, shape, base.transport, view=View(base, self._needs, apply))

@@ -120,8 +120,25 @@ class Call:
     def evaluate(
         self, tensors: Sequence[Tensor], device: torch.device, kernel: str = "aten"
     ) -> list[Tensor]:
+        if (constants := self._constants) is not None:
+            return tensors_in(self.target_with(kernel)(*tensors, *constants))
         args, kwargs = self.bind(tensors, device)
         return tensors_in(self.target_with(kernel)(*args, **kwargs))
+
+    @cached_property
+    def _constants(self) -> tuple[Any, ...] | None:
+        """Where the tensors come first, and the other arguments need no filling: those."""
+        count = len(self.inputs)
+        is_simple = self.args[:count] == tuple(map(Operand, range(count))) and not self.kwargs
+        return (
+            self.args[count:] if is_simple and all(map(_is_constant, self.args[count:])) else None
+        )
+
+
+def _is_constant(item: Any) -> bool:
+    if type(item) in (tuple, list):
+        return all(map(_is_constant, item))
+    return not isinstance(item, Operand) and item is not DEVICE
 
 
 def _filled(item: Any, tensors: Sequence[Any], device: torch.device) -> Any:

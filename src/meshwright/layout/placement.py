@@ -1,7 +1,7 @@
 """Placements and layouts: which part of a tensor each rank of a mesh holds."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 from meshwright.errors import ShardingError
@@ -63,6 +63,17 @@ class Layout:
     mesh: Mesh
     placements: tuple[Placement, ...]
     part: tuple[int, Runs] | None = None
+
+    @cached_property
+    def _hash(self) -> int:
+        """Of numbers alone, which hash alike in the process that unpickles this."""
+        splits = [
+            (p.dim, p.cut) if isinstance(p, Split) else p == REPLICATED for p in self.placements
+        ]
+        return hash((self.mesh.shape, self.mesh.ranks, *splits, self.part or ()))
+
+    def __hash__(self) -> int:
+        return self._hash
 
     @classmethod
     def replicated(cls, mesh: Mesh) -> "Layout":

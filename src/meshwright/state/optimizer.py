@@ -235,7 +235,7 @@ class Updater:
                 factor *= (self._limit / (norm + 1e-6)).clamp(max=1)
         if self._scaling and not self._adjust_scale(overflowed=not norm.isfinite()):
             return False
-        if self._scaling or self._limit != math.inf:
+        if (self._scaling or self._limit != math.inf) and not (factor.is_cpu and factor == 1):
             for flat in sums:
                 flat.mul_(factor.to(flat.dtype))
         return True

@@ -1,0 +1,88 @@
+"""Most operations are the same call on each rank's pieces. That is found out once, and remembered.
+
+A choice that moves nothing wins at any price, so only shapes and layouts decide it.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright.dynamic import hopes, operands, steps
+from meshwright.dynamic.scope import scope_of
+from meshwright.dynamic.shards import Piece, Shards
+from meshwright.dynamic.tensors import MeshTensor
+from meshwright.graph.decompositions import decomposition_of
+from meshwright.ir.call import Call, TensorType
+from meshwright.layout.placement import Layout, Pending, Shape
+from meshwright.rules.table import rule_for
+
+_MM = torch.ops.aten.mm.default
+
+
+class _Shortcut(NamedTuple):
+    call: Call
+    layout: Layout
+    shape: Shape
+    like: Tensor
+
+
+@cache
+def is_pointwise(func: Any) -> bool:
+    unusual = {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded}
+    has_out = any(argument.is_out for argument in func._schema.arguments)
+    return torch.Tag.pointwise in func.tags and not has_out and not unusual & set(func.tags)
+
+
+def may_serve(func: Any) -> bool:
+    is_plain = func.namespace == "aten" and not func._schema.is_mutable
+    return func is _MM or (is_plain and is_pointwise(func) and decomposition_of(func) is None)
+
+
+def take(func: Any, args: Sequence[Any]) -> Tensor | None:
+    """The result of an operation that shortcuts `may_serve`, or None where there is none."""
+    tensors = [item for item in args if isinstance(item, Tensor)]
+    lead = operands.first_distributed(tensors)
+    assert lead is not None
+    transport, scope = lead.transport, scope_of(lead.transport) if func is _MM else None
+    if hopes.is_any() or (scope and scope.products):
+        return None
+    layouts = tuple([t._shards.layout if isinstance(t, MeshTensor) else None for t in tensors])
+    key = func, transport.rank, torch.get_default_dtype(), layouts, operands.signature(args, False)
+    found = operands.remembered(key, lambda: _find(func, args, layouts, lead) or False)
+    if not found:
+        return None
+    operands.keep_gradients_plain(tensors)
+    target = found.call.target_with(scope.kernel) if scope else func
+    local = target(*[a._shards.piece.local if isinstance(a, MeshTensor) else a for a in args])
+    shards = Shards(Piece(local, found.layout), found.shape, transport)
+    shards.prices = operands.inherited_prices(tensors)
+    return MeshTensor(shards, found.like)
+
+
+def _find(
+    func: Any, args: Sequence[Any], given: Sequence[Layout | None], lead: Shards
+) -> _Shortcut | None:
+    """It holds for any value of a float among the arguments."""
+    layouts = tuple(layout or Layout.replicated(lead.mesh) for layout in given)
+    like = operands.try_to_predict(func, args, {})
+    if (
+        not isinstance(like, Tensor)
+        or like.numel() <= 1
+        or lead.transport.rank not in lead.mesh
+        or any(layout.mesh != lead.mesh for layout in layouts)
+        or (
+            any(layout.axes(Pending) for layout in layouts)
+            and any(isinstance(item, float | complex) for item in args)
+        )
+    ):
+        return None
+    call = steps.call_of(str(func), args, {}, [TensorType.of(like)])
+    if rule_for(call) is None:
+        return None
+    step = steps.choose(call, layouts, (None,) * len(layouts))
+    if step.inputs != layouts:
+        return None
+    return _Shortcut(call, step.outputs[0], call.outputs[0].shape, like)
