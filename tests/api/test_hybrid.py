@@ -198,8 +198,8 @@ def test_traffic_overlaps_with_work():
     assert set(fetched) == {"blocks.0", "blocks.1"}
     assert kinds.index("Scatter") < first("backward blocks.0")
     start = kinds.index("Start", first("backward blocks.2"))
-    during = [s for s in steps[start : kinds.index("Wait", start)] if hasattr(s, "graph")]
-    assert "mm" in {node.call.name for step in during for node in step.graph.nodes}
+    during = steps[start : kinds.index("Wait", start)]
+    assert any(type(step).__name__ == "Accumulate" and step.views for step in during)  # a product
 
 
 def test_a_block_used_again_on_a_later_stage_stays_there_when_the_shape_changes():

@@ -163,7 +163,7 @@ def test_a_meta_model_starts_from_the_same_weights_on_every_mesh(kind):
         if name == "pos_embed" or real.unique().numel() == 1:
             torch.testing.assert_close(alone[name], real, rtol=0, atol=1e-7)
         else:
-            assert alone[name].std() == pytest.approx(real.std(), rel=0.2), name
+            assert alone[name].std().item() == pytest.approx(real.std().item(), rel=0.2), name
 
 
 @MODES

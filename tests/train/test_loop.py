@@ -1,6 +1,7 @@
 """The loop against plain PyTorch, and what it reports."""
 
 import json
+import math
 
 import numpy as np
 import pytest
@@ -101,7 +102,8 @@ def test_new_data_is_evaluated_whole(tmp_path):
     keys = {"model": str(tmp_path), "data": tmp_path / "tokens"}
     found = on_rank(configured(None, load_evaluation_config, **keys))[-1]
     expected = token_loss(model, [tokens[i : i + 17].tolist() for i in range(0, 84, 16)]).item()
-    assert found == Evaluated(0, pytest.approx(expected, rel=1e-5), "validation", 96)
+    loss, perplexity = pytest.approx(expected, rel=1e-5), pytest.approx(math.exp(found.loss))
+    assert found == Evaluated(0, loss, "validation", 96, perplexity)
 
 
 def test_it_reports_mfu_memory_tensorboard_a_plot_and_a_trace(tmp_path):

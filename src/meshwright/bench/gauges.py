@@ -26,7 +26,8 @@ _ELEMENT_BYTES = {
 
 def resident_bytes(device: torch.device) -> int:
     """Of the tensors that this process keeps between steps."""
-    gc.collect()
+    while gc.collect():  # what one collection frees may leave more to collect
+        pass
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
     sizes = {}
