@@ -149,7 +149,8 @@ def find_links(transport: Transport) -> dict[Channel, Link]:
         with suppress(OSError):
             name = f"\0meshwright {secrets.token_hex(16)}"
             listener = socket.create_server(name, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
-    doors = transport.share((socket.gethostname(), listener and listener.getsockname(), key))
+    door = listener.getsockname() if listener else b""
+    doors = transport.share((socket.gethostname(), door, key))
     links: dict[Channel, Link] = {}
     for peer, (host, address, their_key) in enumerate(doors[:rank]):
         for reduces in (False, True) if listener and address and host == doors[rank][0] else ():
