@@ -19,6 +19,7 @@ class Meter(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
+        mw.init_mesh()  # joining the job maps shared memory, of a fixed size
         self.live, self.now, self.peak = set(), 0, 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -1,8 +1,8 @@
 """The memory of one bucket: its weights, their master copy and their gradients.
 
     ZeRO stage   weights in use        master weights   gradients
-    0            kept                  all              kept
-    1            kept                  a shard          kept, and a shard's are summed
+    0            kept                  all              all
+    1            kept                  a shard          all, and a shard's are summed
     2            kept                  a shard          a shard; all only while being summed
     3            only while in use     a shard          a shard; all only while being summed
 
@@ -95,20 +95,17 @@ class Storage:
             self._weights, self._views = None, {}
 
     def begin_step(self) -> None:
+        """The last step's gradients make room for this one's activations."""
         self.finish_sums()
+        self._sums = self._shard_sums = None
         self._written.clear()
         self._scattered = False
-        self._clear_gaps()  # clipping by a norm that was not finite has written to them
-
-    def _clear_gaps(self) -> None:
-        if self._sums is not None:
-            for gap in self.bucket.gaps:
-                self._sums[gap] = 0
 
     def _buffer(self) -> Tensor:
         if self._sums is None:
             self._sums = self.master.new_empty(self.bucket.size)
-            self._clear_gaps()
+            for gap in self.bucket.gaps:
+                self._sums[gap] = 0
         return self._sums
 
     def accumulate(self, name: str, term: Tensor) -> None:
