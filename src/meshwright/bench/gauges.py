@@ -50,7 +50,7 @@ def added_bytes(step: Callable[[], object], device: torch.device) -> int | None:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
-    if (allocated := _malloc_counter()) is None:
+    if (allocated := malloc_counter()) is None:
         step()
         return None
     done, seen = threading.Event(), [allocated()]
@@ -79,7 +79,7 @@ class _MallocInfo(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_size_t) for name in _MALLOC_FIELDS)
 
 
-def _malloc_counter() -> Callable[[], int] | None:
+def malloc_counter() -> Callable[[], int] | None:
     function = getattr(ctypes.CDLL(None), "mallinfo2", None)
     if function is None:
         return None
