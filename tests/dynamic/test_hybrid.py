@@ -15,7 +15,8 @@ from support.zoo import ARCHITECTURES, tiny_model, token_batch
 from torch import nn
 
 import meshwright as mw
-from meshwright.dynamic import micro, steps
+from meshwright.dynamic import micro
+from meshwright.ir.call import Call
 from meshwright.static.simulator import simulate
 
 pytestmark = pytest.mark.filterwarnings("error:.*couples the rows")
@@ -187,11 +188,11 @@ def test_recomputation_keeps_one_blocks_activations(how, alive):
 
 
 def test_selective_recomputation_repeats_no_matrix_work(monkeypatch):
-    names, evaluate = [], steps.Step.evaluate
+    names, target_with = [], Call.target_with
     monkeypatch.setattr(
-        steps.Step,
-        "evaluate",
-        lambda step, *args: names.append(step.call.name) or evaluate(step, *args),
+        Call,
+        "target_with",
+        lambda call, kernel: names.append(call.name) or target_with(call, kernel),
     )
     counts = {}
     for how in ("none", "selective", "full"):
@@ -199,7 +200,7 @@ def test_selective_recomputation_repeats_no_matrix_work(monkeypatch):
         counts[how] = (names.count("mm"), names.count("attention"))
         names.clear()
     assert counts["none"] == counts["selective"]
-    assert all(full > none for full, none in zip(counts["full"], counts["none"]))
+    assert all(full > none > 0 for full, none in zip(counts["full"], counts["none"]))
 
 
 def test_blocks_that_are_differentiated_twice_are_recomputed_twice():
