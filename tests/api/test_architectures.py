@@ -119,6 +119,7 @@ def test_equal_blocks_share_their_graphs():
     assert len(graphs(6)) == len(graphs(3))
 
 
+@pytest.mark.slow
 def test_compiled_on_real_processes(workers):
     def look(run):
         return run._engine.compiler.compilations, len(run._engine.compiled()[1].graphs())

@@ -29,7 +29,11 @@ def flat(tensors):
 
 
 @MODES
-@pytest.mark.parametrize("autocast", [False, True], ids=["bf16 weights", "autocast"])
+@pytest.mark.parametrize(
+    "autocast",
+    [False, pytest.param(True, marks=pytest.mark.slow)],
+    ids=["bf16 weights", "autocast"],
+)
 def test_bf16_on_a_mesh_is_as_close_to_fp32_as_bf16_on_one_device(autocast, mode):
     batches = [token_batch(8, 12, seed, ragged=True) for seed in range(6)]
     exact = on_one_device(tiny_model, batches, adamw, clip=1.0)

@@ -95,7 +95,10 @@ def test_metrics_means_and_changing_scalars():
     simulate(GRID, script)
 
 
-@pytest.mark.parametrize("sizes", [{"dp": 4}, {"dp": 3, "tp": 2}, {"pp": 2, "dp": 2}])
+@pytest.mark.parametrize(
+    "sizes",
+    [{"dp": 4}, pytest.param({"dp": 3, "tp": 2}, marks=pytest.mark.slow), {"pp": 2, "dp": 2}],
+)
 def test_any_number_of_rows_and_any_length(sizes):
     shapes = [(8, 8), (3, 16), (1, 5), (2, 8), (8, 8)]
     batches = [token_batch(*shape, seed, ragged=True) for seed, shape in enumerate(shapes)]

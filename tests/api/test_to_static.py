@@ -56,7 +56,9 @@ def whole(tensor):
     )
 
 
-@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize(
+    "tied", [pytest.param(False, marks=pytest.mark.slow), True], ids=["untied", "tied"]
+)
 def test_one_marked_llama_script_matches_one_device_in_both_modes(workers, tied):
     def script(mode):
         mesh = mw.init_mesh(dp=2, tp=2, pp=2)

@@ -40,6 +40,7 @@ def test_under_torchrun_it_joins_the_job(tiny_folder, tmp_path):
     assert result.stdout.count("tokens/s") == 3
 
 
+@pytest.mark.slow
 def test_fresh_weights_and_own_text_give_the_same_run_on_any_mesh(tmp_path):
     write_config(tmp_path / "[red]model")
     (tmp_path / "a.txt").write_text("The quick brown fox jumps over the lazy dog.\n" * 20)

@@ -98,7 +98,8 @@ def test_it_trains_unmodified_as_in_plain_pytorch(mode):
         assert all(row["placements"]["tp"].startswith("shard") for row in rows)
 
 
-@pytest.mark.parametrize("mode", [pytest.param("static", marks=slow), "dynamic"])
+@slow
+@pytest.mark.parametrize("mode", ["static", "dynamic"])
 def test_its_own_label_dropout_does_not_depend_on_the_layout(mode):
     batches = [latent_batch(seed, rows=16, draws=False) for seed in range(2)]
     script = partial(on_mesh, make_model=theirs, batches=batches, **TRAINING)

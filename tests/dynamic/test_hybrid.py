@@ -29,13 +29,14 @@ check_dynamic = partial(check, mode="dynamic")
 slow = pytest.mark.slow
 
 
+@slow
 @pytest.mark.parametrize(
     ("architecture", "tied", "options"),
     [
         ("llama", True, {"sharding_stage": 1}),
-        pytest.param("llama", False, {"sharding_stage": 2, "recompute": "full"}, marks=slow),
-        pytest.param("qwen2", True, {"sharding_stage": 3, "recompute": "selective"}, marks=slow),
-        pytest.param("qwen2", False, {"schedule": "gpipe"}, marks=slow),
+        ("llama", False, {"sharding_stage": 2, "recompute": "full"}),
+        ("qwen2", True, {"sharding_stage": 3, "recompute": "selective"}),
+        ("qwen2", False, {"schedule": "gpipe"}),
     ],
 )
 def test_twenty_steps_on_eight_processes(workers, architecture, tied, options):

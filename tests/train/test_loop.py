@@ -28,7 +28,7 @@ def token_loss(model, rows):
     return F.cross_entropy(model(rows[:, :-1]).logits.flatten(0, 1), rows[:, 1:].flatten())
 
 
-@pytest.mark.parametrize("static", [True, False])
+@pytest.mark.parametrize("static", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_paddlenlp_config_trains_as_its_page_says(workers, tmp_path, static):
     model, documents = write_weights(tmp_path / "model"), random_documents(0)
     write_pair(tmp_path / "tokens", documents)
