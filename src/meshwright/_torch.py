@@ -120,9 +120,16 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+@torch.library.custom_op("meshwright::onednn_linear", mutates_args=(), device_types="cpu")
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """`x @ weight.T` by oneDNN on plain fp32 tensors, for which torch itself always takes BLAS."""
+    """`x @ weight.T` by oneDNN on plain fp32 tensors, for which torch itself always takes BLAS.
+
+    It is an operation of our own because Inductor compiles torch's only for a constant weight.
+    """
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+onednn_linear.register_fake(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]))
 
 
 def scoped_library(namespace: str, kind: str) -> Any:

@@ -90,6 +90,11 @@ def test_onednn_gives_the_same_run(kernel, mode, monkeypatch):
     assert len(calls) >= 2 * 2 * 2 * 3 * 15  # ranks, steps, micro-batches, products, layers
 
 
+def test_inductor_compiles_onednn_with_weights_that_change(kernel):
+    kernel("onednn")
+    check({"dp": 1}, Mlp, vectors(2), loss_fn=mse, compile=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["onednn", "widened onednn"])
 def test_a_kernel_is_compiled_in(kernel, name):
