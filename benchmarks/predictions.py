@@ -13,6 +13,9 @@ import statistics
 import tempfile
 import time
 
+import torch
+
+from meshwright.api.kernel_choice import kernel_of_this_machine
 from meshwright.api.search import measured
 from meshwright.bench import gauges
 from meshwright.bench.entrants import enter
@@ -102,7 +105,8 @@ def main():
         hardware, *results = results
         for own, each, (seconds, peak) in zip(layouts, found, results):
             best = each.search.predictions[0]
-            setting = Setting(best.strategy.compile, False, 2, "cpu")
+            widens = "precision" in model and "widened" in kernel_of_this_machine(torch.bfloat16)
+            setting = Setting(best.strategy.compile, False, 2, "cpu", widens)
             walks = (walk(each.layout.ranks, turn, setting) for turn in hardware)
             turns = [dataclasses.replace(best, traces=traces) for traces in walks]
             best = sorted(turns, key=lambda turn: turn.step_seconds)[TURNS // 2]

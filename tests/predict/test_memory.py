@@ -16,7 +16,7 @@ from meshwright.layout.mesh import Mesh
 from meshwright.predict.hardware import named
 from meshwright.state.optimizer import states_per_weight
 
-CPU = named("h100").model_copy(update={"device": "cpu"})
+CPU = named("h100").model_copy(update={"name": "local", "device": "cpu"})
 SLOW = pytest.mark.slow
 
 

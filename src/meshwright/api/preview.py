@@ -8,12 +8,15 @@ from torch import nn
 
 from meshwright.api import planning
 from meshwright.api.dynamic_planning import check_dynamic_strategy
+from meshwright.api.kernel_choice import kernel_of_this_machine
 from meshwright.api.task import ForwardFunction, LossFunction, Task
 from meshwright.errors import CaptureError, UnsupportedError
 from meshwright.graph.capture import Captured
+from meshwright.graph.precision import LOW_TYPES
+from meshwright.ir.products import serves
 from meshwright.layout.mesh import Mesh
 from meshwright.planner.plan import Plan, model_flops
-from meshwright.predict.hardware import Hardware
+from meshwright.predict.hardware import LOCAL, Hardware
 from meshwright.predict.memory import Setting
 from meshwright.predict.prediction import Prediction
 from meshwright.predict.timeline import Rank, walk
@@ -81,7 +84,10 @@ class Foresight:
         strategy = self.as_run(self.task.strategy)
         clips = strategy.clip_grad_norm is not None or strategy.precision == "fp16"
         states = states_per_weight(self.task.optimizer)
-        return Setting(strategy.compile, clips, states, hardware.device)
+        low = LOW_TYPES.get(strategy.precision)
+        is_this_cpu = (hardware.name, hardware.device) == (LOCAL, "cpu")
+        widens = is_this_cpu and low is not None and serves(kernel_of_this_machine(low), low)
+        return Setting(strategy.compile, clips, states, hardware.device, widens)
 
     def preview(self, mesh: Mesh, strategy: Strategy, known: Plan | None = None) -> Preview:
         sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree)

@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -52,7 +53,8 @@ def local(device: torch.device, ranks: int, kernels: Callable[[torch.dtype], str
     """For `ranks` on this host. `kernels` gives the matrix kernel that a CPU uses for a type."""
     threads = host.threads_for(ranks)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else products.processor()
-    question = f"{name} {torch.__version__} {threads} {torch.cuda.device_count()}"
+    side_by_side = max(min(ranks, host.count_cores() // threads), 1)
+    question = f"{name} {torch.__version__} {threads} {side_by_side} {torch.cuda.device_count()}"
     path = cache_folder() / "hardware" / hashlib.sha256(question.encode()).hexdigest()[:16]
     measured = None
     with suppress(OSError, ValueError):
@@ -61,13 +63,45 @@ def local(device: torch.device, ranks: int, kernels: Callable[[torch.dtype], str
     if measured is None:
         with _threads(threads), torch.no_grad():
             measured = _measure(device, kernels)
+            if device.type == "cpu":
+                measured = _slowed(measured, _lag(side_by_side))
         write_entry(path, measured.model_dump_json())
     changes: dict[str, Any] = {"memory_gib": local_memory(device, ranks) / 2**30}
     changes["devices_per_host"] = torch.cuda.device_count() if device.type == "cuda" else ranks
     if device.type == "cpu" and (crowding := ranks * threads / host.count_cores()) > 1:
-        rates = ("tflops", "fp32_tflops", "memory_gb_per_second", "inside_host_gb_per_second")
-        changes |= {field: getattr(measured, field) / crowding for field in rates}
+        measured = _slowed(measured, crowding)
     return measured.model_copy(update=changes)
+
+
+def _slowed(hardware: Hardware, factor: float) -> Hardware:
+    rates = ("tflops", "fp32_tflops", "memory_gb_per_second", "inside_host_gb_per_second")
+    changes = {field: getattr(hardware, field) / factor for field in rates}
+    for field in "kernel_microseconds", "inside_host_microseconds":
+        changes[field] = getattr(hardware, field) * factor
+    return hardware.model_copy(update=changes)
+
+
+def _lag(ranks: int) -> float:
+    """The time until so many ranks have all done some work, over the CPU time of one alone.
+
+    They share caches and perhaps cores, lose time to the rest of the host, and await the slowest.
+    """
+    pool = torch.full((ranks, 24, 1024, 512), 0.01)
+
+    def layers(own: Tensor) -> None:
+        for weight in own[2:]:
+            torch.mm(weight, own[0, :512], out=own[1])  # threads would contend for new memory
+
+    alone, together, end = list[float](), list[float](), time.monotonic() + _SECONDS
+    with ThreadPoolExecutor(ranks, initializer=torch.init_num_threads) as threads:
+        while time.monotonic() < end or len(alone) < 3:
+            began = time.perf_counter()
+            list(threads.map(layers, pool))
+            together.append(time.perf_counter() - began)
+            began = time.thread_time()
+            layers(pool[0])
+            alone.append(time.thread_time() - began)
+    return max(sum(together[1:]) / sum(alone[1:]), 1)
 
 
 @contextmanager

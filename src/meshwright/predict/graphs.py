@@ -67,7 +67,9 @@ def kernel_of(call: Call, moved: int) -> Kernel:
     return Kernel("attention", moved, flops, is_16_bit, keys if call.args[-2] else 0)
 
 
-def graph_cost(graph: LocalGraph, strides: Sequence[Strides], compiled: bool) -> GraphCost:
+def graph_cost(
+    graph: LocalGraph, strides: Sequence[Strides], compiled: bool, widens: bool
+) -> GraphCost:
     like, views = _strides(graph, strides)
     inlined = _inlined(graph, views) if compiled else set()
 
@@ -94,7 +96,7 @@ def graph_cost(graph: LocalGraph, strides: Sequence[Strides], compiled: bool) ->
     layouts = (None if like[v].is_contiguous() else like[v].stride() for v in graph.outputs)
     return GraphCost(
         tuple(_kernels(stored, sizes, compiled)),
-        _peak(stored, sizes, set(leaving), compiled),
+        _peak(stored, sizes, set(leaving), compiled, widens),
         {buffer: sizes[buffer] for buffer in leaving if buffer in sizes},
         tuple(zip(leaving, layouts)),
     )
@@ -158,7 +160,20 @@ def _kernels(stored: _Stored, sizes: dict[int, int], compiled: bool) -> list[Ker
     return kernels
 
 
-def _peak(stored: _Stored, sizes: dict[int, int], leaving: set[int], compiled: bool) -> int:
+def _widened_bytes(call: Call) -> int:
+    """The fp32 copies of a 16-bit product's operands and results, which the results replace."""
+    if not kernel_of(call, 0).is_16_bit:
+        return 0
+    operands, results = (
+        sum(tensor.bytes for tensor in each if tensor.dtype.itemsize == 2)
+        for each in (call.inputs, call.outputs)
+    )
+    return max(2 * operands + results, 2 * results)
+
+
+def _peak(
+    stored: _Stored, sizes: dict[int, int], leaving: set[int], compiled: bool, widens: bool
+) -> int:
     """Compiled, an elementwise result takes the place of an operand that is read no more."""
     last = {buffer: node for node, reads, made in stored for buffer in (*made, *reads)}
     now = peak = 0
@@ -166,6 +181,7 @@ def _peak(stored: _Stored, sizes: dict[int, int], leaving: set[int], compiled: b
         done = [b for b in (*reads, *made) if b in sizes and b not in leaving and last[b] is node]
         now += sum(sizes[buffer] for buffer in made)
         in_place = compiled and is_free(node) and any(sizes[b] == sizes[made[0]] for b in done)
-        peak = max(peak, now - in_place * sizes[made[0]])
+        scratch = _widened_bytes(node.call) if widens else 0
+        peak = max(peak, now + scratch - in_place * sizes[made[0]])
         now -= sum(sizes[buffer] for buffer in done)
     return peak

@@ -32,12 +32,14 @@ class Setting:
 
     Attributes:
         states: The tensors that the optimizer keeps for each weight.
+        widens: Whether 16-bit products are made from fp32 copies, as on some CPUs.
     """
 
     compiled: bool
     clips: bool
     states: int
     device: str
+    widens: bool = False
 
 
 def resident(buckets: Sequence[Bucket], states: int) -> Memory:
@@ -137,7 +139,8 @@ class Ledger:
         key = (graph, *[strides for _, strides in read])
         if (cost := self._costs.get(key)) is None:
             compiled = self._setting.compiled and is_worth_compiling(graph)
-            cost = self._costs[key] = graph_cost(graph, [s for _, s in read], compiled)
+            strides = [strides for _, strides in read]
+            cost = self._costs[key] = graph_cost(graph, strides, compiled, self._setting.widens)
         self._note(cost.peak)
         new = {n: _Buffer(self._activations, size) for n, size in cost.sizes.items()}
         return cost, [(new[n] if n in new else read[n][0], s) for n, s in cost.outputs]
@@ -168,6 +171,10 @@ class Ledger:
         if instruction.lookup is not None:
             terms = instruction.lookup.inputs[0].numel * master
             self._note(terms + (wanted != master) * elements * (master + compute))
+        elif instruction.left and self._setting.widens and compute == 2:
+            rows, depth = instruction.left.shape
+            factors = depth * (rows + elements // rows)
+            self._note(4 * factors + 4 * elements * (wanted == compute))
         else:
             self._note((bool(instruction.views) and wanted != compute) * elements * compute)
         return adds
