@@ -120,16 +120,22 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-@torch.library.custom_op("meshwright::onednn_linear", mutates_args=(), device_types="cpu")
-def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def _onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """`x @ weight.T` by oneDNN on plain fp32 tensors, for which torch itself always takes BLAS.
 
     It is an operation of our own because Inductor compiles torch's only for a constant weight.
     """
+    if not (weight.is_contiguous() or weight.t().is_contiguous()):
+        weight = weight.contiguous()  # or oneDNN takes a kernel that is 1,000 times slower
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
-onednn_linear.register_fake(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]))
+torch.library.define("meshwright::onednn_linear", "(Tensor x, Tensor weight) -> Tensor")
+torch.library.impl("meshwright::onednn_linear", "cpu", _onednn_linear)
+torch.library.register_fake(
+    "meshwright::onednn_linear", lambda x, weight: x.new_empty(x.shape[0], weight.shape[0])
+)
+onednn_linear = torch.ops.meshwright.onednn_linear.default
 
 
 def scoped_library(namespace: str, kind: str) -> Any:

@@ -93,6 +93,31 @@ def test_onednn_gives_the_same_run(kernel, mode, monkeypatch):
     assert len(calls) >= 2 * 2 * 2 * 3 * 15  # ranks, steps, micro-batches, products, layers
 
 
+@pytest.mark.parametrize("strides", [(32, 1), (1, 32), (0, 1), (1, 8)])
+def test_onednn_never_gets_a_factor_with_gaps(kernel, monkeypatch, strides):
+    """It would give the right product, by its reference kernel."""
+    seen, true = [], torch.ops.mkldnn._linear_pointwise
+    monkeypatch.setattr(
+        torch.ops.mkldnn, "_linear_pointwise", lambda *a: seen.append(a[1].stride()) or true(*a)
+    )
+    a, b = torch.randn(4, 8), torch.randn(512).as_strided((8, 16), strides)
+    torch.testing.assert_close(products.product("onednn", a, b), a @ b)
+    assert seen == [(8, 1)]
+
+
+def test_autocast_leaves_a_widened_product_wide_in_dynamic_mode(kernel, monkeypatch):
+    kernel("widened")
+    types, true = set(), products.wide_product
+
+    def noting(*args):
+        types.add((result := true(*args)).dtype)
+        return result
+
+    monkeypatch.setattr(products, "wide_product", noting)
+    on_mesh(mw.init_mesh(), tiny_model, BATCHES[:1], mode="dynamic", precision="bf16")
+    assert types == {torch.float32}
+
+
 def test_inductor_compiles_onednn_with_weights_that_change(kernel):
     kernel("onednn")
     check({"dp": 1}, Mlp, vectors(2), loss_fn=mse, compile=True)

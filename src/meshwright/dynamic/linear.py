@@ -82,7 +82,7 @@ def _product(form: _Form, a: Any, b: Any) -> Tensor:
         running.note(torch.ops.aten.mm.default, ())
     if transport.rank in layout.mesh:
         scope, pieces = scope_of(transport), (a._shards.piece.local, b._shards.piece.local)
-        with _torch.without_sole_dispatch_mode():
+        with _torch.without_sole_dispatch_mode(), _torch.without_autocast():
             local = products.product(scope.kernel if scope else "aten", *_matrices(form, *pieces))
             local = local.view(layout.local_shape(form.shape, transport.rank))
     else:
