@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from meshwright.layout import cuts
-from meshwright.layout.placement import Split
+from meshwright.layout.placement import Shape, Split
 from meshwright.planner.problem import Edge, Port, Unit
 from meshwright.rules.rule import Choice, Windows, end_to_end
 
@@ -18,6 +18,9 @@ Seed = tuple[Port, Split]
 """A split of one tensor of a unit, with tensors numbered inputs first."""
 
 _MOST_TILINGS = 8
+_MOST_WAYS = 8
+"""To cut up one dimension. More come from an edge that moves in a loop, and none is offered: the
+solver's problem grows with the square of their number."""
 
 
 class Spread:
@@ -33,6 +36,10 @@ class Spread:
                     self._linked[writer][reader] = self._linked[reader][writer] = None
             self._add_tilings(readers)
         self._add_tilings((unit, len(unit.inputs)) for unit in self._units if len(unit.inputs) > 1)
+        ways: dict[tuple[Shape, int], set[tuple[Shape, ...]]] = defaultdict(set)
+        for parent, dim, parts in self._tilings:
+            ways[_shape(parent), dim].add(tuple(map(_shape, parts)))
+        self._tilings = [t for t in self._tilings if len(ways[_shape(t[0]), t[1]]) <= _MOST_WAYS]
 
     def _add_tilings(self, ports: Iterable[Port]) -> None:
         """Note where these ports, which hold one value, are cut into parts that cover it."""
@@ -79,15 +86,20 @@ class Spread:
         """Splits of a whole that cut each of its parts in one piece per rank."""
         for parent, dim, parts in self._tilings:
             options = []
-            for unit, tensor in parts:
-                size = (*unit.inputs, *unit.outputs)[tensor].shape[dim]
-                splits = [s for s in reached[unit, tensor] if s.dim == dim]
+            for part in parts:
+                size = _shape(part)[dim]
+                splits = [s for s in reached[part] if s.dim == dim]
                 plain = [s.cut for s in splits if cuts.period(s.cut) == size]
                 options.append([(cut, size) for cut in sorted(plain, key=cuts.largest_share)])
             for combination in itertools.islice(itertools.product(*options), _MOST_TILINGS):
                 cut = end_to_end(combination)
                 if len(cut) <= 4 * len(parts):
                     yield parent, Split(dim, cut)
+
+
+def _shape(port: Port) -> Shape:
+    unit, tensor = port
+    return (*unit.inputs, *unit.outputs)[tensor].shape
 
 
 def _following(unit: Unit, tensor: int, split: Split) -> Choice | None:
