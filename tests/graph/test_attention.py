@@ -83,3 +83,30 @@ def test_a_kernel_gives_torchs_result_whatever_the_strides(kernel, given, kv_hea
         found = backward(gradient, q, k, v, *saved, mask, causal, 0.3)
         wanted = torch.autograd.grad(expected, leaves, gradient, retain_graph=True)
         torch.testing.assert_close(tuple(found), wanted)
+
+
+def test_unfused_attention_averages_a_row_that_the_lowest_number_hides():
+    """As transformers masks padding. The row's log-sum-exp is too large to hold its length."""
+    torch.manual_seed(0)
+    *leaves, gradient = (x.requires_grad_() for x in torch.randn(4, 1, 2, 5, 4).double())
+    mask = added(visible(-1), torch.finfo(torch.float64).min)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = F.scaled_dot_product_attention(*leaves, mask, scale=0.3)
+    out, lse = attention.unfused_forward(*leaves, mask, False, 0.3)
+    found = attention.unfused_backward(gradient, *leaves, out, lse, mask, False, 0.3)
+    torch.testing.assert_close(out, expected)
+    torch.testing.assert_close(found, torch.autograd.grad(expected, leaves, gradient))
+
+
+def test_unfused_attention_serves_some_rows_of_a_causal_sequence(monkeypatch):
+    torch.manual_seed(0)
+    q, k, v, gradient = torch.randn(4, 1, 2, 8, 4).double()
+    runs, rows = ((2, 4), (6, 8)), [2, 3, 6, 7]
+    q, gradient = q[:, :, rows], gradient[:, :, rows]
+    forward, backward = KERNELS["fused"]
+    saved = forward(q, k, v, None, runs, 0.3)
+    wanted = backward(gradient, q, k, v, *saved, None, runs, 0.3)
+    monkeypatch.setattr(attention, "forward", attention.unfused_forward)
+    monkeypatch.setattr(attention, "backward", attention.unfused_backward)
+    torch.testing.assert_close(forward(q, k, v, None, runs, 0.3), saved)
+    torch.testing.assert_close(backward(gradient, q, k, v, *saved, None, runs, 0.3), wanted)

@@ -135,8 +135,7 @@ def unfused_forward(
     scores = _scores(q, k, mask, causal, scale)
     lse = scores.logsumexp(-1)
     lse = torch.where(lse == -torch.inf, 0, lse)  # a row with no key gives zeros
-    weights = (scores - lse.unsqueeze(-1)).exp()
-    return weights.to(v.dtype) @ _repeat(v, q), lse
+    return _weights(scores, lse).to(v.dtype) @ _repeat(v, q), lse
 
 
 def unfused_backward(
@@ -150,11 +149,17 @@ def unfused_backward(
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    weights = (_scores(q, k, mask, causal, scale) - lse.unsqueeze(-1)).exp()
+    weights = _weights(_scores(q, k, mask, causal, scale), lse)
     spread = grad @ _repeat(v, q).mT - (grad * out).sum(-1, keepdim=True, dtype=lse.dtype)
     dscores = (weights * spread * scale).to(q.dtype)
     dv = weights.to(v.dtype).mT @ grad
     return dscores @ _repeat(k, q), _fold(dscores.mT @ q, k), _fold(dv, v)
+
+
+def _weights(scores: Tensor, lse: Tensor) -> Tensor:
+    """`exp(scores - lse)`, also where a mask makes `lse` so large that rounding drops the sum."""
+    own = scores.logsumexp(-1, keepdim=True)
+    return torch.where(own == -torch.inf, 0, scores.softmax(-1) * (own - lse.unsqueeze(-1)).exp())
 
 
 def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
