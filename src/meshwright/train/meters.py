@@ -8,6 +8,7 @@ import time
 import torch
 
 from meshwright.graph.precision import LOW_TYPES
+from meshwright.ir import products
 from meshwright.train.config import RunConfig
 
 _DENSE_16_BIT_TFLOPS = {
@@ -31,11 +32,16 @@ def peak_flops(config: RunConfig, device: torch.device) -> float:
         for known, tflops in _DENSE_16_BIT_TFLOPS.items():
             if known in name:
                 return tflops * 1e12
+    kernels = products.candidates(dtype) if device.type == "cpu" else ["aten"]
+    return max(_measured_flops(kernel, dtype, device) for kernel in kernels)
+
+
+def _measured_flops(kernel: str, dtype: torch.dtype, device: torch.device) -> float:
     side, best, end = 4096 if device.type == "cuda" else 512, math.inf, time.monotonic() + 1
     matrix = torch.full((side, side), 1 / side, dtype=dtype, device=device)
     for _ in range(8):
         began = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
+        float(products.product(kernel, matrix, matrix)[0, 0])
         best = min(best, time.perf_counter() - began)
         if time.monotonic() > end:
             break
