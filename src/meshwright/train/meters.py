@@ -4,6 +4,7 @@ import math
 import resource
 import sys
 import time
+from functools import cache
 
 import torch
 
@@ -20,6 +21,7 @@ _DENSE_16_BIT_TFLOPS = {
     "A100": 312,
 }
 """From NVIDIA's data sheets, without sparsity. The first name within a GPU's name counts."""
+_MEASURING_SECONDS = 0.25
 
 
 def peak_flops(config: RunConfig, device: torch.device) -> float:
@@ -32,19 +34,22 @@ def peak_flops(config: RunConfig, device: torch.device) -> float:
         for known, tflops in _DENSE_16_BIT_TFLOPS.items():
             if known in name:
                 return tflops * 1e12
+    return _measured_flops(dtype, device)
+
+
+@cache
+def _measured_flops(dtype: torch.dtype, device: torch.device) -> float:
+    """The kernels take turns for long enough to outlast a busy moment, and a cold first call."""
     kernels = products.candidates(dtype) if device.type == "cpu" else ["aten"]
-    return max(_measured_flops(kernel, dtype, device) for kernel in kernels)
-
-
-def _measured_flops(kernel: str, dtype: torch.dtype, device: torch.device) -> float:
-    side, best, end = 4096 if device.type == "cuda" else 512, math.inf, time.monotonic() + 1
+    side, best, rounds = 4096 if device.type == "cuda" else 512, math.inf, 0
     matrix = torch.full((side, side), 1 / side, dtype=dtype, device=device)
-    for _ in range(8):
-        began = time.perf_counter()
-        float(products.product(kernel, matrix, matrix)[0, 0])
-        best = min(best, time.perf_counter() - began)
-        if time.monotonic() > end:
-            break
+    end = time.perf_counter() + _MEASURING_SECONDS
+    while rounds < 2 or time.perf_counter() < end:
+        for kernel in kernels:
+            began = time.perf_counter()
+            float(products.product(kernel, matrix, matrix)[0, 0])
+            best = min(best, time.perf_counter() - began)
+        rounds += 1
     return 2 * side**3 / best
 
 
