@@ -17,9 +17,9 @@ def meta_llama(**changes):
         return AutoModelForCausalLM.from_config(tiny_config("llama", **changes))
 
 
-def begin(sizes, model, batch, **options):
-    strategy = mw.Strategy(compile=False, **options)
-    return mw.distribute(model, adamw(model), batch, mw.init_mesh(**sizes), strategy=strategy)
+def begin(sizes, model, batch, mode="static", **options):
+    strategy, mesh = mw.Strategy(compile=False, **options), mw.init_mesh(**sizes)
+    return mw.distribute(model, adamw(model), batch, mesh, strategy=strategy, mode=mode)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,21 @@ def test_weights_gradients_and_optimizer_state_are_the_ideal_share(workers, size
     weights = (2 if low else 4) / (sharers if stage == 3 else 1) + (4 / sharers if low else 0)
     ideal = weights + 4 / (sharers if stage >= 2 else 1) + 8 / (sharers if stage else 1)
     assert workers(4).run(script) == pytest.approx([ideal * sizes["dp"] / 4] * 4, rel=0.1)
+
+
+@pytest.mark.parametrize("mode", ["static", "dynamic"])
+def test_a_step_leaves_no_python_objects_behind(workers, mode):
+    def script():
+        batch, counts = token_batch(), []
+        run = begin({"dp": 2}, meta_llama(), batch, mode, sharding_stage=3)
+        for _ in range(2):
+            for _ in range(5):
+                run(batch)
+            gc.collect()
+            counts.append(len(gc.get_objects()))
+        return counts[1] - counts[0]
+
+    assert max(workers(2).run(script)) < 5
 
 
 def peak_activations(sizes, rows, **options):

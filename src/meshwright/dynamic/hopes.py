@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from meshwright import _torch
+from meshwright.dynamic.scope import scope_of
 from meshwright.dynamic.shards import Shards
 from meshwright.dynamic.tensors import MeshTensor
 from meshwright.layout.mesh import Mesh
@@ -26,9 +27,15 @@ _sliced: "weakref.WeakKeyDictionary[Transport, OrderedDict[int, Hope]]" = (
 )
 
 
+def _slices_of(transport: Transport) -> OrderedDict[int, Hope]:
+    """A run's notes end with its pass. In a loop of the user's own, the latest are kept."""
+    scope = scope_of(transport)
+    return scope.sliced if scope else _sliced.setdefault(transport, OrderedDict())
+
+
 def note_slice(base: Shards) -> None:
     """Call this in the forward pass, so that a fused projection gets its segments back."""
-    by_node = _sliced.setdefault(base.transport, OrderedDict())
+    by_node = _slices_of(base.transport)
     by_node[_torch.next_autograd_node_number() - 1] = (base.shape, base.layout)
     if len(by_node) > _SLICES_KEPT:
         by_node.popitem(last=False)
@@ -39,7 +46,7 @@ def during(name: str, args: Any, transport: Transport) -> Iterator[None]:
     """For the decomposition of the operation `name`."""
     hope, model = _hope.get(), None
     if name == "slice_backward":
-        hope = _sliced.get(transport, OrderedDict()).get(_torch.autograd_node_number())
+        hope = _slices_of(transport).get(_torch.autograd_node_number())
     elif name == "embedding_dense_backward":
         model = _torch.leaf_in_backward()
     elif name.startswith("nll_loss"):  # or else each rank would compare labels with all classes

@@ -1,7 +1,7 @@
 """What the operations of one step of a run share."""
 
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from torch import Tensor
 from meshwright.dynamic.randomness import Draws
 from meshwright.dynamic.shards import Piece
 from meshwright.ir.call import Call
+from meshwright.layout.placement import Layout, Shape
 from meshwright.layout.transport import Transport
 
 
@@ -34,12 +35,14 @@ class Scope:
 
     Attributes:
         checks: Messages, each with whether this rank has found a reason for it.
+        sliced: What each slice was taken from, by the number of its autograd node.
     """
 
     draws: Draws
     kernel: str = "aten"
     checks: list[tuple[str, Tensor]] = field(default_factory=list)
     products: Products | None = None
+    sliced: OrderedDict[int, tuple[Shape, Layout]] = field(default_factory=OrderedDict)
 
 
 # By transport and not by thread, since autograd runs CUDA's backward in a thread of its own.
