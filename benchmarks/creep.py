@@ -3,9 +3,11 @@
     torchrun --nproc-per-node 2 benchmarks/creep.py [LANE ...]
 
 It prints the growth of glibc's allocated bytes after step 100, on the rank where it is largest.
+Torch's flight recorder is off: its ring of the last 2,000 collectives fills like a leak, and stops.
 """
 
 import gc
+import os
 import sys
 
 import torch
@@ -42,6 +44,7 @@ def growth(lane, mode):
         print(f"{lane}, {mode}: {int(most) / 2**10:+,.0f} KiB", flush=True)
 
 
+os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
 for mode in "static", "dynamic":
     for lane in sys.argv[1:] or LANES:
         growth(lane, mode)
