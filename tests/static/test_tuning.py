@@ -246,6 +246,8 @@ def test_gradients_that_travel_in_16_bits_have_the_same_fp32_sum(workers, mode, 
         mesh = mw.init_mesh(dp=2)
         transport, before = mesh._transport, mesh._transport.neighbours.sent[1]
         with pytest.MonkeyPatch.context() as patch:
+            # A widened kernel writes fp32 products unrounded, so it has no 16-bit term to compare.
+            patch.setattr(distribute, "choose_kernel", lambda *_: "aten")
             if not widens:
                 patch.setattr(transport, "widens", lambda _: False)
             batches = vectors(2, rows=3, width=64)
