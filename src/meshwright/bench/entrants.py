@@ -146,5 +146,5 @@ class _Silent(Transport):
     def share(self, item: T) -> list[T]:
         return self._real.share(item)
 
-    def largest(self, *numbers: int) -> list[int]:
-        return list(numbers)
+    def start_largest(self, *numbers: int) -> Callable[[], list[int]]:
+        return lambda: list(numbers)

@@ -8,7 +8,7 @@ micro-batches have to meet: that is always right, and costs the memory that they
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial, reduce
 from typing import Any, TypeVar
@@ -226,8 +226,11 @@ class MicroTransport(Transport):
     def share(self, item: T) -> list[T]:
         return self.real.share(item) * self._turns.count
 
-    def same_everywhere(self, number: int) -> bool:
-        return self.real.same_everywhere(number)
+    def announce(self, item: T, source: int = 0) -> T:
+        return self.real.announce(item, source % self.real.world_size)
+
+    def start_largest(self, *numbers: int) -> Callable[[], list[int]]:
+        return self.real.start_largest(*numbers)
 
 
 def lifted(layout: Layout, transport: Transport, placement: Placement = REPLICATED) -> Layout:

@@ -3,7 +3,7 @@
 import atexit
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -146,11 +146,19 @@ class ProcessTransport(Transport):
             dist.gather_object(item, items or None, 0, self._host)
         return items
 
-    def largest(self, *numbers: int) -> list[int]:
-        found = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+    def announce(self, item: T, source: int = 0) -> T:
+        items = [item]
         if self.world_size > 1:
-            dist.all_reduce(found, dist.ReduceOp.MAX, self._host)
-        return found.tolist()
+            dist.broadcast_object_list(items, source, self._host)
+        return items[0]
+
+    def start_largest(self, *numbers: int) -> Callable[[], list[int]]:
+        if self.world_size == 1:
+            return lambda: list(map(int, numbers))
+        found = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        work = dist.all_reduce(found, dist.ReduceOp.MAX, self._host, async_op=True)
+        wait = _waiting([work], [found])
+        return lambda: wait()[0].tolist()
 
 
 def _is_plain(collective: Collective) -> bool:

@@ -1,6 +1,7 @@
 """What ranks can ask of the network. A real job and the simulator both answer it."""
 
 import functools
+import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,8 +18,10 @@ from meshwright.layout.placement import Reduction, Shape
 
 T = TypeVar("T")
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "transfer"]
+Communicator = tuple[int, ...] | Literal["up", "down"]
 Wait = Callable[[], list[Tensor]]
 """Waits for a collective, and gives the tensors that arrived."""
+_Failure = tuple[type[Exception], str]
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,16 @@ class Collective:
         """For each sender the shape that it sends to this rank."""
         shapes = self.received * len(self.sources) if self.reduces else self.received
         return dict(zip(self.sources, shapes))
+
+    def communicator(self, sender: int, receiver: int) -> Communicator:
+        """What carries one leg of the exchange. NCCL runs the work of each in one queue.
+
+        So that nothing queues behind a pipeline's send that has not been received yet, transfers
+        have two of their own: one towards higher ranks, and one towards lower ones.
+        """
+        if self.kind == "transfer":
+            return "up" if sender < receiver else "down"
+        return tuple(sorted(self.to))
 
     def elements_sent(self, rank: int) -> int:
         """What `rank` puts on the wire, with an all-reduce counted as a ring does it."""
@@ -107,20 +120,45 @@ class Transport(ABC):
 
     @abstractmethod
     def share(self, item: T) -> list[T]:
-        """Every rank's Python object, in the order of the ranks."""
+        """Every rank's Python object, in the order of the ranks.
+
+        Each rank unpickles all of them, so this is for small objects, and for explaining a failure.
+        """
 
     def collect(self, item: T) -> list[T]:
         """As `share`, for rank 0 alone. The others get an empty list."""
         items = self.share(item)
         return [] if self.rank else items
 
+    def announce(self, item: T, source: int = 0) -> T:
+        """The Python object of the rank `source`."""
+        return self.share(item)[source]
+
+    def start_largest(self, *numbers: int) -> Callable[[], list[int]]:
+        """Begin `largest`, which goes on in the background. Gives what waits for its result."""
+        found = list(map(max, zip(*self.share(numbers))))
+        return lambda: found
+
     def largest(self, *numbers: int) -> list[int]:
         """The largest of each number over the ranks. They are below 2**63."""
-        return list(map(max, zip(*self.share(numbers))))
+        return self.start_largest(*numbers)()
 
     def same_everywhere(self, number: int) -> bool:
         high, low = self.largest(number, -number)
         return high == -low
+
+    def disagreement(self, item: T) -> tuple[T, int, T] | None:
+        """Rank 0's item, the first rank whose `repr` of it differs, and that rank's; or None."""
+        if self.same_everywhere(digest(item)):
+            return None
+        first = self.announce(item)
+        rank = self.first_rank(repr(item) != repr(first))
+        return None if rank is None else (first, rank, self.announce(item, rank))
+
+    def first_rank(self, holds: bool) -> int | None:
+        """The lowest rank on which something holds."""
+        (distance,) = self.largest(self.world_size - self.rank if holds else 0)
+        return self.world_size - distance if distance else None
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -128,12 +166,20 @@ class Transport(ABC):
         try:
             yield
         except InputError as error:
-            self.share((type(error), str(error)))
+            self._first_failure((type(error), str(error)))
             raise
         except Exception as error:
-            self.share((RuntimeError, f"rank {self.rank} failed: {error!r}"))
+            self._first_failure((RuntimeError, f"rank {self.rank} failed: {error!r}"))
             raise
-        for failure in self.share(None):
-            if failure is not None:
-                kind, message = failure
-                raise kind(message)
+        if failure := self._first_failure(None):
+            kind, message = failure
+            raise kind(message)
+
+    def _first_failure(self, own: _Failure | None) -> _Failure | None:
+        rank = self.first_rank(own is not None)
+        return None if rank is None else self.announce(own, rank)
+
+
+def digest(item: object) -> int:
+    """56 bits that stand for an object's `repr`."""
+    return int.from_bytes(hashlib.blake2b(repr(item).encode(), digest_size=7).digest(), "little")

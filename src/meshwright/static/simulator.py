@@ -26,12 +26,15 @@ T = TypeVar("T")
 
 
 def simulate(
-    sizes: Mapping[str, int], script: Callable[[ProcessMesh], T], compiles: bool = True
+    sizes: Mapping[str, int],
+    script: Callable[[ProcessMesh], T],
+    compiles: bool = True,
+    device: torch.device | str = "cpu",
 ) -> list[T]:
     """Run `script(mesh)` as every rank of a mesh, and give each rank's result.
 
     If ranks raise, the error of the first one to do so is raised here. Without `compiles`, a
-    compiled run has its Program, and Inductor is left out.
+    compiled run has its Program, and Inductor is left out. All ranks share the one `device`.
     """
     grid = Mesh.of(resolve_sizes(sizes, None))
     network = _Network(len(grid.ranks))
@@ -41,9 +44,11 @@ def simulate(
     def run(rank: int) -> None:
         try:
             network.wait_for_turn(rank)
-            transport = _SimulatedTransport(rank, network)
+            transport = _SimulatedTransport(rank, network, torch.device(device))
             transport.compiles = compiles
-            results[rank] = script(ProcessMesh._on(grid, transport))
+            # Autograd's one thread for a GPU could not wait for each rank's peers.
+            with torch.autograd.set_multithreading_enabled(False):
+                results[rank] = script(ProcessMesh._on(grid, transport))
         except BaseException as error:
             errors.append(error)
         finally:
@@ -100,8 +105,8 @@ class _Network:
 
 
 class _SimulatedTransport(Transport):
-    def __init__(self, rank: int, network: _Network) -> None:
-        self.rank, self.world_size, self.device = rank, network.size, torch.device("cpu")
+    def __init__(self, rank: int, network: _Network, device: torch.device) -> None:
+        self.rank, self.world_size, self.device = rank, network.size, device
         self._network = network
         self._counts: dict[str, Counter[Hashable]] = defaultdict(Counter)
         self._groups: set[frozenset[int]] = set()
@@ -157,3 +162,8 @@ class _SimulatedTransport(Transport):
     def share(self, item: T) -> list[T]:
         everyone = range(self.world_size)
         return self._exchange("share", dict.fromkeys(everyone, copy.deepcopy(item)), everyone)()
+
+    def start_largest(self, *numbers: int) -> Callable[[], list[int]]:
+        everyone = range(self.world_size)
+        arrive = self._exchange("largest", dict.fromkeys(everyone, numbers), everyone)
+        return lambda: [int(max(column)) for column in zip(*arrive())]
