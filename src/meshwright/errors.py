@@ -44,5 +44,9 @@ class DeadlockError(MeshwrightError, RuntimeError):
     """The ranks would wait for each other for ever."""
 
 
+class DriftError(MeshwrightError, RuntimeError):
+    """Replicas of a weight, or of its optimizer state, differ. It is raised on every rank."""
+
+
 class MeshwrightWarning(UserWarning):
     """The run is right, but slower or larger than the caller may expect."""

@@ -8,15 +8,18 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from meshwright.api.coalescing import coalesced_boxes, is_coalesced
+from meshwright.api.replicas import find_drift
 from meshwright.api.sharded_state import COUNTERS
 from meshwright.api.task import Task
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.checkpoint.reading import Reader
 from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, Written
-from meshwright.errors import CheckpointError
+from meshwright.errors import CheckpointError, DriftError
 from meshwright.ir.call import TensorType
 from meshwright.ir.products import processor
 from meshwright.state.optimizer import Updater
+from meshwright.state.storage import Storage
 from meshwright.state.store import Store
 
 
@@ -46,11 +49,46 @@ class Saver:
         self._transport = updater.store.transport
         self._boxes = partial(boxes_of_share, updater.store)
 
-    def _shared_out(self, name: str, share: Tensor) -> Written:
-        """Of the ranks that hold the same share, one writes it."""
-        writes = self._store.storage_of[name].bucket.counts
-        type = TensorType(self._task.shapes[name], share.dtype)
-        return Written(type, self._boxes(name, share.contiguous()) if writes else [])
+    def _shared_out(
+        self, kinds: Mapping[tuple[str, str | None], torch.dtype], states: Mapping[str, Any]
+    ) -> dict[str, Written]:
+        """Weights (with the key None) and the states that are laid out like them.
+
+        Of the ranks that hold the same share, the first writes it.
+        """
+        store, shapes = self._store, self._task.shapes
+        groups: dict[tuple[Storage, str | None, torch.dtype], dict[str, Tensor | None]] = {}
+        with self._transport.failing_together():
+            for (name, key), dtype in kinds.items():
+                storage, share = store.storage_of[name], None
+                if storage.bucket.counts and store.share(name).numel():
+                    share = store.share(name) if key is None else states.get(name, {}).get(key)
+                    if share is None:
+                        raise CheckpointError(
+                            f'the optimizer has no "{key}" for {name} on rank '
+                            f"{self._transport.rank}, though others have. Change its state alike "
+                            "on every rank."
+                        )
+                groups.setdefault((storage, key, dtype), {})[name] = share
+        written = {}
+        for (storage, key, dtype), shares in groups.items():
+            if is_coalesced(storage.bucket):
+                boxes = coalesced_boxes(store, storage, shares, dtype)
+            else:
+                held = ((name, share) for name, share in shares.items() if share is not None)
+                boxes = {name: self._boxes(name, share.contiguous()) for name, share in held}
+            for name in shares:
+                stored = f"model.{name}" if key is None else f"optimizer.{name}.{key}"
+                written[stored] = Written(TensorType(shapes[name], dtype), boxes.get(name, []))
+        return written
+
+    def _speaks_for(self, name: str) -> bool:
+        """True on one rank: the first of those that own the parameter's first element."""
+        plan, storage = self._store.plans[name], self._store.storage_of[name]
+        start, stop = storage.owned_range(name)
+        if not (storage.bucket.counts and start == 0 < stop):
+            return False
+        return not any(runs[0][0] for runs in plan.stored.region(plan.shape, self._transport.rank))
 
     def _groups(self) -> list[dict[str, Any]] | None:
         """The optimizer's groups, with the names of their parameters."""
@@ -63,50 +101,65 @@ class Saver:
     def begin(
         self, folder: Path, extra: Mapping[str, Stateful], background: bool = False
     ) -> CheckpointWrite:
+        """Where replicas differ, the checkpoint is finished at once, and then every rank raises."""
         task, transport, updater = self._task, self._transport, self._updater
-        tensors = {f"model.{n}": self._shared_out(n, self._store.share(n)) for n in task.shapes}
+        with transport.failing_together():
+            _check_extra(extra)
+            extra_states = {name: item.state_dict() for name, item in extra.items()}
+        held = task.optimizer.state if task.optimizer is not None else {}
+        if self._weights_only:
+            held = {h: {k: s[k] for k in self._kept if k in s} for h, s in held.items()}
+        states = {name: held[h] for name, h in updater.handles.items() if held.get(h)}
+        drift = find_drift(self._store, states, updater.whole)
+
+        tensors, outlines, following = {}, {}, {}
+        for name in filter(self._speaks_for, states):
+            outlines[name] = dict(states[name])
+            for key, entry in states[name].items():
+                if not isinstance(entry, Tensor):
+                    continue
+                outlines[name][key] = TENSOR
+                if self._follows_share(name, key, entry.shape == updater.handles[name].shape):
+                    following[name, key] = entry.dtype
+                else:
+                    written = Written(TensorType.of(entry), whole_box(entry))
+                    tensors[f"optimizer.{name}.{key}"] = written
+        reports = transport.collect((outlines, following))
+        outlines = {name: outline for each, _ in reports for name, outline in each.items()}
+        following = transport.announce({k: v for _, each in reports for k, v in each.items()})
+        weights = {(name, None): self._store.share(name).dtype for name in task.shapes}
+        tensors = self._shared_out({**weights, **following}, states) | tensors
         for name in task.buffers:
             buffer = task.tensor(name)
             boxes = whole_box(buffer) if transport.rank == 0 else []
             tensors[f"model.{name}"] = Written(TensorType.of(buffer), boxes)
-
-        states = task.optimizer.state if task.optimizer is not None else {}
-        if self._weights_only:
-            states = {h: {k: s[k] for k in self._kept if k in s} for h, s in states.items()}
-        own = {name: states[h] for name, h in updater.handles.items() if states.get(h)}
-        outlines = {
-            name: {key: TENSOR if isinstance(v, Tensor) else v for key, v in state.items()}
-            for name, state in own.items()
-        }
-        with transport.failing_together():
-            _check_extra(extra)
-            extra_states = {name: item.state_dict() for name, item in extra.items()}
-        seen = transport.share(outlines)
-        for name, state in own.items():
-            is_first = not any(name in earlier for earlier in seen[: transport.rank])
-            for key, entry in state.items():
-                if not isinstance(entry, Tensor):
-                    continue
-                if self._follows_share(name, key, entry.shape == updater.handles[name].shape):
-                    written = self._shared_out(name, entry)
-                else:
-                    written = Written(TensorType.of(entry), whole_box(entry) if is_first else [])
-                tensors[f"optimizer.{name}.{key}"] = written
         rest = {
             "counters": {name: getattr(updater, name) for name in COUNTERS},
             "kernel": [*self._machine(), updater.kernel],
             "optimizer": type(self._optimizer).__name__,
             "groups": self._groups(),
-            "state": {name: outline for each in seen for name, outline in each.items()},
+            "state": outlines,
             "extra": extra_states,
         }
-        return CheckpointWrite(folder, tensors, rest, transport, background)
+        write = CheckpointWrite(folder, tensors, rest, transport, background and drift is None)
+        if drift is not None:
+            write.finish()
+            raise DriftError(
+                f"{drift}, so the ranks no longer train one model. The checkpoint {folder} is "
+                "whole, with the first replica's values, and loading it makes them equal again. "
+                "Look for a change made on some ranks only, a kernel that is not deterministic, "
+                "or a faulty device."
+            )
+        return write
 
     def _follows_share(self, name: str, key: str, is_shaped_like_parameter: bool) -> bool:
         return is_shaped_like_parameter and key != "step" and name not in self._updater.whole
 
     def load(self, folder: Path, extra: Mapping[str, Stateful]) -> None:
-        """Nothing is changed until every rank has found all that it needs, intact."""
+        """Nothing is changed until every rank has read all that it needs, intact.
+
+        Until then the weights wait in the host's memory.
+        """
         task = self._task
         with self._transport.failing_together():
             _check_extra(extra)
@@ -114,15 +167,21 @@ class Saver:
             rest = reader.rest()
             self._check_fit(reader, rest, extra)
         self._updater.make_ready(() if self._weights_only else rest["state"])
+        ours = {name: self._store.share(name) for name in task.shapes}
+        ours |= {name: task.tensor(name).detach() for name in task.buffers}
         with self._transport.failing_together():
-            targets = {f"model.{n}": self._boxes(n, self._store.share(n)) for n in task.shapes}
-            targets |= {f"model.{name}": whole_box(task.tensor(name)) for name in task.buffers}
+            read = {
+                name: torch.empty(t.shape, dtype=t.dtype, device="cpu") for name, t in ours.items()
+            }
+            targets = {f"model.{name}": self._boxes(name, read[name]) for name in task.shapes}
+            targets |= {f"model.{name}": whole_box(read[name]) for name in task.buffers}
             optimizer_state = self._blank_optimizer_state(reader, rest, targets)
             for name, boxes in targets.items():
-                reader.check(name, boxes)
-        with self._transport.failing_together():
-            for name, boxes in targets.items():
                 reader.fill(name, boxes)
+        del targets
+        with self._transport.failing_together():
+            for name, tensor in ours.items():
+                tensor.detach().copy_(read.pop(name))
             if self._optimizer is not None and optimizer_state is not None:
                 self._optimizer.load_state_dict(optimizer_state)
             for name, item in extra.items():
@@ -136,7 +195,7 @@ class Saver:
     def _machine(self) -> list[str]:
         """Rank 0's, on every rank."""
         own = [processor(), self._transport.device.type, self._task.strategy.precision]
-        return self._transport.share(own)[0]
+        return self._transport.announce(own)
 
     def _check_fit(self, reader: Reader, rest: Any, extra: Mapping[str, Stateful]) -> None:
         task, where = self._task, f"the checkpoint {reader.folder}"

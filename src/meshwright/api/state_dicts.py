@@ -87,9 +87,7 @@ def _read(reader: Reader, name: str, given: Any) -> Tensor:
     layout, transport = layout_of(given).reduced(), shards_of(given).transport
     size = layout.local_shape(shape, transport.rank) if transport.rank in layout.mesh else (0,)
     local = torch.empty(size, dtype=dtype, device=transport.device)
-    boxes = _boxes(local, given, layout, transport)
-    reader.check(name, boxes)
-    reader.fill(name, boxes)
+    reader.fill(name, _boxes(local, given, layout, transport))
     return wrap(local, shape, layout, transport)
 
 

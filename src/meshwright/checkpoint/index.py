@@ -3,9 +3,9 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshwright.errors import CheckpointError
 from meshwright.layout.placement import Shape
@@ -15,8 +15,7 @@ FORMAT, VERSION = "meshwright checkpoint", 1
 DATA_FILE = re.compile(r"__\d+_[0-9a-f]{16}\.distcp")
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     """The bytes of one `torch.save`, in a data file."""
 
     file: str
@@ -25,15 +24,13 @@ class Record:
     crc32: int
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     corner: Shape
     shape: Shape
     record: Record
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     shape: Shape
     dtype: str
     chunks: tuple[Chunk, ...]
@@ -51,7 +48,15 @@ class Index:
         return {self.rest.file, *(chunk.record.file for chunk in chunks)}
 
     def to_json(self) -> str:
-        content = asdict(self)
+        tensors = {
+            name: {
+                "shape": shape,
+                "dtype": dtype,
+                "chunks": [{**c._asdict(), "record": c.record._asdict()} for c in chunks],
+            }
+            for name, (shape, dtype, chunks) in self.tensors.items()
+        }
+        content = {"tensors": tensors, "rest": self.rest._asdict()}
         header = {"format": FORMAT, "version": VERSION, "sha256": _digest(content)}
         return json.dumps({**header, "content": content})
 

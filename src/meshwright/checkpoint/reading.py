@@ -1,7 +1,6 @@
 """Reading any part of a checkpoint's tensors. No code from its files is ever run."""
 
 import io
-import math
 import pickle
 import zlib
 from collections.abc import Iterator, Sequence
@@ -28,25 +27,20 @@ class Reader:
     def rest(self) -> Any:
         return self._load(self._index.rest)
 
-    def check(self, name: str, boxes: Sequence[Box]) -> None:
-        """Raise unless `fill` would write every element of the boxes, from intact bytes."""
-        found = 0
-        for chunk, parts in self._sources(name, boxes):
-            self._bytes(chunk.record)
-            found += sum(math.prod(target.shape) for target, _ in parts)
-        if found != sum(box.data.numel() for box in boxes):
-            raise damaged(self.folder, f"part of {name} is missing")
-
     def fill(self, name: str, boxes: Sequence[Box]) -> None:
+        """Write every element of the boxes from intact bytes, or raise with some of them written."""
+        found = 0
         for chunk, parts in self._sources(name, boxes):
             saved = self._load(chunk.record)
             for target, positions in parts:
                 target.copy_(saved[positions])
+                found += target.numel()
+        if found != sum(box.data.numel() for box in boxes):
+            raise damaged(self.folder, f"part of {name} is missing")
 
     def whole(self, name: str) -> torch.Tensor:
         shape, dtype = self.types[name]
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        self.check(name, whole_box(tensor))
         self.fill(name, whole_box(tensor))
         return tensor
 
@@ -54,7 +48,7 @@ class Reader:
         self, name: str, boxes: Sequence[Box]
     ) -> Iterator[tuple[Chunk, list[tuple[torch.Tensor, tuple[slice, ...]]]]]:
         """Each chunk that is needed, with the views that it fills and their positions in it."""
-        for chunk in self._index.tensors[name].chunks:
+        for chunk in self._index.tensors[name].chunks if boxes else ():
             parts = [
                 (data[shared[0]], shared[1])
                 for corner, data in boxes

@@ -49,8 +49,10 @@ class CheckpointWrite:
     ) -> None:
         self._folder, self._transport = folder, transport
         self._path = (
-            folder / f"__{transport.rank}_{transport.share(secrets.token_hex(8))[0]}.distcp"
+            folder / f"__{transport.rank}_{transport.announce(secrets.token_hex(8))}.distcp"
         )
+        if transport.rank:  # The others report only what they write, and may need no file.
+            tensors = {name: tensor for name, tensor in tensors.items() if tensor.boxes}
         self._written: Future[tuple[Record | None, dict[str, Entry]]] = Future()
         with transport.failing_together():
             data = _loadable(rest) if transport.rank == 0 else None
@@ -66,6 +68,9 @@ class CheckpointWrite:
 
     def _write(self, tensors: Mapping[str, Written], rest: bytes | None) -> None:
         path = self._path
+        if rest is None and not tensors:
+            self._written.set_result((None, {}))
+            return
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with durable(path) as file:
@@ -85,23 +90,24 @@ class CheckpointWrite:
         try:
             with transport.failing_together(), explaining_write_errors(folder):
                 record, entries = self._written.result()
-            shared = transport.share(entries)
+            by_rank = transport.collect(entries)
             with transport.failing_together(), explaining_write_errors(folder):
                 if record is not None:
-                    index = Index(_merged(shared), record)
+                    index = Index(_merged(by_rank), record)
                     _commit(folder, index)
         except CheckpointError:
             with suppress(OSError):
                 self._path.unlink()
-            transport.share(None)  # the space is free again before any rank raises
+            transport.largest(0)  # the space is free again before any rank raises
             raise
         if record is not None:
             with suppress(OSError):  # The checkpoint is whole. A failure now costs only space.
                 replace_file(folder / ".metadata", _for_torch(index))
+                used = index.files()
                 for old in folder.iterdir():
-                    if DATA_FILE.fullmatch(old.name) and old.name not in index.files():
+                    if DATA_FILE.fullmatch(old.name) and old.name not in used:
                         old.unlink()
-        transport.share(None)  # no rank begins another save while rank 0 tidies up
+        transport.largest(0)  # no rank begins another save while rank 0 tidies up
 
 
 def _own_copy(data: torch.Tensor) -> torch.Tensor:
@@ -145,16 +151,18 @@ def _entry(file: BinaryIO, path: Path, tensor: Written) -> Entry:
 
 
 def _merged(by_rank: Sequence[Mapping[str, Entry]]) -> dict[str, Entry]:
-    found: dict[str, Entry] = {}
+    first: dict[str, Entry] = {}
+    chunks: dict[str, list[Chunk]] = {}
     for entries in by_rank:
         for name, entry in entries.items():
-            earlier = found[name].chunks if name in found else ()
-            found[name] = Entry(entry.shape, entry.dtype, earlier + entry.chunks)
-    return found
+            first.setdefault(name, entry)
+            chunks.setdefault(name, []).extend(entry.chunks)
+    return {name: entry._replace(chunks=tuple(chunks[name])) for name, entry in first.items()}
 
 
 def _commit(folder: Path, index: Index) -> None:
-    if unseen := sorted(name for name in index.files() if not (folder / name).exists()):
+    unlisted = index.files().difference(os.listdir(folder))  # NFS may list an older state
+    if unseen := sorted(name for name in unlisted if not (folder / name).exists()):
         raise CheckpointError(
             f"rank 0 cannot see {unseen[0]} in {folder}. Give every rank the same folder, on a "
             "file system that all hosts share."

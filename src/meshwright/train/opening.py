@@ -67,7 +67,7 @@ def open_run(
                 folder = _claim(config, ours, stack)
             replaced = config.do_train and config.overwrite
             candidates = checkpoints.starting_points(config, None if replaced else folder)
-    folder, candidates = transport.share((folder, candidates))[0]
+    folder, candidates = transport.announce((folder, candidates))
     with transport.failing_together():
         if config.do_train and folder and (config.out or config.save_every):
             _check_shared(folder, transport.rank)
