@@ -1,5 +1,6 @@
 """Every private part of torch that meshwright uses, each with its reason."""
 
+import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -116,8 +117,22 @@ def checkpoint_metadata(tensors: dict[str, Any]) -> Any:
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
-    """Fail as torch's own CUDA kernels do on a bad index, with no wait for the device."""
-    torch._assert_async(condition, message)
+    """Fail as torch's own CUDA kernels do on a bad index, with no wait for the device.
+
+    CUDA refuses a message of 255 bytes, whatever the condition. Its end has the cause.
+    """
+    torch._assert_async(condition, message.encode()[-250:].decode(errors="ignore"))
+
+
+def nccl_flight_record() -> bytes:
+    """This rank's last collectives, as `torchfrtrace` reads them."""
+    return torch._C._distributed_c10d._dump_nccl_trace()  # type: ignore[attr-defined]
+
+
+def has_unfinished_nccl_work() -> bool:
+    """Whether a collective of this rank is queued or under way. Only the flight recorder tells."""
+    dump = torch._C._distributed_c10d._dump_nccl_trace_json  # type: ignore[attr-defined]
+    return bool(json.loads(dump(includeCollectives=True, onlyActive=True)).get("entries"))
 
 
 def _onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@ import torch
 
 from meshwright.errors import DeadlockError
 from meshwright.layout.transport import Collective
-from meshwright.program.matching import check_no_deadlock
+from meshwright.program.matching import check_no_deadlock, summarise
 from meshwright.static.simulator import simulate
 
 
@@ -19,15 +19,19 @@ def reduce(*group, dtype=torch.float32):
     return Collective.all_reduce(group, (3,)), dtype
 
 
+def check(events):
+    check_no_deadlock([summarise(rank, own) for rank, own in enumerate(events)])
+
+
 def test_lists_in_one_common_order_pass_and_any_left_over_exchange_does_not():
     events = [
         [send(1), reduce(0, 1, 2), receive(2)],
         [receive(0), send(2), reduce(0, 1, 2)],
         [receive(1), reduce(0, 1, 2), send(0)],
     ]
-    check_no_deadlock(events)
+    check(events)
     with pytest.raises(DeadlockError, match="rank 0 waits in exchange 2"):
-        check_no_deadlock([*events[:2], events[2][:-1]])
+        check([*events[:2], events[2][:-1]])
 
 
 @pytest.mark.parametrize(
@@ -42,7 +46,7 @@ def test_lists_in_one_common_order_pass_and_any_left_over_exchange_does_not():
 )
 def test_lists_that_could_hang_are_refused(events):
     with pytest.raises(DeadlockError):
-        check_no_deadlock(events)
+        check(events)
 
 
 def test_the_simulator_raises_where_a_job_would_hang():

@@ -4,8 +4,8 @@ import math
 import warnings
 
 from meshwright.errors import MeshwrightError, MeshwrightWarning
+from meshwright.layout.place import Place
 from meshwright.train.events import Warned, reporting_warnings
-from meshwright.train.job import Place
 from meshwright.train.loop import take_part
 from meshwright.train.metrics import read_records
 from meshwright.train.resolving import resolved

@@ -17,9 +17,10 @@ from meshwright.checkpoint import writing
 from meshwright.checkpoint.reading import Reader
 from meshwright.data import token_files
 from meshwright.errors import InputError
+from meshwright.layout.place import Place
 from meshwright.train import run_folder
 from meshwright.train.events import Resumed, Stepped
-from meshwright.train.job import Place, RunError
+from meshwright.train.job import RunError
 from meshwright.train.loop import take_part
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/run-v1"

@@ -14,10 +14,11 @@ from meshwright.api.trees import Leaf, Named, map_leaves
 from meshwright.errors import BatchError
 from meshwright.ir.call import TensorType
 from meshwright.layout import pieces
+from meshwright.layout.device_copies import upload
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Shape
 from meshwright.layout.routes import relayout
-from meshwright.layout.transport import Transport
+from meshwright.layout.transport import Transport, digest
 from meshwright.planner.axis import DATA_AXES
 
 _PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype)
@@ -56,12 +57,12 @@ class Part(Leaf):
     def in_layout(self, layout: Layout, transport: Transport) -> Tensor:
         """This rank's piece, on its device. Every rank calls this."""
         if self.layout is not None:
-            local = self.local.to(transport.device)
+            local = upload(self.local, transport.device)
             return relayout(local, self.shape, self.layout, layout, transport).contiguous()
         if transport.rank not in layout.mesh:
             return self.local.new_empty(0, device=transport.device)
         piece = pieces.take(self.local, layout.region(self.shape, transport.rank))
-        piece = piece.to(transport.device).contiguous()
+        piece = upload(piece, transport.device).contiguous()
         return relayout(piece, self.shape, layout.reduced(), layout, transport)
 
 
@@ -106,6 +107,10 @@ class Batch:
         rows = max(sizes, key=lambda size: (size != 1, sizes[size]), default=1)
         return cls(tree, parts, rows)
 
+    @property
+    def elements(self) -> int:
+        return sum(part.type.numel for part in self.parts.values())
+
     def has_rows(self, name: str) -> bool:
         return self.parts[name].shape[:1] == (self.rows,)
 
@@ -141,6 +146,38 @@ def checksum(tensor: Tensor) -> int:
     return zlib.crc32(raw.numpy().data)
 
 
+def _rows_of_each(
+    batch: Batch, form: tuple[Any, list[str]], mesh: Mesh, axes: list[int], transport: Transport
+) -> list[int]:
+    """How many rows each place on the data axes has. One all-reduce also checks that they fit.
+
+    `form` is the type of a row of each tensor, and the tensors that have rows.
+    """
+    own = mesh.group(transport.rank, *axes)
+    is_shared = len(own) < len(mesh.ranks)
+    sums = [checksum(batch.parts[name].local) for name in form[1] if is_shared]
+    content = digest((batch.rows, sums))
+    table = np.full((len(own) + 1, 3), -(1 << 62))
+    table[own.index(transport.rank)] = content, -content, batch.rows
+    table[-1] = digest(form), -digest(form), 0
+    high, low, counts = np.reshape(transport.largest(*table.ravel().tolist()), (-1, 3)).T
+    if (high == -low).all():
+        return counts[:-1].tolist()
+    if found := transport.disagreement(form):
+        raise BatchError(
+            f"a row of the batch is {found[0][0]} on rank 0 and {found[2][0]} on rank {found[1]}. "
+            "Pad the rows of all ranks to one length."
+        )
+    place, contents = int((high != -low).argmax()), transport.share(content)
+    first, *others = (group[place] for group in mesh.groups(*axes))
+    rank = next(rank for rank in others if contents[rank] != contents[first])
+    raise BatchError(
+        f"ranks {first} and {rank} have the same place on the data-parallel axis, but pass "
+        'different rows. Choose them by mesh.get_rank_by_dim_and_process_id("dp", rank), '
+        'and by "ep" too if the mesh has it.'
+    )
+
+
 def from_local_rows(local: Any, mesh: Mesh, transport: Transport) -> Any:
     """The global batch whose rows are those of the data-parallel ranks, one after another."""
     with transport.failing_together():
@@ -150,25 +187,9 @@ def from_local_rows(local: Any, mesh: Mesh, transport: Transport) -> Any:
         name: TensorType(part.shape[name in by_rows :], part.type.dtype)
         for name, part in batch.parts.items()
     }
-    sums = [checksum(batch.parts[name].local) for name in by_rows]
-    seen = transport.share((outline, by_rows, batch.rows, sums))
     axes = [axis for axis, name in enumerate(mesh.names) if name in DATA_AXES]
-    others = [axis for axis in range(len(mesh.shape)) if axis not in axes]
-    for rank, (their_outline, their_rows, *content) in enumerate(seen):
-        first = mesh.group(rank, *others)[0]
-        if (their_outline, their_rows) != seen[0][:2]:
-            raise BatchError(
-                f"a row of the batch is {seen[0][0]} on rank 0 and {their_outline} on rank {rank}. "
-                "Pad the rows of all ranks to one length."
-            )
-        if tuple(content) != seen[first][2:]:
-            raise BatchError(
-                f"ranks {first} and {rank} have the same place on the data-parallel axis, but pass "
-                'different rows. Choose them by mesh.get_rank_by_dim_and_process_id("dp", rank), '
-                'and by "ep" too if the mesh has it.'
-            )
     owners = mesh.group(mesh.ranks[0], *axes)
-    counts = [seen[rank][2] for rank in owners]
+    counts = _rows_of_each(batch, (outline, by_rows), mesh, axes, transport)
 
     def part_of(name: str) -> Part:
         part = batch.parts[name]

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.api.batch import from_local_rows
-from meshwright.api.call import Call, Mode, agreed
+from meshwright.api.call import Call, Mode
+from meshwright.api.call_agreement import Agreement
 from meshwright.api.custody import Custody
 from meshwright.api.engine import Engine
 from meshwright.api.saving import Saver, Stateful
@@ -66,12 +67,19 @@ class DistModel:
             )
         except Exception as error:
             request = error
-        thorough = self._calls < _THOROUGH_CALLS
-        call = agreed(request, (setting, condition), thorough, self._transport)
+        is_stale = self._updater.is_stale()
+        agreement = Agreement(
+            request,
+            (setting, condition),
+            self._calls < _THOROUGH_CALLS,
+            self._transport,
+            lambda call: not is_stale and self._engine.repeats(call, setting),
+        )
+        call = agreement.call(self._engine.repeat_last)
         self._calls += 1
-        if self._updater.is_stale():
+        if is_stale:
             self._updater.follow_edits()
-        outcome = self._engine.run(call, setting)
+        outcome = self._engine.run(call, setting, agreement.confirm)
         if call.mode == "predict":
             self.metrics = {}
             return filled(outcome.nesting, outcome.results)

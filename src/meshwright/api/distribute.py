@@ -8,15 +8,17 @@ import torch
 from torch import nn
 
 from meshwright.api import planning
-from meshwright.api.call import MODES, Mode, agreed
+from meshwright.api.call import MODES, Mode
+from meshwright.api.call_agreement import Agreement
 from meshwright.api.custody import Custody, check_free
 from meshwright.api.dist_model import DistModel
 from meshwright.api.dynamic_engine import DynamicEngine
-from meshwright.api.dynamic_planning import check_dynamic_strategy, plan_dynamically
+from meshwright.api.dynamic_planning import plan_dynamically, room_to_stay_unsharded
 from meshwright.api.initialiser import starting_values
 from meshwright.api.kernel_choice import choose_kernel
+from meshwright.api.precision_advice import warn_of_fp32
 from meshwright.api.preview import Foresight
-from meshwright.api.search import warn_if_too_large
+from meshwright.api.search import memory_here, warn_if_too_large
 from meshwright.api.static_engine import StaticEngine, plan_together
 from meshwright.api.task import ForwardFunction, LossFunction, Task
 from meshwright.dynamic.optimizer import sharding_of
@@ -131,7 +133,7 @@ def start_run(
     with transport.failing_together():
         check_free(task.model)
         if dynamic:
-            check_dynamic_strategy(task.strategy)
+            planning.check_dynamic_strategy(task.strategy)
         planning.check_strategy(task.strategy, mesh, sharding)
         if task.optimizer is not None:
             check_optimizer(task.optimizer, sharding.stage)
@@ -140,7 +142,7 @@ def start_run(
         described = None if hardware is None else named(hardware)
         call = planning.example_call(task, modes[0], example)
     seed = _agree_on_setup(task, mesh, transport)
-    call = agreed(call, (task.setting(), ""), None, transport)
+    call = Agreement(call, (task.setting(), ""), None, transport).call()
     with transport.failing_together():
         if not dynamic:
             call, prepared = planning.prepare_example(
@@ -157,6 +159,9 @@ def start_run(
             foresight = Foresight(task, captured, call.batch.rows, dynamic)
             warn_if_too_large(foresight, plan, described, transport.device)
 
+    if call.mode == "train" and not transport.rank:
+        warn_of_fp32(task, transport.device)
+
     buckets = planning.buckets_for(task, plan, sharding, transport.rank)
     store = Store(
         {name: plan.parameters[name] for name in task.shapes}, buckets, sharding, transport
@@ -164,12 +169,14 @@ def start_run(
     updater = Updater(
         store, task.optimizer, task.strategy, seed, choose_kernel(task.strategy, transport)
     )
+    machine = described or memory_here(len(mesh.ranks), transport.device)
     if dynamic:
+        room = room_to_stay_unsharded(task, call, captured, plan, sharding, machine, transport)
         Originals(task.model)  # notes the parameters and their hooks, before some are replaced
         custody = Custody(task, updater, sources)
-        eager = DynamicEngine(task, plan, updater, custody)
+        eager = DynamicEngine(task, plan, updater, custody, room)
         return DistModel(task, plan, updater, custody, eager, modes, as_batch)
-    engine = StaticEngine(task, plan, updater)
+    engine = StaticEngine(task, plan, updater, machine)
     engine.install(call, task.setting(), prepared, plan)
     custody = Custody(task, updater, sources)
     return DistModel(task, plan, updater, custody, engine, modes, as_batch)
@@ -189,13 +196,5 @@ def _agree_on_setup(task: Task, mesh: Mesh, transport: Transport) -> int:
             for name in task.slots
         },
     }
-    seen = transport.share((own, torch.initial_seed()))
-    first = seen[0][0]
-    for rank, (theirs, _) in enumerate(seen):
-        for key in (*first, *theirs):
-            if first.get(key) != theirs.get(key):
-                raise InputError(
-                    f"the ranks disagree about the {key}: it is {first.get(key)} on rank 0 and "
-                    f"{theirs.get(key)} on rank {rank}. Build the same run on every rank."
-                )
-    return seen[0][1]
+    transport.require_alike(own, "Build the same run on every rank.")
+    return transport.announce(torch.initial_seed())

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ from meshwright import _torch
 from meshwright.api.call import Call
 from meshwright.api.custody import Custody
 from meshwright.api.dynamic_planning import stage_meshes
-from meshwright.api.engine import Outcome
+from meshwright.api.engine import Engine, Outcome
 from meshwright.api.task import Task
 from meshwright.dynamic import micro, recipes
 from meshwright.dynamic.boundaries import boundaries_of, holding_to
@@ -34,6 +34,7 @@ from meshwright.errors import BatchError, InputError, MeshwrightWarning, Unsuppo
 from meshwright.graph.experts import routing_experts
 from meshwright.graph.graph import Graph
 from meshwright.graph.originals import Originals
+from meshwright.layout.device_copies import upload
 from meshwright.layout.placement import REPLICATED, Layout, Shape, Split
 from meshwright.layout.transport import Transport
 from meshwright.planner.axis import DATA_AXES
@@ -57,8 +58,13 @@ class _Pass:
     nesting: Any = None
 
 
-class DynamicEngine:
-    def __init__(self, task: Task, plan: Plan, updater: Updater, custody: Custody) -> None:
+class DynamicEngine(Engine):
+    """For batches of up to `room` elements, ZeRO's shards stay whole between micro-batches."""
+
+    def __init__(
+        self, task: Task, plan: Plan, updater: Updater, custody: Custody, room: int
+    ) -> None:
+        self._room = room
         self._task, self._mesh, self._updater, self._guard = task, plan.mesh, updater, custody.guard
         self._store, self._transport = updater.store, updater.store.transport
         self._boundaries = {} if task.marks else boundaries_of(task.model, plan)
@@ -71,7 +77,7 @@ class DynamicEngine:
     def compiled(self) -> tuple[Graph, Program]:
         raise UnsupportedError('a dynamic run has no Program. Give mode="static" to see one.')
 
-    def run(self, call: Call, setting: str) -> Outcome:
+    def run(self, call: Call, setting: str, confirm: Callable[[], None]) -> Outcome:
         task, transport, training = self._task, self._transport, call.mode == "train"
         ranks = math.prod(size for name, size in self._mesh.sizes.items() if name in DATA_AXES)
         rows = Split(0, micro_cut(call.batch.rows, ranks, task.strategy.micro_batches))
@@ -80,7 +86,8 @@ class DynamicEngine:
         self._originals = Originals(task.model)
         # A hook must see the whole gradient, and not that of one stage's copy.
         copies = {n: c for n, c in self._copies.items() if not self._originals.has_hooks(n)}
-        weights = Weights(self._store, task.trained() if training else (), log, copies, count)
+        trained, unsharded = task.trained() if training else (), call.batch.elements <= self._room
+        weights = Weights(self._store, trained, log, copies, count, unsharded)
         with (
             torch.inference_mode(False),
             torch.random.fork_rng(devices=[]),
@@ -228,7 +235,7 @@ class DynamicEngine:
             if layout is None and _has_rows(call, name):
                 layout = Layout.chunked(self._mesh, part.shape, by_rows)
             if layout is None:
-                inputs[name] = part.local.to(transport.device, copy=True)
+                inputs[name] = upload(part.local, transport.device).clone()
             else:
                 local = part.in_layout(layout, transport).clone()
                 inputs[name] = wrap(local, part.shape, layout, transport)
@@ -246,15 +253,16 @@ class DynamicEngine:
         return plain_copy(wrap(local, shape, layout, self._transport)).clone()
 
     def _check(self, checks: Sequence[tuple[str, Tensor]]) -> None:
-        """All the checks of a call cost one wait for the device, and one agreement."""
-        if checks:
-            messages, found = zip(*checks)
-            failed = torch.stack([flag.to(self._transport.device) for flag in found]).tolist()
-            first = failed.index(True) if any(failed) else len(failed)
-            if not self._transport.same_everywhere(first) or any(failed):
-                for storage in self._store.storages:
-                    storage.finish_sums()
-                raise BatchError(messages[min(self._transport.share(first))])
+        """Those on the host cost one agreement. A GPU makes its own, and is not waited for."""
+        on_host = [(message, found) for message, found in checks if found.is_cpu]
+        if on_host:
+            left = (len(on_host) - n for n, (_, found) in enumerate(on_host) if found)
+            if failed := self._transport.largest(max(left, default=0))[0]:
+                self._store.finish_sums()
+                raise BatchError(on_host[-failed][0])
+        for message, found in checks:
+            if not found.is_cpu:
+                _torch.assert_on_device(~found, message)
 
 
 def _has_rows(call: Call, name: str) -> bool:

@@ -15,9 +15,10 @@ from torch import Tensor
 from meshwright.api import planning
 from meshwright.api.batch import Part
 from meshwright.api.call import Call
+from meshwright.api.preview import Foresight, may_stay_unsharded
 from meshwright.api.task import Task
 from meshwright.dynamic.tracing import follow_example
-from meshwright.errors import CaptureError, MeshwrightWarning, UnsupportedError
+from meshwright.errors import CaptureError, MeshwrightWarning
 from meshwright.graph.capture import Captured
 from meshwright.graph.graph import Input
 from meshwright.graph.recorder import active_recorder
@@ -27,16 +28,9 @@ from meshwright.planner import homes
 from meshwright.planner.axis import DATA_AXES
 from meshwright.planner.plan import Plan
 from meshwright.planner.planning import unplanned
+from meshwright.predict.hardware import Hardware
 from meshwright.program import schedules
-from meshwright.strategy import Strategy
-
-
-def check_dynamic_strategy(strategy: Strategy) -> None:
-    if schedules.splits_backward(strategy):
-        raise UnsupportedError(
-            f'dynamic mode does not carry out schedule="{strategy.schedule}". '
-            'Give "1f1b", "gpipe" or "interleaved", or mode="static".'
-        )
+from meshwright.state.buckets import Sharding
 
 
 def stage_meshes(task: Task, plan: Plan) -> list[Mesh]:
@@ -63,8 +57,29 @@ def plan_dynamically(
         if transport.rank == 0:
             plan, captured = _plan(task, mesh, call)
             schedules.check_micro_batches(task.strategy, len(set(stage_meshes(task, plan))))
-    text = transport.share(plan.to_json() if plan and transport.world_size > 1 else "")[0]
+    text = transport.announce(plan.to_json() if plan and transport.world_size > 1 else "")
     return plan or Plan.from_json(text), captured
+
+
+def room_to_stay_unsharded(
+    task: Task,
+    call: Call,
+    captured: Captured | None,
+    plan: Plan,
+    sharding: Sharding,
+    hardware: Hardware,
+    transport: Transport,
+) -> int:
+    """The example's elements, if with so many ZeRO can stay whole between micro-batches, or 0."""
+    if call.mode != "train" or not may_stay_unsharded(task.strategy, sharding, plan.mesh):
+        return 0
+    fits = False
+    with transport.failing_together():
+        if captured is not None:
+            foresight = Foresight(task, captured, call.batch.rows, is_dynamic=True)
+            with warnings.catch_warnings(action="ignore", category=MeshwrightWarning):
+                fits = foresight.preview(plan.mesh, task.strategy, plan, hardware).unsharded
+    return call.batch.elements if transport.announce(fits) else 0
 
 
 def _plan(task: Task, mesh: Mesh, call: Call) -> tuple[Plan, Captured | None]:

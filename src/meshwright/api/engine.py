@@ -1,6 +1,6 @@
 """What a mode does for a `DistModel`: the forward and backward passes of one call."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -27,8 +27,19 @@ class Outcome(NamedTuple):
 
 
 class Engine(Protocol):
-    def run(self, call: Call, setting: str) -> Outcome:
-        """`setting` is `Task.setting()`. The seed, step and loss scale are the updater's."""
+    def run(self, call: Call, setting: str, confirm: Callable[[], None]) -> Outcome:
+        """`setting` is `Task.setting()`. The seed, step and loss scale are the updater's.
+
+        `confirm` may raise. An engine that `repeats` calls it before it changes anything.
+        """
+
+    def repeats(self, call: Call, setting: str) -> bool:
+        """Whether the call has just the exchanges of the last one, which `repeat_last` can make."""
+        return False
+
+    def repeat_last(self) -> None:
+        """Take part in the exchanges of a call like the last, and change nothing."""
+        return
 
     def traffic(self) -> Traffic:
         """This rank's collectives in the last call."""

@@ -18,7 +18,7 @@ def choose_kernel(strategy: Strategy, transport: Transport) -> str:
     if transport.device.type != "cpu":
         return "aten"
     dtype = LOW_TYPES.get(strategy.precision, torch.float32)
-    return transport.share("" if transport.rank else kernel_of_this_machine(dtype))[0]
+    return transport.announce("" if transport.rank else kernel_of_this_machine(dtype))
 
 
 @cache

@@ -17,6 +17,7 @@ from meshwright.errors import (
     MeshError,
     MeshwrightWarning,
     ShardingError,
+    UnsupportedError,
 )
 from meshwright.graph.capture import Captured, capture
 from meshwright.graph.graph import Graph
@@ -67,6 +68,14 @@ def check_strategy(strategy: Strategy, mesh: Mesh, sharding: Sharding) -> None:
         raise ShardingError(
             f"pipeline_cuts names {len(strategy.pipeline_cuts)} modules, and the pipeline has "
             f"{stages} stages (pp times virtual_stages). Name {stages - 1}."
+        )
+
+
+def check_dynamic_strategy(strategy: Strategy) -> None:
+    if schedules.splits_backward(strategy):
+        raise UnsupportedError(
+            f'dynamic mode does not carry out schedule="{strategy.schedule}". '
+            'Give "1f1b", "gpipe" or "interleaved", or mode="static".'
         )
 
 

@@ -1,13 +1,14 @@
 """The plan, the Programs and the prediction of a run, with no process and no weights."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from torch import nn
 
 from meshwright.api import planning
-from meshwright.api.dynamic_planning import check_dynamic_strategy
 from meshwright.api.kernel_choice import kernel_of_this_machine
 from meshwright.api.task import ForwardFunction, LossFunction, Task
 from meshwright.errors import CaptureError, UnsupportedError
@@ -17,7 +18,7 @@ from meshwright.ir.products import serves
 from meshwright.layout.mesh import Mesh
 from meshwright.planner.plan import Plan, model_flops
 from meshwright.predict.hardware import LOCAL, Hardware
-from meshwright.predict.memory import Setting
+from meshwright.predict.memory import Setting, has_room
 from meshwright.predict.prediction import Prediction
 from meshwright.predict.timeline import Rank, walk
 from meshwright.program.program import Program
@@ -30,11 +31,12 @@ from meshwright.strategy import Strategy
 
 @dataclass(frozen=True, eq=False)
 class Preview:
-    """`ranks` has the first rank of each pipeline stage."""
+    """`ranks` has the first rank of each pipeline stage. For `unsharded`, see `has_room`."""
 
     plan: Plan
     strategy: Strategy
     ranks: tuple[Rank, ...]
+    unsharded: bool = False
 
     @property
     def programs(self) -> list[Program]:
@@ -81,15 +83,16 @@ class Foresight:
         return replace(strategy, compile=False) if self.is_dynamic else strategy
 
     def setting(self, hardware: Hardware) -> Setting:
-        strategy = self.as_run(self.task.strategy)
-        clips = strategy.clip_grad_norm is not None or strategy.precision == "fp16"
-        states = states_per_weight(self.task.optimizer)
-        low = LOW_TYPES.get(strategy.precision)
-        is_this_cpu = (hardware.name, hardware.device) == (LOCAL, "cpu")
-        widens = is_this_cpu and low is not None and serves(kernel_of_this_machine(low), low)
-        return Setting(strategy.compile, clips, states, hardware.device, widens)
+        return setting_of(self.task, self.as_run(self.task.strategy), hardware)
 
-    def preview(self, mesh: Mesh, strategy: Strategy, known: Plan | None = None) -> Preview:
+    def preview(
+        self,
+        mesh: Mesh,
+        strategy: Strategy,
+        known: Plan | None = None,
+        hardware: Hardware | None = None,
+    ) -> Preview:
+        """With no `hardware`, these are the Programs that take the least memory."""
         sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree)
         check_layout(mesh, strategy, self.is_dynamic)
         task = copy.copy(self.task)
@@ -99,11 +102,19 @@ class Foresight:
         plan = planning.plan_for(task, mesh, prepared.graph, known)
         partitioner = Partitioner(prepared.graph, plan, prepared.stages, task.strategy)
         meshes = {node.mesh for node in prepared.graph.nodes if node.mesh is not None}
-        ranks = []
-        for rank, peers in sorted({mesh.ranks[0]: mesh.ranks for mesh in meshes}.items()):
-            buckets = planning.buckets_for(task, plan, sharding, rank)
-            ranks.append(Rank(partitioner.program(buckets, rank), buckets, peers))
-        return Preview(plan, strategy, tuple(ranks))
+        firsts = sorted({mesh.ranks[0]: mesh.ranks for mesh in meshes}.items())
+
+        def ranks(unsharded: bool) -> Iterator[Rank]:
+            for rank, peers in firsts:
+                buckets = planning.buckets_for(task, plan, sharding, rank)
+                yield Rank(partitioner.program(buckets, rank, unsharded), buckets, peers)
+
+        if hardware is not None and may_stay_unsharded(strategy, sharding, mesh):
+            setting = self.setting(hardware)
+            roomy = tuple(takewhile(lambda r: has_room(*r[:2], setting, hardware), ranks(True)))
+            if len(roomy) == len(firsts):
+                return Preview(plan, strategy, roomy, unsharded=True)
+        return Preview(plan, strategy, tuple(ranks(False)))
 
     def predict(self, preview: Preview, hardware: Hardware) -> Prediction:
         mesh, traces = preview.plan.mesh, walk(preview.ranks, hardware, self.setting(hardware))
@@ -113,9 +124,23 @@ class Foresight:
         )
 
 
+def setting_of(task: Task, strategy: Strategy, hardware: Hardware) -> Setting:
+    clips = strategy.clip_grad_norm is not None or strategy.precision == "fp16"
+    states = states_per_weight(task.optimizer)
+    low = LOW_TYPES.get(strategy.precision)
+    is_this_cpu = (hardware.name, hardware.device) == (LOCAL, "cpu")
+    widens = is_this_cpu and low is not None and serves(kernel_of_this_machine(low), low)
+    return Setting(strategy.compile, clips, states, hardware.device, widens)
+
+
+def may_stay_unsharded(strategy: Strategy, sharding: Sharding, mesh: Mesh) -> bool:
+    """A pipeline needs many micro-batches, and ZeRO-2 and 3 would exchange a stage for each."""
+    return sharding.stage > 1 and strategy.micro_batches > 1 and mesh.sizes.get("pp", 1) > 1
+
+
 def check_layout(mesh: Mesh, strategy: Strategy, is_dynamic: bool) -> None:
     if is_dynamic:
-        check_dynamic_strategy(strategy)
+        planning.check_dynamic_strategy(strategy)
     sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree)
     planning.check_strategy(strategy, mesh, sharding)
 

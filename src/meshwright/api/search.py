@@ -16,7 +16,9 @@ from meshwright.api.preview import Foresight, Preview
 from meshwright.api.task import ForwardFunction, LossFunction, Task
 from meshwright.errors import InputError, MeshwrightWarning, ShardingError
 from meshwright.layout.mesh import AXES, Mesh, searchable
-from meshwright.layout.process_transport import job_size, join_job, local_device
+from meshwright.layout.place import Place
+from meshwright.layout.process_groups import local_device
+from meshwright.layout.process_transport import job_size, join_job
 from meshwright.planner.plan import Plan
 from meshwright.predict import calibration
 from meshwright.predict.candidates import Space
@@ -79,7 +81,7 @@ def search(
             foresight = Foresight.of(task, example_batch, mode == "dynamic")
             machine = described or measured(devices)
             found = best_layout(foresight, machine, devices, axes, frozenset(fixed))[0]
-    shared = transport.share(found)[0]
+    shared = transport.announce(found)
     assert shared is not None
     return shared
 
@@ -98,8 +100,14 @@ def measured(devices: int) -> Hardware:
     return found
 
 
+def memory_here(devices: int, device: torch.device) -> Hardware:
+    """This machine's memory, with nothing measured."""
+    return calibration.with_local_memory(device, _ranks_here(devices))
+
+
 def _ranks_here(devices: int) -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", devices)) if devices == job_size() else devices
+    place = Place.from_environment()
+    return place.local_world_size if place and devices == place.world_size else devices
 
 
 def best_layout(
@@ -142,7 +150,7 @@ def best_layout(
 
     def predict(sizes: Mapping[str, int], strategy: Strategy) -> Prediction:
         with warnings.catch_warnings(record=True, action="always") as caught:
-            preview = foresight.preview(Mesh.of(sizes), strategy)
+            preview = foresight.preview(Mesh.of(sizes), strategy, hardware=hardware)
         prediction = foresight.predict(preview, hardware)
         previews[prediction], remarks[prediction] = preview, caught or []
         least = min((other.step_seconds for other in previews if other.fits), default=0)
@@ -169,7 +177,7 @@ def warn_if_too_large(
         return
     with warnings.catch_warnings(action="ignore", category=MeshwrightWarning):
         preview = foresight.preview(plan.mesh, task.strategy, plan)
-        unmeasured = hardware or calibration.with_local_memory(device, _ranks_here(devices))
+        unmeasured = hardware or memory_here(devices, device)
         if (prediction := foresight.predict(preview, unmeasured)).fits:
             return
         del preview

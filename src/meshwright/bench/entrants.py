@@ -15,7 +15,7 @@ from meshwright.api.kernel_choice import choose_kernel
 from meshwright.bench.results import SILENT, STOCK
 from meshwright.bench.stock_kernels import lending
 from meshwright.layout.process_mesh import ProcessMesh
-from meshwright.layout.transport import Collective, Transport, Wait
+from meshwright.layout.transport import Collective, Pieces, Transport, Wait
 from meshwright.manual.run import ManualRun, check_supported
 from meshwright.planner.plan import Plan
 from meshwright.train.config import RunConfig
@@ -115,10 +115,10 @@ class _Silent(Transport):
     def start(
         self,
         collective: Collective,
-        tensors: Sequence[Tensor],
+        tensors: Pieces,
         dtype: torch.dtype,
         *,
-        into: Sequence[Tensor] | None = None,
+        into: Pieces | None = None,
     ) -> Wait:
         if into is not None:
             # What is not sent is left as it is, and new memory might hold slow, denormal numbers.
@@ -145,6 +145,9 @@ class _Silent(Transport):
 
     def share(self, item: T) -> list[T]:
         return self._real.share(item)
+
+    def announce(self, item: T, source: int = 0) -> T:
+        return self._real.announce(item, source)
 
     def start_largest(self, *numbers: int) -> Callable[[], list[int]]:
         return lambda: list(numbers)

@@ -87,8 +87,8 @@ def _lane(
         timing.collectives, timing.collective_bytes = count, size
 
     plan = next((entrants[name].plan for name in entrants if name not in STOCK), None)
-    peaks = transport.share(meters.peak_flops(config, mesh.device))
-    ideal = model_flops(plan) / (len(peaks) * max(peaks)) if plan else None
+    (flops,) = transport.largest(int(meters.peak_flops(config, mesh.device)))
+    ideal = model_flops(plan) / (transport.world_size * flops) if plan else None
     return Lane(lane, config.mesh, config.batch_size * workload.sample_tokens, ideal, timings)
 
 

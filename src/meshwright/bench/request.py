@@ -10,9 +10,9 @@ from typing import Any
 
 from meshwright.bench.results import CONTENDERS, Results
 from meshwright.errors import InputError
+from meshwright.layout.place import Place
 from meshwright.train.config import RunConfig
 from meshwright.train.events import NoEffect
-from meshwright.train.job import Place
 from meshwright.train.resolving import laid_out, resolved
 from meshwright.train.settings import load_config, only_steps, typed_keys
 from meshwright.train.start import job_devices, result_of_job

@@ -10,8 +10,8 @@ from meshwright.bench.request import LANES, Request, carry_out, load_request
 from meshwright.bench.results import CONTENDERS, Racing
 from meshwright.cli.display import WarningLines, stdout_to_stderr
 from meshwright.cli.options import Devices, chosen, with_run_options
+from meshwright.layout.place import Place
 from meshwright.train.events import reporting_warnings
-from meshwright.train.job import Place
 
 
 def _bench(

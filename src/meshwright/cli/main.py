@@ -1,15 +1,16 @@
 """The entry point: it picks the command, and turns errors into a message and an exit status."""
 
-import importlib.metadata
 import os
 import signal
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, NoReturn
 
 import typer
 
+from meshwright import __version__
 from meshwright.cli.bench import bench
 from meshwright.cli.evaluate import evaluate
 from meshwright.cli.export import export
@@ -19,6 +20,7 @@ from meshwright.cli.sample import sample
 from meshwright.cli.train import train
 from meshwright.cli.verify import verify
 from meshwright.errors import InputError, MeshwrightError
+from meshwright.layout.place import Place
 
 FAILED = 1
 BAD_INPUT = 2
@@ -43,7 +45,7 @@ app.command("bench")(bench)
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"meshwright {importlib.metadata.version('meshwright')}")
+        print(f"meshwright {__version__}")
         raise typer.Exit
 
 
@@ -68,14 +70,16 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    in_job = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    if in_job and status == BAD_INPUT and os.environ.get("LOCAL_RANK", "0") != "0":
+    place = None
+    with suppress(InputError):  # which is then the error to report
+        place = Place.from_environment()
+    if place is not None and status == BAD_INPUT and place.local_rank:
         # The first rank of this host almost always has the same error. When it has spoken and
         # left, torchrun ends this one. If that does not happen, the error is this rank's alone.
         signal.signal(signal.SIGTERM, lambda number, frame: os._exit(status))
         time.sleep(_TURN_SECONDS)
-        message = f"on rank {os.environ['RANK']}, {message}"
+        message = f"on rank {place.rank}, {message}"
     print(f"error: {message}", file=sys.stderr, flush=True)
-    if in_job:
+    if place is not None:
         os._exit(status)  # An orderly exit could wait for ranks that are stuck in a collective.
     sys.exit(status)

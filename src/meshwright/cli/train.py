@@ -4,8 +4,8 @@ from contextlib import closing
 
 from meshwright.cli.display import TrainingDisplay
 from meshwright.cli.options import Devices, with_run_options
+from meshwright.layout.place import Place
 from meshwright.train.config import RunConfig
-from meshwright.train.job import Place
 from meshwright.train.start import start
 
 

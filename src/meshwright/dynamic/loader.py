@@ -178,7 +178,7 @@ class _OwnRows:
 
     def __iter__(self) -> Iterator[list[Any]]:
         order = map(list, self._position.remaining(self._sampler))
-        while (rows := self._transport.share(next(order, None))[0]) is not None:
+        while (rows := self._transport.announce(next(order, None))) is not None:
             self.pending.append((rows, self._in_parts))
             yield self._part(rows, self._transport.rank) if self._in_parts else rows
 

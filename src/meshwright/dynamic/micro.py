@@ -21,7 +21,7 @@ from meshwright.errors import UnsupportedError
 from meshwright.layout import cuts, pieces, routes
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Pending, Placement, Shape, Split
-from meshwright.layout.transport import Collective, Transport, Wait
+from meshwright.layout.transport import Collective, Pieces, Transport, Wait
 from meshwright.program.schedules import Task
 
 T = TypeVar("T")
@@ -210,10 +210,10 @@ class MicroTransport(Transport):
     def start(
         self,
         collective: Collective,
-        tensors: Sequence[Tensor],
+        tensors: Pieces,
         dtype: object,
         *,
-        into: Sequence[Tensor] | None = None,
+        into: Pieces | None = None,
     ) -> Wait:
         raise UnsupportedError(
             f"the code {callsite.here()} starts an exchange of its own inside a micro-batch. "

@@ -108,7 +108,7 @@ class _Hooks:
         self.sharding: ShardingStage1 | None = None
         self.state_layouts: dict[Tensor, tuple[Layout, ProcessMesh]] = {}
         self._whole: dict[Shards, Piece] = {}
-        self._draws = Draws(transport.share(torch.initial_seed())[0])
+        self._draws = Draws(transport.announce(torch.initial_seed()))
         self._draws.serve(parameters)
         self.handles = [
             optimizer.register_step_pre_hook(self._before),

@@ -53,7 +53,7 @@ def next_key(transport: Transport, draws: Draws | None) -> int:
     if _torch.in_backward() and token in recent:
         return recent[token]
     draws = draws or _of_running_model()
-    recent[token] = transport.share(token)[0] if draws is None else draws.next_key()
+    recent[token] = transport.announce(token) if draws is None else draws.next_key()
     recent.move_to_end(token)
     if len(recent) > _KEYS_KEPT:
         recent.popitem(last=False)
@@ -72,7 +72,7 @@ def rank_0s_host_generators(transport: Transport) -> Iterator[None]:
         random.setstate(states[0])
         np.random.set_state(states[1])
 
-    adopt(transport.share(own)[0])
+    adopt(transport.announce(own))
     try:
         yield
     finally:

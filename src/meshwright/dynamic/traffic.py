@@ -2,12 +2,12 @@
 
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from meshwright import _torch
@@ -15,7 +15,7 @@ from meshwright.dynamic import callsite
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.layout.process_transport import join_job
-from meshwright.layout.transport import Collective, Transport, Wait
+from meshwright.layout.transport import Collective, Pieces, Transport, Wait
 from meshwright.program.text import Exchange, Traffic
 
 
@@ -69,7 +69,7 @@ class Log(TorchFunctionMode):
         start = transport.start
 
         def noting(
-            collective: Collective, tensors: Sequence[Tensor], dtype: torch.dtype, **options: Any
+            collective: Collective, tensors: Pieces, dtype: torch.dtype, **options: Any
         ) -> Wait:
             traffic.append(self._exchange(collective, dtype))
             return start(collective, tensors, dtype, **options)

@@ -1,7 +1,7 @@
 """A store's weights as distributed tensors for one step, and their gradients on the way back."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -52,12 +52,20 @@ class Weights:
     """Every rank runs the same code on global tensors, so all use the same parameters.
 
     Attributes:
+        unsharded: What ZeRO shards stays whole from one micro-batch to the next.
         used: The parameters that have had a gradient.
     """
 
     def __init__(
-        self, store: Store, trained: Collection[str], log: Log, copies: Copies, micro_batches: int
+        self,
+        store: Store,
+        trained: Collection[str],
+        log: Log,
+        copies: Copies,
+        micro_batches: int,
+        unsharded: bool,
     ) -> None:
+        self.unsharded = unsharded
         self._store, self._transport, self._log = store, store.transport, log
         self._trained, self._copies, self._micro_batches = trained, copies, micro_batches
         self._blocks: dict[str, list[Storage]] = {}
@@ -67,6 +75,7 @@ class Weights:
         self._present: list[str] = []
         self._finished: Counter[Storage] = Counter()
         self._unsent: set[Storage] = set()
+        self._scattered: dict[Storage, None] = {}
         self._late: list[tuple[str, Tensor, Layout]] = []
         self.used: set[str] = set()
 
@@ -129,7 +138,8 @@ class Weights:
             labels = list(self._blocks)
             ahead = labels.index(label) + (-1 if _torch.in_backward() else 1)
             ahead = min(abs(ahead), 2 * (len(labels) - 1) - ahead)  # the pass turns at either end
-            self._hold(list(dict.fromkeys([label, labels[ahead]])))
+            kept = self._present if self.unsharded else []
+            self._hold(list(dict.fromkeys([label, labels[ahead], *kept])))
         return storage.weight(name)
 
     def _hold(self, labels: list[str]) -> None:
@@ -171,7 +181,8 @@ class Weights:
             awaited[storage].remove((name, mesh))
             if not awaited[storage]:
                 self._finished[storage] += 1
-                if storage.bucket.stage >= 2 or self._finished[storage] == self._micro_batches:
+                is_each_time = storage.bucket.stage >= 2 and not self.unsharded
+                if is_each_time or self._finished[storage] == self._micro_batches:
                     self._send(storage)
 
     def _send(self, storage: Storage) -> None:
@@ -181,16 +192,28 @@ class Weights:
                 self._store.scatter(storage)
             elif len(storage.bucket.copies) > 1:
                 storage.reduce()
+        if storage.bucket.stage:  # This scatter has seen those of other blocks to their end.
+            self._reduce_shards(
+                other
+                for other in self._scattered
+                if other.bucket.label != storage.bucket.label
+                and self._finished[other] == self._micro_batches
+            )
+            self._scattered[storage] = None
+
+    def _reduce_shards(self, storages: Iterable[Storage]) -> None:
+        for storage in list(storages):
+            del self._scattered[storage]
+            if len(storage.bucket.copies) > 1:
+                with self._log.labelled("gradients", storage.bucket.label):
+                    storage.reduce()
 
     def finish_gradients(self) -> None:
         """Begin every exchange that is left."""
         for storage in self._store.storages_of(self.used):
             if storage in self._unsent:
                 self._send(storage)
-        for storage in self._store.storages_of(self.used):
-            if storage.bucket.stage and len(storage.bucket.copies) > 1:
-                with self._log.labelled("gradients", storage.bucket.label):
-                    storage.reduce()
+        self._reduce_shards(s for s in self._store.storages if s in self._scattered)
         for name, term, layout in self._late:
             plan = self._store.plans[name]
             total = relayout(term, plan.shape, layout, plan.stored, self._transport)

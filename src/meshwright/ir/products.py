@@ -59,7 +59,12 @@ def product_into(kernel: str, total: Tensor, a: Tensor, b: Tensor, add: bool) ->
     """With no tensor in between, where the kernel and the types allow it."""
     if serves(kernel, a.dtype) and total.dtype == torch.float32:
         a, b = a.float(), b.float()
-    if a.dtype != total.dtype or is_ours(kernel, a, b):
+    if total.is_cuda and a.dtype in _LOW and total.dtype == torch.float32:
+        if add:
+            torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+        else:
+            torch.mm(a, b, out_dtype=total.dtype, out=total)
+    elif a.dtype != total.dtype or is_ours(kernel, a, b):
         (add_into if add else Tensor.copy_)(total, product(kernel, a, b))
     elif add:
         total.addmm_(a, b)

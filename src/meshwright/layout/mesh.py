@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from meshwright.errors import MeshError
 
@@ -71,6 +71,10 @@ class Mesh:
             positions = [position * size + index for position in positions for index in indices]
         return tuple(map(self.ranks.__getitem__, positions))
 
+    def groups(self, *axes: int) -> tuple[tuple[int, ...], ...]:
+        """Every `group` along these axes."""
+        return _groups(self, axes)
+
     def __str__(self) -> str:
         if not self.names:
             return f"rank {self.ranks[0]}"
@@ -78,6 +82,12 @@ class Mesh:
         if self.ranks == tuple(range(len(self.ranks))):
             return sizes
         return f"{sizes} on ranks {list(self.ranks)}"
+
+
+@lru_cache(maxsize=256)
+def _groups(mesh: Mesh, axes: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    others = [axis for axis in range(len(mesh.shape)) if axis not in axes]
+    return tuple(mesh.group(rank, *axes) for rank in mesh.group(mesh.ranks[0], *others))
 
 
 def format_sizes(sizes: Mapping[str, int]) -> str:

@@ -40,9 +40,8 @@ class ProcessMesh:
         return mesh
 
     def _open_groups(self) -> None:
-        grid = self._grid
         self._transport.open_groups(
-            grid.group(rank, axis) for axis in range(self.ndim) for rank in grid.ranks
+            group for axis in range(self.ndim) for group in self._grid.groups(axis)
         )
 
     @property
@@ -165,13 +164,11 @@ def init_mesh(**sizes: int) -> ProcessMesh:
     `mp` is accepted for `tp`. With no launcher the job is this process alone.
     """
     mesh = ProcessMesh._on(Mesh.of(resolve_sizes(sizes, job_size())), join_job())
-    asked = [] if marks_are_off() else mesh._transport.share(str(mesh._grid))
-    for rank, other in enumerate(asked):
-        if other != asked[0]:
-            raise MeshError(
-                f"rank 0 asks for the mesh {asked[0]} and rank {rank} for {other}. "
-                "Give every rank the same sizes."
-            )
+    if not marks_are_off() and (found := mesh._transport.disagreement(str(mesh._grid))):
+        raise MeshError(
+            "rank 0 asks for the mesh {} and rank {} for {}. "
+            "Give every rank the same sizes.".format(*found)
+        )
     mesh._open_groups()
     return mesh
 

@@ -1,8 +1,5 @@
 """The transport of a real job, on torch.distributed."""
 
-import atexit
-import os
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,12 +8,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from meshwright.errors import MeshError
+from meshwright.layout import flat_collectives
 from meshwright.layout.neighbours import Neighbours, find_links
-from meshwright.layout.transport import Collective, Transport, Wait
+from meshwright.layout.place import Place
+from meshwright.layout.process_groups import (
+    Ranks,
+    backend_for,
+    local_device,
+    new_groups,
+    start_default_group,
+)
+from meshwright.layout.transport import Collective, Communicator, Pieces, Transport, Wait
 
 T = TypeVar("T")
-_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+_DIRECTIONS: tuple[Communicator, ...] = ("up", "down")
 _TRANSPORT: dict[object, "ProcessTransport"] = {}
 """That of the present default group, so that meshes share their process groups."""
 
@@ -25,8 +30,8 @@ class ProcessTransport(Transport):
     """Collectives on the default process group, or on none where this is the only process.
 
     Attributes:
-        native: Use the back end's own all-gather and reduce-scatter. On gloo, whose
-            reduce-scatter is a whole all-reduce, sends and receives do better.
+        native: Make each exchange within a group one call of the back end, as suits NCCL. On
+            gloo, whose reduce-scatter is a whole all-reduce, sends and receives do better.
         neighbours: The ranks that this one reaches through shared memory, in place of gloo.
     """
 
@@ -36,90 +41,102 @@ class ProcessTransport(Transport):
         self.rank = dist.get_rank() if joined else 0
         self.world_size = dist.get_world_size() if joined else 1
         self.device = device
-        self.native = device.type == "cuda"
-        self._groups: dict[tuple[int, ...], Any] = {}
+        self.native = self.runs_in_background = device.type == "cuda"
+        everyone = tuple(range(self.world_size))
+        self._opened: set[Ranks] = {everyone}
+        self._groups: dict[Communicator, Any] = {everyone: dist.group.WORLD} if joined else {}
         self._host: Any = None
-        if joined:
-            self._groups[tuple(range(self.world_size))] = dist.group.WORLD
         if self.world_size > 1:
             # Agreements go over the host's network, so that they never wait for a GPU.
             self._host = dist.new_group(backend="gloo", timeout=timeout)
-            # NCCL builds its communicator in the first call, in which all ranks must take part.
-            dist.all_reduce(torch.zeros(1, device=device))
+        if self.world_size > 1 and self.native:
+            for direction in _DIRECTIONS:
+                self._groups[direction] = new_groups([everyone], timeout)[everyone]
+            # NCCL may build a communicator in its first call, in which all must then take part.
+            for group in self._groups.values():
+                dist.all_reduce(torch.zeros(1, device=device), group=group)
         links = find_links(self) if self.world_size > 1 and device.type == "cpu" else {}
         seconds = (timeout or dist.default_pg_timeout).total_seconds()
         self.neighbours = Neighbours(self.rank, links, seconds)
 
-    def open_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
-        for ranks in sorted({tuple(sorted(group)) for group in groups} - self._groups.keys()):
-            if dist.is_initialized():
-                self._groups[ranks] = dist.new_group(list(ranks), self._timeout)
+    def open_groups(self, groups: Iterable[Ranks]) -> None:
+        if unknown := [group for group in groups if group not in self._opened]:
+            new = {tuple(sorted(group)) for group in unknown} - self._opened
+            self._groups.update(new_groups(new, self._timeout).items())
+            self._opened.update(new, unknown)
 
-    def group(self, ranks: tuple[int, ...]) -> Any:
+    def group(self, ranks: Ranks) -> Any:
         """The process group of ranks that `open_groups` has been given."""
         if not dist.is_initialized():
             dist.init_process_group(
-                _backend(self.device), store=dist.HashStore(), rank=0, world_size=1
+                backend_for(self.device), store=dist.HashStore(), rank=0, world_size=1
             )
         return self._groups.get(tuple(sorted(ranks))) or dist.group.WORLD
 
     def start(
         self,
         collective: Collective,
-        tensors: Sequence[Tensor],
+        tensors: Pieces,
         dtype: torch.dtype,
         *,
-        into: Sequence[Tensor] | None = None,
+        into: Pieces | None = None,
     ) -> Wait:
-        kind, op = collective.kind, _OPS[collective.reduction]
+        if self.device.type == "cuda" and len(tensors) and tensors[0].is_cpu:
+            # A distributed tensor that was moved to the host. NCCL carries only the GPU's memory.
+            wait = self.start(collective, [t.to(self.device) for t in tensors], dtype, into=into)
+            return lambda: [result.cpu() for result in wait()]
         has_partner = self.neighbours.partner(collective) is not None
-        if kind == "all_reduce" or has_partner:
-            total = into[0] if into else self._empty(collective.received[0], dtype)
+        if collective.kind == "all_reduce" or has_partner:
+            total = self._empty(collective.received[0], dtype) if into is None else into[0]
             if has_partner:
                 return self.neighbours.reduce(collective, [t.contiguous() for t in tensors], total)
-            group = self._groups[tuple(sorted(collective.to))]
+            op, group = flat_collectives.OPS[collective.reduction], self._group_of(collective)
             work = dist.all_reduce(total.copy_(tensors[0]), op, group, async_op=True)
-            return _waiting([work], [total])
-
-        tensors = [tensor.contiguous() for tensor in tensors]
-        if self.native and kind in ("all_gather", "reduce_scatter") and _is_plain(collective):
-            group = self._groups[collective.to]
-            count, shape = len(collective.received), collective.received[0]
-            results = list(into or self._empty((count, *shape), dtype).unbind())
-            # Given lists, NCCL copies them to a buffer of its own.
-            sent, received = _as_one(tensors), _as_one(results)
-            if kind == "all_gather" and received is not None:
-                work = dist.all_gather_into_tensor(received, sent, group, async_op=True)
-            elif kind == "all_gather":
-                work = dist.all_gather(results, tensors[0], group, async_op=True)
-            elif sent is not None:
-                work = dist.reduce_scatter_tensor(received, sent, op, group, async_op=True)
-            else:
-                work = dist.reduce_scatter(results[0], tensors, op, group, async_op=True)
+            return _waiting([work], lambda: [total])
+        if self.native and collective.kind != "transfer":
+            work, results = flat_collectives.start(
+                collective, tensors, into, self._group_of(collective)
+            )
             return _waiting([work], results)
+        return self._send_and_receive(collective, [t.contiguous() for t in tensors], dtype, into)
 
-        outgoing = collective.outgoing(tensors)
-        given = dict(zip(collective.sources, into)) if into and not collective.reduces else {}
-        if self.rank in outgoing:
-            own = outgoing[self.rank]
-            given[self.rank] = given[self.rank].copy_(own) if self.rank in given else own
+    def _group_of(self, collective: Collective) -> Any:
+        return self._groups[collective.communicator(self.rank, self.rank)]
+
+    def _send_and_receive(
+        self,
+        collective: Collective,
+        tensors: Sequence[Tensor],
+        dtype: torch.dtype,
+        into: Pieces | None,
+    ) -> Wait:
+        rank, outgoing = self.rank, collective.outgoing(tensors)
+        given = {} if into is None or collective.reduces else dict(zip(collective.sources, into))
+        if rank in outgoing:
+            own = outgoing[rank]
+            given[rank] = given[rank].copy_(own) if rank in given else own
         arriving = {
             peer: given[peer] if peer in given else self._empty(shape, dtype)
             for peer, shape in collective.incoming().items()
         }
-        operations = [
-            dist.P2POp(operation, tensor, peer)
-            for operation, side in ((dist.irecv, arriving), (dist.isend, outgoing))
-            for peer, tensor in side.items()
-            if peer != self.rank and peer not in self.neighbours and tensor.numel()
-        ]
-        works = dist.batch_isend_irecv(operations) if operations else []
+        batches: dict[Communicator, list[dist.P2POp]] = {d: [] for d in _DIRECTIONS}
+        for operation, side in (dist.irecv, arriving), (dist.isend, outgoing):
+            for peer, tensor in side.items():
+                if peer != rank and peer not in self.neighbours and tensor.numel():
+                    leg = (rank, peer) if side is outgoing else (peer, rank)
+                    way = collective.communicator(*leg) if self.native else _DIRECTIONS[0]
+                    batches[way].append(dist.P2POp(operation, tensor, peer, self._groups.get(way)))
+        works = [w for batch in batches.values() if batch for w in dist.batch_isend_irecv(batch)]
         near = self.neighbours.exchange(outgoing, arriving)
-        far = _waiting(works, list(arriving.values()), keep=outgoing)
+
+        def results() -> list[Tensor]:
+            return collective.combine(list(arriving.values()), into)
+
+        far = _waiting(works, results, keep=outgoing)
 
         def wait() -> list[Tensor]:
             near()
-            return collective.combine(far(), into)
+            return far()
 
         return wait
 
@@ -157,41 +174,41 @@ class ProcessTransport(Transport):
             return lambda: list(map(int, numbers))
         found = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         work = dist.all_reduce(found, dist.ReduceOp.MAX, self._host, async_op=True)
-        wait = _waiting([work], [found])
-        return lambda: wait()[0].tolist()
+        return _waiting([work], found.tolist)
+
+    def largest(self, *numbers: int) -> list[int]:
+        """In log2(n) rounds, each with a rank twice as far. gloo's all-reduce takes 2n in a row."""
+        found, size = torch.tensor(numbers, dtype=torch.int64, device="cpu"), self.world_size
+        for distance in (1 << turn for turn in range((size - 1).bit_length())):
+            theirs = torch.empty_like(found)
+            works = [
+                dist.irecv(theirs, (self.rank - distance) % size, self._host),
+                dist.isend(found, (self.rank + distance) % size, self._host),
+            ]
+            _waiting(works, list)()
+            found = torch.maximum(found, theirs)
+        return found.tolist()
 
 
-def _is_plain(collective: Collective) -> bool:
-    """Whether the pieces are equal and not empty, and the ranks in their process group's order."""
-    shapes = {*collective.sent, *collective.received}
-    in_order = collective.to == tuple(sorted(collective.to))
-    return in_order and len(shapes) == 1 and all(shapes.pop())
-
-
-def _as_one(tensors: Sequence[Tensor]) -> Tensor | None:
-    """A flat view of contiguous tensors of one size, if they lie end to end in one storage."""
-    first, size = tensors[0], tensors[0].numel()
-    for position, tensor in enumerate(tensors):
-        is_next = tensor.storage_offset() == first.storage_offset() + position * size
-        if not is_next or tensor.untyped_storage() is not first.untyped_storage():
-            return None
-    return first.as_strided((len(tensors) * size,), (1,))
-
-
-def _waiting(works: Sequence[Any], results: list[Tensor], keep: object = None) -> Wait:
+def _waiting(
+    works: Sequence[Any], results: Callable[[], T], keep: object = None
+) -> Callable[[], T]:
     """`keep` holds outgoing tensors alive until they have left."""
 
-    def wait(_alive: object = keep) -> list[Tensor]:
+    def wait(_alive: object = keep) -> T:
         for work in works:
             work.wait()
-        return results
+        return results()
 
     return wait
 
 
 def job_size() -> int:
     """The number of ranks, known before any of them is contacted."""
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    if dist.is_initialized():
+        return dist.get_world_size()
+    place = Place.from_environment()
+    return 1 if place is None else place.world_size
 
 
 def join_job(timeout: timedelta | None = None) -> ProcessTransport:
@@ -199,12 +216,8 @@ def join_job(timeout: timedelta | None = None) -> ProcessTransport:
 
     That call's `timeout` is how long a rank waits for another. The default is torch's.
     """
-    if not dist.is_initialized() and job_size() > 1:
-        device = local_device()
-        dist.init_process_group(
-            _backend(device), timeout=timeout, device_id=device if device.type == "cuda" else None
-        )
-        atexit.register(_leave_job)
+    if not dist.is_initialized() and (place := Place.from_environment()) and place.world_size > 1:
+        start_default_group(place, timeout)
     world = dist.group.WORLD if job_size() > 1 else None
     if world not in _TRANSPORT:
         on_cpu = dist.is_initialized() and "nccl" not in dist.get_backend_config()
@@ -213,28 +226,3 @@ def join_job(timeout: timedelta | None = None) -> ProcessTransport:
             _TRANSPORT.popitem()[1].neighbours.close()
         _TRANSPORT[world] = transport
     return _TRANSPORT[world]
-
-
-def local_device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-    visible = torch.cuda.device_count()
-    wanted = max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    if wanted > visible:
-        raise MeshError(
-            f"{wanted} processes were started on a host with {visible} GPUs. Start one for each "
-            'GPU, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
-def _backend(device: torch.device) -> str:
-    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-
-
-def _leave_job() -> None:
-    # After an uncaught exception the others may be inside a collective, and closing would block.
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
-        dist.destroy_process_group()

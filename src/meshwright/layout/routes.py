@@ -103,12 +103,11 @@ def route(source: Layout, target: Layout) -> tuple[Hop, ...]:
     return tuple(hops)
 
 
-def hop_groups(hop: Hop) -> set[tuple[int, ...]]:
+def hop_groups(hop: Hop) -> tuple[tuple[int, ...], ...]:
     """Every group of ranks that needs a process group of its own for this hop."""
-    mesh = hop.source.mesh
-    if hop.axis is None or hop.kind in ("slice", "keep_one"):
-        return set()
-    return {mesh.group(rank, hop.axis) for rank in mesh.ranks}
+    if hop.axis is None or hop.kind in ("slice", "keep_one") or hop.source.mesh.shape[hop.axis] < 2:
+        return ()
+    return hop.source.mesh.groups(hop.axis)
 
 
 @lru_cache(maxsize=4096)

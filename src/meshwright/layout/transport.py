@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, TypeVar
@@ -19,6 +19,8 @@ from meshwright.layout.placement import Reduction, Shape
 T = TypeVar("T")
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "transfer"]
 Communicator = tuple[int, ...] | Literal["up", "down"]
+Pieces = Sequence[Tensor] | Tensor
+"""Tensors, or the rows of one: thousands of ranks' equal shards need no tensor each."""
 Wait = Callable[[], list[Tensor]]
 """Waits for a collective, and gives the tensors that arrived."""
 _Failure = tuple[type[Exception], str]
@@ -51,9 +53,10 @@ class Collective:
     def reduces(self) -> bool:
         return self.kind in ("all_reduce", "reduce_scatter")
 
-    def outgoing(self, items: Sequence[T]) -> dict[int, T]:
+    def outgoing(self, items: Iterable[T]) -> dict[int, T]:
         """For each receiver its item, out of a list like `sent`."""
-        return dict(zip(self.to, items if len(items) > 1 else [*items] * len(self.to)))
+        listed = list(items)
+        return dict(zip(self.to, listed if len(listed) > 1 else listed * len(self.to)))
 
     def incoming(self) -> dict[int, Shape]:
         """For each sender the shape that it sends to this rank."""
@@ -76,20 +79,27 @@ class Collective:
         total = sum(math.prod(shape) for peer, shape in shapes.items() if peer != rank)
         return 2 * total // len(self.to) if self.kind == "all_reduce" else total
 
-    def combine(self, arrived: list[Tensor], into: Sequence[Tensor] | None) -> list[Tensor]:
+    def combine(self, arrived: list[Tensor], into: Pieces | None) -> list[Tensor]:
         """The results, from one tensor for each rank of `sources`."""
         if self.reduces:
             arrived = [functools.reduce(FOLDS[self.reduction], arrived)]
-        return [target.copy_(result) for target, result in zip(into, arrived)] if into else arrived
+        if into is None:
+            return arrived
+        return [target.copy_(result) for target, result in zip(into, arrived)]
 
 
 class Transport(ABC):
-    """One rank's connection to the others. Unless a method says otherwise, every rank calls it."""
+    """One rank's connection to the others. Unless a method says otherwise, every rank calls it.
+
+    Attributes:
+        runs_in_background: An exchange costs the rank no time until it is awaited, and may still
+            be under way when the program ends. That is so with NCCL, and not between CPUs.
+    """
 
     rank: int
     world_size: int
     device: torch.device
-    compiles = True
+    compiles = runs_in_background = True
 
     @abstractmethod
     def open_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
@@ -99,14 +109,15 @@ class Transport(ABC):
     def start(
         self,
         collective: Collective,
-        tensors: Sequence[Tensor],
+        tensors: Pieces,
         dtype: torch.dtype,
         *,
-        into: Sequence[Tensor] | None = None,
+        into: Pieces | None = None,
     ) -> Wait:
         """Begin an exchange, on the ranks that it names.
 
         `into` are contiguous tensors for the results. This rank's own may be the one it sends.
+        Where it is one tensor, read that after the wait, and not what the wait gives.
         What is sent must not be changed before the wait.
         """
 
@@ -135,7 +146,10 @@ class Transport(ABC):
         return self.share(item)[source]
 
     def start_largest(self, *numbers: int) -> Callable[[], list[int]]:
-        """Begin `largest`, which goes on in the background. Gives what waits for its result."""
+        """Begin `largest`, which goes on in the background. Gives what waits for its result.
+
+        On the other ranks it meets `start_largest`, and not `largest`.
+        """
         found = list(map(max, zip(*self.share(numbers))))
         return lambda: found
 
@@ -154,6 +168,16 @@ class Transport(ABC):
         first = self.announce(item)
         rank = self.first_rank(repr(item) != repr(first))
         return None if rank is None else (first, rank, self.announce(item, rank))
+
+    def require_alike(self, facts: Mapping[str, object], remedy: str) -> None:
+        """Raise on every rank, and name the first fact about which two of them disagree."""
+        if found := self.disagreement(dict(sorted(facts.items()))):
+            first, rank, theirs = found
+            key = next(k for k in (*first, *theirs) if repr(first.get(k)) != repr(theirs.get(k)))
+            raise InputError(
+                f"the ranks disagree about the {key}: it is {first.get(key)!r} on rank 0 and "
+                f"{theirs.get(key)!r} on rank {rank}. {remedy}"
+            )
 
     def first_rank(self, holds: bool) -> int | None:
         """The lowest rank on which something holds."""

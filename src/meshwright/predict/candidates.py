@@ -66,7 +66,7 @@ class Space:
     def candidates(self, devices: int) -> Iterator[Candidate]:
         """The simpler ones come first."""
         for pp, dp, ep, cp, tp in self._meshes(devices):
-            zero = range(bool(self.strategy.sharding_degree), 4 if dp > 1 else 1)
+            zero = range(bool(self.strategy.sharding_degree), 4 if dp * ep * cp > 1 else 1)
             for recompute, stage, count, (schedule, virtual) in itertools.product(
                 self._own("recompute", ("none", "selective", "full")),
                 self._own("sharding_stage", zero),

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from meshwright.predict.graphs import GraphCost, Strides, graph_cost
+from meshwright.predict.hardware import Hardware
 from meshwright.program import program as code
 from meshwright.program.program import Program, Step
 from meshwright.state.buckets import Bucket
 from meshwright.static.compiler import is_worth_compiling
+
+_COMFORTABLE = 0.75
 
 
 class Memory(NamedTuple):
@@ -42,15 +45,25 @@ class Setting:
     widens: bool = False
 
 
-def resident(buckets: Sequence[Bucket], states: int) -> Memory:
+def resident(buckets: Sequence[Bucket], setting: Setting) -> Memory:
     """What a rank keeps between steps, but for the gradients."""
     weights = optimizer = 0
     for bucket in buckets:
         master, compute, trained = bucket.types
         weights += bucket.size * compute.itemsize * (bucket.stage < 3)
-        weights += bucket.shard_size * master.itemsize * (bucket.stage == 3 or master != compute)
-        optimizer += bucket.shard_size * master.itemsize * states * trained
+        weights += bucket.shard_size * master.itemsize * bucket.has_own_master(setting.device)
+        optimizer += bucket.shard_size * master.itemsize * setting.states * trained
     return Memory(weights, optimizer)
+
+
+def has_room(
+    program: Program, buckets: Sequence[Bucket], setting: Setting, hardware: Hardware
+) -> bool:
+    """Whether a Program fits with so much to spare that it is safe to prefer it to a leaner one."""
+    ledger = Ledger(program, buckets, setting)
+    for step in program.steps:
+        ledger.follow(step)
+    return ledger.take_fullest().total <= _COMFORTABLE * hardware.usable_bytes
 
 
 class _Buffer:
@@ -73,7 +86,7 @@ class Ledger:
     def __init__(self, program: Program, buckets: Sequence[Bucket], setting: Setting) -> None:
         self._buckets, self._setting, self._rank = buckets, setting, program.rank
         self._number_of = {name: n for n, bucket in enumerate(buckets) for name in bucket.members}
-        self._kept = resident(buckets, setting.states)
+        self._kept = resident(buckets, setting)
         self._weights, self._gradients, self._activations = [self._kept.weights], [0], [0]
         self._frames: dict[int | None, dict[int, Any]] = defaultdict(dict)
         self._costs: dict[Any, GraphCost] = {}
@@ -176,7 +189,8 @@ class Ledger:
             factors = depth * (rows + elements // rows)
             self._note(4 * factors + 4 * elements * (wanted == compute))
         else:
-            self._note((bool(instruction.views) and wanted != compute) * elements * compute)
+            is_rounded_first = wanted != compute and self._setting.device == "cpu"
+            self._note((bool(instruction.views) and is_rounded_first) * elements * compute)
         return adds
 
     def is_narrow(self, bucket: Bucket) -> bool:

@@ -43,8 +43,14 @@ class _Estimate:
         self.weights = self.on_ranks(self.of_runs)
         self.trained = self.weights * probes.trained_share
         self.master, self.compute = (dtype.itemsize for dtype in probes.widths)
-        self.sharers = (degree or layout.dp) if layout.sharding_stage else 1
-        self.zero = layout.sharding_stage if self.sharers > 1 else 0
+        self.of_experts = self.on_ranks(costs.of_experts) / layout.ep
+        self.dp_sharers = degree or layout.dp
+        self.zero = layout.sharding_stage if self.dp_sharers * layout.ep * layout.cp > 1 else 0
+        # An expert's weights lie on one rank of `ep`, so fewer ranks share them.
+        self.sharers = self.dp_sharers * layout.ep * layout.cp if self.zero else 1
+        self.shard = (self.weights + bool(self.zero) * (layout.ep - 1) * self.of_experts) / (
+            self.sharers
+        )
 
     def on_ranks(self, column: np.ndarray) -> np.ndarray:
         return np.bincount(self.owner, column, self.layout.pp)
@@ -76,22 +82,21 @@ class _Estimate:
         """For each micro-batch, and once a step."""
         (_, dp, ep, cp, tp), sharers, zero = self.layout.sizes, self.sharers, self.zero
         inner, setting, sums = ep * cp * tp, self.probes.setting, self.trained * self.master
-        gather = self.exchange("all_gather", self.weights * self.compute, sharers, sharers * inner)
-        scatter = self.exchange("reduce_scatter", sums, sharers, sharers * inner)
-        of_experts = (
-            self.on_ranks(self.costs.of_experts) / ep * self.probes.trained_share * self.master
-        )
-        copies, span = dp // sharers * cp, inner * (dp if dp > sharers else 1)
-        reduce = self.exchange("all_reduce", (sums - of_experts) / sharers, copies * ep, span)
-        reduce = reduce + (of_experts > 0) * self.exchange(
-            "all_reduce", of_experts / sharers, copies, span
-        )
+        span, shard = self.dp_sharers * inner, self.shard * self.probes.trained_share * self.master
+        gather = self.exchange("all_gather", self.weights * self.compute, sharers, span)
+        scatter = self.exchange("reduce_scatter", sums, sharers, span)
+        if zero:
+            reduce = self.exchange("all_reduce", shard, dp // self.dp_sharers, dp * inner)
+        else:
+            of_experts = self.of_experts * self.probes.trained_share * self.master
+            reduce = self.exchange("all_reduce", sums - of_experts, dp * cp * ep, dp * inner)
+            reduce = reduce + (of_experts > 0) * self.exchange(
+                "all_reduce", of_experts, dp * cp, dp * inner
+            )
 
         forward, backward = self.passes()
         each = forward + backward + (self.count > 1 and zero < 2) * sums / self.hardware.bandwidth
-        once = (
-            sums / sharers * (3 + 2 * setting.states + 3 * setting.clips) / self.hardware.bandwidth
-        )
+        once = shard * (3 + 2 * setting.states + 3 * setting.clips) / self.hardware.bandwidth
         if zero == 3 and self.splits:
             each += self.beside(forward, gather) + self.beside(backward / 2, gather)
             each += self.beside(backward / 2, scatter)
@@ -101,7 +106,8 @@ class _Estimate:
             each += self.beside(backward / (1 + self.splits), scatter)
         else:
             once += self.beside(backward, scatter if zero else reduce)
-        return each, once + (zero in (1, 2)) * gather + bool(zero) * reduce
+        once += (zero in (1, 2)) * self.beside(forward, gather)
+        return each, once + bool(zero) * self.beside(backward, reduce)
 
     def seconds(self) -> float:
         (each, once), pp, virtual, hop = self.times(), self.layout.pp, self.virtual, 0.0
@@ -117,12 +123,13 @@ class _Estimate:
         return float(max(self.count * slowest + filling, alone) + once.max())
 
     def memory(self) -> float:
-        master, compute, sharers, zero = self.master, self.compute, self.sharers, self.zero
+        master, compute, zero = self.master, self.compute, self.zero
         two_blocks, sums = 2 * self.of_runs.max(), self.trained * master
-        kept = sums * self.probes.setting.states / sharers
+        shard = self.shard * self.probes.trained_share * master
+        kept = shard * self.probes.setting.states
         kept += (two_blocks if zero == 3 else self.weights) * compute
-        kept += (zero == 3 or master != compute) * self.weights * master / sharers
-        gradients = sums / sharers + two_blocks * master if zero > 1 else sums
+        kept += (zero == 3 or master != compute) * self.shard * master
+        gradients = shard + two_blocks * master if zero > 1 else sums
         held = map(self.on_ranks, (self.costs.saved, self.costs.put_off))
         saved = _activations(self.layout, self.count, *held)
         both = saved + gradients if self.count > 1 else np.maximum(saved, gradients)

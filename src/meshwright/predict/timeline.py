@@ -137,6 +137,10 @@ class _Walker:
         gathers: dict[int, _Ticket] = {}
         sums: dict[int, _Ticket] = {}
         scattering: list[int] = []
+        overlaps = self._hardware.device != "cpu"
+        for _, instruction, _ in self._program.steps if overlaps else ():
+            if isinstance(instruction, code.Refresh):  # the last step's, which is still under way
+                gathers[instruction.bucket] = self._start(instruction)
         for step in self._program.steps:
             micro, instruction, _ = step
             if isinstance(instruction, code.Compute):
@@ -177,7 +181,7 @@ class _Walker:
                 sums[instruction.bucket] = self._start(instruction)
             elif isinstance(instruction, code.Update):
                 self._work(update_seconds(self._hardware, self._buckets, self._setting))
-            elif isinstance(instruction, code.Refresh):
+            elif isinstance(instruction, code.Refresh) and not overlaps:
                 self._await(self._start(instruction))
             self.done += 1
         self._leave()
@@ -225,7 +229,7 @@ class _Walker:
             seconds = rates.memory_seconds(
                 self._hardware, whole + 5 * instruction.lookup.inputs[0].bytes
             )
-        elif not instruction.views or kept != compute:
+        elif not instruction.views or (kept != compute and self._hardware.device == "cpu"):
             seconds += rates.memory_seconds(self._hardware, compute + kept * (1 + adds))
         self._known[instruction, adds] = seconds
         return seconds

@@ -13,6 +13,7 @@ import torch
 
 from meshwright.ir.call import Call, TensorType
 from meshwright.ir.node import Node, Origin, Value, structure
+from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Reduction, Region, Shape
 from meshwright.layout.transport import Collective
 
@@ -195,10 +196,13 @@ class Port(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """`axes` are the mesh axes along which any rank's Program has collectives of activations."""
+
     rank: int
     inputs: tuple[Port, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Port, ...]
+    axes: frozenset[tuple[Mesh, int]]
 
     def exchanges(self) -> Iterator[Communicate]:
         return (s.instruction for s in self.steps if isinstance(s.instruction, Communicate))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Pending, Shape, Split
 from meshwright.layout.transport import Collective
+from meshwright.planner.axis import CONTEXT_AXIS, EXPERT_AXIS
 from meshwright.planner.plan import ParameterPlan
 
 ALIGNMENT = 16
@@ -26,7 +27,7 @@ class ParameterTypes(NamedTuple):
 
 @dataclass(frozen=True)
 class Sharding:
-    """ZeRO: its stage, the mesh axis that it shards over, and the size of its groups."""
+    """ZeRO. It shards over `degree` ranks of the data axis `axis`, and all of `ep` and `cp`."""
 
     stage: int = 0
     degree: int | None = None
@@ -54,6 +55,7 @@ class Bucket:
         shard_size: The elements that this rank owns. Without ZeRO, that is all.
         sharers: The ranks that own the shards, in order.
         copies: The ranks whose sums of this rank's shard are still to be added up.
+        replicas: The ranks that each compute this same shard of the gradients for themselves.
         counts: Whether this rank's shard counts towards the gradient norm.
     """
 
@@ -66,6 +68,7 @@ class Bucket:
     shard_size: int
     sharers: tuple[int, ...]
     copies: tuple[int, ...]
+    replicas: tuple[int, ...]
     counts: bool
 
     @property
@@ -76,7 +79,7 @@ class Bucket:
     def size(self) -> int:
         return self.shard_size * len(self.sharers)
 
-    @property
+    @cached_property
     def owned(self) -> slice:
         return self.shard_of(self.rank)
 
@@ -86,6 +89,14 @@ class Bucket:
         members = list(self.members.values())
         ends = [*(member.offset for member in members[1:]), self.size]
         return [slice(member.stop, end) for member, end in zip(members, ends) if member.stop < end]
+
+    def has_own_master(self, device: str) -> bool:
+        """Whether the master weights have memory of their own, or are a view of those in use.
+
+        A gather that goes on between steps writes all the weights in use, and would undo an edit.
+        """
+        is_gathered_later = self.stage > 0 and device == "cuda"
+        return self.stage == 3 or self.types.master != self.types.compute or is_gathered_later
 
     def shard_of(self, rank: int) -> slice:
         start = self.sharers.index(rank) * self.shard_size
@@ -151,31 +162,40 @@ def _bucket(
     gradient = next(iter(plans.values())).gradient
     if rank not in gradient.mesh:
         nothing = dict.fromkeys(plans, Member((0,), 0))
-        return Bucket(label, rank, nothing, types, gradient, 0, 0, (rank,), (rank,), False)
+        alone = (rank,)
+        return Bucket(label, rank, nothing, types, gradient, 0, 0, alone, alone, alone, False)
     members, size = {}, 0
     for name, plan in plans.items():
         members[name] = Member(plan.stored.local_shape(plan.shape, rank), size)
         size = _rounded_up(members[name].stop, ALIGNMENT)
-    sharers, copies = peers(gradient, sharding, rank)
+    mesh, axes = peer_axes(gradient, sharding)
+    sharers, copies, replicas = (mesh.group(rank, *along) for along in axes)
     shard_size = _rounded_up(size, ALIGNMENT * len(sharers)) // len(sharers)
     stage = sharding.stage if len(sharers) > 1 else 0
     counts = gradient.reduced().is_first_replica(sharers[0])
-    return Bucket(label, rank, members, types, gradient, stage, shard_size, sharers, copies, counts)
+    return Bucket(
+        label, rank, members, types, gradient, stage, shard_size, sharers, copies, replicas, counts
+    )
 
 
-def peers(
-    gradient: Layout, sharding: Sharding, rank: int
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """A bucket's `sharers` and `copies`."""
-    mesh, partial = gradient.mesh, gradient.axes(Pending)
-    summing = mesh.group(rank, *partial)
-    axis = mesh.names.index(sharding.axis) if sharding.axis in mesh.names else -1
-    if not sharding.stage or axis not in partial:
-        return (rank,), summing
-    degree = sharding.degree or mesh.shape[axis]
-    group, position = divmod(mesh.coordinate(rank)[axis], degree)
-    sharers = mesh.group(rank, axis)[group * degree : (group + 1) * degree]
-    return sharers, tuple(r for r in summing if mesh.coordinate(r)[axis] % degree == position)
+@lru_cache(maxsize=256)
+def peer_axes(gradient: Layout, sharding: Sharding) -> tuple[Mesh, list[list[int]]]:
+    """A mesh, and its axes along which a bucket's `sharers`, `copies` and `replicas` lie.
+
+    That mesh has two axes for each of the gradient's: across ZeRO's groups, and within one.
+    """
+    mesh = gradient.mesh
+    shared = (sharding.axis, EXPERT_AXIS, CONTEXT_AXIS) if sharding.stage else ()
+    shape, axes = list[int](), [list[int](), [], []]
+    for (name, size), placement in zip(mesh.sizes.items(), gradient.placements):
+        inner = 1
+        if isinstance(placement, Pending) and name in shared:
+            inner = (sharding.degree or size) if name == sharding.axis else size
+        if not isinstance(placement, Split):
+            axes[1 if isinstance(placement, Pending) else 2].append(len(shape))
+        axes[0].append(len(shape) + 1)
+        shape += [size // inner, inner]
+    return Mesh(tuple(map(str, range(len(shape)))), tuple(shape), mesh.ranks), axes
 
 
 def _rounded_up(size: int, step: int) -> int:

@@ -237,7 +237,7 @@ class Updater:
     def _scale_gradients(self, used: Collection[str]) -> bool:
         """Undo the loss scale, and clip. False if the gradients overflowed on any rank."""
         storages = self.store.storages_of(used)
-        sums = [storage.gradients() for storage in storages]
+        sums = self.store.gradients_for_update(used)
         if self._limit is None and not self._scaling:
             return True
         transport = self.store.transport

@@ -6,8 +6,9 @@
     2            kept                  a shard          a shard; all only while being summed
     3            only while in use     a shard          a shard; all only while being summed
 
-Where the weights are kept in the master's type, the master is a view of them. While no parameter
-has more than one 16-bit term, the terms stay in 16 bits if the transport can sum them in fp32.
+Where the weights are kept in the master's type, the master may be a view of them. While no
+parameter has more than one 16-bit term, the terms stay in 16 bits if the transport can sum
+them in fp32.
 """
 
 import torch
@@ -25,7 +26,7 @@ class Storage:
         self.bucket, self._transport = bucket, transport
         master, compute, _ = bucket.types
         self._weights = None if bucket.stage == 3 else self._zeros(bucket.size, compute)
-        if self._weights is not None and master == compute:
+        if self._weights is not None and not bucket.has_own_master(transport.device.type):
             self.master = self._weights[bucket.owned]
         else:
             self.master = self._zeros(bucket.shard_size, master)
@@ -79,6 +80,7 @@ class Storage:
 
     def gather(self) -> None:
         """Begin to bring the weights in use up to date with the master weights of all shards."""
+        self.finish_gather()
         bucket = self.bucket
         if self._weights is None:
             self._weights = self.master.new_empty(bucket.size, dtype=bucket.types.compute)
@@ -86,7 +88,7 @@ class Storage:
         if own.data_ptr() != self.master.data_ptr():
             own.copy_(self.master)
         if bucket.stage:
-            shards = self._weights.view(len(bucket.sharers), bucket.shard_size).unbind()
+            shards = self._weights.view(len(bucket.sharers), bucket.shard_size)
             self._arrival = self._transport.start(bucket.gather(), [own], own.dtype, into=shards)
 
     def finish_gather(self) -> None:
@@ -149,7 +151,7 @@ class Storage:
         """Begin to add what has been accumulated to the shards of their owners."""
         self.finish_sums()
         bucket, buffer = self.bucket, self._complete_buffer()
-        shards = buffer.view(len(bucket.sharers), bucket.shard_size).unbind()
+        shards = buffer.view(len(bucket.sharers), bucket.shard_size)
         wait = self._transport.start(bucket.scatter(), shards, self.master.dtype)
         if bucket.stage == 1 and buffer.dtype == self.master.dtype:
             self._shard_sums = buffer[bucket.owned]

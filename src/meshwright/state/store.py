@@ -12,13 +12,14 @@ from meshwright.layout.placement import Layout, Region, Split, extent
 from meshwright.layout.routes import relayout
 from meshwright.layout.transport import Collective, Transport
 from meshwright.planner.plan import ParameterPlan
-from meshwright.state.buckets import Bucket, Sharding, peers
+from meshwright.state.buckets import Bucket, Sharding, peer_axes
 from meshwright.state.storage import Storage
 
 Source = Callable[[Region], Tensor]
 """Gives any part of a parameter, by its global indices."""
 
-_FILL_ELEMENTS = 1 << 18
+_FILL_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 24}
+"""At a time. A CPU wants them in its cache, and a GPU wants few kernels."""
 
 
 class Store:
@@ -33,21 +34,18 @@ class Store:
         sharding: Sharding,
         transport: Transport,
     ) -> None:
-        self.plans, self.transport = plans, transport
+        self.plans, self.sharding, self.transport = plans, sharding, transport
         self.storages = [Storage(bucket, transport) for bucket in buckets]
         self.storage_of = {name: s for s in self.storages for name in s.bucket.members}
         self._everywhere = Layout.replicated(Mesh.of({"all": transport.world_size}))
         self._scattering: list[Storage] = []
-        transport.open_groups(
-            {
-                group
-                for gradient in {bucket.gradient for bucket in buckets}
-                for rank in gradient.mesh.ranks
-                for group in peers(gradient, sharding, rank)
-                if len(group) > 1
-            }
-            | {self._everywhere.mesh.ranks}
-        )
+        self._replicas_may_differ = transport.device.type == "cuda"
+        groups = {self._everywhere.mesh.ranks}
+        for gradient in {bucket.gradient for bucket in buckets}:
+            mesh, axes = peer_axes(gradient, sharding)
+            for along in axes if self._replicas_may_differ else axes[:2]:
+                groups.update(group for group in mesh.groups(*along) if len(group) > 1)
+        transport.open_groups(groups)
 
     def share(self, name: str) -> Tensor:
         """This rank's share of the master weights."""
@@ -73,7 +71,7 @@ class Store:
             share.view(()).copy_(source(()))
             return
         width = math.prod(extent(region[1:]))
-        step = max(1, _FILL_ELEMENTS // width)
+        step = max(1, _FILL_ELEMENTS[self.transport.device.type] // width)
         position = 0
         for first, last in region[0]:
             for row in range(first, last, step):
@@ -113,12 +111,40 @@ class Store:
         ]
 
     def refresh(self, names: Iterable[str]) -> None:
-        """Bring the weights in use up to date, after these master weights have changed."""
+        """Bring the weights in use up to date, after these master weights have changed.
+
+        Where it can, the next forward pass begins at once, and each block awaits its own gather.
+        """
         kept = [storage for storage in self.storages_of(names) if storage.bucket.stage < 3]
         for storage in kept:
             storage.gather()
+        transport = self.transport
         for storage in kept:
-            storage.finish_gather()
+            if not (
+                transport.runs_in_background
+                and storage.bucket.has_own_master(transport.device.type)
+            ):
+                storage.finish_gather()
+
+    def finish_sums(self) -> None:
+        for storage in self.storages:
+            storage.finish_sums()
+
+    def gradients_for_update(self, names: Iterable[str]) -> list[Tensor]:
+        """Those of `storages_of(names)`, with the same bits on all replicas.
+
+        A GPU kernel that adds atomically rounds differently each time, so replicas would drift
+        apart for good. They take each element's maximum, which leaves equal numbers as they are.
+        """
+        storages, waits = self.storages_of(names), []
+        gradients = [storage.gradients() for storage in storages]
+        for storage, own in zip(storages, gradients) if self._replicas_may_differ else ():
+            if len(storage.bucket.replicas) > 1 and len(own):
+                largest = Collective.all_reduce(storage.bucket.replicas, (len(own),), "max")
+                waits.append(self.transport.start(largest, [own], own.dtype, into=[own]))
+        for wait in waits:
+            wait()
+        return gradients
 
     def begin_step(self) -> None:
         for storage in self.storages:

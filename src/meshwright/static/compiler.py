@@ -1,13 +1,14 @@
 """Local graphs as Python functions: compiled by Inductor, or run operation by operation."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from meshwright._torch import inductor_compile
+from meshwright._torch import FakeTensorMode, inductor_compile
 from meshwright.errors import MeshwrightError
 from meshwright.ir.call import VIEWS, tensors_in
 from meshwright.ir.kernels import layer_norm_backward
@@ -16,27 +17,24 @@ from meshwright.ir.node import Node, Value
 from meshwright.program.program import LocalGraph
 
 Function = Callable[..., Sequence[Tensor]]
+Strides = tuple[int, ...] | None
+"""None for those of a contiguous tensor."""
 
 
 class Compiler:
     """Each distinct graph is compiled once. Inductor keeps the code on disk between runs."""
 
     def __init__(self, device: torch.device, compile: bool) -> None:
-        self._device, self._compile = device, compile
-        self._functions: dict[Hashable, Function] = {}
+        self._device, self.compiles = device, compile
+        self._versions: dict[Hashable, dict[Hashable, Function]] = defaultdict(dict)
+        self._results: dict[Hashable, list[Strides]] = {}
         self.compilations = 0
         self.kernel = "aten"
 
     def function(self, graph: LocalGraph) -> Function:
-        if not self._compile or not is_worth_compiling(graph):
+        if not self.compiles or not is_worth_compiling(graph):
             interpret = _interpreted(graph, self._device)
             return lambda *tensors: interpret(self.kernel, *tensors)
-        if graph.key not in self._functions:
-            self._functions[graph.key] = self._specialising(graph)
-        return self._functions[graph.key]
-
-    def _specialising(self, graph: LocalGraph) -> Function:
-        """Compiled code is for one set of strides, which the first call shows."""
         versions: dict[Hashable, Function] = {}
 
         def call(*tensors: Tensor) -> Sequence[Tensor]:
@@ -44,11 +42,45 @@ class Compiler:
             tensors = tuple(t.clone() if t.data_ptr() % 16 else t for t in tensors)
             strides = (self.kernel, *(tensor.stride() for tensor in tensors))
             if strides not in versions:
-                self.compilations += 1
-                versions[strides] = _compiled(self._module(graph), tensors)
+                versions[strides] = self._version(graph, list(map(_strides_of, tensors)))
             return versions[strides](*tensors)
 
         return call
+
+    def prepare(self, graph: LocalGraph, strides: Sequence[Strides]) -> list[Strides]:
+        """Compile a graph for inputs with these strides. Gives those of its results."""
+        if _runs_as_it_is(graph):
+            return [None] * len(graph.outputs)
+        key = (graph, self.kernel, *strides)
+        if key not in self._results:
+            if is_worth_compiling(graph):
+                self._version(graph, strides)
+            with FakeTensorMode():
+                results = self._module(graph)(*self._blank_inputs(graph, strides))
+            self._results[key] = list(map(_strides_of, results))
+        return self._results[key]
+
+    def _version(self, graph: LocalGraph, strides: Sequence[Strides]) -> Function:
+        """Compiled code is for one set of strides."""
+        versions, key = self._versions[graph.key], (self.kernel, *strides)
+        if key not in versions:
+            self.compilations += 1
+            # Left to time its kernels, each GPU would pick its own order for a sum. Replicas would
+            # then differ in their bits, and so could a run and its resumption.
+            options = {"deterministic": True} if self._device.type == "cuda" else {}
+            versions[key] = _compiled(
+                self._module(graph), self._blank_inputs(graph, strides), options
+            )
+        return versions[key]
+
+    def _blank_inputs(self, graph: LocalGraph, strides: Sequence[Strides]) -> list[Tensor]:
+        """Inductor must not see which inputs are views of one buffer, or where in it they lie."""
+        return [
+            torch.empty(shape, dtype=dtype, device=self._device)
+            if own is None
+            else torch.empty_strided(shape, own, dtype=dtype, device=self._device)
+            for (shape, dtype), own in zip((value.type for value in graph.inputs), strides)
+        ]
 
     def _module(self, graph: LocalGraph) -> fx.GraphModule:
         code = fx.Graph()
@@ -66,9 +98,11 @@ class Compiler:
         return fx.GraphModule({}, code)
 
 
-def _compiled(module: fx.GraphModule, tensors: Sequence[Tensor]) -> Function:
+def _compiled(
+    module: fx.GraphModule, tensors: Sequence[Tensor], options: dict[str, Any]
+) -> Function:
     try:
-        return inductor_compile(module, list(map(_like, tensors)), {})
+        return inductor_compile(module, tensors, options)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise MeshwrightError(
@@ -103,17 +137,23 @@ def _gives_one_tensor(target: Any, outputs: int) -> bool:
     return [str(result.type) for result in schema.returns] == ["Tensor"]
 
 
-def _like(tensor: Tensor) -> Tensor:
-    """Inductor must not see which inputs are views of one buffer, or where in it they lie."""
-    return torch.empty_strided(
-        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
-    )
+def _strides_of(tensor: Tensor) -> Strides:
+    """That of a dimension of size 1 means nothing, so it gets a value that any layout allows."""
+    if tensor.is_contiguous():
+        return None
+    span = max(size * stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1)
+    return tuple(step if size > 1 else span for size, step in zip(tensor.shape, tensor.stride()))
+
+
+def _runs_as_it_is(graph: LocalGraph) -> bool:
+    """Compiled code is for one shape, and the user's own code is left alone."""
+    return graph.varies or any(node.call.op == LOCAL_MAP for node in graph.nodes)
 
 
 def is_worth_compiling(graph: LocalGraph) -> bool:
     """There must be something to fuse: two operations, not just views, products or scalars."""
-    if graph.varies or any(node.call.op == LOCAL_MAP for node in graph.nodes):
-        return False  # compiled code is for one shape, and the user's code runs as it is
+    if _runs_as_it_is(graph):
+        return False
     work = [node for node in graph.nodes if node.call.op not in VIEWS]
     fusible = [node for node in work if node.call.name not in ("mm", "bmm", "take")]
     touched = (value.type.numel for node in fusible for value in (*node.inputs, *node.outputs))

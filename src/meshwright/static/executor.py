@@ -11,7 +11,7 @@ from torch import Tensor
 from meshwright.ir.call import Call
 from meshwright.layout import dispatching, pieces
 from meshwright.program import program as code
-from meshwright.program.matching import check_no_deadlock
+from meshwright.program.matching import check_no_deadlock, summarise
 from meshwright.program.program import Program
 from meshwright.state.store import Store
 from meshwright.static.compiler import Compiler
@@ -32,11 +32,11 @@ class Executor:
 
     def __init__(self, program: Program, store: Store, compiler: Compiler) -> None:
         self.program, self._store, self._transport = program, store, store.transport
-        events = self._transport.share([(e.collective, e.dtype) for e in program.exchanges()])
-        check_no_deadlock(events)
-        self._transport.open_groups(
-            {c.to for own in events for c, _ in own if c.kind != "transfer"}
-        )
+        transport, events = store.transport, [(e.collective, e.dtype) for e in program.exchanges()]
+        summaries = transport.collect(summarise(transport.rank, events))
+        with transport.failing_together():
+            check_no_deadlock(summaries)
+        transport.open_groups(group for mesh, axis in program.axes for group in mesh.groups(axis))
         self._compiler = compiler
         self._functions = {graph: compiler.function(graph) for graph in program.graphs()}
 

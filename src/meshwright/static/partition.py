@@ -7,6 +7,7 @@ from meshwright.graph.graph import Graph, blocks_of
 from meshwright.ir.kernels import COLLECT
 from meshwright.ir.node import Node, Phase, Value
 from meshwright.layout import cuts
+from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Split
 from meshwright.planner.plan import Plan
 from meshwright.program import schedules
@@ -14,7 +15,7 @@ from meshwright.program.program import Collect, Instruction, Port, Program, Step
 from meshwright.program.schedules import Task
 from meshwright.state.buckets import Bucket
 from meshwright.static import passes
-from meshwright.static.hops import Placed, hop_of, is_transfer, place
+from meshwright.static.hops import EXCHANGE, ROUTE, Placed, hop_of, is_transfer, place
 from meshwright.static.localise import Localiser, Shared, Uses
 from meshwright.static.routing import with_dispatch
 from meshwright.static.segments import rounds
@@ -76,17 +77,20 @@ class Partitioner:
             self._arrivals.update(dict.fromkeys(node.inputs, here))
         both = (*self.work.items(), *self.collects.items())
         self._places = {(here, node.mesh) for here, nodes in both for node in nodes}
+        self._axes = frozenset(_axes_in_use(placed))
         self.models = _like_micro_batches(placed)
         self._begins = self._timeline(schedules.lanes(strategy, stages))
 
-    def program(self, buckets: Sequence[Bucket], rank: int) -> Program:
+    def program(self, buckets: Sequence[Bucket], rank: int, unsharded: bool = False) -> Program:
+        """With `unsharded`, what ZeRO shards stays whole from one micro-batch to the next."""
         builder = _Builder(self, rank)
         inputs = builder.input_ports()
         tasks = [builder.steps(*event) for event in self._events(rank)]
         trained = frozenset(o.name for o in self.placed.outputs if o.kind == "gradient")
-        steps = with_weight_traffic(tasks, buckets, trained, self._meshes)
+        steps = with_weight_traffic(tasks, buckets, trained, self._meshes, unsharded)
         outputs = builder.output_ports()
-        return Program(rank, inputs, _with_frees(steps, {port.slot for port in outputs}), outputs)
+        kept = {port.slot for port in outputs}
+        return Program(rank, inputs, _with_frees(steps, kept), outputs, self._axes)
 
     def _timeline(self, lanes: list[list[Task]]) -> dict[Task, int]:
         count, known = self.placed.micro_batches, self._needs
@@ -126,6 +130,14 @@ class Partitioner:
                 events += [(tick + 1, 0, task, node), (due, 1 if receiving else 3, task, node)]
         events.sort(key=lambda event: event[:2])
         return [(task, link, kind > 0) for _, kind, task, link in events]
+
+
+def _axes_in_use(placed: Placed) -> Iterator[tuple[Mesh, int]]:
+    for node in placed.nodes:
+        if node.call.op == ROUTE:
+            yield placed.layouts[node.inputs[0]].mesh, node.call.args[1]
+        elif node.call.op == EXCHANGE and (axis := hop_of(node).axis) is not None:
+            yield hop_of(node).source.mesh, axis
 
 
 def _like_micro_batches(placed: Placed) -> list[int]:

@@ -4,9 +4,12 @@ import math
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 
+import torch
+
+from meshwright.ir.call import VIEWS
 from meshwright.ir.kernels import SELECT
 from meshwright.ir.node import Node, Value, needed_for, producers, run_order
-from meshwright.static.hops import UNPACK, Placed, hop_of
+from meshwright.static.hops import EXCHANGES, PACK, UNPACK, Placed, hop_of
 from meshwright.static.saved_values import cheapest_to_keep, compared_exactly, is_free
 
 _EXPENSIVE = {"mm", "routed_mm", "topk", "attention", "convolution", "lookup"}
@@ -19,12 +22,12 @@ def recompute(placed: Placed, how: str) -> Placed:
     After:   forward: h = f(x); y = g(h)    backward: h2 = f(x); dx = df(x, dg(h2, dy))
 
     "full" keeps only what enters the block. "selective" also keeps the results of products with
-    weights, of fused attention and of collectives.
+    weights, of fused attention and of collectives. Both keep choices, such as a router's.
     """
     if how == "none":
         return placed
     region = _regions(placed)
-    kept = _leaving(placed, region)
+    kept = _leaving(placed, region) | _choices(placed)
     for node in region:
         arrives = node.call.op == UNPACK and (how == "selective" or hop_of(node).axis is None)
         if (
@@ -45,8 +48,27 @@ def keep_less(placed: Placed) -> Placed:
     forward = [node for node in placed.nodes if node.phase == "forward"]
     free = {node: (node.origin.block, node.stage) for node in forward if is_free(node)}
     leaving = _leaving(placed, {node: (node.origin.block, node.stage) for node in forward})
-    forced = leaving | compared_exactly(placed)
+    forced = leaving | compared_exactly(placed) | _choices(placed)
     return _repeating(placed, free, cheapest_to_keep(placed, free, forced) | forced)
+
+
+def _choices(placed: Placed) -> set[Value]:
+    """The indices that the forward pass derives from computed numbers, with what is ranked by them.
+
+    Computed again by other kernels, two close scores may swap places. The backward pass would
+    then send a token to another expert than the forward pass did.
+    """
+    derived = {source.value for source in placed.inputs if source.kind == "parameter"}
+    found: set[Value] = set()
+    for node in placed.nodes:
+        if node.phase == "forward" and not derived.isdisjoint(node.inputs):
+            derived.update(node.outputs)
+            chooses = any(value.type.dtype in (torch.int32, torch.int64) for value in node.outputs)
+            # A pooling's indices are larger than all else, and a swap there changes little.
+            is_own_work = node.call.op not in (*VIEWS, *EXCHANGES, PACK)
+            if chooses and is_own_work and "pool" not in node.call.name:
+                found.update(node.outputs)
+    return found
 
 
 def _leaving(placed: Placed, region: Mapping[Node, Hashable]) -> set[Value]:

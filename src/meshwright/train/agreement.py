@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from meshwright.errors import InputError
+from meshwright import __version__
 from meshwright.layout.transport import Transport
 from meshwright.train.config import RunConfig
 
@@ -17,8 +17,8 @@ _MAY_DIFFER = {"model", "tokenizer", "data", "hardware", "no_effect", "strategy"
 def agree_on_software(transport: Transport) -> None:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     code = zlib.crc32(b"".join(file.read_bytes() for file in files))
-    names = ("meshwright", "torch", "transformers")
-    versions = {f"version of {name}": importlib.metadata.version(name) for name in names}
+    found = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
+    versions = {f"version of {n}": v for n, v in ({"meshwright": __version__} | found).items()}
     remedy = "Install the same packages on every host."
     agree(transport, versions | {"checksum of meshwright's code": code}, remedy)
 
@@ -29,12 +29,4 @@ def agree_on_config(transport: Transport, config: RunConfig) -> None:
 
 
 def agree(transport: Transport, own: Mapping[str, Any], remedy: str) -> None:
-    if transport.same_everywhere(zlib.crc32(repr(own).encode())):
-        return
-    first, *others = transport.share(dict(own))
-    for rank, theirs in enumerate(others, start=1):
-        for key in (key for key in (*first, *theirs) if first.get(key) != theirs.get(key)):
-            raise InputError(
-                f"the ranks disagree about the {key}: it is {first.get(key)!r} on rank 0 and "
-                f"{theirs.get(key)!r} on rank {rank}. {remedy}"
-            )
+    transport.require_alike(own, remedy)

@@ -20,8 +20,9 @@ from types import FrameType
 
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.host import threads_for
+from meshwright.layout.place import LOOPBACK, Place, on_loopback
 from meshwright.train.events import Event, Report
-from meshwright.train.job import STOPPED, Place, RunError
+from meshwright.train.job import STOPPED, RunError
 
 Task = Callable[[Place, Report], None]
 """What each rank does. It is pickled, so it is a module's function or a `partial` of one."""
@@ -53,7 +54,7 @@ def launch(task: Task, world_size: int, report: Report) -> None:
     with _handling_signals(workers):
         try:
             # Left to itself, torch's store listens on every interface. Rank 0 inherits this one.
-            with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as store:
+            with socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN) as store:
                 for rank in range(world_size):
                     workers.append(_start(task, Place(rank, world_size, rank, world_size), store))
             _supervise(workers, report)
@@ -63,7 +64,6 @@ def launch(task: Task, world_size: int, report: Report) -> None:
 
 def _start(task: Task, place: Place, store: socket.socket) -> _Worker:
     host, port = store.getsockname()
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     threads = str(threads_for(place.world_size))
     environment = {
         "RAYON_NUM_THREADS": threads,  # the tokenizer's
@@ -75,8 +75,7 @@ def _start(task: Task, place: Place, store: socket.socket) -> _Worker:
         "OMP_NUM_THREADS": threads,
         "MASTER_ADDR": host,
         "MASTER_PORT": str(port),
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
+        **on_loopback(),
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
     ours, theirs = Pipe()

@@ -3,10 +3,10 @@
 import math
 import os
 import signal
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,8 @@ import torch.distributed as dist
 from meshwright.checkpoint.writing import explaining_write_errors
 from meshwright.data.ahead import read_ahead
 from meshwright.errors import InputError
+from meshwright.layout.device_copies import Download, Moment
+from meshwright.layout.place import Place
 from meshwright.layout.process_mesh import ProcessMesh, init_mesh
 from meshwright.layout.process_transport import join_job
 from meshwright.planner.plan import model_flops
@@ -23,7 +25,7 @@ from meshwright.train.checkpoints import Saves
 from meshwright.train.config import RunConfig
 from meshwright.train.evaluation import held_out_loss
 from meshwright.train.events import Evaluated, Finished, Previewed, Report, Stepped, Working
-from meshwright.train.job import STOPPED, Place, RunError
+from meshwright.train.job import STOPPED, RunError
 from meshwright.train.metrics import Metrics
 from meshwright.train.opening import Opened, open_run
 from meshwright.train.optimizer import prepare_update
@@ -51,7 +53,9 @@ def leave_job() -> None:
         dist.destroy_process_group()
 
 
-def check_device(config: RunConfig) -> None:
+def set_up_device(config: RunConfig) -> None:
+    # By default cuDNN rounds the operands of an fp32 convolution to 10 bits.
+    torch.backends.cudnn.allow_tf32 = False
     if config.device == "cuda" and not torch.cuda.is_available():
         raise InputError("device is gpu, but torch finds no GPU here. Give --device cpu.")
 
@@ -60,17 +64,38 @@ def take_part(
     config: RunConfig, place: Place, report: Report, abort: Callable[[RunError], None]
 ) -> bool:
     """Gives whether SIGTERM has stopped the run before its end."""
-    check_device(config)
+    set_up_device(config)
     # Torch's own limit names no rank, so ours must come first.
     transport = join_job(timedelta(seconds=2 * long_timeout(config.timeout)))
     with ExitStack() as stack:
         stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
-        watchdog = stack.enter_context(closing(Watchdog(transport, config.timeout, abort)))
+        watchdog = stack.enter_context(
+            closing(Watchdog(transport, config.timeout, abort, config.out))
+        )
         agreement.agree_on_software(transport)
         agreement.agree_on_config(transport, config)
         mesh = init_mesh(**config.mesh)
         opened = open_run(config, mesh, place.local_world_size, report, stack)
         return _Loop(config, opened, mesh, watchdog, report).run()
+
+
+class _Queued(NamedTuple):
+    """A step that the device may still be working on. `numbers` are its loss and gradient norm."""
+
+    step: int
+    began: Moment
+    numbers: Download
+    lr: float
+    skipped: bool
+
+
+class _Hosts(NamedTuple):
+    """The largest of each over the ranks. `unreadable` is about the next step's batch."""
+
+    stop: int
+    writing: int
+    unreadable: int
+    memory: int
 
 
 class _Loop:
@@ -86,7 +111,7 @@ class _Loop:
         self._run, self._data, self._done = opened.run, opened.data, opened.done
         self._transport, self._watchdog, self._report = mesh._transport, watchdog, report
         self._metrics: Metrics | None = None
-        self._stop_asked = False
+        self._stop_asked, self._ideal_seconds = False, 0.0
 
     def run(self) -> bool:
         config, folder = self._config, self._opened.folder
@@ -119,66 +144,88 @@ class _Loop:
         return stopped
 
     def _train(self, saves: Saves) -> None:
-        config, first = self._config, self._done + 1
+        """A GPU is never left idle: a step is read and recorded once the next one is queued."""
+        config, first, device = self._config, self._done + 1, self._mesh.device
         steps = range(first, config.steps + 1)
-        peaks = self._transport.share(meters.peak_flops(config, self._mesh.device))
-        ideal_seconds = model_flops(self._run.plan) / (len(peaks) * max(peaks))
+        (peak,) = self._transport.largest(int(meters.peak_flops(config, device)))
+        self._ideal_seconds = model_flops(self._run.plan) / (self._transport.world_size * peak)
         batches = read_ahead(self._data.batch, steps)
-        batch = next(batches, None)
-        self._raise_together(batch)
+        following = next(batches, None)
+        self._raise_together(following)
+        unread: _Queued | None = None
         for step in steps:
-            assert batch is not None and not isinstance(batch, Exception)
             self._watchdog.expect(f"step {step}", slow=step == first)
-            began = time.perf_counter()
+            began = Moment(device) if unread is None else unread.numbers.arrival
+            batch, following = following, next(batches, None)
+            assert batch is not None and not isinstance(batch, Exception)
+            runs_ahead = device.type == "cuda" and step != first
+            asked = self._ask_hosts(saves, following) if runs_ahead else None
             with self._profiling(step == min(first + _PROFILED_STEP - 1, config.steps)):
-                loss, grad_norm, lr, skipped = self._step(batch)
-            batch = next(batches, None)
+                queued = self._queue(step, batch, began)
             if step == first:  # Until now there was nothing to save.
                 signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stop_asked", True))
-            stop, writing, unreadable, memory = self._transport.largest(
-                self._stop_asked,
-                saves.is_writing(),
-                isinstance(batch, Exception),
-                meters.peak_memory_bytes(self._mesh.device),
-            )
-            seconds = time.perf_counter() - began
-            self._watchdog.expect(f"the save after step {step}", slow=True)
-            if not (math.isfinite(loss) and math.isfinite(grad_norm)):
-                saves.finish()
-                raise _diverged(step, f"the loss is {loss:.4g}, the gradient norm {grad_norm:.4g}")
-            if not writing:
-                saves.finish()
-                saves.tidy()
+            hosts = _Hosts(*(asked or self._ask_hosts(saves, following))())
+            if unread is not None:
+                self._record(unread, hosts, saves)
 
-            self._done, is_last = step, step == config.steps
-            every, saves_last = config.save_every, config.save_every or config.out
-            due = any((stop, unreadable, every and step % every == 0, is_last and saves_last))
-            rate = config.batch_size * self._opened.workload.sample_tokens / seconds
-            mfu = ideal_seconds / seconds or None
-            self._note(Stepped(step, loss, grad_norm, lr, seconds, rate, skipped, mfu, memory), due)
-            if due and not saves.begin(step):
+            ends = hosts.stop or hosts.unreadable or step == config.steps
+            saves_last = config.save_every or config.out or hosts.stop or hosts.unreadable
+            is_saved = bool(_is_due(step, config.save_every) or (ends and saves_last))
+            is_evaluated = _is_due(step, config.eval_every)
+            is_previewed = _is_due(step, config.preview_every)
+            if runs_ahead and not (ends or is_saved or is_evaluated or is_previewed):
+                unread = queued
+                continue
+            unread = None
+            self._record(queued, hosts, saves, durably=is_saved)
+            if is_saved and not saves.begin(step):
                 raise _diverged(step, "its update made weights that are not finite")
-            if stop or unreadable or is_last:
+            if ends:
                 break
-            if config.eval_every and step % config.eval_every == 0:
+            if is_evaluated:
                 self._evaluate("validation", self._data.validation)
-            if config.preview_every and step % config.preview_every == 0:
+            if is_previewed:
                 self._preview()
         if saves.is_writing():
             self._report(Working("saving"))
         saves.finish()
         saves.tidy()
-        self._raise_together(batch)
+        self._raise_together(following)
 
-    def _step(self, batch: Batch) -> tuple[float, float, float, bool]:
+    def _ask_hosts(self, saves: Saves, following: object) -> Callable[[], list[int]]:
+        unreadable, device = isinstance(following, Exception), self._mesh.device
+        own = _Hosts(
+            self._stop_asked, saves.is_writing(), unreadable, meters.peak_memory_bytes(device)
+        )
+        return self._transport.start_largest(*own)
+
+    def _queue(self, step: int, batch: Batch, began: Moment) -> _Queued:
         run, optimizer, updates = self._run.train(), self._opened.optimizer, self._run.steps
         assert optimizer is not None
         lr = prepare_update(optimizer, self._config, updates + 1)
-        loss = float(run(batch))
-        # An overflow in fp16 is routine: the update is skipped, and the loss scale comes down.
-        skipped = run.steps == updates
+        loss = run(batch)
         assert run.grad_norm is not None
-        return loss, 0.0 if skipped else float(run.grad_norm), lr, skipped
+        # An overflow in fp16 is routine: the update is skipped, and the loss scale comes down.
+        return _Queued(step, began, Download(loss, run.grad_norm), lr, run.steps == updates)
+
+    def _record(self, queued: _Queued, hosts: _Hosts, saves: Saves, durably: bool = False) -> None:
+        step, began, numbers, lr, skipped = queued
+        loss, grad_norm = numbers.wait()
+        grad_norm, seconds = 0.0 if skipped else grad_norm, numbers.arrival.seconds_since(began)
+        self._watchdog.expect(f"the save after step {step}", slow=True)
+        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            saves.finish()
+            raise _diverged(step, f"the loss is {loss:.4g}, the gradient norm {grad_norm:.4g}")
+        if not hosts.writing:
+            saves.finish()
+            saves.tidy()
+        if not durably:
+            self._watchdog.expect(f"step {step + 1}")
+        self._done = step
+        rate = self._config.batch_size * self._opened.workload.sample_tokens / seconds
+        mfu = self._ideal_seconds / seconds or None
+        event = Stepped(step, loss, grad_norm, lr, seconds, rate, skipped, mfu, hosts.memory)
+        self._note(event, durably)
 
     def _raise_together(self, batch: object) -> None:
         with self._transport.failing_together():
@@ -225,6 +272,10 @@ class _Loop:
             yield
         with explaining_write_errors(folder):
             profile.export_chrome_trace(str(folder / f"trace-rank-{rank}.json"))
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return bool(every and step % every == 0)
 
 
 def _diverged(step: int, cause: str) -> RunError:

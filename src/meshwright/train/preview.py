@@ -45,7 +45,7 @@ def preview_run(config: RunConfig) -> RunPreview:
     devices = math.prod(config.mesh.values())
     hardware = named(config.hardware) or measured(devices)
     if config.auto is None:
-        layout = foresight.preview(Mesh.of(config.mesh), config.strategy)
+        layout = foresight.preview(Mesh.of(config.mesh), config.strategy, hardware=hardware)
         found = Search((foresight.predict(layout, hardware),))
     else:
         found, layout = best_layout(foresight, hardware, devices, *config.auto)
@@ -66,7 +66,7 @@ def search_together(config: RunConfig, in_job: bool) -> tuple[RunConfig, str]:
         transport = join_job(timedelta(seconds=2 * long_timeout(config.timeout)))
         with transport.failing_together():
             own = ({}, "") if transport.rank else searched()
-    chosen, flags = transport.share(own)[0] if in_job else searched()
+    chosen, flags = transport.announce(own) if in_job else searched()
     return config.model_copy(update={**chosen, "auto": None}), flags
 
 

@@ -9,12 +9,12 @@ from typing import Any
 from meshwright.data.token_sources import absolute
 from meshwright.errors import MeshwrightWarning
 from meshwright.layout.mesh import resolve_sizes
+from meshwright.layout.place import Place
 from meshwright.predict.hardware import is_name, named
 from meshwright.train.config import RunConfig
 from meshwright.train.config_files import RunFile
 from meshwright.train.devices import local_mesh
 from meshwright.train.events import Chosen, Report, Working, reporting_warnings
-from meshwright.train.job import Place
 
 
 def resolved(config: RunConfig, devices: int | None, earlier: RunFile | None = None) -> RunConfig:

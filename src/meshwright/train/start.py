@@ -11,9 +11,10 @@ from meshwright.data.features import is_feature_folder
 from meshwright.data.text import find_files, read_pieces
 from meshwright.data.token_sources import find_sources
 from meshwright.errors import InputError
+from meshwright.layout.place import Place
 from meshwright.train.config import RunConfig
 from meshwright.train.events import NoEffect, Report, reporting_warnings
-from meshwright.train.job import Place, RunError, blame
+from meshwright.train.job import RunError, blame
 from meshwright.train.launch import launch
 from meshwright.train.resolving import after_restart, laid_out, resolved
 from meshwright.train.run_folder import check_folder, earlier_run
@@ -83,9 +84,9 @@ def _launched_task(task: Callable[[Report], T], config: RunConfig, place: Place,
 def _in_job(task: Callable[[Report], T], config: RunConfig, report: Report) -> T:
     if config.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    from meshwright.train.loop import check_device, leave_job
+    from meshwright.train.loop import leave_job, set_up_device
 
-    check_device(config)
+    set_up_device(config)
     result = task(report)
     leave_job()
     return result

@@ -19,10 +19,13 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from meshwright._torch import has_unfinished_nccl_work, nccl_flight_record
+from meshwright.layout import device_copies, neighbours, process_transport
 from meshwright.layout.transport import Transport
 from meshwright.train.job import RunError
 
@@ -30,7 +33,11 @@ _LONG_SECONDS = 3600.0
 _ANSWER_SECONDS = 3.0
 _SILENT_SECONDS = 20.0
 _GONE = b"done"
-_WAITING_IN = (f"torch{os.sep}distributed{os.sep}", "process_transport.py", "neighbours.py")
+_WAITING_IN = (
+    os.path.dirname(dist.__file__),
+    *(module.__file__ or "?" for module in (process_transport, neighbours, device_copies)),
+)
+_TRACES = "nccl-traces"
 _NAMED = 8
 
 
@@ -45,11 +52,20 @@ def long_timeout(timeout: float) -> float:
 
 
 class Watchdog:
-    """Every rank makes one, in its main thread. `abort` is called from another thread."""
+    """Every rank makes one, in its main thread. `abort` is called from another thread.
+
+    On GPUs, each rank of a stalled job leaves NCCL's record of its last collectives in `folder`.
+    """
 
     def __init__(
-        self, transport: Transport, timeout: float, abort: Callable[[RunError], None]
+        self,
+        transport: Transport,
+        timeout: float,
+        abort: Callable[[RunError], None],
+        folder: Path | None = None,
     ) -> None:
+        self._has_nccl = transport.device.type == "cuda" and transport.world_size > 1
+        self._traces = (folder or Path("runs")) / _TRACES
         self._rank, self._timeout, self._abort = transport.rank, timeout, abort
         self._interval = min(max(timeout / 60, 0.2), 10)
         self._thread, self._closed = threading.get_ident(), threading.Event()
@@ -58,8 +74,8 @@ class Watchdog:
         self._heard = math.inf
         self.expect("the start", slow=True)
         # A restarted job may find the keys of its earlier self in the store.
-        seen = transport.share((socket.gethostname(), f"watchdog {time.time_ns()}"))
-        self._hosts, self._prefix = [host for host, _ in seen], seen[0][1]
+        self._prefix = transport.announce(f"watchdog {time.time_ns()}")
+        self._hosts = transport.announce(transport.collect(socket.gethostname()))
         self._asking = threading.Thread(target=self._ask, daemon=True)
         self._asking.start()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -86,6 +102,8 @@ class Watchdog:
                     RunError(
                         f"the job stalled: {task} has taken over {seconds:g} s. {self._verdict()} "
                         "If it needs that long, raise the key timeout."
+                        + f" For torchfrtrace, see {self._traces}."
+                        * self._has_nccl
                     )
                 )
                 return
@@ -113,6 +131,7 @@ class Watchdog:
             self._alarm.set()
             store.set("alarm", "")
             store.append("answers", json.dumps([self._rank, *self._position()]) + "\n")
+            self._leave_trace()
             time.sleep(2 * self._interval + _ANSWER_SECONDS)
             answers = map(json.loads, store.get("answers").splitlines())
             self._answers = {rank: _Position(*position) for rank, *position in answers}
@@ -120,7 +139,16 @@ class Watchdog:
     def _position(self) -> _Position:
         frame = traceback.extract_stack(sys._current_frames().get(self._thread))[-1]
         waits = any(part in frame.filename for part in _WAITING_IN)
+        # A GPU's host does not wait in a collective. It runs on, until the GPU's queue is full.
+        waits = waits or (self._has_nccl and has_unfinished_nccl_work())
         return _Position(waits, f"{frame.name} ({frame.filename}, line {frame.lineno})")
+
+    def _leave_trace(self) -> None:
+        """Torch would write it only at its own time limit, which is far longer than ours."""
+        if self._has_nccl:
+            with suppress(OSError):
+                self._traces.mkdir(parents=True, exist_ok=True)
+                (self._traces / f"rank_{self._rank}").write_bytes(nccl_flight_record())
 
     def _verdict(self) -> str:
         if self._answers is None:

@@ -7,8 +7,9 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from meshwright.layout.place import Place
 from meshwright.train.events import reporting_warnings
-from meshwright.train.job import Place, blame
+from meshwright.train.job import blame
 
 
 def main(pipe_descriptor: int, store_descriptor: int | None = None) -> None:
@@ -20,7 +21,9 @@ def main(pipe_descriptor: int, store_descriptor: int | None = None) -> None:
     lifeline = threading.Thread(target=_end_with_launcher, args=(pipe,), daemon=True)
     lifeline.start()
     try:
-        _store = None if store_descriptor is None else _serve_store(store_descriptor)
+        from meshwright.layout.process_groups import serve_store  # This loads torch.
+
+        _store = None if store_descriptor is None else serve_store(store_descriptor)
         with reporting_warnings(pipe.send):
             task(place, pipe.send)
     except Exception as error:
@@ -35,21 +38,6 @@ def _end_with_launcher(pipe: Connection) -> None:
     with suppress(OSError):
         pipe.poll(None)  # Nothing follows the task, so this returns when the pipe closes.
     os.killpg(0, signal.SIGKILL)
-
-
-def _serve_store(descriptor: int) -> object:
-    """Serve the job's store on the launcher's socket. `init_process_group` shares this server."""
-    from torch.distributed import TCPStore
-
-    os.set_inheritable(descriptor, False)
-    return TCPStore(
-        os.environ["MASTER_ADDR"],
-        int(os.environ["MASTER_PORT"]),
-        is_master=True,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=descriptor,
-    )
 
 
 if __name__ == "__main__":

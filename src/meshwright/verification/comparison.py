@@ -56,7 +56,7 @@ class _Comparison:
                     raise
                 notes.append(f"There is no {name} run: {error}")
                 continue
-            found = transport.share(record.first_difference)[0]
+            found = transport.announce(record.first_difference)
             if found is not None and found.kind in _TRACED and name != "manual":
                 record.first_difference = self._traced(found)
             records.append(record)
@@ -71,7 +71,7 @@ class _Comparison:
                 notes += dict.fromkeys(note for each in records for note in self._limits(each))
                 sizes, plan = self._mesh._grid.sizes, str(self._plan or "")
                 report = Report(sizes, case.strategy, curves, records, plan, tuple(notes))
-        shared = transport.share(report)[0]
+        shared = transport.announce(report)
         assert shared is not None
         return shared
 

@@ -31,7 +31,7 @@ def verify_request(request: Request, report: Callable[[Any], None]) -> Report:
     with transport.failing_together():
         if mesh.is_main:
             request = shrunk(request, mesh.device)
-    request = transport.share(request)[0]
+    request = transport.announce(request)
     with transport.failing_together():
         case, notes = _case(request, original)
 

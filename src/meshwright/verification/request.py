@@ -11,10 +11,10 @@ from typing import Any
 from meshwright.errors import InputError
 from meshwright.host import memory_bytes
 from meshwright.layout.mesh import format_sizes
+from meshwright.layout.place import Place
 from meshwright.train.config import RunConfig
 from meshwright.train.devices import count_gpus
 from meshwright.train.events import NoEffect
-from meshwright.train.job import Place
 from meshwright.train.resolving import laid_out, resolved
 from meshwright.train.settings import load_config, only_steps, typed_keys
 from meshwright.train.start import check_data, job_devices, result_of_job

@@ -70,7 +70,7 @@ def verify(
         runs = {mode: True} if mode else {"dynamic": False, "static": False}
         return Case(make_model, make_optimizer, _listed(batches), *options), runs
 
-    with _own_generators():
+    with _without_tf32(), _own_generators():
         if not isinstance(mesh, ProcessMesh):
             return simulated(*checked(), mesh, lambda *_: None)
         with mesh._transport.failing_together():
@@ -108,6 +108,16 @@ def _listed(batches: Iterable[Any]) -> list[Any]:
     if any(part.layout for batch in listed for part in Batch.of(batch).parts.values()):
         raise BatchError("one device needs the whole of a batch. Give plain, global batches.")
     return listed
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """cuDNN's default rounds fp32 operands to 10 bits, in those kernels that it picks by shape."""
+    allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = allowed
 
 
 @contextmanager

@@ -1,0 +1,28 @@
+"""Telling a run that trains in fp32 on a GPU what it leaves unused."""
+
+import warnings
+
+import torch
+
+from meshwright.api.task import Task
+from meshwright.errors import MeshwrightWarning
+from meshwright.predict.hardware import BUILT_IN
+
+
+def warn_of_fp32(task: Task, device: torch.device) -> None:
+    is_fp32 = task.strategy.precision == "fp32" and task.real == torch.float32
+    if device.type != "cuda" or not is_fp32 or torch.cuda.get_device_capability(device) < (8, 0):
+        return
+    name, gain = torch.cuda.get_device_name(device), "several times as fast"
+    for hardware in BUILT_IN.values():
+        if hardware.name.partition("-")[0] in name.lower():
+            gain = f"about {hardware.tflops / hardware.fp32_tflops:.0f} times as fast"
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        gain = "about twice as fast as in TF32"
+    warnings.warn(
+        f"this run computes in fp32. In bf16, the {name} multiplies matrices {gain}, attention "
+        "has a faster kernel, and activations take half the memory. Weights and their updates "
+        'stay in fp32. Give --precision bf16, or Strategy(precision="bf16").',
+        MeshwrightWarning,
+        stacklevel=1,
+    )
