@@ -1,7 +1,7 @@
 """All parameters of a run, as one rank stores them."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -67,22 +67,11 @@ class Store:
         if start == stop:
             return
         region = plan.stored.region(plan.shape, self.transport.rank)
-        if not region:
-            share.view(()).copy_(source(()))
-            return
-        width = math.prod(extent(region[1:]))
-        step = max(1, _FILL_ELEMENTS[self.transport.device.type] // width)
-        position = 0
-        for first, last in region[0]:
-            for row in range(first, last, step):
-                rows = min(step, last - row)
-                low, high = max(position, start), min(position + rows * width, stop)
-                if low < high:
-                    part = source((((row, row + rows),), *region[1:])).reshape(-1)
-                    share.view(-1)[low - start : high - start] = part[
-                        low - position : high - position
-                    ]
-                position += rows * width
+        flat = share.view(-1)
+        for part in _parts_of(region, start, stop, _FILL_ELEMENTS[self.transport.device.type]):
+            values = source(part).reshape(-1)
+            flat[: len(values)] = values
+            flat = flat[len(values) :]
 
     def fill_from_whole(self, name: str, share: Tensor, whole: Tensor) -> None:
         self.fill(name, share, lambda region: pieces.take(whole.detach(), region))
@@ -157,3 +146,21 @@ class Store:
         if storage not in self._scattering:
             self._scattering.append(storage)
         storage.scatter()
+
+
+def _parts_of(region: Region, start: int, stop: int, limit: int) -> Iterator[Region]:
+    """Regions of up to `limit` elements, which in turn make up a flat stretch of `region`."""
+    if not region:
+        yield ()
+        return
+    width = math.prod(extent(region[1:]))
+    for first, last in region[0]:
+        low, high = max(start, 0), min(stop, (last - first) * width)
+        while low < high:
+            row, column = first + low // width, low % width
+            rows = 0 if column else min(high - low, limit) // width
+            count = rows * width or min(high - low, width - column)
+            inner = [region[1:]] if rows else _parts_of(region[1:], column, column + count, limit)
+            yield from ((((row, row + max(rows, 1)),), *rest) for rest in inner)
+            low += count
+        start, stop = (edge - (last - first) * width for edge in (start, stop))
