@@ -138,7 +138,7 @@ class Custody:
             return dict(self._task.model.state_dict()) if keep else {}
 
     def export(self, folder: Path) -> None:
-        """A tied weight is written once, under its first name."""
+        """A tied weight is written once."""
         task = self._task
         with self.unguarded():
             saved = task.model.state_dict(keep_vars=True)

@@ -41,8 +41,8 @@ def starting_values(
         for key, tensor in task.model.state_dict(keep_vars=True).items():
             if id(tensor) in names:
                 aliases.setdefault(names[id(tensor)], []).append(key)
-        shapes = {name: tuple(task.tensor(name).shape) for name in aliases}
-        sources = pretrained_sources(weights, task.model, shapes, aliases)
+        types = {name: TensorType.of(task.tensor(name)) for name in aliases}
+        sources = pretrained_sources(weights, task.model, types, aliases)
     if blank := [name for name in task.slots if task.tensor(name).is_meta and name not in sources]:
         initialiser = _Initialiser(task, seed, device)
         sources |= {name: initialiser.source(name) for name in blank}

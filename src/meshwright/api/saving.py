@@ -1,6 +1,6 @@
 """A run's weights, optimizer and counters, to and from a checkpoint that any layout can load."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -50,7 +50,7 @@ class Saver:
         self._boxes = partial(boxes_of_share, updater.store)
 
     def _shared_out(
-        self, kinds: Mapping[tuple[str, str | None], torch.dtype], states: Mapping[str, Any]
+        self, kinds: Iterable[tuple[tuple[str, str | None], torch.dtype]], states: Mapping[str, Any]
     ) -> dict[str, Written]:
         """Weights (with the key None) and the states that are laid out like them.
 
@@ -59,7 +59,7 @@ class Saver:
         store, shapes = self._store, self._task.shapes
         groups: dict[tuple[Storage, str | None, torch.dtype], dict[str, Tensor | None]] = {}
         with self._transport.failing_together():
-            for (name, key), dtype in kinds.items():
+            for (name, key), dtype in kinds:
                 storage, share = store.storage_of[name], None
                 if storage.bucket.counts and store.share(name).numel():
                     share = store.share(name) if key is None else states.get(name, {}).get(key)
@@ -127,8 +127,8 @@ class Saver:
         reports = transport.collect((outlines, following))
         outlines = {name: outline for each, _ in reports for name, outline in each.items()}
         following = transport.announce({k: v for _, each in reports for k, v in each.items()})
-        weights = {(name, None): self._store.share(name).dtype for name in task.shapes}
-        tensors = self._shared_out({**weights, **following}, states) | tensors
+        weights = [((name, None), self._store.share(name).dtype) for name in task.shapes]
+        tensors = self._shared_out([*weights, *following.items()], states) | tensors
         for name in task.buffers:
             buffer = task.tensor(name)
             boxes = whole_box(buffer) if transport.rank == 0 else []

@@ -7,10 +7,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from meshwright.checkpoint.conversions import to_hub_format
+from meshwright.checkpoint.lazy import Lazy, Origin, Stored
 from meshwright.checkpoint.writing import explaining_write_errors, replace_file
 from meshwright.errors import CheckpointError
 from meshwright.ir.call import TensorType
@@ -27,25 +30,47 @@ def export(
     transport: Transport,
 ) -> None:
     """Every rank calls `whole` for each tensor, and rank 0 holds one file's worth at a time."""
-    files = _in_files(types)
     writes = transport.rank == 0
     with transport.failing_together(), explaining_write_errors(folder):
+        made = to_hub_format(model, types)
+        dtype = next((t.dtype for t in types.values() if t.dtype.is_floating_point), torch.float32)
+        types = {
+            name: TensorType(
+                lazy.shape, next((types[key].dtype for key in lazy.stored_keys()), dtype)
+            )
+            for name, lazy in made.items()
+        }
+        files = _in_files(types)
         if writes:
             folder.mkdir(parents=True, exist_ok=True)
             if taken := sorted(folder.glob("model*.safetensors")):
                 raise CheckpointError(f"{taken[0]} exists already. Export to another folder.")
     partials = {name: folder / f"{name}.partial" for name in files}
+    held: dict[str, Tensor] = {}
     for file, names in files.items():
-        gathered = ((name, whole(name)) for name in names)
-        tensors = {name: tensor.cpu() for name, tensor in gathered if writes}
+        tensors = {}
+        for name in names:  # Those that are cut from one of the model's tensors follow each other.
+            keys = made[name].stored_keys()
+            held = {key: tensor for key, tensor in held.items() if key in keys}
+            for key in (key for key in keys if key not in held):
+                held[key] = whole(key).cpu() if writes else whole(key).new_empty(0)
+            if writes:
+                tensors[name] = _made(made[name], held).to(types[name].dtype)
         with transport.failing_together(), explaining_write_errors(folder):
             if writes:
                 save_tensors(tensors, partials[file])
     with transport.failing_together(), explaining_write_errors(folder):
         if writes:
-            _describe(folder, model, types, files)
+            _describe(folder, model, types, files, dtype)
             for file, partial in partials.items():
                 os.replace(partial, folder / file)
+
+
+def _made(lazy: Lazy, inputs: Mapping[str, Tensor]) -> Tensor:
+    if isinstance(lazy, Stored):
+        return inputs[lazy.key]
+    found = lazy.read(Origin(lambda key, box: inputs[key][box]))
+    return found.clone(memory_format=torch.contiguous_format)  # a view would keep its input alive
 
 
 def _in_files(types: Mapping[str, TensorType]) -> dict[str, list[str]]:
@@ -71,7 +96,11 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def _describe(
-    folder: Path, model: Any, types: Mapping[str, TensorType], files: Mapping[str, list[str]]
+    folder: Path,
+    model: Any,
+    types: Mapping[str, TensorType],
+    files: Mapping[str, list[str]],
+    dtype: torch.dtype,
 ) -> None:
     """The index of several files, and the config that is needed beside the weights."""
     if len(files) > 1:
@@ -83,7 +112,7 @@ def _describe(
     if hasattr(getattr(model, "config", None), "save_pretrained"):
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__]
-        config.dtype = next(t.dtype for t in types.values() if t.dtype.is_floating_point)
+        config.dtype = dtype
         config.save_pretrained(folder)
         if hasattr(getattr(model, "generation_config", None), "to_json_file"):
             model.generation_config.to_json_file(folder / "generation_config.json")

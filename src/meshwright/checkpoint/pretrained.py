@@ -2,75 +2,167 @@
 
 import json
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from meshwright.checkpoint.conversions import from_hub_format
 from meshwright.checkpoint.foreign_names import Place, foreign_places
+from meshwright.checkpoint.hub import once_a_host
+from meshwright.checkpoint.lazy import Lazy, Origin, Permuted, Selected, Stored
 from meshwright.errors import CheckpointError, ShardLoadError
-from meshwright.layout import pieces
-from meshwright.layout.placement import Region, Shape, extent
+from meshwright.ir.call import TensorType
+from meshwright.layout.placement import Region, Shape
+from meshwright.layout.transport import Transport
 
+Location = str | os.PathLike[str]
 _INDEX = "model.safetensors.index.json"
+_OTHER_MODEL = "Give the weights of this model, or load them into it before `distribute`."
+
+
+def locate_weights(location: Location | None, transport: Transport) -> Path | None:
+    """The folder or file on this host, downloaded if need be. Every rank calls this."""
+    is_remote = location is not None and not Path(location).expanduser().exists()
+    path = once_a_host(lambda: None if location is None else _local(location), is_remote, transport)
+    if transport.largest(is_remote)[0] and (
+        found := transport.disagreement(path.name if path and is_remote else "a local folder")
+    ):
+        raise CheckpointError(
+            f"rank 0 has the weights {location} from {found[0]}, and rank {found[1]} from "
+            f"{found[2]}. Let every host reach the hub, or give all a copy of one folder."
+        )
+    return path
 
 
 def pretrained_sources(
-    location: str | os.PathLike[str],
+    location: Location,
     model: nn.Module,
-    shapes: Mapping[str, Shape],
+    types: Mapping[str, TensorType],
     aliases: Mapping[str, Sequence[str]],
 ) -> dict[str, Callable[[Region], Tensor]]:
-    """A reader for each of the tensors in `shapes`. A tied one may be saved under any alias."""
-    try:
-        stored = _stored(_files(location))
-    except (OSError, SafetensorError, ValueError, LookupError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise (ShardLoadError if isinstance(error, _NoSafetensors) else CheckpointError)(
-            f"cannot read the weights {location}: {cause}. "
-            "Give a hub name, or a folder of whole safetensors files."
-        ) from None
-    stored_shapes = {key: shape for key, (_, shape) in stored.items()}
-    places = foreign_places(stored_shapes, getattr(model, "config", None))
-    converts = False
-    if places is None:
-        known = {alias for names in aliases.values() for alias in names}
-        places, converts = _places_by_name(stored, model, known)
-    remedy = "Give the weights of this model, or load them into it before `distribute`."
-    sources = {}
-    for name, shape in shapes.items():
-        place = next((places[alias] for alias in aliases[name] if alias in places), None)
-        if place is None:
-            raise (ShardLoadError if converts else CheckpointError)(
-                f"the weights {location} have no tensor for {name}. {remedy}"
-            )
-        file, found = stored[place.key]
-        taken = found[::-1] if place.transposed else found
-        if shape != (taken if place.rows is None else (len(place.rows), *taken[1:])):
-            other = "" if place.key == name else f", as {place.key}"
+    """A reader for each of the tensors in `types`. A tied one may be saved under any alias."""
+    files = _Files(path := _local(location))
+    found, failures = files.arranged(model, {a: types[n] for n in types for a in aliases[n]})
+    sources: dict[str, Callable[[Region], Tensor]] = {}
+    for name, (shape, _) in types.items():
+        lazy = next((found[alias] for alias in aliases[name] if alias in found), None)
+        if lazy is None and failures:
+            cause = failures.get(name) or next(iter(failures.values()))
+            raise type(cause)(f"in the weights {path}, {cause}. {_OTHER_MODEL}")
+        if lazy is None:
+            raise CheckpointError(f"the weights {path} have no tensor for {name}. {_OTHER_MODEL}")
+        if lazy.shape != shape:
+            key, *more = lazy.stored_keys() or [name]
+            other = "" if key == name else f", from {key}"
+            other += f" and {len(more)} more tensors" if more else ""
             raise CheckpointError(
-                f"{name} has the shape {list(shape)}, and {list(found)} in {file}{other}. {remedy}"
+                f"{name} has the shape {list(shape)}, and {list(lazy.shape)} in "
+                f"{files.paths.get(key, path)}{other}. {_OTHER_MODEL}"
             )
-        sources[name] = partial(_read, file, place)
-    return dict(sources)
+        sources[name] = partial(files.read, lazy)
+    return sources
+
+
+def check_not_quantized(location: Location, model: nn.Module) -> None:
+    """For a model that transformers has loaded whole, since it takes integers for numbers."""
+    path = Path(location).expanduser()
+    if not path.exists():
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = try_to_load_from_cache(str(location), "config.json")
+        path = Path(cached).parent if isinstance(cached, str) else path
+    if any(path.glob("*.safetensors")):
+        types = {name: TensorType.of(tensor) for name, tensor in model.state_dict().items()}
+        _Files(path).arranged(model, types)
+
+
+class _Files:
+    """Each is opened once, and mapped into memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.paths: dict[str, Path] = {}
+        self._tensors: dict[str, Any] = {}
+        self._contents: dict[Path, Any] = {}
+        self._computed: dict[Lazy, Tensor] = {}
+        self._last: Lazy | None = None
+        with _explaining(path):
+            for file in _files(path):
+                content = self._contents[file] = safe_open(file, "pt")
+                for key in content.keys():  # noqa: SIM118 - it is no mapping
+                    part = content.get_slice(key)
+                    if key in self.paths or part.get_dtype().startswith(("F8", "F6", "F4")):
+                        fault = "in two files" if key in self.paths else "quantized"
+                        raise ValueError(f"{key} is {fault}")
+                    self.paths[key], self._tensors[key] = file, part
+
+    def arranged(
+        self, model: nn.Module, types: Mapping[str, TensorType]
+    ) -> tuple[dict[str, Lazy], dict[str, CheckpointError]]:
+        """As `from_hub_format`, for any files that we know. Integers for numbers are refused."""
+        shapes = {key: tuple(part.get_shape()) for key, part in self._tensors.items()}
+        places = foreign_places(shapes, getattr(model, "config", None))
+        if places is None:
+            found, failures = from_hub_format(model, shapes, types)
+        else:
+            found, failures = {n: _placed(p, shapes[p.key]) for n, p in places.items()}, {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            for key in (
+                found[name].stored_keys() if name in found and parameter.is_floating_point() else ()
+            ):
+                if (dtype := self._tensors[key].get_dtype()).startswith(("I", "U", "BOOL")):
+                    raise CheckpointError(
+                        f"{key} in {self.paths[key]} has the type {dtype}, and the parameter "
+                        f"{name} holds floating-point numbers. Such weights are quantized, and "
+                        "mean nothing without their scales. Give the model's unquantized weights."
+                    )
+        return found, failures
+
+    def read(self, lazy: Lazy, region: Region) -> Tensor:
+        if lazy is not self._last:
+            self._last, self._computed = lazy, {}
+        return lazy.read(Origin(self._fetch, self._computed), region)
+
+    def _fetch(self, key: str, box: tuple[slice, ...]) -> Tensor:
+        return self._tensors[key][box] if box else self._contents[self.paths[key]].get_tensor(key)
+
+
+def _placed(place: Place, shape: Shape) -> Lazy:
+    lazy: Lazy = Stored(place.key, shape)
+    lazy = Permuted(lazy, (1, 0)) if place.transposed else lazy
+    return lazy if place.rows is None else Selected(lazy, 0, place.rows.numpy())
 
 
 class _NoSafetensors(FileNotFoundError):
     pass
 
 
-def _files(location: str | os.PathLike[str]) -> list[Path]:
-    folder = Path(location).expanduser()
-    if not folder.exists():
-        from huggingface_hub import snapshot_download
+@contextmanager
+def _explaining(location: Location) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError, ValueError, LookupError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise (ShardLoadError if isinstance(error, _NoSafetensors) else CheckpointError)(
+            f"cannot read the weights {location}: {cause}. "
+            "Give a hub name, or a folder of whole safetensors files."
+        ) from None
 
-        folder = Path(
-            snapshot_download(str(location), allow_patterns=["model*.safetensors", _INDEX])
-        )
+
+def _local(location: Location) -> Path:
+    if (path := Path(location).expanduser()).exists():
+        return path
+    from huggingface_hub import snapshot_download
+
+    with _explaining(location):
+        return Path(snapshot_download(str(location), allow_patterns=["model*.safetensors", _INDEX]))
+
+
+def _files(folder: Path) -> list[Path]:
     if folder.is_file():
         return [folder]
     if (folder / _INDEX).exists():
@@ -79,53 +171,3 @@ def _files(location: str | os.PathLike[str]) -> list[Path]:
     if files := sorted(folder.glob("model.safetensors")) or sorted(folder.glob("*.safetensors")):
         return files
     raise _NoSafetensors("it holds no safetensors file")
-
-
-def _stored(files: Sequence[Path]) -> dict[str, tuple[Path, Shape]]:
-    found = {}
-    for file in files:
-        with safe_open(file, "pt") as content:
-            for key in content.keys():  # noqa: SIM118 - it is no mapping
-                part = content.get_slice(key)
-                if key in found or part.get_dtype().startswith(("F8", "F4")):
-                    raise ValueError(f"{key} is {'in two files' if key in found else 'quantized'}")
-                found[key] = (file, tuple(part.get_shape()))
-    return found
-
-
-def _places_by_name(
-    stored: Collection[str], model: nn.Module, names: set[str]
-) -> tuple[dict[str, Place], bool]:
-    """transformers renames keys as it loads them. Those whose values it converts are left out.
-
-    Also gives whether any were.
-    """
-    if not hasattr(model, "base_model_prefix"):
-        return {key: Place(key) for key in stored}, False
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, rename_source_key
-
-    transforms: list[Any] = get_model_conversion_mapping(model)  # type: ignore[arg-type]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
-    prefix, known = str(model.base_model_prefix), dict.fromkeys(names, True)
-    found, converts = {}, False
-    for key in stored:
-        name, converted_by = rename_source_key(key, renamings, converters, prefix, known)
-        converts |= converted_by is not None
-        if converted_by is None:
-            found[name if name in names else key] = Place(key)
-    return found, converts
-
-
-def _read(file: Path, place: Place, region: Region) -> Tensor:
-    with safe_open(file, "pt") as content:
-        if not region:
-            return content.get_tensor(place.key)
-        if not all(region):
-            return torch.empty(extent(region), device="cpu")
-        rows = torch.cat([torch.arange(*run, device="cpu") for run in region[0]])
-        rows = rows if place.rows is None else place.rows[rows]
-        span, stored = slice(int(rows.min()), int(rows.max()) + 1), content.get_slice(place.key)
-        slab = stored[:, span].T if place.transposed else stored[span]
-        return pieces.take(slab[rows - span.start], (((0, len(rows)),), *region[1:]))

@@ -28,7 +28,7 @@ class Reader:
         return self._load(self._index.rest)
 
     def fill(self, name: str, boxes: Sequence[Box]) -> None:
-        """Write every element of the boxes from intact bytes, or raise with some of them written."""
+        """Write every element of the boxes from intact bytes, or raise with only some written."""
         found = 0
         for chunk, parts in self._sources(name, boxes):
             saved = self._load(chunk.record)

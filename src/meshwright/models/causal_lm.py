@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import AutoModelForCausalLM
 
+from meshwright.checkpoint.pretrained import check_not_quantized
 from meshwright.errors import InputError
 from meshwright.models.reading import as_input_error
 from meshwright.models.source import ModelSource
@@ -64,6 +65,7 @@ def _pretrained(source: ModelSource) -> nn.Module:
             output_loading_info=True,
         )
     model, report = loaded
+    check_not_quantized(source.location, model)
     faults = [f"{name} is missing" for name in sorted(report["missing_keys"])] + [
         f"{name} has shape {list(found)}, not {list(wanted)}"
         for name, found, wanted in sorted(report["mismatched_keys"])

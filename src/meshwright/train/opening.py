@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from meshwright.api.dist_model import DistModel
+from meshwright.checkpoint.hub import once_a_host
 from meshwright.checkpoint.writing import explaining_write_errors, replace_file
 from meshwright.errors import InputError
 from meshwright.layout.mesh import format_sizes
@@ -20,7 +21,14 @@ from meshwright.train.events import Report, Resumed, Started, Working
 from meshwright.train.optimizer import schedule_by_steps
 from meshwright.train.resolving import with_absolute_paths
 from meshwright.train.setup import start_run
-from meshwright.train.workload import Data, Preview, Workload, count_parameters, open_workload
+from meshwright.train.workload import (
+    Data,
+    Preview,
+    Workload,
+    count_parameters,
+    open_workload,
+    uses_hub,
+)
 
 _DECIDING_KEYS = {
     *("batch_size", "seed", "lr", "lr_schedule", "min_lr", "warmup_steps", "warmup_ratio"),
@@ -48,9 +56,13 @@ def open_run(
 ) -> Opened:
     """The run's folder stays locked until `stack` closes."""
     transport = mesh._transport
-    with transport.failing_together():
+
+    def read() -> tuple[Workload, Data]:
         workload = open_workload(config)
-        data = workload.read_data()
+        return workload, workload.read_data()
+
+    workload, data = once_a_host(read, uses_hub(config), transport)
+    with transport.failing_together():
         ours = _run_file(config, workload, data)
         preview = workload.open_preview(mesh) if config.do_train else None
         rows = config.batch_size

@@ -8,12 +8,13 @@ from torch import nn
 
 from meshwright.api.dist_model import DistModel
 from meshwright.api.distribute import distribute
+from meshwright.checkpoint.hub import once_a_host
 from meshwright.errors import InputError, ShardLoadError
 from meshwright.host import memory_bytes
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.train.config import RunConfig
 from meshwright.train.optimizer import make_optimizer
-from meshwright.train.workload import Batch, Workload, count_parameters
+from meshwright.train.workload import Batch, Workload, count_parameters, uses_hub
 
 
 def start_run(
@@ -54,5 +55,5 @@ def start_run(
                 f"{cause} Or else each rank loads {config.model} whole, which takes "
                 f"{needed / 2**30:.0f} GiB on this host, and it has {memory_bytes() / 2**30:.0f}."
             )
-        model = workload.whole_model()
+    model = once_a_host(workload.whole_model, uses_hub(config), mesh._transport)
     return start(model, None)

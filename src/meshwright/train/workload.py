@@ -1,5 +1,6 @@
 """What is trained: a model, its loss and its data. The loop knows nothing more of them."""
 
+import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from meshwright.api.dist_model import DistModel
 from meshwright.api.task import ForwardFunction, LossFunction
 from meshwright.layout.process_mesh import ProcessMesh
+from meshwright.models.sizes import find_size
 from meshwright.train.config import RunConfig
 
 Batch = Mapping[str, Tensor]
@@ -108,6 +110,17 @@ def open_workload(config: RunConfig) -> Workload:
 
     quiet_libraries()
     return Language(config)
+
+
+def uses_hub(config: RunConfig) -> bool:
+    """Whether the model or the tokenizer may be named by its repository on the hub."""
+    if config.is_diffusion:  # Its VAE is for previews, which rank 0 alone decodes.
+        return False
+    size = find_size(config.model)
+    is_fresh = size is not None and not config.pretrained and config.model != size.hub_name
+    names = [] if is_fresh else [config.model]
+    names += [config.tokenizer] if config.tokenizer and config.tokenizer != "bytes" else []
+    return not all(os.path.exists(os.path.expanduser(name)) for name in names)
 
 
 def count_parameters(model: nn.Module) -> int:

@@ -42,5 +42,10 @@ def filled(
                 f"{origin} has no tensor {name} of shape {list(wanted.shape)}. Give the weights "
                 "of this model."
             )
+        if wanted.is_floating_point() and not tensors[name].is_floating_point():
+            raise InputError(
+                f"{name} in {origin} has the type {tensors[name].dtype}, as quantized weights do. "
+                "Give the model's unquantized weights."
+            )
     model.load_state_dict({name: tensors[name].float() for name in model.state_dict()}, assign=True)
     return model
