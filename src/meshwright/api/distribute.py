@@ -21,6 +21,7 @@ from meshwright.api.preview import Foresight
 from meshwright.api.search import memory_here, warn_if_too_large
 from meshwright.api.static_engine import StaticEngine, plan_together
 from meshwright.api.task import ForwardFunction, LossFunction, Task
+from meshwright.checkpoint.pretrained import locate_weights
 from meshwright.dynamic.optimizer import sharding_of
 from meshwright.errors import InputError, MeshError
 from meshwright.graph.originals import Originals
@@ -142,6 +143,7 @@ def start_run(
         described = None if hardware is None else named(hardware)
         call = planning.example_call(task, modes[0], example)
     seed = _agree_on_setup(task, mesh, transport)
+    weights = locate_weights(weights, transport)
     call = Agreement(call, (task.setting(), ""), None, transport).call()
     with transport.failing_together():
         if not dynamic:
