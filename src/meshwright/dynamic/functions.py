@@ -22,7 +22,9 @@ from meshwright.ir.call import TensorType
 
 def call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if func in _OPENED:
-        return _OPENED[func](*args, **kwargs)
+        # Autograd has one thread for a GPU, and the ranks that share it would wait for each other.
+        with torch.autograd.set_multithreading_enabled(False):
+            return _OPENED[func](*args, **kwargs)
     with _torch.without_torch_function():
         return _REPLACED.get(func, func)(*args, **kwargs)
 

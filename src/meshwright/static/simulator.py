@@ -37,14 +37,14 @@ def simulate(
     compiled run has its Program, and Inductor is left out. All ranks share the one `device`.
     """
     grid = Mesh.of(resolve_sizes(sizes, None))
-    network = _Network(len(grid.ranks))
+    network = _Network(len(grid.ranks), torch.empty(0, device=device).device)  # with its index
     results: dict[int, T] = {}
     errors: list[BaseException] = []
 
     def run(rank: int) -> None:
         try:
             network.wait_for_turn(rank)
-            transport = _SimulatedTransport(rank, network, torch.device(device))
+            transport = _SimulatedTransport(rank, network)
             transport.compiles = compiles
             # Autograd's one thread for a GPU could not wait for each rank's peers.
             with torch.autograd.set_multithreading_enabled(False):
@@ -71,8 +71,11 @@ def simulate(
 class _Network:
     """The messages under way, and whose turn it is to run."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.size, self.device = size, device
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            self._generators.append(torch.cuda.default_generators[device.index])
         self.messages: dict[Hashable, Any] = {}
         self._awaited: dict[int, Hashable] = dict.fromkeys(range(size))
         self._turns = [threading.Semaphore(int(rank == 0)) for rank in range(size)]
@@ -84,12 +87,14 @@ class _Network:
         if key not in self.messages:
             self._awaited[rank] = key
             # Each real rank has generators of its own.
-            states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+            states = [generator.get_state() for generator in self._generators]
+            python_state, numpy_state = random.getstate(), np.random.get_state()
             self._pass_turn()
             self.wait_for_turn(rank)
-            torch.set_rng_state(states[0])
-            random.setstate(states[1])
-            np.random.set_state(states[2])
+            for generator, state in zip(self._generators, states):
+                generator.set_state(state)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
         if key not in self.messages:
             raise DeadlockError(f"rank {rank} waits for {key}, which no rank will send.")
         return self.messages.pop(key)
@@ -105,8 +110,8 @@ class _Network:
 
 
 class _SimulatedTransport(Transport):
-    def __init__(self, rank: int, network: _Network, device: torch.device) -> None:
-        self.rank, self.world_size, self.device = rank, network.size, device
+    def __init__(self, rank: int, network: _Network) -> None:
+        self.rank, self.world_size, self.device = rank, network.size, network.device
         self._network = network
         self._counts: dict[str, Counter[Hashable]] = defaultdict(Counter)
         self._groups: set[frozenset[int]] = set()
