@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 READY := .venv/.installed
+EMULATED := PYTHONPATH=$(CURDIR)/tests/emulated/site
+CUDA_TESTS = $(shell grep -rl --include='test_*.py' 'mark\.cuda' tests)
 
 .PHONY: demo evidence scoreboard predictions test test-slow sweep lint
 
@@ -21,7 +23,8 @@ predictions: $(READY)
 	$(BIN)/python benchmarks/published.py
 
 test: $(READY)
-	$(PYTEST) --dist loadfile -m "not slow and not sweep"
+	$(PYTEST) --dist loadfile -m "not cuda and not slow and not sweep"
+	$(EMULATED) $(PYTEST) -m "cuda and not slow and not sweep" $(CUDA_TESTS)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow

@@ -7,6 +7,8 @@ import torch
 from hypothesis import settings
 from support.workers import Workers
 
+pytest.register_assert_rewrite("cli.harness", "support.compare")
+
 torch.set_num_threads(1)  # tests run side by side, on tiny tensors
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,7 +21,7 @@ def pytest_collection_modifyitems(items):
         if item.module.__name__ in sys.modules:
             cloudpickle.register_pickle_by_value(item.module)
         if "cuda" in item.keywords and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+            item.add_marker(pytest.mark.skip(reason="needs a GPU, or the emulated device"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,6 +29,17 @@ def private_plan_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MESHWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A small Llama with weights and a tokenizer."""
+    from models.folders import write_tokenizer, write_weights  # it loads transformers
+
+    folder = tmp_path_factory.mktemp("tiny")
+    write_weights(folder)
+    write_tokenizer(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -21,16 +21,17 @@ TORCHRUN = [
 ]
 
 
-def environment(online=False):
+def environment(online=False, gpus=""):
+    """`gpus` are the CUDA devices that the command sees."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     offline = {} if online else {"HF_HUB_OFFLINE": "1"}
-    return {**os.environ, **offline, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": loopback}
+    return {**os.environ, **offline, "CUDA_VISIBLE_DEVICES": gpus, "GLOO_SOCKET_IFNAME": loopback}
 
 
-def run(*arguments, program=MESHWRIGHT, online=False, cwd=None):
+def run(*arguments, program=MESHWRIGHT, online=False, cwd=None, gpus=""):
     return subprocess.run(
         [*program, *map(str, arguments)],
-        env=environment(online),
+        env=environment(online, gpus),
         cwd=cwd,
         capture_output=True,
         text=True,

@@ -56,9 +56,3 @@ def test_local_is_measured_once_and_shared_among_the_ranks(monkeypatch):
     eight = calibration.local(torch.device("cpu"), 8, lambda _: "aten")
     assert eight.memory_gib == pytest.approx(two.memory_gib / 4)
     assert eight.fp32_tflops == pytest.approx(two.fp32_tflops / 4)
-
-
-@pytest.mark.cuda
-def test_a_gpu_is_measured():
-    hardware = calibration.local(torch.device("cuda", 0), 1, lambda _: "aten")
-    assert hardware.device == "cuda" and hardware.memory_gib > 1

@@ -86,7 +86,7 @@ def on_mesh(
 
 
 def distance(actual, expected):
-    return (actual.double() - expected.double()).norm().item()
+    return (actual.double().cpu() - expected.double().cpu()).norm().item()
 
 
 def assert_tensors_match(actual, expected, tolerance=1e-5):
@@ -115,8 +115,8 @@ def assert_same_run(records, expected, tolerance=1e-5):
 _REFERENCE_OPTIONS = ("make_optimizer", "loss_fn", "forward_fn", "clip")
 
 
-def check(sizes, make_model, batches, workers=None, **options):
-    """Train in the simulator, or on real `workers`, and compare with one device."""
+def check(sizes, make_model, batches, workers=None, device="cpu", **options):
+    """Train in the simulator on `device`, or on real `workers`, and compare with one CPU."""
 
     def script(mesh):
         return on_mesh(mesh, make_model, batches, **options)
@@ -124,7 +124,7 @@ def check(sizes, make_model, batches, workers=None, **options):
     if workers:
         records = workers(math.prod(sizes.values())).run(lambda: script(mw.init_mesh(**sizes)))
     else:
-        records = simulate(sizes, script)
+        records = simulate(sizes, script, device=device)
     shared = {name: options[name] for name in _REFERENCE_OPTIONS if name in options}
     assert_same_run(records, on_one_device(make_model, batches, **shared))
     return records

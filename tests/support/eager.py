@@ -17,7 +17,8 @@ def assert_same(found, expected, name="", **tolerances):
     if expected is None or found is None:
         assert found is expected, name
         return
-    torch.testing.assert_close(whole(found), expected, msg=lambda m: f"{name}: {m}", **tolerances)
+    found = whole(found).to(expected.device)
+    torch.testing.assert_close(found, expected, msg=lambda m: f"{name}: {m}", **tolerances)
 
 
 def assert_same_model(model, reference, *, gradients=True):

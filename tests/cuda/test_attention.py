@@ -1,13 +1,11 @@
-"""The kernels that only a GPU runs, and a compiled step on one, against plain PyTorch."""
+"""Attention on CUDA's kernels, against plain PyTorch in double precision."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support.compare import assert_same_run, distance, on_mesh, on_one_device
-from support.zoo import tiny_model, token_batch
+from support.compare import distance
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import meshwright as mw
 from meshwright._torch import TorchDispatchMode
 from meshwright.ir import attention
 
@@ -84,16 +82,3 @@ def test_attention_is_exact_to_the_precision_of_its_type(
     for actual, wanted in zip(found, exact, strict=True):
         assert (actual.shape, actual.dtype) == (wanted.shape, dtype)
         assert distance(actual, wanted) <= tolerance * wanted.norm().item()
-
-
-@pytest.mark.parametrize("padded", [False, True])
-def test_a_compiled_llama_trains_as_it_does_in_plain_pytorch(padded):
-    batches = [token_batch(8, 32, seed, padded=padded) for seed in range(3)]
-    mesh = mw.init_mesh(dp=1)
-    assert mesh.device.type == "cuda"
-    record = on_mesh(
-        mesh, tiny_model, batches, compile=True, look=lambda run: run._engine.compiler.compilations
-    )
-    assert record.seen > 0
-    record.gradients = [{n: g.cpu() for n, g in step.items()} for step in record.gradients]
-    assert_same_run([record], on_one_device(tiny_model, batches))

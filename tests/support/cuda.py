@@ -1,0 +1,20 @@
+"""What differs between a GPU and the emulated device, for the tests that run on both."""
+
+import os
+
+import emulated
+import pytest
+import torch
+
+COMPILED = not emulated.is_on()
+"""Inductor needs Triton for a CUDA device. `make test-triton` has it for the emulated one."""
+
+only_emulated = pytest.mark.skipif(not emulated.is_on(), reason="needs the emulated device")
+only_on_a_gpu = pytest.mark.skipif(emulated.is_on(), reason="needs a GPU")
+
+
+def visible(at_most):
+    """CUDA_VISIBLE_DEVICES for a child process. There are as many emulated devices as it names."""
+    count = at_most if emulated.is_on() else torch.cuda.device_count()
+    names = None if emulated.is_on() else os.environ.get("CUDA_VISIBLE_DEVICES")
+    return ",".join((names.split(",") if names else [*map(str, range(count))])[:at_most])
