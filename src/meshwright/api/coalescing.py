@@ -41,7 +41,7 @@ def coalesced_boxes(
     for name, share in shares.items():
         if share is not None:
             storage.owned(own, name).copy_(share.detach())
-    shards = flat.view(ranks, bucket.shard_size).unbind()
+    shards = flat.view(ranks, bucket.shard_size)
     transport.start(bucket.gather(), [own], dtype, into=shards)()
     found: dict[str, list[Box]] = {}
     for name in shares:
