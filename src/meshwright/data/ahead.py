@@ -1,7 +1,7 @@
 """Reading that runs ahead of the step."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 def read_ahead(
     read: Callable[[int], T], steps: Iterable[int], depth: int = 2
-) -> Iterator[T | Exception]:
+) -> Generator[T | Exception, None, None]:
     """What `read` gives for each step, from a thread. A failure is handed over in its turn."""
     ready: SimpleQueue[list[T | Exception]] = SimpleQueue()
     room, closed = threading.Semaphore(depth), threading.Event()

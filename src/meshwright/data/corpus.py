@@ -1,15 +1,15 @@
 """The samples of a language run, for training, validation and test, from text or token files."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from meshwright.data.blends import Blend, share_of
-from meshwright.data.samples import Items, Rows, Sampler, split_samples, spread
+from meshwright.data.samples import EVERY_ROW, Items, Rows, Sampler, split_samples, spread
 from meshwright.data.token_files import TokenFile, open_token_file
 from meshwright.data.token_samples import TokenSamples, split_ranges
 from meshwright.data.token_sources import Source
@@ -37,19 +37,23 @@ class Request:
     evaluations: int = 1
 
 
+class Batches(Protocol):
+    def __call__(self, step: int, rows: slice = ...) -> Rows:
+        """Some rows of a step, which counts from 1. No others are read."""
+
+
 @dataclass(frozen=True)
 class Corpus:
     """Rows of token files have one token more than `seq_len`, and those of text do not.
 
     Attributes:
         tokens: How many there are to train on.
-        batch: The rows of a step, which counts from 1.
         held_out: The rows of each evaluated part. A part with no sample is left out.
         order: What the order depends on that follows from the number of steps.
     """
 
     tokens: int
-    batch: Callable[[int], Rows]
+    batch: Batches
     held_out: dict[int, Items]
     checksum: int
     order: Any = None
@@ -58,12 +62,12 @@ class Corpus:
 def from_text(tokens: NDArray[np.integer], request: Request) -> Corpus:
     parts = split_samples(tokens, request.seq_len, request.shares)
     held_out: dict[int, Items] = {
-        part: spread(parts[part], count or len(parts[part]))
+        part: _Picked(parts[part], spread(np.arange(len(parts[part])), count or len(parts[part])))
         for part, count in request.held_out.items()
         if len(parts[part])
     }
     sampler = Sampler(parts[TRAIN], request.batch_size, request.seed)
-    checksum = zlib.crc32(parts[TRAIN].astype("<u4").ravel().data)
+    checksum = zlib.crc32(parts[TRAIN].astype("<i4", copy=False).ravel().data)
     return Corpus(parts[TRAIN].size, sampler.batch, held_out, checksum)
 
 
@@ -108,14 +112,33 @@ def from_token_files(sources: Sequence[Source], vocabulary: int, request: Reques
         )
     samples = cut(TRAIN, size * request.steps) if request.steps else []
     items = mixed(samples, size * request.steps)
+
+    def batch(step: int, rows: slice = EVERY_ROW) -> Rows:
+        own = range((step - 1) * size, step * size)[rows]
+        return items[own.start : own.stop]
+
     described = [(f.checksum(), own[TRAIN].stop, w) for f, own, w in zip(files, ranges, weights)]
     return Corpus(
         sum(each.tokens for each in samples),
-        lambda step: items[(step - 1) * size : step * size],
+        batch,
         held_out,
         zlib.crc32(repr(described).encode()),
         [each.order for each in samples],
     )
+
+
+@dataclass(frozen=True)
+class _Picked:
+    """The rows at some places, which are read only when they are asked for."""
+
+    rows: Rows
+    places: NDArray[np.integer]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, items: slice) -> Rows:
+        return self.rows[self.places[items]]
 
 
 @dataclass(frozen=True)

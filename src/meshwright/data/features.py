@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from meshwright.data.cache import cached_listing
 from meshwright.data.feature_layout import FeaturePaths, Manifest
+from meshwright.data.samples import EVERY_ROW
 from meshwright.errors import InputError
 
 Arrays = dict[str, NDArray[Any]]
@@ -43,13 +45,14 @@ class Features:
     ) -> None:
         self._shape, self._num_classes = tuple(shape), num_classes
         self.paths, self.manifest = _find(Path(root), shape, resolution)
-        names = _paired_names(self.paths)
+        # One array of bytes takes a sixth of the memory of a million strings.
+        folders = self.paths.features, self.paths.labels
+        (names,) = cached_listing(folders, "names", lambda: [np.array(_paired_names(self.paths))])
         if self.manifest is not None:
             _check_manifest(self.manifest, self.paths, len(names), num_classes)
-        # One array of bytes takes a sixth of the memory of a million strings.
-        self._names = np.array(names)
+        self._names = names
         count = min(len(names), _CHECKED_AT_OPENING)
-        digest = hashlib.sha256(b"\0".join(names))
+        digest = hashlib.sha256(b"\0".join(names.tolist()))
         for index in range(count):
             for array in self.read([index * len(names) // count]).values():
                 digest.update(array.tobytes())
@@ -130,8 +133,8 @@ class FeatureBatches:
             self._latest = {epoch: order}
         return order[place * self._batch_size : (place + 1) * self._batch_size]
 
-    def batch(self, step: int) -> Arrays:
-        return self._features.read(self.indices(step))
+    def batch(self, step: int, rows: slice = EVERY_ROW) -> Arrays:
+        return self._features.read(self.indices(step)[rows])
 
 
 def _find(

@@ -10,6 +10,7 @@ from meshwright.errors import InputError
 
 Rows = NDArray[np.integer]
 """Token ids, one sample to a row."""
+EVERY_ROW = slice(None)
 
 
 class Items(Protocol):
@@ -55,9 +56,9 @@ class Sampler:
         self._seed = seed
         self._latest: dict[int, NDArray[np.integer]] = {}
 
-    def batch(self, step: int) -> Rows:
-        """The rows of `step`, which counts from 1."""
-        positions = range((step - 1) * self._batch_size, step * self._batch_size)
+    def batch(self, step: int, rows: slice = EVERY_ROW) -> Rows:
+        """Some rows of `step`, which counts from 1."""
+        positions = range((step - 1) * self._batch_size, step * self._batch_size)[rows]
         places = (divmod(position, len(self._rows)) for position in positions)
         return self._rows[[self._order(epoch)[index] for epoch, index in places]]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from meshwright.data.cache import cached_from
 from meshwright.errors import InputError
 
 HEADER = struct.Struct("<9sQBQQ")
@@ -114,10 +115,17 @@ def _open_bin(tokens: Path, index: Path) -> TokenFile:
             raise InputError(
                 f"{index} is cut short: it has {size} bytes, and should have {wanted}. {_REMEDY}"
             )
-        starts = _starts(np.fromfile(file, "<i4", count), index)
         dtype = np.dtype(TYPES[code])
-        if not np.array_equal(np.fromfile(file, "<i8", count), starts[:-1] * dtype.itemsize):
-            raise InputError(f"{index} is damaged: its offsets contradict its lengths. {_REMEDY}")
+
+        def read_starts() -> list[NDArray[np.int64]]:
+            starts = _starts(np.fromfile(file, "<i4", count), index)
+            if not np.array_equal(np.fromfile(file, "<i8", count), starts[:-1] * dtype.itemsize):
+                raise InputError(
+                    f"{index} is damaged: its offsets contradict its lengths. {_REMEDY}"
+                )
+            return [starts]
+
+        (starts,) = cached_from([index], "starts", (), read_starts)
     _check_size(tokens, tokens.stat().st_size, index, int(starts[-1]) * dtype.itemsize, "bytes")
     return TokenFile(tokens, np.asarray(np.memmap(tokens, dtype, "r")), starts)
 

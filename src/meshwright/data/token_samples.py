@@ -1,10 +1,12 @@
 """Samples of a token file, in the order of Megatron-LM and PaddleNLP (docs/data.md)."""
 
+import hashlib
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
 
+from meshwright.data.cache import cached
 from meshwright.data.samples import Rows
 from meshwright.data.token_files import TokenFile
 from meshwright.errors import InputError
@@ -47,19 +49,24 @@ class TokenSamples:
                 f"the run would read {file.path} {epochs:,} times over, and its index would not "
                 "fit in memory. Give more data, or fewer steps."
             )
-        self._sequences = np.tile(np.arange(sequences.start, sequences.stop), epochs)
-        self._samples = np.arange(count, dtype=np.uint32 if count < 1 << 32 else np.int64)
-        apart = False
-        if wanted is not None:
-            # A last epoch that is only begun is not mixed in, or some text would go unread.
-            earlier = ((epochs - 1) * tokens - 1) // length
-            apart = epochs > 1 and wanted - earlier < int(0.8 * ((tokens - 1) // length))
-            random = np.random.RandomState(seed)
-            for numbers, cut in (self._sequences, -len(sequences)), (self._samples, earlier):
-                for part in (numbers[:cut], numbers[cut:]) if apart else (numbers,):
-                    random.shuffle(part)
+        # A last epoch that is only begun is not mixed in, or some text would go unread.
+        earlier, per_epoch = ((epochs - 1) * tokens - 1) // length, (tokens - 1) // length
+        apart = wanted is not None and epochs > 1 and wanted - earlier < int(0.8 * per_epoch)
         self.order = [epochs, apart]
-        self._ends = np.diff(file.starts)[self._sequences].cumsum()
+
+        def index() -> list[Rows]:
+            order = np.tile(np.arange(sequences.start, sequences.stop), epochs)
+            samples = np.arange(count, dtype=np.uint32 if count < 1 << 32 else np.int64)
+            if wanted is not None:
+                random = np.random.RandomState(seed)
+                for numbers, cut in (order, -len(sequences)), (samples, earlier):
+                    for part in (numbers[:cut], numbers[cut:]) if apart else (numbers,):
+                        random.shuffle(part)
+            return [order, samples, np.diff(file.starts)[order].cumsum()]
+
+        starts = hashlib.sha256(file.starts[sequences.start : sequences.stop + 1].data).hexdigest()
+        description = (starts, sequences, length, self.order, wanted is None or (seed,))
+        self._sequences, self._samples, self._ends = cached("order", description, index)
 
     def __len__(self) -> int:
         return len(self._samples)

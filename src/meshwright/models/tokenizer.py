@@ -1,9 +1,15 @@
 """The tokenizer of a run: the model's own, another by name, or plain bytes."""
 
+import hashlib
+import importlib.metadata
 import os
+import re
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+import transformers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from meshwright.errors import InputError, MeshwrightWarning
@@ -11,6 +17,7 @@ from meshwright.models.reading import as_input_error
 from meshwright.models.source import ModelSource
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_PLACE = re.compile("file|path|local|commit")
 _REMEDY = "Name one with --tokenizer NAME_OR_DIR, or give --tokenizer bytes."
 
 
@@ -19,6 +26,7 @@ class ByteTokenizer:
 
     end_of_text = 0
     size = 256
+    fingerprint = "bytes"
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [list(text.encode()) for text in texts]
@@ -35,6 +43,25 @@ class PretrainedTokenizer:
     @property
     def size(self) -> int:
         return len(self.tokenizer)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all that decides the ids, and of nothing that tells where it was loaded from."""
+        tokenizer: Any = self.tokenizer
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            rules = backend.to_str()
+        else:
+            files = (tokenizer.init_kwargs.get(key) for key in tokenizer.vocab_files_names)
+            contents = [Path(file).read_bytes() for file in files if file and os.path.isfile(file)]
+            rules = sorted(tokenizer.get_vocab().items()), contents
+        options = sorted(
+            (key, value)
+            for key, value in tokenizer.init_kwargs.items()
+            if isinstance(value, bool | int | float | str) and not _PLACE.search(key)
+        )
+        versions = transformers.__version__, importlib.metadata.version("tokenizers")
+        described = (type(tokenizer).__name__, rules, options, self.end_of_text, versions)
+        return hashlib.sha256(repr(described).encode()).hexdigest()
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(

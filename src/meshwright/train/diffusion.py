@@ -28,6 +28,7 @@ from meshwright.models.dit.source import load_config
 from meshwright.models.dit.vae import USUAL_VAE, Vae
 from meshwright.train import parts
 from meshwright.train.config import RunConfig
+from meshwright.train.rows import ALL_ROWS, OwnRows
 from meshwright.train.workload import Batch, Data, HeldOut, Preview, Workload
 
 FEATURES_FILE = "features.json"
@@ -123,7 +124,7 @@ class Diffusion(Workload):
             return dataclasses.replace(found, vae=vae)
         return found
 
-    def read_data(self) -> Data:
+    def read_data(self, own: OwnRows = ALL_ROWS) -> Data:
         config, features = self._config, self._features
         shares = parts.shares(config, (1, 0, 0))
         indices, held_out = _divided(len(features), shares), {}
@@ -131,20 +132,26 @@ class Diffusion(Workload):
         counts = parts.evaluated_samples(config, shares, tokens, _EVALUATED * tokens)
         for part, count in counts.items():
             if len(indices[part]):
-                held_out[part] = self._held_out(indices[part][: count or None])
+                held_out[part] = self._held_out(indices[part][: count or None], own)
             else:
                 parts.explain_empty(config, part)
-        own = np.sort(indices[TRAIN])
-        batches = FeatureBatches(features, config.batch_size, own) if config.do_train else None
+        among = np.sort(indices[TRAIN])
+        batches = FeatureBatches(features, config.batch_size, among) if config.do_train else None
+
+        def batch(step: int) -> Batch:
+            if batches is None:
+                return {}
+            return own.of(config.batch_size, lambda at: _tensors(batches.batch(step, at)))
+
         return Data(
-            f"{len(own):,} images to train on, from {features.paths.features}",
-            lambda step: _tensors(batches.batch(step)) if batches else {},
-            {"fingerprint of the features": features.fingerprint, "number of images": len(own)},
+            f"{len(among):,} images to train on, from {features.paths.features}",
+            batch,
+            {"fingerprint of the features": features.fingerprint, "number of images": len(among)},
             validation=held_out.get(VALIDATION),
             test=held_out.get(TEST),
         )
 
-    def _held_out(self, indices: NDArray[np.integer]) -> HeldOut:
+    def _held_out(self, indices: NDArray[np.integer], own: OwnRows) -> HeldOut:
         """An image has the same noise and time step in every evaluation."""
 
         def read(at: slice) -> Batch:
@@ -155,7 +162,7 @@ class Diffusion(Workload):
             keys = ("latents", "labels", "noise", "timesteps")
             return {key: torch.cat([row[key] for row in rows]) for key in keys}
 
-        return HeldOut(len(indices), read)
+        return HeldOut(len(indices), read, own)
 
     def open_preview(self, mesh: ProcessMesh) -> Preview | None:
         """The model stays on the mesh, so no rank holds it whole. Only rank 0 has the VAE."""

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from meshwright.data import corpus
+from meshwright.data.cache import cached_from
 from meshwright.data.demo import demo_documents
 from meshwright.data.samples import Items, Rows
 from meshwright.data.text import Piece, find_files, read_pieces
@@ -23,6 +24,7 @@ from meshwright.models.source import ModelSource, find_model
 from meshwright.models.tokenizer import PretrainedTokenizer, load_tokenizer, tokenizer_if_any
 from meshwright.train import parts
 from meshwright.train.config import RunConfig
+from meshwright.train.rows import ALL_ROWS, OwnRows
 from meshwright.train.workload import Batch, Data, HeldOut, Workload
 
 _HELD_OUT, _SPLIT = 0.05, (949, 50, 1)
@@ -113,16 +115,15 @@ class Language(Workload):
             self.source, self._config.tokenizer
         )
 
-    def read_data(self) -> Data:
-        config, vocabulary, tokenizer = self._config, self.source.vocab_size, self._tokenizer
+    def read_data(self, own: OwnRows = ALL_ROWS) -> Data:
+        config, vocabulary = self._config, self.source.vocab_size
+        _ = self._tokenizer  # A wrong one is refused before the data is read.
         if sources := find_sources(config.data) if config.data else []:
             request = _request(config, _SPLIT)
             found = corpus.from_token_files(sources, vocabulary, request)
         else:
             request = _request(config, (1 - _HELD_OUT, _HELD_OUT, 0))
-            demo = map(Piece, demo_documents())
-            pieces = read_pieces(find_files(config.data), config.text_key) if config.data else demo
-            tokens = tokenize(pieces, tokenizer)
+            tokens = self._tokenized_text()
             if (largest := tokens.max(initial=0)) >= vocabulary:
                 raise InputError(
                     f"the tokenizer gave the id {largest}, but the model {config.model} has a "
@@ -133,18 +134,30 @@ class Language(Workload):
             parts.explain_empty(config, part)
         data = Data(
             f"{found.tokens:,} tokens to train on",
-            lambda step: self._batch(found.batch(step)),
+            lambda step: own.of(config.batch_size, lambda at: self._batch(found.batch(step, at))),
             {"checksum of the training tokens": found.checksum},
             {"order of the samples": found.order},
         )
-        validation, test = map(found.held_out.get, (corpus.VALIDATION, corpus.TEST))
-        return replace(data, validation=self._held_out(validation), test=self._held_out(test))
+        held_out = {part: self._held_out(items, own) for part, items in found.held_out.items()}
+        validation, test = map(held_out.get, (corpus.VALIDATION, corpus.TEST))
+        return replace(data, validation=validation, test=test)
+
+    def _tokenized_text(self) -> Rows:
+        config, tokenizer = self._config, self._tokenizer
+        files = find_files(config.data) if config.data else []
+        demo = [] if files else list(demo_documents())
+
+        def build() -> list[Rows]:
+            pieces = read_pieces(files, config.text_key) if files else map(Piece, demo)
+            return [tokenize(pieces, tokenizer)]
+
+        return cached_from(files, "text", (demo, config.text_key, tokenizer.fingerprint), build)[0]
 
     def _batch(self, rows: Rows) -> Batch:
         return as_batch(torch.tensor(rows, dtype=torch.int64), self._config.seq_len)
 
-    def _held_out(self, items: Items | None) -> HeldOut | None:
-        return None if items is None else HeldOut(len(items), lambda at: self._batch(items[at]))
+    def _held_out(self, items: Items, own: OwnRows) -> HeldOut:
+        return HeldOut(len(items), lambda at: self._batch(items[at]), own)
 
 
 def _request(config: RunConfig, default: tuple[float, float, float]) -> corpus.Request:

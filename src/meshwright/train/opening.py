@@ -20,6 +20,7 @@ from meshwright.train.config_files import RUN_FILE, RunFile
 from meshwright.train.events import Report, Resumed, Started, Working
 from meshwright.train.optimizer import schedule_by_steps
 from meshwright.train.resolving import with_absolute_paths
+from meshwright.train.rows import OwnRows
 from meshwright.train.setup import start_run
 from meshwright.train.workload import (
     Data,
@@ -55,11 +56,11 @@ def open_run(
     config: RunConfig, mesh: ProcessMesh, local_ranks: int, report: Report, stack: ExitStack
 ) -> Opened:
     """The run's folder stays locked until `stack` closes."""
-    transport = mesh._transport
+    transport, own = mesh._transport, OwnRows(mesh._grid, mesh.rank)
 
     def read() -> tuple[Workload, Data]:
         workload = open_workload(config)
-        return workload, workload.read_data()
+        return workload, workload.read_data(own)
 
     workload, data = once_a_host(read, uses_hub(config), transport)
     with transport.failing_together():
@@ -69,7 +70,9 @@ def open_run(
         if not config.do_train:
             parts = (part.count for part in (data.validation, data.test) if part)
             rows = min(config.eval_batch_size or rows, next(parts, rows))
-        example = data.batch(1) if config.do_train else workload.blank_batch(rows)
+            example = own.of(rows, lambda at: workload.blank_batch(at.stop - at.start))
+        else:
+            example = data.batch(1)
     agreement.agree(transport, ours.run, "Give every host the same model and data.")
 
     folder, candidates = config.out, []

@@ -8,25 +8,37 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from meshwright.api.dist_model import DistModel
 from meshwright.api.task import ForwardFunction, LossFunction
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.models.sizes import find_size
 from meshwright.train.config import RunConfig
+from meshwright.train.rows import ALL_ROWS, OwnRows
 
-Batch = Mapping[str, Tensor]
+Batch = Mapping[str, Any]
+"""Tensors, or a `Part` of each where a rank has read only its own rows."""
 Preview = Callable[[DistModel, Path], None]
 """Writes a picture of what the run's model makes. Every rank calls it."""
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """`read` gives some of the `count` samples. Each weighs the same in the loss."""
+    """`samples` gives a range of the `count` samples. Each weighs the same in the loss."""
 
     count: int
-    read: Callable[[slice], Batch]
+    samples: Callable[[slice], Batch]
+    own: OwnRows = ALL_ROWS
+
+    def read(self, at: slice) -> Batch:
+        """The batch of these samples, of which this rank reads its own rows."""
+        chosen = range(self.count)[at]
+
+        def rows(own: slice) -> Batch:
+            return self.samples(slice(chosen[own].start, chosen[own].stop))
+
+        return self.own.of(len(chosen), rows)
 
 
 @dataclass(frozen=True)
@@ -78,7 +90,7 @@ class Workload(ABC):
     def random_batch(self, rows: int, seed: int) -> Batch: ...
 
     @abstractmethod
-    def read_data(self) -> Data: ...
+    def read_data(self, own: OwnRows = ALL_ROWS) -> Data: ...
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
