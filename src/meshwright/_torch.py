@@ -378,3 +378,52 @@ def finished_work() -> Any:
     from torch._C._distributed_c10d import FakeWork
 
     return FakeWork().boxed()
+
+
+_SPARE_AUTOCAST = torch._C._dispatch_key_parse("AutocastIPU")
+"""A key that comes before the CPU's autocast, and that no tensor of ours has."""
+_AUTOCAST_LIBRARIES: list[torch.library.Library] = []
+
+
+def autocast_operations(device_type: str) -> list[Any]:
+    """The overloads that autocast has a rule for on that device. Only the dispatcher lists them."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device_type.upper()}")
+    parts = (name[6:].partition(".") for name in sorted(names) if name.startswith("aten::"))
+    return [
+        getattr(getattr(torch.ops.aten, op), overload or "default") for op, _, overload in parts
+    ]
+
+
+def register_before_cpu_autocast(rules: dict[Any, Callable[..., Any] | None]) -> None:
+    """Rules to take the place of the CPU's autocast, inside `before_cpu_autocast` and nowhere else.
+
+    With None, an operation is passed on as it is, and autocast stays on for those that it calls.
+    Unlike a torch function mode, a dispatch key sees what composite operations are made of.
+    """
+
+    def kernel_for(op: Any, rule: Callable[..., Any] | None) -> Callable[..., Any]:
+        def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with torch._C.DisableTorchFunction():
+                if rule is not None and torch.is_autocast_enabled("cpu"):
+                    with without_autocast():
+                        return rule(*args, **kwargs)
+                later = keys.remove(_SPARE_AUTOCAST).remove(torch._C.DispatchKey.AutocastCPU)
+                return op.redispatch(later, *args, **kwargs)
+
+        return kernel
+
+    others, ours = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, _SPARE_AUTOCAST.name)
+    for op, rule in rules.items():
+        ours.impl(op, kernel_for(op, rule), _SPARE_AUTOCAST.name, with_keyset=True)
+    _AUTOCAST_LIBRARIES.extend((others, ours))
+
+
+@contextmanager
+def before_cpu_autocast() -> Iterator[None]:
+    """In this thread, and in a backward pass that it starts."""
+    with (
+        torch._C._IncludeDispatchKeyGuard(_SPARE_AUTOCAST),
+        torch._C._SetExcludeDispatchKeyGuard(_SPARE_AUTOCAST, False),
+    ):
+        yield

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,13 @@ from meshwright.api.trees import Named, filled, map_leaves
 from meshwright.errors import InputError, MeshwrightWarning, ShardingError
 from meshwright.graph.capture import Spec
 from meshwright.graph.loss import default_loss, loss_and_metrics
-from meshwright.graph.precision import LOW_TYPES, compute_type, mixed_precision, widened
+from meshwright.graph.precision import (
+    LOW_TYPES,
+    backward_precision,
+    compute_type,
+    mixed_precision,
+    widened,
+)
 from meshwright.graph.stand_ins import setting_slots, tensor_slots
 from meshwright.ir.call import TensorType
 from meshwright.layout.placement import REPLICATED, Layout
@@ -73,6 +79,7 @@ class Task:
         }
         self._settings = setting_slots(model)
         self._changes: dict[int, int] = {}
+        self._has_cuda_regions = False
         if self.widens:
             warnings.warn(
                 'the model has 16-bit weights, and precision is "fp32", so it is trained in fp32. '
@@ -186,6 +193,13 @@ class Task:
             for module, training in modes.items():
                 module.training = training
 
+    def _note_region(self) -> None:
+        self._has_cuda_regions = True
+
+    def in_backward(self, device_type: str) -> AbstractContextManager[None]:
+        """The precision of the backward pass that follows `run`."""
+        return backward_precision(self.strategy, device_type, self._has_cuda_regions)
+
     def run(
         self, call: Call, tensors: Mapping[str, Tensor], device_type: str
     ) -> tuple[dict[str, Tensor], Any]:
@@ -201,7 +215,8 @@ class Task:
             )
         given = {name: widened(t) if self.widens else t for name, t in tensors.items()}
         batch = filled(call.batch.tree, given)
-        with self.in_mode(call.mode), mixed_precision(self.strategy, device_type):
+        precision = mixed_precision(self.strategy, device_type, self._note_region)
+        with self.in_mode(call.mode), precision:
             output = (self.forward_fn or call_model)(self.model, batch)
             if call.mode == "predict":
                 return _named_outputs(output)

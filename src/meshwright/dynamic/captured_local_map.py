@@ -9,6 +9,7 @@ from torch import Tensor
 from meshwright import _torch
 from meshwright.dynamic.placements import Placements, Shard, to_layout
 from meshwright.errors import CaptureError
+from meshwright.graph.autocast import casting_as_cuda
 from meshwright.graph.local_map import local_results, map_locally
 from meshwright.graph.marks import marked_layout, nearest_mesh
 from meshwright.ir.call import TensorType
@@ -32,7 +33,8 @@ def captured_call(
     low, is_mixed = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
 
     def on_pieces(*pieces: Tensor) -> list[Tensor]:
-        with torch.autocast(pieces[0].device.type if pieces else "cpu", low, is_mixed, False):
+        device = pieces[0].device.type if pieces else "cpu"
+        with casting_as_cuda(device), torch.autocast(device, low, is_mixed, False):
             found = func(*pieces)
         outlines[:] = [_torch.tree_map_only(Tensor, lambda _: ..., found)]
         return [leaf for leaf in _torch.tree_leaves(found) if isinstance(leaf, Tensor)]

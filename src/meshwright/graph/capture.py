@@ -4,7 +4,7 @@ import pickle
 import random
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -63,6 +63,7 @@ def capture(
     run: Callable[[dict[str, Tensor]], Mapping[str, Tensor]],
     *,
     backward: bool,
+    around_backward: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> Captured:
     """Record `run(arguments)`, which calls the model and names its results.
 
@@ -126,7 +127,9 @@ def capture(
             origins.in_backward = True
             scale = fake(LOSS_SCALE, Spec("scalar", TensorType((), results["loss"].dtype)))
             trained = {name: t for name, t in trained.items() if t.requires_grad}
-            for name, gradient in _gradients(results["loss"], scale, trained, originals).items():
+            with around_backward():
+                gradients = _gradients(results["loss"], scale, trained, originals)
+            for name, gradient in gradients.items():
                 outputs.append(Output("gradient", name, recorder.value_of(gradient)))
 
     inputs = tuple(tape.inputs)

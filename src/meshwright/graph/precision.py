@@ -1,22 +1,27 @@
-"""Mixed precision: torch's autocast, with norms and the user's lists held to their types."""
+"""Mixed precision: CUDA's autocast, with norms, losses and the user's lists held to their types."""
 
 import difflib
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from meshwright._torch import tree_map_only
+from meshwright._torch import tree_map_only, without_autocast, without_override_check
 from meshwright.errors import InputError
+from meshwright.graph.autocast import casting_as_cuda, fp32_operations
 from meshwright.graph.marks import capturing
 from meshwright.strategy import Strategy
 
 LOW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NORMS = frozenset({"layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm"})
-_LOSSES = frozenset({"cross_entropy", "nll_loss", "mse_loss", "log_softmax", "logsumexp"})
+_LOSSES = frozenset({"cross_entropy", "binary_cross_entropy"})
+"""CUDA's table rounds the log-probabilities of the first to 16 bits, and refuses the second."""
+_OPERATORS = {"__rpow__": "pow", "__rmatmul__": "matmul", "__rsub__": "sub", "__rdiv__": "div"}
+"""Those that torch passes on under another name than their function's."""
+_BACKWARD = {f: without_override_check(f) for f in (Tensor.backward, torch.autograd.backward)}
 
 
 def compute_type(strategy: Strategy, master: torch.dtype) -> torch.dtype:
@@ -43,30 +48,48 @@ def check_op_names(strategy: Strategy) -> None:
 
 
 @contextmanager
-def mixed_precision(strategy: Strategy, device_type: str) -> Iterator[None]:
-    """Run a model's forward pass as the strategy asks."""
-    if strategy.precision == "fp32":
-        with _CudaAutocastOnCpu() if capturing() else nullcontext():
-            yield
-        return
-    low = LOW_TYPES[strategy.precision]
-    # With the cache, every use of a tied weight would add to one low-precision gradient.
-    with (
-        torch.autocast(device_type, low, cache_enabled=False),
-        _CudaAutocastOnCpu(low) if capturing() else nullcontext(),
-        _Forced(strategy, device_type),
-    ):
+def mixed_precision(
+    strategy: Strategy, device_type: str, on_region: Callable[[], None] = lambda: None
+) -> Iterator[None]:
+    """Run a model's forward pass as the strategy asks.
+
+    `on_region` is called where a model's own autocast for CUDA acts on the CPU.
+    """
+    low = LOW_TYPES.get(strategy.precision)
+    with ExitStack() as stack:
+        stack.enter_context(casting_as_cuda(device_type))
+        if low is not None:
+            # With the cache, every use of a tied weight would add to one low-precision gradient.
+            stack.enter_context(torch.autocast(device_type, low, cache_enabled=False))
+        if capturing() or (low is not None and device_type == "cpu"):
+            stack.enter_context(_CudaAutocastOnCpu(low, on_region))
+        if low is not None:
+            stack.enter_context(_Forced(strategy, device_type))
+        yield
+
+
+@contextmanager
+def backward_precision(strategy: Strategy, device_type: str, has_regions: bool) -> Iterator[None]:
+    """A module that the model checkpoints runs again in the backward pass, and is cast as it was.
+
+    Following regions for CUDA slows every operation, so it is only for a model that has some.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(casting_as_cuda(device_type))
+        if has_regions:
+            stack.enter_context(_CudaAutocastOnCpu(LOW_TYPES.get(strategy.precision), lambda: None))
         yield
 
 
 class _CudaAutocastOnCpu(TorchFunctionMode):
-    """A capture runs on the CPU, so a model's own `autocast("cuda", ...)` must act there too.
+    """A model's own `autocast("cuda", ...)` acts on CPU tensors too, such as those of a capture.
 
     `low` is the type of the autocast that the whole model is under, if any.
     """
 
-    def __init__(self, low: torch.dtype | None = None) -> None:
+    def __init__(self, low: torch.dtype | None, on_region: Callable[[], None]) -> None:
         super().__init__()
+        self._low, self._on_region = low, on_region
         self._outside = (low is not None, low or torch.get_autocast_dtype("cuda"))
 
     def __enter__(self) -> "_CudaAutocastOnCpu":
@@ -81,9 +104,13 @@ class _CudaAutocastOnCpu(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func in _BACKWARD:  # Otherwise this mode would be off for as long as it takes.
+            with _CudaAutocastOnCpu(self._low, self._on_region):
+                return _BACKWARD[func](*args, **(kwargs or {}))
         enabled, dtype = _cuda_autocast()
-        if (enabled, dtype) == self._outside:
+        if (enabled, dtype) == self._outside or not (enabled or torch.is_autocast_enabled("cpu")):
             return func(*args, **(kwargs or {}))
+        self._on_region()
         with torch.autocast("cpu", dtype, enabled, cache_enabled=False):
             return func(*args, **(kwargs or {}))
 
@@ -98,28 +125,40 @@ def _set_cuda_autocast(enabled: bool, dtype: torch.dtype) -> None:
 
 
 class _Forced(TorchFunctionMode):
+    """With fp32 weights and autocast turned off by the model, only the user's lists hold."""
+
     def __init__(self, strategy: Strategy, device_type: str) -> None:
         super().__init__()
-        self._device_type = device_type
+        self._device_type, self._has_low_weights = device_type, not strategy.autocast
         self._low = LOW_TYPES[strategy.precision]
-        self._types = {
-            **dict.fromkeys((*_NORMS, *_LOSSES, *strategy.high_precision_ops), torch.float32),
+        self._asked = {
+            **dict.fromkeys(strategy.high_precision_ops, torch.float32),
             **dict.fromkeys(strategy.low_precision_ops, self._low),
         }
+        self._types = dict.fromkeys((*_NORMS, *_LOSSES), torch.float32) | self._asked
+        # A norm hands on the type that it was given, unless the weights are fp32 and CUDA's widens.
+        widening = _NORMS.intersection(fp32_operations()) if strategy.autocast else frozenset()
+        self._keeping_type = _NORMS - widening
+
+    def _is_autocast_on(self) -> bool:
+        return all(map(torch.is_autocast_enabled, {self._device_type, "cuda"}))
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name = getattr(func, "__name__", "").strip("_")
+        kwargs, called = kwargs or {}, getattr(func, "__name__", "")
+        name = _OPERATORS.get(called, called.strip("_"))
         dtype = self._types.get(name)
-        if dtype is None or func.__name__ == f"{name}_":
-            return func(*args, **(kwargs or {}))
+        writes = called == f"{name}_" or kwargs.get("out") is not None or kwargs.get("inplace")
+        if dtype is None or writes:
+            return func(*args, **kwargs)
+        if not (name in self._asked or self._has_low_weights or self._is_autocast_on()):
+            return func(*args, **kwargs)
 
         def cast(tensor: Tensor) -> Tensor:
             return tensor.to(dtype) if tensor.dtype in (self._low, torch.float32) else tensor
 
-        cast_args, cast_kwargs = tree_map_only(Tensor, cast, (args, kwargs or {}))
-        with torch.autocast(self._device_type, enabled=False):
+        cast_args, cast_kwargs = tree_map_only(Tensor, cast, (args, kwargs))
+        with without_autocast():
             result = func(*cast_args, **cast_kwargs)
-        # A norm takes its statistics in fp32, and hands on the type that it was given.
-        return result.to(args[0].dtype) if name in _NORMS and args else result
+        return result.to(args[0].dtype) if name in self._keeping_type and args else result

@@ -1,12 +1,14 @@
 """bf16 compute on fp32 weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from meshwright.graph.autocast import casting_as_cuda
 from meshwright.manual.family import Part
 from meshwright.strategy import Strategy
 
@@ -28,6 +30,19 @@ def run_under_autocast(part: Part, device: torch.device) -> None:
             return forward(*args, **kwargs)
 
     part.module.forward = casting
+
+
+@contextmanager
+def with_cudas_table(device: torch.device) -> Iterator[None]:
+    """Around both passes, since a recomputed block runs under autocast in the backward one."""
+    if device.type != "cpu":
+        yield
+        return
+    # The compiler's cache does not know the table, and may hold the same block under the CPU's.
+    config: Any = torch.compiler.config
+    tag = f"{config.cache_key_tag} CUDA's autocast"
+    with casting_as_cuda(device.type), config.patch(cache_key_tag=tag):
+        yield
 
 
 class LowCopies:

@@ -20,7 +20,7 @@ from meshwright.manual.family import Batch, Family, Part
 from meshwright.manual.gradients import Clipper, group_by_mesh, settle
 from meshwright.manual.language import Language
 from meshwright.manual.pipeline import Pipeline, check_schedule, own_stages
-from meshwright.manual.precision import LowCopies, read_dtype, run_under_autocast
+from meshwright.manual.precision import LowCopies, read_dtype, run_under_autocast, with_cudas_table
 from meshwright.models.dit.dit import DiT
 from meshwright.models.dit.large import LargeDiT
 from meshwright.strategy import Strategy
@@ -156,6 +156,8 @@ class ManualRun:
                 stack.callback(splitting.__exit__, None, None, None)
             if self._strategy.compile:
                 stack.enter_context(compiling())
+            if self._strategy.precision == "bf16":
+                stack.enter_context(with_cudas_table(self._device))
             stack.callback(self._copies.drop)
             losses = (self._pipeline.run if self._pipeline else self._accumulate)(batch, scale)
         settle(self._parameters)

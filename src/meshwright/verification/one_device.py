@@ -180,7 +180,8 @@ class OneDevice:
                 stack.callback(hook.remove)
             with self._arithmetic(step, variant):
                 results, _ = task.run(call, inputs, device.type)
-                (results["loss"] * scale).backward()
+                with task.in_backward(device.type):
+                    (results["loss"] * scale).backward()
             found = ((name, task.parameters[name].grad) for name in dict.fromkeys(order))
             gradients = {
                 name: g.to_dense().to("cpu", task.types[name].master) / scale
