@@ -164,7 +164,8 @@ class DynamicEngine(Engine):
             )
         if isinstance(transport, MicroTransport):
             transport.wait_for_backward()
-        loss.backward(torch.full_like(loss, self._updater.loss_scale))
+        with self._task.in_backward(transport.device.type):
+            loss.backward(torch.full_like(loss, self._updater.loss_scale))
 
     def _micro_batches(
         self,

@@ -124,7 +124,8 @@ def _capture(task: Task, call: Call, nesting: list[Any]) -> Captured:
         nesting.append(tree)
         return results
 
-    return capture(task.model, *task.specs(call), run, backward=call.mode == "train")
+    backward, around = call.mode == "train", lambda: task.in_backward("cpu")
+    return capture(task.model, *task.specs(call), run, backward=backward, around_backward=around)
 
 
 def arranged(
