@@ -22,7 +22,9 @@ def load_model(source: ModelSource) -> nn.Module:
 def meta_model(source: ModelSource) -> nn.Module:
     """The model with shapes and no storage. No weights are read or downloaded."""
     with torch.device("meta"):
-        return _fresh(source).train()
+        model: Any = _fresh(source)
+    model.tie_weights()  # On the meta device, the first releases of version 5 leave that out.
+    return model.train()
 
 
 def as_batch(rows: torch.Tensor, seq_len: int) -> dict[str, torch.Tensor]:
