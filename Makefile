@@ -5,11 +5,15 @@ READY := .venv/.installed
 EMULATED := PYTHONPATH=$(CURDIR)/tests/emulated/site
 CUDA_TESTS = $(shell grep -rl --include='test_*.py' 'mark\.cuda' tests)
 
-.PHONY: demo evidence scoreboard predictions test test-slow sweep lint
+.PHONY: gpu demo evidence scoreboard predictions test test-slow sweep lint
 
 demo: $(READY)
 	$(BIN)/meshwright train --model HuggingFaceTB/SmolLM2-135M --mesh $(or $(MESH),dp=2) \
 		--steps 20 --batch-size 4 --seq-len 128 --lr 1e-4 --clip-grad-norm 1
+
+# It installs nothing: PYTHON is one that has torch for CUDA and our other dependencies.
+gpu:
+	$(PYTHON) benchmarks/gpu.py $(or $(REPORT),runs/gpu.md) $(if $(MODEL),--model $(MODEL))
 
 evidence: $(READY)
 	$(BIN)/python benchmarks/evidence.py runs/evidence
