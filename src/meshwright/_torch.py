@@ -401,14 +401,15 @@ def register_before_cpu_autocast(rules: dict[Any, Callable[..., Any] | None]) ->
     Unlike a torch function mode, a dispatch key sees what composite operations are made of.
     """
 
+    below_autocast = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.AutocastCPU)
+
     def kernel_for(op: Any, rule: Callable[..., Any] | None) -> Callable[..., Any]:
         def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
             with torch._C.DisableTorchFunction():
                 if rule is not None and torch.is_autocast_enabled("cpu"):
                     with without_autocast():
                         return rule(*args, **kwargs)
-                later = keys.remove(_SPARE_AUTOCAST).remove(torch._C.DispatchKey.AutocastCPU)
-                return op.redispatch(later, *args, **kwargs)
+                return op.redispatch(keys & below_autocast, *args, **kwargs)
 
         return kernel
 
