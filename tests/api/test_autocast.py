@@ -36,7 +36,7 @@ def test_what_only_the_cpu_casts_is_left_alone_unless_it_has_no_kernel():
         *("_lu_with_info", "orgqr", "ormqr", "pinverse", "svd", "triangular_solve", "stft"),
         *("polar", "view_as_complex", "quantile", "nanquantile", "ctc_loss", "mkldnn_rnn_layer"),
         *("fake_quantize_per_tensor_affine", "multilabel_margin_loss_forward"),
-        *("_grid_sampler_2d_cpu_fallback", "avg_pool3d"),
+        *("_grid_sampler_2d_cpu_fallback", "avg_pool3d", "trace"),
         "index_copy",  # It is cast only where the types differ, which CUDA refuses.
     }
 
@@ -55,7 +55,6 @@ def test_what_only_the_cpu_casts_is_left_alone_unless_it_has_no_kernel():
         lambda v: F.grid_sample(v, v[..., :3], align_corners=False),
         lambda v: F.pad(v, (1,) * 6, "replicate"),
         lambda v: F.pad(v[0, 0], (1, 1), "reflect"),
-        lambda v: v[0, 0, 0].trace(),
     ],
 )
 def test_operations_that_cuda_leaves_in_16_bits_run_so(function, low):
@@ -168,6 +167,31 @@ def test_a_region_for_cuda_holds_when_a_checkpoint_runs_again(mode):
     torch.testing.assert_close(simulate({"dp": 1}, script)[0], plain.linear.weight.grad)
 
 
-def test_the_manual_runs_have_the_table_too():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_manual_runs_have_the_table_too(compiled):
+    def function(h):
+        with torch.autocast("cpu", enabled=False):
+            plain = h.exp()
+        joined = torch.cat([h, -h])
+        return plain, joined, joined.pow(2)
+
+    function = torch.compile(function, fullgraph=True, backend="aot_eager", disable=not compiled)
     with with_cudas_table(torch.device("cpu")), torch.autocast("cpu", torch.bfloat16):
-        assert torch.ones(2, dtype=torch.bfloat16).pow(2).dtype == torch.float32
+        results = function(torch.ones(2, dtype=torch.bfloat16, requires_grad=True))
+    assert [result.dtype for result in results] == [torch.bfloat16, torch.bfloat16, torch.float32]
+
+
+@MODES
+def test_running_statistics_in_16_bits_are_updated(mode):
+    x, plain = 3 + torch.rand(8, 4, generator=torch.Generator().manual_seed(0)), nn.BatchNorm1d(4)
+    plain(x)
+
+    def script(mesh):
+        model, strategy = nn.BatchNorm1d(4).bfloat16(), mw.Strategy(compile=False, precision="bf16")
+        run = mw.distribute(
+            model, sgd(model), x, mesh, loss_fn=lambda y, _: y.sum(), strategy=strategy, mode=mode
+        )
+        run(x)
+        return run.full_state_dict()["running_mean"]
+
+    torch.testing.assert_close(simulate({"dp": 2}, script)[0], plain.running_mean.bfloat16())

@@ -59,8 +59,12 @@ def _stop(*args, **kwargs):
 def test_every_listed_operation_is_cast_as_the_dispatcher_casts_it(low):
     """A kernel under an unused key, next below autocast, sees what each table hands on."""
     key, aten = "AutogradNestedTensor", torch.ops.aten
+    special = ("binary_cross_entropy", "_cudnn_rnn", "miopen_rnn")  # refused, or with own kernels
     listed = [
-        op for op in _torch.autocast_operations("cuda") if op != aten.binary_cross_entropy.default
+        op for op in _torch.autocast_operations("cuda") if op.overloadpacket.__name__ not in special
+    ]
+    with_a_type = [
+        getattr(aten.norm, name) for name in aten.norm.overloads() if name.endswith("dtype")
     ]
 
     def handed_on(op, device, types):
@@ -72,7 +76,7 @@ def test_every_listed_operation_is_cast_as_the_dispatcher_casts_it(low):
         return reached.value.args[0]
 
     with torch.library._scoped_library("aten", "IMPL") as library:
-        for op in (*listed, aten.norm.ScalarOpt_dtype, aten.norm.ScalarOpt_dim_dtype):
+        for op in (*listed, *with_a_type):
             library.impl(op, _stop, key)
         for types in [low], [torch.float32], [low, torch.float32], [torch.float64]:
             for op in listed:

@@ -18,6 +18,7 @@ from meshwright import _torch
 
 LOW = """
     _convolution _scaled_dot_product_flash_attention _thnn_fused_gru_cell _thnn_fused_lstm_cell
+    _cudnn_rnn miopen_rnn
     addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc conv_transpose1d
     conv_transpose2d conv_transpose3d convolution cudnn_convolution cudnn_convolution_transpose
     einsum gru_cell linalg_multi_dot linalg_vecdot linear lstm_cell matmul mm mv prelu
@@ -46,10 +47,9 @@ NOT_CAST = """
     cat conv1d conv2d conv3d cross_entropy_loss fractional_max_pool2d
     fractional_max_pool3d grid_sampler_2d grid_sampler_3d max_pool3d max_unpool2d max_unpool3d
     reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d stack
-    trace
 """
 """Of the overloads that only the CPU's table casts. The others, such as linear algebra and FFTs,
-have no 16-bit kernel there, and stay in fp32."""
+lack a 16-bit kernel there in some release of torch that we support, and stay in fp32."""
 
 _REGISTERING = threading.Lock()
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -21,6 +22,7 @@ _LOSSES = frozenset({"cross_entropy", "binary_cross_entropy"})
 """CUDA's table rounds the log-probabilities of the first to 16 bits, and refuses the second."""
 _OPERATORS = {"__rpow__": "pow", "__rmatmul__": "matmul", "__rsub__": "sub", "__rdiv__": "div"}
 """Those that torch passes on under another name than their function's."""
+_STATISTICS_AT = {F.batch_norm: 1, F.instance_norm: 1, torch.batch_norm: 3, torch.instance_norm: 3}
 _BACKWARD = {f: without_override_check(f) for f in (Tensor.backward, torch.autograd.backward)}
 
 
@@ -161,4 +163,16 @@ class _Forced(TorchFunctionMode):
         cast_args, cast_kwargs = tree_map_only(Tensor, cast, (args, kwargs))
         with without_autocast():
             result = func(*cast_args, **cast_kwargs)
+        statistics = zip(_statistics(func, args, kwargs), _statistics(func, cast_args, cast_kwargs))
+        for kept, updated in statistics:
+            if updated is not kept:
+                kept.detach().copy_(updated)
         return result.to(args[0].dtype) if name in self._keeping_type and args else result
+
+
+def _statistics(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The running mean and variance that a norm updates in place, and so in a cast's copies."""
+    first = _STATISTICS_AT.get(func)
+    if first is None:
+        return []
+    return [*args[first : first + 2], kwargs.get("running_mean"), kwargs.get("running_var")]
