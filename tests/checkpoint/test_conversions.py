@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from support.compare import sgd
 from support.small import EAGER, Mlp, mse, vectors
 from support.zoo import shrunk_model, token_batch
+from train.in_process import configured
 from transformers import AutoModelForCausalLM
 
 import meshwright as mw
@@ -22,6 +23,8 @@ from meshwright.layout.process_transport import ProcessTransport
 from meshwright.models.causal_lm import load_model
 from meshwright.models.source import find_model
 from meshwright.static.simulator import simulate
+from meshwright.train.setup import start_run
+from meshwright.train.workload import open_workload
 
 
 def tensors_in(folder):
@@ -141,6 +144,19 @@ def test_a_rank_reads_its_own_experts_and_exports_the_hubs(
     torch.testing.assert_close(tensors_in(tmp_path), tensors_in(folder), rtol=0, atol=0)
     again = AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(again.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def test_train_never_holds_a_mixture_whole(mixtral, monkeypatch):
+    config = configured(model=str(mixtral[0]), mesh={"dp": 2, "ep": 2}, sharding_stage=3)
+    workload = open_workload(config)
+    monkeypatch.setattr(workload, "whole_model", lambda: pytest.fail("it fell back"))
+
+    def script(mesh):
+        run, _ = start_run(workload, config, workload.blank_batch(4), mesh, 1)
+        return run.full_state_dict()
+
+    found = simulate(config.mesh, script)[0]
+    torch.testing.assert_close(found, mixtral[1].state_dict(), rtol=0, atol=0)
 
 
 def test_files_with_the_names_in_memory_load_too(mixtral, tmp_path):
