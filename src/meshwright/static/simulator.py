@@ -2,7 +2,8 @@
 
 Each rank is a thread that runs the same code as a real rank would, down to the transport. Only
 one thread runs at a time, and it keeps running until it has to wait, so a simulation repeats
-exactly. A wait that no rank can end raises instead of hanging.
+exactly. A wait that no rank can end raises instead of hanging. So does, once all ranks are done,
+an order of calls in which NCCL would hang.
 """
 
 import copy
@@ -20,7 +21,8 @@ from meshwright._torch import FakeTensorMode
 from meshwright.errors import DeadlockError
 from meshwright.layout.mesh import Mesh, resolve_sizes
 from meshwright.layout.process_mesh import ProcessMesh
-from meshwright.layout.transport import Collective, Transport, Wait
+from meshwright.layout.transport import Collective, Pieces, Transport, Wait
+from meshwright.static.nccl_order import Launch, NcclOrder
 
 T = TypeVar("T")
 
@@ -65,6 +67,7 @@ def simulate(
         thread.join()
     if errors:
         raise errors[0]
+    network.order.check()
     return [results[rank] for rank in grid.ranks]
 
 
@@ -72,7 +75,7 @@ class _Network:
     """The messages under way, and whose turn it is to run."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self.size, self.device = size, device
+        self.size, self.device, self.order = size, device, NcclOrder(size)
         self._generators = [torch.default_generator]
         if device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[device.index])
@@ -123,12 +126,21 @@ class _SimulatedTransport(Transport):
         return f"message {self._counts[side][line]} of {line}"
 
     def _exchange(
-        self, channel: str, outgoing: Mapping[int, Any], sources: Iterable[int]
+        self,
+        channel: str,
+        outgoing: Mapping[int, Any],
+        sources: Iterable[int],
+        launches: Sequence[Launch],
     ) -> Callable[[], list[Any]]:
         for peer, item in outgoing.items():
             self._network.messages[self._key("sent", channel, self.rank, peer)] = item
         keys = [self._key("received", channel, peer, self.rank) for peer in sources]
-        return lambda: [self._network.receive(self.rank, key) for key in keys]
+
+        def arrive() -> list[Any]:
+            self._network.order.wait(launches)
+            return [self._network.receive(self.rank, key) for key in keys]
+
+        return arrive
 
     def open_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
         self._groups.update(map(frozenset, groups))
@@ -136,10 +148,10 @@ class _SimulatedTransport(Transport):
     def start(
         self,
         collective: Collective,
-        tensors: Sequence[Tensor],
+        tensors: Pieces,
         dtype: torch.dtype,
         *,
-        into: Sequence[Tensor] | None = None,
+        into: Pieces | None = None,
     ) -> Wait:
         if collective.kind != "transfer" and frozenset(collective.to) not in self._groups:
             raise DeadlockError(f"the group {collective.to} was never opened.")
@@ -147,7 +159,8 @@ class _SimulatedTransport(Transport):
             peer: tensor.detach().clone(memory_format=torch.contiguous_format)
             for peer, tensor in collective.outgoing(tensors).items()
         }
-        arrive = self._exchange(collective.kind, copies, collective.sources)
+        launches = self._network.order.start(self.rank, collective, dtype)
+        arrive = self._exchange(collective.kind, copies, collective.sources, launches)
 
         def wait() -> list[Tensor]:
             arrived = arrive()
@@ -162,13 +175,33 @@ class _SimulatedTransport(Transport):
         outgoing = {}
         if self.rank == 0:
             outgoing = dict.fromkeys(range(self.world_size), tensor.detach().clone())
-        tensor.detach().copy_(self._exchange("broadcast", outgoing, [0])()[0])
+        launches = self._network.order.start_broadcast(self.rank)
+        tensor.detach().copy_(self._exchange("broadcast", outgoing, [0], launches)()[0])
+
+    def _share(self, call: str, item: T) -> Callable[[], list[T]]:
+        """As between real hosts, a call meets only the same call on the other ranks."""
+        everyone = range(self.world_size)
+        launches = self._network.order.start_on_host(self.rank, call)
+        return self._exchange(call, dict.fromkeys(everyone, item), everyone, launches)
 
     def share(self, item: T) -> list[T]:
-        everyone = range(self.world_size)
-        return self._exchange("share", dict.fromkeys(everyone, copy.deepcopy(item)), everyone)()
+        return self._share("share", copy.deepcopy(item))()
+
+    def collect(self, item: T) -> list[T]:
+        items = self._share("collect", copy.deepcopy(item))()
+        return [] if self.rank else items
+
+    def announce(self, item: T, source: int = 0) -> T:
+        own = copy.deepcopy(item) if self.rank == source else item
+        return self._share(f"announce({source})", own)()[source]
 
     def start_largest(self, *numbers: int) -> Callable[[], list[int]]:
-        everyone = range(self.world_size)
-        arrive = self._exchange("largest", dict.fromkeys(everyone, numbers), everyone)
-        return lambda: [int(max(column)) for column in zip(*arrive())]
+        arrive = self._share("start_largest", numbers)
+        return lambda: _largest(arrive())
+
+    def largest(self, *numbers: int) -> list[int]:
+        return _largest(self._share("largest", numbers)())
+
+
+def _largest(rows: Sequence[Sequence[int]]) -> list[int]:
+    return [int(max(column)) for column in zip(*rows, strict=True)]
