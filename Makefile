@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 READY := .venv/.installed
 EMULATED := PYTHONPATH=$(CURDIR)/tests/emulated/site
 CUDA_TESTS = $(shell grep -rl --include='test_*.py' 'mark\.cuda' tests)
 
-.PHONY: gpu demo evidence scoreboard predictions test test-slow sweep lint
+.PHONY: gpu demo evidence scoreboard predictions test test-triton test-slow sweep lint
 
 demo: $(READY)
 	$(BIN)/meshwright train --model HuggingFaceTB/SmolLM2-135M --mesh $(or $(MESH),dp=2) \
@@ -27,14 +27,17 @@ predictions: $(READY)
 	$(BIN)/python benchmarks/published.py
 
 test: $(READY)
-	$(PYTEST) --dist loadfile -m "not cuda and not slow and not sweep"
+	$(PYTEST) -m "not cuda and not triton and not slow and not sweep"
 	$(EMULATED) $(PYTEST) -m "cuda and not slow and not sweep" $(CUDA_TESTS)
+
+test-triton: $(READY) .triton
+	$(EMULATED):$(CURDIR)/.triton $(PYTEST) -m triton tests/cuda/test_triton.py
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
 
 sweep: $(READY)
-	$(PYTEST) tests/api/test_random_layouts.py tests/verification/test_no_false_alarm.py
+	$(PYTEST) -m sweep
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -48,3 +51,8 @@ $(READY): pyproject.toml
 	$(BIN)/pip install torch==2.13.0
 	$(BIN)/pip install -e ".[dev]"
 	touch $@
+
+# Apart from .venv, so that no other test sees it. It is the version for torch 2.13.
+.triton: | $(READY)
+	$(BIN)/pip install --no-deps --target $@.part --upgrade triton==3.7.1
+	mv $@.part $@

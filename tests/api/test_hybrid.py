@@ -19,14 +19,14 @@ SCHEDULES = {
     "zbv": {"schedule": "zbv", "virtual_stages": 2},
 }
 TARGET = {"pp": 2, "dp": 2, "tp": 2}
-slow = pytest.mark.slow
+slow, sweep = pytest.mark.slow, pytest.mark.sweep
 
 
 @pytest.mark.parametrize(
     ("architecture", "tied", "options"),
     [
         ("llama", True, {"sharding_stage": 1}),
-        ("qwen2", False, {"sharding_stage": 3, "schedule": "zero_bubble"}),
+        pytest.param("qwen2", False, {"sharding_stage": 3, "schedule": "zero_bubble"}, marks=sweep),
         pytest.param("llama", False, {"sharding_stage": 2, "recompute": "full"}, marks=slow),
         pytest.param("qwen2", True, {"compile": True}, marks=slow),
     ],
@@ -48,22 +48,36 @@ def test_twenty_steps_on_eight_processes(workers, architecture, tied, options):
     )
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_each_schedule_takes_changing_lengths_and_evaluation(workers, schedule):
+def test_zero_3_under_a_zero_bubble_schedule_on_three_axes():
+    batches = [token_batch(8, 12, seed, ragged=True) for seed in range(2)]
+    options = {"sharding_stage": 3, "schedule": "zero_bubble", "micro_batches": 2, "clip": 1.0}
+    check(TARGET, lambda: tiny_model("qwen2"), batches, sequence_parallel=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "real"),
+    [
+        *((name, False) for name in SCHEDULES if name != "zbv"),
+        *(pytest.param(name, True, marks=[sweep] * (name != "zbv")) for name in SCHEDULES),
+    ],
+)
+def test_each_schedule_takes_changing_lengths_and_evaluation(workers, schedule, real):
     batches = [token_batch(4, length, length, padded=True) for length in (8, 16, 5)]
 
     def make_model():
         return tiny_model(num_hidden_layers=4, tie_word_embeddings=True)
 
     options = {"micro_batches": 4, **SCHEDULES[schedule]}
-    records = check({"pp": 2}, make_model, batches, workers, clip=0.3, **options)
+    records = check({"pp": 2}, make_model, batches, workers if real else None, clip=0.3, **options)
 
-    def with_evaluation():
+    def with_evaluation(mesh=None):
         model, strategy = make_model(), mw.Strategy(compile=False, clip_grad_norm=0.3, **options)
-        run = mw.distribute(model, sgd(model), batches[0], mw.init_mesh(pp=2), strategy=strategy)
+        mesh = mesh or mw.init_mesh(pp=2)
+        run = mw.distribute(model, sgd(model), batches[0], mesh, strategy=strategy)
         return [(run.eval()(batch).item(), run.train()(batch).item()) for batch in batches]
 
-    evaluated, trained = zip(*workers(2).run(with_evaluation)[0])
+    found = workers(2).run(with_evaluation) if real else simulate({"pp": 2}, with_evaluation)
+    evaluated, trained = zip(*found[0])
     assert list(trained) == records[0].losses
     assert evaluated == pytest.approx(trained, rel=1e-6)
 

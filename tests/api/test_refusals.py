@@ -12,6 +12,8 @@ from torch import nn
 import meshwright as mw
 from meshwright.static.simulator import simulate
 
+pytestmark = pytest.mark.own_captures
+
 
 def everywhere(message, action, sizes=None):
     def script(mesh):

@@ -5,9 +5,11 @@ import math
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
+from support import forks
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from meshwright.data.demo import demo_documents
@@ -28,15 +30,12 @@ def environment(online=False, gpus=""):
     return {**os.environ, **offline, "CUDA_VISIBLE_DEVICES": gpus, "GLOO_SOCKET_IFNAME": loopback}
 
 
-def run(*arguments, program=MESHWRIGHT, online=False, cwd=None, gpus=""):
-    return subprocess.run(
-        [*program, *map(str, arguments)],
-        env=environment(online, gpus),
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-        timeout=1800,
-    )
+def run(*arguments, program=MESHWRIGHT, online=False, cwd=None, gpus="", fresh=False):
+    """The command and its ranks are forks that have their imports done, unless it is `fresh`."""
+    command = [*program, *map(str, arguments)]
+    options = {"env": environment(online, gpus), "cwd": cwd, "timeout": 1800}
+    start = partial(subprocess.run, command, capture_output=True, text=True, **options)
+    return start() if fresh or gpus or program != MESHWRIGHT else forks.call(start)
 
 
 def read_metrics(folder):

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 from cli.harness import MESHWRIGHT, PlainRun, environment, read_metrics, run
+from support import forks
 from train import tasks
 from train.in_process import configured, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -84,10 +85,14 @@ def started(*arguments):
 
 def test_sigterm_saves_and_exits(plain, tmp_path):
     train = ("train", *plain.arguments, "--no-compile", "--steps", 10**6, "--out", tmp_path)
-    with started(*train) as job:
-        job.terminate()
-        shown, errors = job.communicate(timeout=120)
-    assert (job.returncode, errors) == (143, "") and "stopped by SIGTERM" in shown
+
+    def terminated():
+        with started(*train) as job:
+            job.terminate()
+            return *job.communicate(timeout=120), job.returncode
+
+    shown, errors, status = forks.call(terminated)
+    assert (status, errors) == (143, "") and "stopped by SIGTERM" in shown
     assert checkpoints(tmp_path) == [f"checkpoint-{read_metrics(tmp_path)[-1]['step']}"]
     assert (tmp_path / checkpoints(tmp_path)[0] / "checkpoint.json").exists()
 
@@ -97,8 +102,9 @@ def test_8a_a_job_killed_halfway_through_a_save_resumes_from_the_one_before(
 ):
     keys = {"model": str(tiny_folder), "steps": 8, "seed": 7, "mesh": {"dp": 2}, "out": tmp_path}
     keys |= {"save_every": 2, "keep_checkpoints": 1, "sharding_stage": 1}
+    task = partial(tasks.die_while_saving, configured(**keys), 4)
     with pytest.raises(RunError, match="signal 9"):
-        launch(partial(tasks.die_while_saving, configured(**keys), 4), 2, lambda event: None)
+        forks.call(lambda: launch(task, 2, lambda event: None))
     assert checkpoints(tmp_path) == ["checkpoint-2", "checkpoint-4"]
     assert list((tmp_path / "checkpoint-4").glob("__1_*.distcp"))
     assert Resumed(2, tmp_path / "checkpoint-2") in train(workers, **keys)

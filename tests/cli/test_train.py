@@ -24,7 +24,7 @@ def plain(tiny_folder):
     ids=["default and compiled", "tp"],
 )
 def test_training_matches_plain_pytorch(plain, tmp_path, options, mesh):
-    result = run("train", *plain.arguments, *options, "--out", tmp_path)
+    result = run("train", *plain.arguments, *options, "--out", tmp_path, fresh=not options)
     plain.assert_same(result, tmp_path)
     assert plain.held_out[1] < plain.held_out[0]
     assert f"mesh  {mesh} on cpu" in result.stdout

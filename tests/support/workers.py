@@ -1,12 +1,13 @@
 """Real gloo processes that are started once and then run many tests."""
 
-import multiprocessing
 import os
 import tempfile
 import traceback
 from multiprocessing.connection import wait
 
 import cloudpickle
+
+from support import forks
 
 TIMEOUT_SECONDS = 600
 
@@ -19,9 +20,7 @@ class Workers:
         self._processes = []
 
     def _start(self):
-        # The server imports torch and transformers once, and the workers are forks of it.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "torch._dynamo", "transformers.modeling_utils"])
+        context = forks.context()
         self._folder = tempfile.TemporaryDirectory()
         self._pipes = []
         for rank in range(self.size):

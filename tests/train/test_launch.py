@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support import forks
 from train import tasks
 
 from meshwright.errors import InputError
@@ -47,11 +48,13 @@ def test_the_ranks_form_a_job_that_listens_on_loopback_only():
     ],
 )
 def test_one_failure_ends_ranks_that_wait_in_a_collective_and_is_named(how, message):
-    pids = []
-    with pytest.raises(RunError, match=message):
-        launch(partial(tasks.fail_on_last_rank, how), 4, pids.append)
-    assert len(pids) == 4
-    assert not any(map(psutil.pid_exists, pids))
+    def launcher():
+        pids = []
+        with pytest.raises(RunError, match=message):
+            launch(partial(tasks.fail_on_last_rank, how), 4, pids.append)
+        return list(map(psutil.pid_exists, pids))
+
+    assert forks.call(launcher) == [False] * 4
 
 
 def test_bad_input_and_warnings_reach_the_launcher_as_plain_messages(capfd):
@@ -91,4 +94,4 @@ def test_no_process_outlives_the_launcher(name):
 )
 def test_a_stalled_rank_ends_the_job_and_is_named(how, culprit, message):
     with pytest.raises(RunError, match=f"step 7 has taken over 1 s.*{message}"):
-        launch(partial(tasks.stall, how, culprit), 2, print)
+        forks.call(partial(launch, partial(tasks.stall, how, culprit), 2, print))

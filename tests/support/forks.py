@@ -1,0 +1,90 @@
+"""Real processes that start as forks of one server, which has imported torch and the rest."""
+
+import atexit
+import gc
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import runpy
+import subprocess
+import sys
+import threading
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from itertools import pairwise
+from pathlib import Path
+from unittest import mock
+
+import cloudpickle
+
+
+@cache
+def context():
+    found = multiprocessing.get_context("forkserver")
+    found.set_forkserver_preload(["support.preloaded"])
+    # Before Python 3.13, the server does not take its parent's path.
+    path = filter(None, (os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])))
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(path), CUDA_VISIBLE_DEVICES=""):
+        multiprocessing.forkserver.ensure_running()
+    return found
+
+
+def call(function):
+    """The result of `function()` in a fork, where each `python -m meshwright...` is a fork too."""
+    request = cloudpickle.dumps(function), dict(os.environ), os.getcwd()
+    with ProcessPoolExecutor(1, context()) as pool:
+        return pool.submit(_with_forking_popen, *request).result()
+
+
+def _with_forking_popen(function, environment, folder):
+    _set_environment(environment)
+    os.chdir(folder)
+    subprocess.Popen = _ForkingPopen
+    return cloudpickle.loads(function)()
+
+
+def _set_environment(variables):
+    os.environ.clear()
+    os.environ.update(variables)
+
+
+class _ForkingPopen(subprocess.Popen):
+    """The child gets its descriptors, folder and session as ever, and then skips the `exec`."""
+
+    def __init__(self, command, **options):
+        words = [word for word in command if word != "-P"]
+        if words[:2] == [sys.executable, "-m"] and words[2].startswith("meshwright"):
+            environment, kept = dict(options.get("env") or os.environ), options.get("pass_fds", ())
+            options["preexec_fn"] = partial(_run_module, words[2:], environment, kept)
+        super().__init__(command, **options)
+
+
+def _run_module(arguments, environment, kept):
+    import torch
+    from huggingface_hub import constants
+
+    edges = [2, *sorted(kept), os.sysconf("SC_OPEN_MAX")]
+    for low, high in pairwise(edges):
+        os.closerange(low + 1, high)
+    gc.enable()
+    atexit._clear()
+    _set_environment(environment)
+    # These two are read at import.
+    constants.HF_HUB_OFFLINE = environment.get("HF_HUB_OFFLINE") == "1"
+    torch.set_num_threads(int(environment.get("OMP_NUM_THREADS", 1)))
+    sys.argv, status = arguments, 0
+    try:
+        runpy.run_module(arguments[0], run_name="__main__")
+    except SystemExit as stop:
+        status = stop.code or 0
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

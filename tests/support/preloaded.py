@@ -1,0 +1,16 @@
+"""What the server of `forks` imports, so that none of its children has to."""
+
+import gc
+import importlib
+
+for name in (
+    *("torch._dynamo", "torch.distributed.pipelining", "torch.distributed.fsdp", "cloudpickle"),
+    *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
+    *("meshwright.cli.main", "meshwright.train.loop", "meshwright.train.language"),
+    *("meshwright.verification.from_config", "meshwright.bench.race", "meshwright.api.to_static"),
+    *("support.zoo", "pytest"),
+):
+    importlib.import_module(name)
+
+gc.freeze()
+gc.set_threshold(20_000)
