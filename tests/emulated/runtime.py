@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-import importlib
+import importlib.util
 import time
 from types import SimpleNamespace
 
@@ -171,3 +171,5 @@ def install():
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
     torch.UntypedStorage.__new__ = _new_storage
     torch.UntypedStorage.resize_ = _resize_storage
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("emulated.inductor").install()

@@ -1,0 +1,88 @@
+"""Inductor's Triton kernels: run by Triton's interpreter, and compiled for an H100."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+from support.compare import check, on_mesh, on_one_device
+from support.diffusion import DIFFUSION, latent_batch, tiny_dit
+from support.zoo import tiny_model, token_batch
+
+from meshwright.static.simulator import simulate
+
+pytestmark = pytest.mark.triton
+MODELS = {
+    "llama": (partial(tiny_model, num_hidden_layers=1), token_batch(2, 16), {}),
+    "mixtral": (
+        partial(tiny_model, "mixtral", num_hidden_layers=1, num_local_experts=4),
+        token_batch(2, 16),
+        {},
+    ),
+    "dit": (partial(tiny_dit, num_layers=1), latent_batch(rows=2), DIFFUSION),
+}
+COMPILER = """
+import json, sys
+from torch._inductor.codecache import PyCodeCache
+
+found = {}
+for name, source in json.load(sys.stdin):
+    kernel = getattr(PyCodeCache.load(source), name)
+    kernel.precompile(warm_cache_only=True)
+    found[source] = [
+        (result.kernel.metadata.target.arch, result.kernel.asm["cubin"][:4].hex())
+        for result in kernel.compile_results
+    ]
+print(json.dumps(list(found.values())))
+"""
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The source of each kernel that Inductor loads, with its name. C++ is refused."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    def load(self, name, source, *args, **kwargs):
+        found[source] = name
+        return true(self, name, source, *args, **kwargs)
+
+    def refuse(self, types, source):
+        pytest.fail(f"a graph for a CUDA device needs a C++ compiler for:\n{source}")
+
+    found, true = {}, AsyncCompile.triton
+    monkeypatch.setattr(AsyncCompile, "triton", load)
+    monkeypatch.setattr(AsyncCompile, "cpp_pybinding", refuse)
+    return found
+
+
+def test_a_compiled_run_has_the_numbers_of_plain_pytorch(kernels):
+    batches = [token_batch(2, 19, seed, padded=True) for seed in range(2)]
+    check({"tp": 2}, MODELS["llama"][0], batches, device="cuda", compile=True)
+    assert len(kernels) > 10
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_kernels_of_a_step_in_bf16_compile_for_sm_90(model, kernels):
+    make_model, batch, options = MODELS[model]
+
+    def script(mesh):
+        return on_mesh(mesh, make_model, [batch], compile=True, precision="bf16", **options)
+
+    (record,) = simulate({"dp": 1}, script, device="cuda")
+    plain = on_one_device(make_model, [batch], **options)
+    assert record.losses == pytest.approx(plain.losses, rel=2**-6)
+
+    # Triton decides at its import whether it interprets or compiles.
+    done = subprocess.run(
+        [sys.executable, "-c", COMPILER],
+        input=json.dumps([(name, source) for source, name in kernels.items()]),
+        env=os.environ | {"TRITON_INTERPRET": "0", "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    binaries = json.loads(done.stdout)
+    assert len(binaries) == len(kernels) > 10
+    assert all(own and {*map(tuple, own)} == {(90, b"\x7fELF".hex())} for own in binaries)
