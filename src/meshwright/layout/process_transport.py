@@ -41,7 +41,7 @@ class ProcessTransport(Transport):
         self.rank = dist.get_rank() if joined else 0
         self.world_size = dist.get_world_size() if joined else 1
         self.device = device
-        self.native = self.runs_in_background = device.type == "cuda"
+        self.native = self.runs_in_background = device.type != "cpu"
         everyone = tuple(range(self.world_size))
         self._opened: set[Ranks] = {everyone}
         self._groups: dict[Communicator, Any] = {everyone: dist.group.WORLD} if joined else {}

@@ -5,8 +5,8 @@ and one ends only when all of its peers have reached it too.
 
 A *channel* is a group, or the way from one rank to another. Its parties must make the same
 exchanges on it, so each rank sends rank 0 just a checksum of those, and the order in which it uses
-its channels. Thousands of ranks have only a few such orders, about one for each pipeline stage, so
-rank 0 plays one rank of each kind.
+its channels. Thousands of ranks are of only a few kinds, about one for each pipeline stage, and
+rank 0 plays one rank of each.
 """
 
 import json
@@ -117,10 +117,8 @@ def check_no_deadlock(summaries: Sequence[Summary]) -> None:
         if balance or len({use.terms for use in uses}) > 1:
             raise _deadlock([f"the exchanges {channel} differ in kind, shape, type or number"])
 
-    # Ranks of one order can all move in step. Only if that fails must each be played by itself.
-    firsts: dict[bytes, int] = {}
-    alike = [firsts.setdefault(summary.order, rank) for rank, summary in enumerate(summaries)]
-    for played_by in alike, range(len(summaries)):
+    # Ranks of one kind can all move in step. Only if that fails must each be played by itself.
+    for played_by in _first_of_its_kind(summaries, parties), range(len(summaries)):
         played = {rank: orders[summaries[rank].order] for rank in played_by}
         meetings = {frozenset((played_by[r], p) for r, p in found) for found in parties.values()}
         if not (stuck := _play(played, meetings)):
@@ -131,6 +129,24 @@ def check_no_deadlock(summaries: Sequence[Summary]) -> None:
             for rank, n in stuck.items()
         ]
     )
+
+
+def _first_of_its_kind(
+    summaries: Sequence[Summary], parties: dict[Channel, list[_Party]]
+) -> list[int]:
+    """For each rank. Those of one kind have one order, and meet the same kinds on each channel."""
+    kinds: list[Hashable] = [summary.order for summary in summaries]
+    previous = None
+    while True:
+        firsts: dict[Hashable, int] = {}
+        found = [firsts.setdefault(kind, rank) for rank, kind in enumerate(kinds)]
+        if found == previous:
+            return found
+        met = {c: frozenset((found[r], place) for r, place in own) for c, own in parties.items()}
+        kinds = [
+            (first, *(met[use.channel] for use in s.uses)) for first, s in zip(found, summaries)
+        ]
+        previous = found
 
 
 def _play(orders: dict[int, list[list[int]]], meetings: set[frozenset[_Party]]) -> dict[int, int]:

@@ -81,7 +81,8 @@ class Bucket:
 
     @cached_property
     def owned(self) -> slice:
-        return self.shard_of(self.rank)
+        start = self.sharers.index(self.rank) * self.shard_size
+        return slice(start, start + self.shard_size)
 
     @cached_property
     def gaps(self) -> list[slice]:
@@ -97,10 +98,6 @@ class Bucket:
         """
         is_gathered_later = self.stage > 0 and device == "cuda"
         return self.stage == 3 or self.types.master != self.types.compute or is_gathered_later
-
-    def shard_of(self, rank: int) -> slice:
-        start = self.sharers.index(rank) * self.shard_size
-        return slice(start, start + self.shard_size)
 
     def gather(self) -> Collective:
         shard = ((self.shard_size,),)

@@ -54,10 +54,11 @@ class Storage:
         member = self.bucket.members[name]
         return flat[member.offset : member.stop].view(member.shape)
 
-    def owned_range(self, name: str, rank: int | None = None) -> tuple[int, int]:
-        """Which of a parameter's local elements, counted flat, are in a rank's shard."""
+    def owned_range(self, name: str, shard: int | None = None) -> tuple[int, int]:
+        """Which of a parameter's local elements, counted flat, are in a shard: by default, ours."""
         member = self.bucket.members[name]
-        owned = self.bucket.owned if rank is None else self.bucket.shard_of(rank)
+        size = self.bucket.shard_size
+        owned = self.bucket.owned if shard is None else slice(shard * size, (shard + 1) * size)
         start, stop = (
             min(max(edge, member.offset), member.stop) for edge in (owned.start, owned.stop)
         )

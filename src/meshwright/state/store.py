@@ -18,8 +18,8 @@ from meshwright.state.storage import Storage
 Source = Callable[[Region], Tensor]
 """Gives any part of a parameter, by its global indices."""
 
-_FILL_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 24}
-"""At a time. A CPU wants them in its cache, and a GPU wants few kernels."""
+_FILL_ON_CPU, _FILL_ON_GPU = 1 << 18, 1 << 24
+"""Elements at a time. A CPU wants them in its cache, and a GPU wants few kernels."""
 
 
 class Store:
@@ -39,7 +39,7 @@ class Store:
         self.storage_of = {name: s for s in self.storages for name in s.bucket.members}
         self._everywhere = Layout.replicated(Mesh.of({"all": transport.world_size}))
         self._scattering: list[Storage] = []
-        self._replicas_may_differ = transport.device.type == "cuda"
+        self._replicas_may_differ = transport.device.type != "cpu"
         groups = {self._everywhere.mesh.ranks}
         for gradient in {bucket.gradient for bucket in buckets}:
             mesh, axes = peer_axes(gradient, sharding)
@@ -68,7 +68,7 @@ class Store:
             return
         region = plan.stored.region(plan.shape, self.transport.rank)
         flat = share.view(-1)
-        for part in _parts_of(region, start, stop, _FILL_ELEMENTS[self.transport.device.type]):
+        for part in _parts_of(region, start, stop, _FILL_ON_CPU if flat.is_cpu else _FILL_ON_GPU):
             values = source(part).reshape(-1)
             flat[: len(values)] = values
             flat = flat[len(values) :]
@@ -82,7 +82,7 @@ class Store:
         bucket, local = storage.bucket, share.detach()
         if bucket.stage:
             shape = bucket.members[name].shape
-            ranges = (storage.owned_range(name, rank) for rank in bucket.sharers)
+            ranges = (storage.owned_range(name, shard) for shard in range(len(bucket.sharers)))
             sizes = tuple((stop - start,) for start, stop in ranges)
             gather = Collective(
                 "all_gather", bucket.sharers, bucket.sharers, ((len(local),),), sizes

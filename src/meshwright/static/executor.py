@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright._torch import without_autocast
 from meshwright.ir.call import Call
 from meshwright.layout import dispatching, pieces
 from meshwright.program import program as code
@@ -48,7 +49,7 @@ class Executor:
         whole: dict[int, Any] = dict(inputs)
         frames: dict[int | None, dict[int, Any]] = defaultdict(lambda: _Frame(whole), {None: whole})
         trained: frozenset[str] = frozenset()
-        with torch.no_grad(), torch.autocast(self._transport.device.type, enabled=False):
+        with torch.no_grad(), without_autocast():
             for micro, instruction, frees in self.program.steps:
                 if isinstance(instruction, code.Update):
                     trained = instruction.parameters

@@ -2,9 +2,7 @@
 
 import importlib.metadata
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from meshwright import __version__
 from meshwright.layout.transport import Transport
@@ -20,13 +18,9 @@ def agree_on_software(transport: Transport) -> None:
     found = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
     versions = {f"version of {n}": v for n, v in ({"meshwright": __version__} | found).items()}
     remedy = "Install the same packages on every host."
-    agree(transport, versions | {"checksum of meshwright's code": code}, remedy)
+    transport.require_alike(versions | {"checksum of meshwright's code": code}, remedy)
 
 
 def agree_on_config(transport: Transport, config: RunConfig) -> None:
     values = config.model_dump(mode="json", exclude=_MAY_DIFFER) | vars(config.strategy)
-    agree(transport, values, "Start every host with the same config and flags.")
-
-
-def agree(transport: Transport, own: Mapping[str, Any], remedy: str) -> None:
-    transport.require_alike(own, remedy)
+    transport.require_alike(values, "Start every host with the same config and flags.")

@@ -13,7 +13,7 @@ from meshwright.checkpoint.writing import explaining_write_errors, replace_file
 from meshwright.errors import InputError
 from meshwright.layout.mesh import format_sizes
 from meshwright.layout.process_mesh import ProcessMesh
-from meshwright.train import agreement, checkpoints, run_folder
+from meshwright.train import checkpoints, run_folder
 from meshwright.train.average import drop_average
 from meshwright.train.config import RunConfig
 from meshwright.train.config_files import RUN_FILE, RunFile
@@ -73,7 +73,7 @@ def open_run(
             example = own.of(rows, lambda at: workload.blank_batch(at.stop - at.start))
         else:
             example = data.batch(1)
-    agreement.agree(transport, ours.run, "Give every host the same model and data.")
+    transport.require_alike(ours.run, "Give every host the same model and data.")
 
     folder, candidates = config.out, []
     with transport.failing_together():
