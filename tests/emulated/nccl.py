@@ -1,6 +1,6 @@
 """The back end "nccl" of torch.distributed: gloo, on the emulated device's memory.
 
-It lets real processes run on the device. NCCL's rules of order are in `support/nccl_order.py`.
+It lets real processes run on the device. NCCL's rules of order are in `static/nccl_order.py`.
 """
 
 import warnings
@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
+from torch.distributed import device_mesh, distributed_c10d
 from torch.utils._pytree import tree_map_only
 
 from emulated.kernels import host_alias
@@ -45,7 +45,17 @@ def _on_host_memory(name):
     _library.impl(name, run, "CUDA", with_keyset=True, allow_override=True)
 
 
+def _split_group(parent_pg=None, split_ranks=None, timeout=None, **_):
+    """Every rank of the job calls it, and a rank can be in only one of the new groups."""
+    assert parent_pg in (None, dist.group.WORLD) and dist.group.WORLD.bound_device_id is not None
+    assert len(set().union(*split_ranks)) == sum(map(len, split_ranks))
+    groups = [(ranks, dist.new_group(ranks, timeout)) for ranks in split_ranks]
+    return next((group for ranks, group in groups if dist.get_rank() in ranks), None)
+
+
 def install():
+    dist.split_group = device_mesh.split_group = _split_group
+    distributed_c10d.default_pg_nccl_timeout = dist.default_pg_timeout
     distributed_c10d._NCCL_AVAILABLE = True
     dist.ProcessGroupNCCL = distributed_c10d.ProcessGroupNCCL = ProcessGroupNCCL
     has = torch._C._dispatch_has_kernel_for_dispatch_key
