@@ -198,6 +198,8 @@ class Weights:
                 for other in self._scattered
                 if other.bucket.label != storage.bucket.label
                 and self._finished[other] == self._micro_batches
+                # Ranks of another stage do not come here, so they would begin it at another time.
+                and all(rank in storage.bucket.mesh for rank in other.bucket.copies)
             )
             self._scattered[storage] = None
 
