@@ -27,7 +27,14 @@ def environment(online=False, gpus=""):
     """`gpus` are the CUDA devices that the command sees."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     offline = {} if online else {"HF_HUB_OFFLINE": "1"}
-    return {**os.environ, **offline, "CUDA_VISIBLE_DEVICES": gpus, "GLOO_SOCKET_IFNAME": loopback}
+    threads = {} if online else {"OMP_NUM_THREADS": "1"}  # more would spin, on tiny tensors
+    return {
+        **os.environ,
+        **offline,
+        **threads,
+        "CUDA_VISIBLE_DEVICES": gpus,
+        "GLOO_SOCKET_IFNAME": loopback,
+    }
 
 
 def run(*arguments, program=MESHWRIGHT, online=False, cwd=None, gpus="", fresh=False):

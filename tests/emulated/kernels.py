@@ -21,7 +21,6 @@ _WAITING = {
 """Their result, or its size, is read by the host."""
 _NO_HOST_SCALARS = ("_fused_", "_amp_", "cat", "gather", "index_select", "searchsorted")
 _ONLY_ON_CPU = ("cpu", "mkldnn", "_fused_sdp_choice")
-_CHOSEN_BY_DEVICE = ("aten::convolution", "aten::convolution_backward")
 
 
 def install():
@@ -33,7 +32,7 @@ def install():
             continue
         if name in _VIEWS and has(full, "CPU"):
             library.add_view_kernel(full.encode())
-        elif has(full, "CPU") or full in _CHOSEN_BY_DEVICE:
+        elif has(full, "CPU"):
             takes_host_scalars = not name.startswith(_NO_HOST_SCALARS)
             library.add_kernel(full.encode(), name in _WAITING, takes_host_scalars)
 
@@ -156,6 +155,17 @@ def _addmm(term, a, b, out_dtype, beta=1, alpha=1):
     require(term.dtype in (out_dtype, a.dtype), "self must have out_dtype, or the type of mat1")
     product = alpha * _product(a, b, out_dtype)
     return (product + beta * _wide(term) if beta else product).to(out_dtype)
+
+
+@kernel("convolution")
+def _convolution(*arguments):
+    """Without cuDNN, CUDA's results are contiguous, and torch's fake tensors count on that."""
+    return aten.convolution(*arguments).contiguous()
+
+
+@kernel("convolution_backward")
+def _convolution_backward(*arguments):
+    return tuple(g if g is None else g.contiguous() for g in aten.convolution_backward(*arguments))
 
 
 def _softmaxes(name):
