@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 READY := .venv/.installed
-EMULATED := PYTHONPATH=$(CURDIR)/tests/emulated/site
+EMULATED := PYTHONPATH=$(PYTHONPATH:%=%:)$(CURDIR)/tests/emulated/site
 CUDA_TESTS = $(shell grep -rl --include='test_*.py' 'mark\.cuda' tests)
 
 .PHONY: gpu demo evidence scoreboard predictions test test-triton test-slow sweep lint
