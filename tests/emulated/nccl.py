@@ -5,6 +5,7 @@ It lets real processes run on the device. NCCL's rules of order are in `static/n
 
 import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -49,7 +50,8 @@ def _split_group(parent_pg=None, split_ranks=None, timeout=None, **_):
     """Every rank of the job calls it, and a rank can be in only one of the new groups."""
     assert parent_pg in (None, dist.group.WORLD) and dist.group.WORLD.bound_device_id is not None
     assert len(set().union(*split_ranks)) == sum(map(len, split_ranks))
-    groups = [(ranks, dist.new_group(ranks, timeout)) for ranks in split_ranks]
+    with mock.patch.object(distributed_c10d, "_get_split_source", return_value=None):
+        groups = [(ranks, dist.new_group(ranks, timeout)) for ranks in split_ranks]
     return next((group for ranks, group in groups if dist.get_rank() in ranks), None)
 
 

@@ -10,7 +10,7 @@ import cloudpickle
 from meshwright.errors import MeshwrightError
 from meshwright.train.launch import launch
 
-SECONDS_A_CASE = 90
+SECONDS_A_CASE, JOBS = 90, 3
 
 
 def run_cases(cases, size, devices):
@@ -28,12 +28,15 @@ def run_cases(cases, size, devices):
     def unfinished():
         return [n for n, found in results.items() if isinstance(found, dict) and len(found) < size]
 
-    while left := unfinished():
+    for _ in range(JOBS):
+        if not (left := unfinished()):
+            break
         script = cloudpickle.dumps({name: cases[name] for name in left})
         try:
             launch(partial(_on_rank, script, devices), size, note)
         except MeshwrightError as error:
             results[(unfinished() or left)[0]] = error
+    results |= {name: RuntimeError(f"{JOBS} jobs failed before this case") for name in unfinished()}
     return {
         name: found if isinstance(found, Exception) else [found[rank] for rank in range(size)]
         for name, found in results.items()
