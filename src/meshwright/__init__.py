@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Any
 from meshwright.errors import InputError, MeshwrightError, MeshwrightWarning
 from meshwright.strategy import Strategy
 
-__version__ = "0.1.0"
-
 if TYPE_CHECKING:
     from meshwright.api.dist_model import DistModel
     from meshwright.api.distribute import distribute

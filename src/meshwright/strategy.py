@@ -21,7 +21,8 @@ class Strategy:
 
     Attributes:
         micro_batches: Cut each batch into this many parts, for gradient accumulation and pipelines.
-        sharding_stage: ZeRO over `dp`: 1 shards optimizer state, 2 gradients too, 3 weights too.
+        sharding_stage: ZeRO over `dp`, `ep` and `cp`: 1 shards optimizer state, 2 gradients too,
+            3 weights too.
         sharding_degree: Shard within groups of this many `dp` ranks. The default is all of them.
         sequence_parallel: Split norms and residuals along the sequence over `tp`. The default
             leaves it to the planner.

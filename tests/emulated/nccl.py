@@ -4,6 +4,7 @@ It lets real processes run on the device. NCCL's rules of order are in `static/n
 """
 
 import warnings
+from collections import deque
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,6 +16,8 @@ from torch.utils._pytree import tree_map_only
 from emulated.kernels import host_alias
 
 _library = torch.library.Library("c10d", "IMPL")
+_recent = deque(maxlen=64)
+"""If gloo's own thread freed a call's tensors, it would wait for the GIL with its queue locked."""
 
 
 class ProcessGroupNCCL(dist.ProcessGroupGloo):
@@ -41,6 +44,7 @@ def _on_host_memory(name):
 
         args = tree_map_only(torch.Tensor, lend, args)
         results = kernel.call_boxed(keys, *args, **kwargs)
+        _recent.append((args, results))
         return tree_map_only(torch.Tensor, lambda alias: owners.get(id(alias), alias), results)
 
     _library.impl(name, run, "CUDA", with_keyset=True, allow_override=True)

@@ -190,7 +190,7 @@ def test_ranks_that_disagree_are_stopped_at_the_start(workers, tmp_path, fault, 
 
         odd = torch.distributed.get_rank() == 1
         changes = {"config": {"lr": 0.5}, "data": {"data": tmp_path / "1"}}.get(fault)
-        other = mock.patch("importlib.metadata.version", return_value="0.0")
+        other = mock.patch("meshwright.train.agreement.VERSION", "0.0")
         with other if odd and fault == "version" else nullcontext():
             return on_rank(config.model_copy(update=changes) if odd else config)[-1]
 

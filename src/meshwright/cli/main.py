@@ -10,7 +10,6 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from meshwright import __version__
 from meshwright.cli.bench import bench
 from meshwright.cli.evaluate import evaluate
 from meshwright.cli.export import export
@@ -21,6 +20,7 @@ from meshwright.cli.train import train
 from meshwright.cli.verify import verify
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.layout.place import Place
+from meshwright.version import VERSION
 
 FAILED = 1
 BAD_INPUT = 2
@@ -45,7 +45,7 @@ app.command("bench")(bench)
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"meshwright {__version__}")
+        print(f"meshwright {VERSION}")
         raise typer.Exit
 
 

@@ -4,9 +4,9 @@ import importlib.metadata
 import zlib
 from pathlib import Path
 
-from meshwright import __version__
 from meshwright.layout.transport import Transport
 from meshwright.train.config import RunConfig
+from meshwright.version import VERSION
 
 _MAY_DIFFER = {"model", "tokenizer", "data", "hardware", "no_effect", "strategy", "progress_bar"}
 """Hosts may keep their copies in other places. What is in them is compared."""
@@ -16,7 +16,7 @@ def agree_on_software(transport: Transport) -> None:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     code = zlib.crc32(b"".join(file.read_bytes() for file in files))
     found = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
-    versions = {f"version of {n}": v for n, v in ({"meshwright": __version__} | found).items()}
+    versions = {f"version of {n}": v for n, v in ({"meshwright": VERSION} | found).items()}
     remedy = "Install the same packages on every host."
     transport.require_alike(versions | {"checksum of meshwright's code": code}, remedy)
 
