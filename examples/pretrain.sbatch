@@ -1,5 +1,5 @@
 #!/bin/bash
-# sbatch examples/pretrain.sbatch run.toml --mesh dp=-1,tp=8 --out /shared/my-run --save-every 500
+# sbatch examples/pretrain.sbatch run.toml --mesh dp=-1,tp=8 --precision bf16 --out /shared/my-run
 #
 # Two minutes before the time limit, Slurm sends SIGTERM to torchrun, and the run saves and exits.
 # Submit the same line again to go on, on any number of nodes.
@@ -16,6 +16,8 @@ set -euo pipefail
 
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=110
+# Where a node's name resolves to a loopback address, name its interface. See docs/scaling-out.md.
+# export GLOO_SOCKET_IFNAME=eth0
 
 srun torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node gpu --max-restarts 3 \
