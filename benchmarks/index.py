@@ -3,6 +3,7 @@
 The tokens are a sparse file of zeros, so this needs only the 200 MB of the index on the disk.
 """
 
+import os
 import struct
 import tempfile
 import time
@@ -16,6 +17,7 @@ from meshwright.data.token_sources import find_sources
 DOCUMENTS, LENGTH, BATCH = 10_000_000, 4096, 1024
 
 with tempfile.TemporaryDirectory() as folder:
+    os.environ["MESHWRIGHT_CACHE"] = folder  # so that the order is built, and not found
     lengths = np.random.RandomState(0).randint(1, 2000, DOCUMENTS).astype("<i4")
     ends = np.cumsum(lengths, dtype="<i8")
     with Path(folder, "tokens.idx").open("wb") as file:
