@@ -130,9 +130,13 @@ def nccl_flight_record() -> bytes:
 
 
 def has_unfinished_nccl_work() -> bool:
-    """Whether a collective of this rank is queued or under way. Only the flight recorder tells."""
+    """Whether a collective of this rank is queued or under way. Only the flight recorder tells.
+
+    The records of a batch's sends and receives never end. The batch has one of its own that does.
+    """
     dump = torch._C._distributed_c10d._dump_nccl_trace_json  # type: ignore[attr-defined]
-    return bool(json.loads(dump(includeCollectives=True, onlyActive=True)).get("entries"))
+    active = json.loads(dump(includeCollectives=True, onlyActive=True)).get("entries", ())
+    return any(not each["profiling_name"].startswith(("nccl:send", "nccl:recv")) for each in active)
 
 
 def _onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -1,13 +1,18 @@
 """The calls that the real transport makes of torch.distributed when its back end is NCCL."""
 
+import json
+import os
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
+from meshwright._torch import has_unfinished_nccl_work
+from meshwright.errors import MeshError
 from meshwright.layout import flat_collectives, process_groups, process_transport
 from meshwright.layout.mesh import Mesh
+from meshwright.layout.place import Place
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.layout.transport import Collective
 
@@ -100,3 +105,37 @@ def test_a_blocking_agreement_takes_ten_rounds_among_1024_hosts(job):
     job.transport.largest(1)
     targets = [call.args[1] for call in job.dist.isend.call_args_list]
     assert targets == [(RANK + 2**n) % SIZE for n in range(10)]
+
+
+@pytest.mark.parametrize(
+    ("active", "waits"),
+    [
+        (None, False),
+        (["nccl:send 0->1", "nccl:recv 0<-1"], False),
+        (["nccl:send 0->1", "nccl:recv 0<-1", "nccl:coalesced"], True),
+        (["nccl:all_reduce"], True),
+    ],
+)
+def test_a_pipeline_s_old_sends_do_not_make_a_rank_seem_to_wait(monkeypatch, active, waits):
+    record = {"entries": [{"profiling_name": name} for name in active]} if active else {}
+    dump = mock.Mock(return_value=json.dumps(record).encode())
+    monkeypatch.setattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", dump, raising=False)
+    assert has_unfinished_nccl_work() == waits
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 59000",
+        "Multiple Ranks are using the same GPU/Partition. Set NCCL_MULTI_RANK_GPU_ENABLE=1",
+    ],
+)
+def test_ranks_on_one_gpu_are_told_so_by_any_release_of_nccl(words):
+    refusal = torch.distributed.DistBackendError(f"NCCL error, invalid usage\nLast error:\n{words}")
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch.object(process_groups, "_allow_many_sockets"),
+        mock.patch.object(torch.distributed, "init_process_group", side_effect=refusal),
+        pytest.raises(MeshError, match="several processes were started on one GPU"),
+    ):
+        process_groups.start_default_group(Place(1, 2, 1, 2), None)

@@ -18,6 +18,8 @@ from meshwright.layout.place import LOOPBACK, Place, is_slurm_task, on_loopback,
 
 Ranks = tuple[int, ...]
 _ONE_EACH = 'Start one for each GPU, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
+_SHARED_GPU = ("Duplicate GPU", "using the same GPU")
+"""NCCL's words for it, in older and in newer releases."""
 _ON_GPUS = {
     # Or each rank opens a socket to every other, although it speaks to a few.
     "TORCH_GLOO_LAZY_INIT": "1",
@@ -67,7 +69,7 @@ def start_default_group(place: Place, timeout: timedelta | None) -> None:
             backend_for(device), timeout=timeout, device_id=device if on_gpu else None
         )
     except dist.DistBackendError as error:
-        if "Duplicate GPU" not in str(error):
+        if not any(words in str(error) for words in _SHARED_GPU):
             raise
         raise MeshError(f"several processes were started on one GPU. {_ONE_EACH}") from error
     atexit.register(_leave_job)
