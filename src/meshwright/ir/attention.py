@@ -74,7 +74,8 @@ def backward(
     unused = q.new_empty((), dtype=torch.int64)
     if _cudnn_fits(q, k, mask, causal):
         # It reuses a plan for as long as the strides of q, k and v stay, so the others must too.
-        grad, out = map(_heads_inside_rows, (grad, out))
+        # The plan may be from torch's own attention, where `out` lies as `q` does.
+        grad, q, out = map(_heads_inside_rows, (grad, q, out))
         saved = (out, lse.contiguous().unsqueeze(-1), unused, unused, None, None, None)
         return aten._scaled_dot_product_cudnn_attention_backward(
             grad, q, k, v, *saved, q.shape[2], k.shape[2], 0.0, causal, scale=scale
