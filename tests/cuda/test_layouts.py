@@ -88,7 +88,9 @@ def test_a_model_and_batches_that_are_on_the_device_already(mode):
 
 
 @MODES
-def test_a_dit_trains_as_on_one_cpu(mode):
+def test_a_dit_trains_as_on_one_cpu(mode, monkeypatch):
+    # By default cuDNN rounds the operands of an fp32 convolution to 10 bits.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     batches = [latent_batch(seed, 4) for seed in range(2)]
     check_on_cuda({"tp": 2}, tiny_dit, batches, mode=mode, **DIFFUSION)
 
