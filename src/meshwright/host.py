@@ -1,4 +1,4 @@
-"""The cores and the memory of this machine. This module does not load torch."""
+"""The cores, the memory and the cache folder of this machine. This module does not load torch."""
 
 import os
 from contextlib import suppress
@@ -23,3 +23,9 @@ def memory_bytes() -> int:
     with suppress(OSError, ValueError):
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return total
+
+
+def cache_folder() -> Path:
+    if named := os.environ.get("MESHWRIGHT_CACHE"):
+        return Path(named)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "meshwright")

@@ -7,9 +7,10 @@ from functools import cache
 import torch
 
 from meshwright.graph.precision import LOW_TYPES
+from meshwright.host import cache_folder
 from meshwright.ir import products
 from meshwright.layout.transport import Transport
-from meshwright.planner.cache import cache_folder, write_entry
+from meshwright.planner.cache import write_entry
 from meshwright.strategy import Strategy
 
 

@@ -23,7 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshwright.errors import InputError, MeshwrightWarning
-from meshwright.planner.cache import cache_folder
+from meshwright.host import cache_folder
 
 Arrays = list[NDArray[Any]]
 _SUMS = "checksums.json"

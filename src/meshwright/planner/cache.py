@@ -8,13 +8,8 @@ from functools import cache
 from pathlib import Path
 
 from meshwright.errors import InputError
+from meshwright.host import cache_folder
 from meshwright.planner.plan import Plan
-
-
-def cache_folder() -> Path:
-    if named := os.environ.get("MESHWRIGHT_CACHE"):
-        return Path(named)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "meshwright")
 
 
 @cache

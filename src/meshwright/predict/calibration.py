@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 
 from meshwright import host
+from meshwright.host import cache_folder
 from meshwright.ir import attention, products
 from meshwright.ir.work import multiply_adds
 from meshwright.layout.links import RING_BYTES, Link
 from meshwright.layout.neighbours import Neighbours
 from meshwright.layout.transport import Collective
-from meshwright.planner.cache import cache_folder, write_entry
+from meshwright.planner.cache import write_entry
 from meshwright.predict.hardware import BUILT_IN, LOCAL, Hardware
 from meshwright.predict.rates import visible_share
 
