@@ -63,6 +63,8 @@ def install():
     dist.split_group = device_mesh.split_group = _split_group
     distributed_c10d.default_pg_nccl_timeout = dist.default_pg_timeout
     distributed_c10d._NCCL_AVAILABLE = True
+    torch._C._nccl_version = lambda: 2 << 32 | 27 << 16  # which the profiler notes
+    torch._C._nccl_version_suffix = lambda: b""
     dist.ProcessGroupNCCL = distributed_c10d.ProcessGroupNCCL = ProcessGroupNCCL
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     with warnings.catch_warnings(action="ignore"):  # of kernels that are overridden
