@@ -6,7 +6,6 @@ It lets real processes run on the device. NCCL's rules of order are in `static/n
 import warnings
 from collections import deque
 from types import SimpleNamespace
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -54,14 +53,14 @@ def _split_group(parent_pg=None, split_ranks=None, timeout=None, **_):
     """Every rank of the job calls it, and a rank can be in only one of the new groups."""
     assert parent_pg in (None, dist.group.WORLD) and dist.group.WORLD.bound_device_id is not None
     assert len(set().union(*split_ranks)) == sum(map(len, split_ranks))
-    with mock.patch.object(distributed_c10d, "_get_split_source", return_value=None):
-        groups = [(ranks, dist.new_group(ranks, timeout)) for ranks in split_ranks]
+    groups = [(ranks, dist.new_group(ranks, timeout)) for ranks in split_ranks]
     return next((group for ranks, group in groups if dist.get_rank() in ranks), None)
 
 
 def install():
     dist.split_group = device_mesh.split_group = _split_group
     distributed_c10d.default_pg_nccl_timeout = dist.default_pg_timeout
+    distributed_c10d._get_split_source = lambda group: None  # each group connects by itself
     distributed_c10d._NCCL_AVAILABLE = True
     torch._C._nccl_version = lambda: 2 << 32 | 27 << 16  # which the profiler notes
     torch._C._nccl_version_suffix = lambda: b""
