@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.compare import assert_tensors_match, on_one_device
+from support.compare import assert_tensors_match, on_one_device, sgd
 from support.small import Mlp, mse, start, vectors
 
 import meshwright as mw
@@ -92,3 +92,26 @@ def test_the_hosts_answer_is_read_only_after_the_passes():
 
     for order in simulate(SIZES, script):
         assert order == ["ask", *["exchange"] * (len(order) - 2), "answer"] and len(order) > 4
+
+
+def test_a_rank_can_repeat_a_step_that_divides_integers_and_indexes_by_them():
+    def forward(model, batch):
+        rows, counts, kinds = batch[0], *batch[2:]
+        factors = (6 // counts)[:, None] / 12 * rows[:1, :1][kinds]
+        return model(rows) * factors
+
+    rows = len(BATCHES[0][0])
+    extra = torch.arange(rows) % 3 + 1, torch.zeros(rows, dtype=torch.int64)
+    batches = [(*batch, *extra) for batch in BATCHES]
+
+    def script(mesh):
+        model, options = Mlp(), {"loss_fn": mse, "forward_fn": forward}
+        strategy = mw.Strategy(compile=False)
+        run = mw.distribute(model, sgd(model), batches[0], mesh, strategy=strategy, **options)
+        losses = [run(batch).item() for batch in batches[:4]]
+        with pytest.raises(mw.InputError, match="the ranks make different calls"):
+            evaluating(run, batches[4]) if mesh.rank else run(batches[4])
+        return losses + [run(batch).item() for batch in batches[4:]]
+
+    expected = on_one_device(Mlp, batches, sgd, mse, forward).losses
+    assert simulate({"dp": 2}, script) == [pytest.approx(expected, rel=1e-5)] * 2

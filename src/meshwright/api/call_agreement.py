@@ -2,8 +2,8 @@
 
 A rank whose call is like its last one runs *ahead*: it begins the all-reduce, runs the forward and
 backward passes, and reads the answer before anything is changed. A rank whose call is of another
-kind waits for the answer first. If that says that others have run ahead, it repeats the last
-Program on zeros, so that their exchanges end. Then all raise, and the run can go on.
+kind waits for the answer first. If that says that others have run ahead, it repeats the passes
+of its last call, so that their exchanges end. Then all raise, and the run can go on.
 """
 
 from collections.abc import Callable

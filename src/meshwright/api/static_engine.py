@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -68,7 +68,7 @@ class _Entry:
 
 
 class _LastCall(NamedTuple):
-    """`inputs` has, for each port of the Program, a `Part` on the meta device."""
+    """It keeps its `inputs`, since made-up ones may divide by zero or index out of range."""
 
     key: tuple[object, ...]
     mode: Mode
@@ -142,12 +142,7 @@ class StaticEngine(Engine):
 
     def repeat_last(self) -> None:
         assert self._last is not None
-        device = self._transport.device
-        blanks = [
-            replace(part, local=torch.zeros_like(part.local, device=device))
-            for part in self._last.inputs
-        ]
-        self._execute(self._last.mode, self._last.entry, blanks)
+        self._execute(self._last.mode, self._last.entry, self._last.inputs)
         self._store.finish_sums()
 
     def _execute(
@@ -191,9 +186,9 @@ class StaticEngine(Engine):
             return parts[port.name]
 
         inputs = list(map(source, program.inputs))
+        self._last = None  # Its batch makes room for this one's activations.
         tensors, used = self._execute(call.mode, entry, inputs)
-        blanks = [replace(part, local=part.local.to("meta")) for part in inputs]
-        self._last = _LastCall(_key(call, setting), call.mode, entry, blanks)
+        self._last = _LastCall(_key(call, setting), call.mode, entry, inputs)
         outputs: dict[str, dict[str, Tensor]] = {"check": {}, "update": {}, "result": {}}
         try:
             confirm()
