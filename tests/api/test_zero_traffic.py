@@ -60,7 +60,10 @@ def test_a_pipeline_gathers_and_reduces_once_a_step_where_memory_allows(mode, ro
         monkeypatch.setattr("meshwright.api.distribute.warn_if_too_large", lambda *_: None)
     options = {"sharding_stage": 3, "micro_batches": 4, "mode": mode, "look": exchanges}
     first = check({"pp": 2, "dp": 2}, deep, BATCHES[:1], **options)[0].seen
-    gathers, scatters = (first[kind, "model.layers.0"] for kind in ("all_gather", "reduce_scatter"))
+    gathers, scatters = (
+        max(count for (found, _), count in first.items() if found == kind)
+        for kind in ("all_gather", "reduce_scatter")
+    )
     assert scatters == (1 if roomy else 4)
     assert gathers == 1 if roomy else gathers > 1
 
