@@ -23,8 +23,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-CHECK_SECONDS, RACE_SECONDS = 290, 150
-REHEARSAL_SECONDS = 1500
+CHECKS_END, RACE_END = 320, 460
+"""Seconds from the start. A rehearsal has five times as long."""
 SMALL_LLAMA = (
     "--model llama2-7b --set hidden_size=256 --set intermediate_size=704 --set vocab_size=512 "
     "--set num_hidden_layers=2 --set num_attention_heads=4"
@@ -82,6 +82,10 @@ class Check:
         return self.python("-m", "meshwright", command, *arguments, *self.flags, **variables)
 
 
+def describe(check: Check) -> str:
+    return check.python("-c", DESCRIBE).splitlines()[-1]
+
+
 def tests(check: Check) -> str:
     workers = max(2, min(12, (os.cpu_count() or 1) - 4))
     files = [p for p in (ROOT / "tests").rglob("test_*.py") if "mark.cuda" in p.read_text()]
@@ -135,9 +139,9 @@ class Result(NamedTuple):
     log: str
 
 
-def attempt(name: str, work: Callable[[Check], str], seconds: float, compiles: bool) -> Result:
+def attempt(name: str, work: Callable[[Check], str], deadline: float, compiles: bool) -> Result:
     began = time.monotonic()
-    check = Check(began + seconds, compiles)
+    check = Check(deadline, compiles)
     try:
         passed, found = True, work(check)
     except Exception as error:
@@ -164,7 +168,8 @@ def main() -> None:
     parser.add_argument("report", type=Path)
     parser.add_argument("--model")
     arguments = parser.parse_args()
-    results = [attempt("machine", lambda c: c.python("-c", DESCRIBE).splitlines()[-1], 60, False)]
+    began = time.monotonic()
+    results = [attempt("machine", describe, began + CHECKS_END, False)]
     title = "No GPU, or a missing package"
     if results[0].passed:
         machine = json.loads(results[0].found)
@@ -176,7 +181,7 @@ def main() -> None:
             "verify in bf16": partial(verify, "bf16"),
             "train and resume": partial(train, arguments.model),
         }
-        limits = (REHEARSAL_SECONDS,) * 2 if rehearses else (CHECK_SECONDS, RACE_SECONDS)
+        limits = [began + end * (5 if rehearses else 1) for end in (CHECKS_END, RACE_END)]
         with ThreadPoolExecutor(len(checks)) as pool:
             results += pool.map(lambda c: attempt(*c, limits[0], not rehearses), checks.items())
         results.append(attempt("race", partial(race, rehearses), limits[1], not rehearses))

@@ -15,7 +15,8 @@
 set -euo pipefail
 
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=110
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=110ulimit -n "$(ulimit -Hn)"  # the job's store has several sockets for each rank
+
 # Where a node's name resolves to a loopback address, name its interface. See docs/scaling-out.md.
 # export GLOO_SOCKET_IFNAME=eth0
 

@@ -92,6 +92,14 @@ def test_uneven_pieces_are_padded_for_one_collective(job, kind):
     assert [tuple(result.shape) for result in job.results] == list(sides[1])
 
 
+@pytest.mark.parametrize("dtype", [torch.int16, torch.uint16])
+def test_a_type_that_nccl_lacks_travels_as_a_wider_one(job, dtype):
+    gather = Collective("all_gather", TP, TP, ((3,),), ((3,),) * 8)
+    results = job.transport.start(gather, [torch.empty(3, dtype=dtype, device=DEVICE)], dtype)()
+    assert {tensor.dtype for tensor in job.dist.mock_calls[-2].args[:2]} == {torch.int32}
+    assert [result.dtype for result in results] == [dtype] * 8
+
+
 def test_a_bucket_is_gathered_in_place(job):
     bucket = torch.empty(8, 16, device=DEVICE)
     gather = Collective("all_gather", TP, TP, ((16,),), ((16,),) * 8)

@@ -49,7 +49,7 @@ def _on_rank(script, devices, place, send):
     if len(devices) < place.world_size:
         # NCCL lets ranks share a GPU only if it takes them for separate hosts. They then use
         # its network code, over the loopback interface.
-        os.environ["NCCL_HOSTID"] = f"host of rank {place.rank}"
+        os.environ.update(NCCL_HOSTID=f"host of rank {place.rank}", NCCL_NET="Socket")
     from meshwright.layout.process_transport import join_job
     from meshwright.train.loop import leave_job
 

@@ -22,6 +22,11 @@ from meshwright.layout.transport import Collective, Communicator, Pieces, Transp
 
 T = TypeVar("T")
 _DIRECTIONS: tuple[Communicator, ...] = ("up", "down")
+_CARRIED_AS = {
+    **dict.fromkeys((torch.int16, torch.uint16), torch.int32),
+    **dict.fromkeys((torch.uint32, torch.uint64), torch.int64),
+}
+"""Torch gives NCCL no tensor of these types, in which token ids are often stored."""
 _TRANSPORT: dict[object, "ProcessTransport"] = {}
 """That of the present default group, so that meshes share their process groups."""
 
@@ -85,6 +90,10 @@ class ProcessTransport(Transport):
             # A distributed tensor that was moved to the host. NCCL carries only the GPU's memory.
             wait = self.start(collective, [t.to(self.device) for t in tensors], dtype, into=into)
             return lambda: [result.cpu() for result in wait()]
+        if self.native and dtype in _CARRIED_AS:
+            wide = _CARRIED_AS[dtype]
+            wait = self.start(collective, [t.to(wide) for t in tensors], wide)
+            return lambda: collective.combine([result.to(dtype) for result in wait()], into)
         has_partner = self.neighbours.partner(collective) is not None
         if collective.kind == "all_reduce" or has_partner:
             total = self._empty(collective.received[0], dtype) if into is None else into[0]
