@@ -1,6 +1,5 @@
 """Attention on CUDA's kernels, against plain PyTorch in double precision."""
 
-import emulated
 import pytest
 import torch
 import torch.nn.functional as F
@@ -31,11 +30,10 @@ LENGTH = 37  # no multiple of any kernel's tile
 class Kernels(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.used, self.arguments = [], ()
+        self.used = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if kinds := [kind for kind in ("flash", "efficient", "cudnn") if kind in str(func)]:
-            self.used, self.arguments = self.used + kinds, args
+        self.used += [kind for kind in ("flash", "efficient") if kind in str(func)]
         return func(*args, **(kwargs or {}))
 
 
@@ -84,33 +82,3 @@ def test_attention_is_exact_to_the_precision_of_its_type(
     for actual, wanted in zip(found, exact, strict=True):
         assert (actual.shape, actual.dtype) == (wanted.shape, dtype)
         assert distance(actual, wanted) <= tolerance * wanted.norm().item()
-
-
-@pytest.mark.parametrize("order", ["b s h w", "b h s w", "s b h w"])
-@pytest.mark.parametrize(("kv_heads", "causal"), [(4, False), (2, True)])
-def test_cudnn_is_exact_and_gets_the_strides_that_torch_gives_it(
-    monkeypatch, order, kv_heads, causal
-):
-    """Its plans are kept by the strides of q, k and v alone, and are shared with torch's calls."""
-    if emulated.is_on():
-        monkeypatch.setattr(torch.backends.cudnn, "version", lambda: attention._CUDNN_VERSION)
-
-    def drawn(heads):
-        sizes, names = {"b": 2, "h": heads, "s": 256, "w": 64}, order.split()
-        values = torch.randn([sizes[name] for name in names], device="cuda").bfloat16()
-        return values.permute([names.index(name) for name in sizes])
-
-    torch.manual_seed(0)
-    q, gradient, k, v = map(drawn, (4, 4, kv_heads, kv_heads))
-    if not attention._cudnn_fits(q, k, None, causal):
-        pytest.skip("needs Hopper or Blackwell, and a recent cuDNN")
-    with Kernels() as kernels:
-        saved = attention.forward(q, k, v, None, causal, 0.2)
-        found = saved[0], *attention.backward(gradient, q, k, v, *saved, None, causal, 0.2)
-    assert kernels.used == ["cudnn"] * 2
-    given_gradient, given_q, _, _, given_out, *_ = kernels.arguments
-    assert given_gradient.stride() == given_q.stride() == given_out.stride()
-
-    exact = in_double_precision((q, k, v), gradient, None, causal)
-    for actual, wanted in zip(found, exact, strict=True):
-        assert distance(actual, wanted) <= 2 * torch.finfo(q.dtype).eps * wanted.norm().item()

@@ -19,7 +19,6 @@ from meshwright.layout.cuts import Runs
 
 aten = torch.ops.aten
 _SHORT = 192
-_CUDNN_TILE, _CUDNN_VERSION = 128, 91501
 
 
 def is_better_in_fp32(q: Tensor) -> bool:
@@ -37,11 +36,6 @@ def forward(
         return aten._scaled_dot_product_flash_attention_for_cpu(
             q, k, v, 0.0, causal, attn_mask=_bias(mask, q), scale=scale
         )
-    if _cudnn_fits(q, k, mask, causal):
-        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
-            q, k, v, None, True, 0.0, causal, scale=scale
-        )
-        return out, lse.reshape(q.shape[:3])
     if _flash_fits(q, k, mask, causal):
         return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
     if not _efficient_fits(q):
@@ -71,15 +65,6 @@ def backward(
         kernel = partial(in_fp32, kernel) if is_better_in_fp32(q) else kernel
         return kernel(grad, q, k, v, out, lse, 0.0, causal, attn_mask=_bias(mask, q), scale=scale)
     # Without dropout, the kernels never read their random state.
-    unused = q.new_empty((), dtype=torch.int64)
-    if _cudnn_fits(q, k, mask, causal):
-        # It reuses a plan for as long as the strides of q, k and v stay, so the others must too.
-        # The plan may be from torch's own attention, where `out` lies as `q` does.
-        grad, q, out = map(_heads_inside_rows, (grad, q, out))
-        saved = (out, lse.contiguous().unsqueeze(-1), unused, unused, None, None, None)
-        return aten._scaled_dot_product_cudnn_attention_backward(
-            grad, q, k, v, *saved, q.shape[2], k.shape[2], 0.0, causal, scale=scale
-        )
     if _flash_fits(q, k, mask, causal):
         seed, offset = (q.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ()))
         lengths = (None, None, q.shape[2], k.shape[2])
@@ -88,9 +73,10 @@ def backward(
         )
     if not _efficient_fits(q):
         return unfused_backward(grad, q, k, v, out, lse, mask, causal, scale)
+    unused = q.new_empty((), dtype=torch.int64)
     lse = F.pad(lse, (0, -q.shape[2] % 32), value=torch.inf).contiguous()
     # The kernel takes for granted that `out` lies as its forward left it: heads inside rows.
-    grad, out = map(_heads_inside_rows, (grad, out))
+    grad, out = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (grad, out))
     operands = (grad, q, _repeat(k, q), _repeat(v, q), _aligned_bias(mask, q, k), out, lse)
     dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
         *operands, unused, unused, 0.0, [True, True, True, False], causal, scale=scale
@@ -183,23 +169,6 @@ def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: floa
         scores = torch.where(visible, scores, -torch.inf)
     bias = _bias(mask, q)
     return scores if bias is None else scores + bias
-
-
-def _heads_inside_rows(tensor: Tensor) -> Tensor:
-    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
-
-
-def _cudnn_fits(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> bool:
-    """On Hopper and Blackwell it outruns flash attention. It makes a plan for each new shape."""
-    return (
-        _flash_fits(q, k, mask, causal)
-        and _capability(q) in ((9, 0), (10, 0), (10, 3))
-        and q.shape[3] <= 128
-        and q.shape[2] % _CUDNN_TILE == k.shape[2] % _CUDNN_TILE == 0
-        and (torch.backends.cudnn.version() or 0) >= _CUDNN_VERSION
-        and torch.backends.cuda.cudnn_sdp_enabled()
-        and not torch.are_deterministic_algorithms_enabled()
-    )
 
 
 def _flash_fits(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> bool:
