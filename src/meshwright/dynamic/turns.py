@@ -12,9 +12,10 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+from meshwright import threads
 from meshwright.errors import UnsupportedError
 from meshwright.program import schedules
 from meshwright.program.schedules import Task
@@ -67,6 +68,7 @@ class Turns:
         self, work: Callable[[int], None], turn_of: Callable[[int], AbstractContextManager[Any]]
     ) -> None:
         """Call `work(micro)` for each. Every turn that it gets is inside `turn_of(micro)`."""
+        ends = []
         for micro in range(self.count):
             self._enqueue(micro)
         while self._ready and self._error is None:
@@ -76,8 +78,8 @@ class Turns:
                     self._gates[micro].release()
                 else:
                     self._gates[micro] = threading.Semaphore(0)
-                    inherit, job = contextvars.copy_context().run, (self._work, work, micro)
-                    threading.Thread(target=inherit, args=job, daemon=True).start()
+                    inherit = contextvars.copy_context().run
+                    ends.append(threads.start(partial(inherit, self._work, work, micro)))
                 self._handed_back.acquire()
         if self._error is None and self._waiting:
             self._error = UnsupportedError(DIFFERENT_PATHS)
@@ -85,6 +87,8 @@ class Turns:
             with turn_of(micro):
                 gate.release()
                 self._handed_back.acquire()
+        for wait in ends:
+            wait()
         if self._error is not None:
             raise self._error
 

@@ -11,12 +11,14 @@ import random
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from meshwright import threads
 from meshwright._torch import FakeTensorMode
 from meshwright.errors import DeadlockError
 from meshwright.layout.mesh import Mesh, resolve_sizes
@@ -60,11 +62,8 @@ def simulate(
     # that ends with its thread, and the next one crashes. So this thread goes first.
     with FakeTensorMode():
         pass
-    threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in grid.ranks]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    for wait in [threads.start(partial(run, rank)) for rank in grid.ranks]:
+        wait()
     if errors:
         raise errors[0]
     network.order.check()

@@ -1,0 +1,65 @@
+"""Threads that run torch's code, and that are really gone when they have been waited for.
+
+Torch keeps Python objects in C++ thread-local storage: its stacks of modes, and the context of a
+backward pass. They are freed, under the GIL, after `Thread.join` has returned. If the interpreter
+has begun to exit by then, it ends the thread inside a destructor, and the process aborts with
+"terminate called without an active exception".
+"""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+_TASKS = "/proc/self/task"
+_POLL_SECONDS, _GRACE_SECONDS = 1e-5, 0.2
+
+
+def run(work: Callable[[], T]) -> T:
+    """`work()` on a new thread, which has none of this one's modes, grad mode or autocast."""
+    return start(work)()
+
+
+def start(work: Callable[[], T]) -> Callable[[], T]:
+    """Begin `work()` on a new thread. Gives what waits for its result, or raises its error."""
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def body() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+
+    # As a daemon, it does not keep the process alive after Ctrl-C has ended the wait.
+    thread = threading.Thread(target=body, daemon=True)
+    thread.start()
+
+    def wait() -> T:
+        thread.join()
+        _outlast(thread)
+        if errors:
+            raise errors.pop()
+        return results.pop()
+
+    return wait
+
+
+def _outlast(thread: threading.Thread) -> None:
+    """Wait for the system's thread. From Python 3.13 on, `join` does that."""
+    if sys.version_info >= (3, 13):
+        return
+    if os.path.isdir(_TASKS):
+        while os.path.exists(f"{_TASKS}/{thread.native_id}"):
+            time.sleep(_POLL_SECONDS)
+    else:
+        atexit.unregister(_give_grace)
+        atexit.register(_give_grace)
+
+
+def _give_grace() -> None:
+    time.sleep(_GRACE_SECONDS)
