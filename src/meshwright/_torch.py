@@ -97,6 +97,40 @@ def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def set_write_count(tensor: torch.Tensor, count: int) -> None:
+    """For a tensor whose earlier numbers have been put back, so that autograd accepts it again."""
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether a subclass carries out the tensor's operations, as a fake or distributed one does."""
+    return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def global_module_hooks() -> list[Callable[..., Any]]:
+    """The hooks that run around every module. Torch only lets us add one."""
+    from torch.nn.modules import module
+
+    forward = module._global_forward_pre_hooks, module._global_forward_hooks
+    backward = module._global_backward_pre_hooks, module._global_backward_hooks
+    return [hook for hooks in (*forward, *backward) for hook in hooks.values()]
+
+
+@cache
+def written_arguments(func: Any) -> tuple[tuple[int, str], ...]:
+    """The positions and names of the arguments that an operation writes to.
+
+    The schemas of batch norm do not say that it updates its running statistics.
+    """
+    is_batch_norm = "batch_norm" in func.name() and "backward" not in func.name()
+    return tuple(
+        (position, argument.name)
+        for position, argument in enumerate(func._schema.arguments)
+        if (argument.alias_info and argument.alias_info.is_write)
+        or (is_batch_norm and argument.name.startswith("running_"))
+    )
+
+
 def checkpoint_metadata(tensors: dict[str, Any]) -> Any:
     """The `.metadata` of torch.distributed.checkpoint, whose record of a file's bytes is private.
 
@@ -275,6 +309,11 @@ def without_torch_function() -> Any:
 def has_dispatch_modes() -> bool:
     """A mode's own handler runs outside that mode."""
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def without_dispatch() -> Any:
+    """Inside, neither a dispatch mode nor a subclass's `__torch_dispatch__` is called."""
+    return torch._C._DisableTorchDispatch()
 
 
 def without_sole_dispatch_mode() -> Any:

@@ -1,7 +1,8 @@
 """Micro-batches in dynamic mode."""
 
-import itertools
+import queue
 import random
+import time
 from functools import partial
 
 import pytest
@@ -212,23 +213,23 @@ def test_what_micro_batches_cannot_do_is_refused_and_the_run_goes_on():
         model, batch, strategy = Mlp(blocks=3), vectors()[0], mw.Strategy(micro_batches=4)
         options = {"loss_fn": mse, "mode": "dynamic", "strategy": strategy}
         run = mw.distribute(model, sgd(model), batch, mesh, **options)
-        blocks, outside, calls = model.blocks, {}, []
+        blocks, outside = model.blocks, queue.LifoQueue()  # no snapshot covers a queue
         with (
-            blocks[0].register_forward_hook(lambda *args: outside.update(hidden=args[2])),
-            blocks[2].register_forward_hook(lambda *args: args[2] + outside["hidden"]),
+            blocks[0].register_forward_hook(lambda *args: outside.put(args[2])),
+            blocks[2].register_forward_hook(lambda *args: args[2] + outside.get()),
         ):
             refusal(lambda: run(batch), "another micro-batch", "micro_batches=1")
+        calls = queue.Queue()
         with blocks[1].register_forward_hook(lambda *args: mw.dtensor_to_local(args[2])):
             refusal(lambda: run(batch), "dtensor_to_local", "micro_batches=1")
 
         def only_at_first(module, args, output):
-            calls.append(module)
-            return output / output.max().item() if len(calls) == 1 else output
+            calls.put(module)
+            return output / output.max().item() if calls.qsize() == 1 else output
 
         with blocks[1].register_forward_hook(only_at_first):
             refusal(lambda: run(batch), "different paths")
-        counter = itertools.count()
-        with blocks[1].register_forward_hook(lambda *args: args[2] * next(counter)):
+        with blocks[1].register_forward_hook(lambda *args: args[2] * time.perf_counter()):
             refusal(lambda: run(batch), "different numbers")
         noise = partial(torch.rand, 6, generator=torch.Generator())
         with blocks[1].register_forward_hook(lambda *args: args[2] + noise()):

@@ -14,6 +14,7 @@ from meshwright.checkpoint.adapters import export_adapter, is_adapted
 from meshwright.checkpoint.export import export
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.graph.marks import capturing
+from meshwright.graph.python_state import leaving_no_trace
 from meshwright.graph.stand_ins import standing_in
 from meshwright.ir.call import TensorType
 from meshwright.layout.mesh import Mesh
@@ -134,13 +135,14 @@ class Custody:
             found = self._whole(name) if name in self._task.shapes else tensor.detach().clone()
             return found.cpu() if keep else found.new_empty(0)
 
-        with self.unguarded(), standing_in(self._task.model, copied):
-            return dict(self._task.model.state_dict()) if keep else {}
+        model = self._task.model
+        with self.unguarded(), standing_in(model, copied), leaving_no_trace(model):
+            return dict(model.state_dict()) if keep else {}
 
     def export(self, folder: Path) -> None:
         """A tied weight is written once."""
         task = self._task
-        with self.unguarded():
+        with self.unguarded(), leaving_no_trace(task.model):
             saved = task.model.state_dict(keep_vars=True)
         types = {
             name: TensorType(shape, task.types[name].master) for name, shape in task.shapes.items()

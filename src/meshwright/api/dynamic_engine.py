@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,10 +18,9 @@ from meshwright.api.engine import Engine, Outcome
 from meshwright.api.task import Task
 from meshwright.dynamic import micro, recipes
 from meshwright.dynamic.boundaries import boundaries_of, holding_to
+from meshwright.dynamic.effects import Effects, WatchedDraws
 from meshwright.dynamic.kept import KeptParameters
 from meshwright.dynamic.micro import MicroTransport, Pipeline
-from meshwright.dynamic.model_state import ModelState
-from meshwright.dynamic.plain_draws import PlainDraws
 from meshwright.dynamic.randomness import Draws, rank_0s_host_generators
 from meshwright.dynamic.recompute import recomputing
 from meshwright.dynamic.scope import Scope, entered
@@ -34,6 +33,7 @@ from meshwright.errors import BatchError, InputError, MeshwrightWarning, Unsuppo
 from meshwright.graph.experts import routing_experts
 from meshwright.graph.graph import Graph
 from meshwright.graph.originals import Originals
+from meshwright.graph.python_state import PythonState, rewindable
 from meshwright.layout.device_copies import upload
 from meshwright.layout.placement import REPLICATED, Layout, Shape, Split
 from meshwright.layout.transport import Transport
@@ -50,11 +50,11 @@ _Left = Tensor | tuple[Piece, Shape]
 
 @dataclass
 class _Pass:
-    """What one micro-batch leaves behind. `buffers` are those that it made distributed."""
+    """What one micro-batch leaves behind. `parameters` are the ids of those it was lent."""
 
     checks: list[tuple[str, Tensor]] = field(default_factory=list)
     results: dict[str, _Left] = field(default_factory=dict)
-    buffers: dict[str, _Left] = field(default_factory=dict)
+    parameters: set[int] = field(default_factory=set)
     nesting: Any = None
 
 
@@ -96,21 +96,28 @@ class DynamicEngine(Engine):
             self._lending(weights),
             routing_experts(task.model),
             holding_to(task.model, self._boundaries),
+            self._snapshot(count > 1 or task.strategy.recompute != "none") as state,
         ):
             inputs = self._inputs(call)
             if training:
                 self._store.begin_step()
-            if count == 1:
-                passes = [self._pass(call, inputs, weights, transport)]
+            if state is None or count == 1:
+                passes = [self._pass(call, inputs, weights, transport, [])]
             else:
-                passes = self._micro_batches(call, inputs, weights, log, rows, count)
+                passes = self._micro_batches(call, inputs, weights, log, rows, count, state)
             if training:
                 weights.finish_gradients()
             self._check([check for done in passes for check in done.checks])
-            for name in passes[0].buffers:
-                task.put(name, self._whole([done.buffers[name] for done in passes]))
+            for name in task.buffers:
+                if isinstance(buffer := task.tensor(name), MeshTensor):
+                    task.put(name, self._whole([_left_of(buffer)]))
             results = {n: self._whole([p.results[n] for p in passes]) for n in passes[0].results}
         return Outcome(results, passes[0].nesting, frozenset(weights.used))
+
+    def _snapshot(self, repeats: bool) -> AbstractContextManager[PythonState | None]:
+        """Of the Python state, if some of the step's code `repeats`."""
+        task = self._task
+        return rewindable(task.model, task.loss_fn, task.forward_fn) if repeats else nullcontext()
 
     @contextmanager
     def _lending(self, weights: Weights) -> Iterator[None]:
@@ -124,11 +131,16 @@ class DynamicEngine(Engine):
             weights.release()
 
     def _pass(
-        self, call: Call, inputs: dict[str, Tensor], weights: Weights, transport: Transport
+        self,
+        call: Call,
+        inputs: dict[str, Tensor],
+        weights: Weights,
+        transport: Transport,
+        states: list[PythonState],
     ) -> _Pass:
         """The forward and backward pass of one micro-batch, or of the whole batch."""
         task, training, device = self._task, call.mode == "train", transport.device.type
-        scope = Scope(Draws(self._updater.seed, task.model), self._updater.kernel)
+        scope = Scope(Draws(self._updater.seed, task.model), self._updater.kernel, states=states)
         scope.draws.begin(self._updater.attempts)
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(training))
@@ -140,7 +152,7 @@ class DynamicEngine(Engine):
             self._originals.hand_hooks_to({n: p for n, p in lent.items() if p.requires_grad})
             if training:
                 stack.enter_context(recomputing(task.model, task.strategy, scope, device))
-            stack.enter_context(PlainDraws(transport))
+            stack.enter_context(WatchedDraws(transport, scope.states))
             with KeptParameters(self._originals.replaced_by(lent)):
                 results, nesting = task.run(call, inputs, device)
             if training:
@@ -148,11 +160,10 @@ class DynamicEngine(Engine):
                 self._originals.refuse_parameters_among(
                     [handle for handle in task.parameters.values() if handle.grad is not None]
                 )
-            buffers = {name: task.tensor(name) for name in task.buffers}
             return _Pass(
                 scope.checks,
                 {name: _left_of(result) for name, result in results.items()},
-                {name: _left_of(t) for name, t in buffers.items() if isinstance(t, MeshTensor)},
+                set(map(id, lent.values())),
                 nesting,
             )
 
@@ -175,22 +186,15 @@ class DynamicEngine(Engine):
         log: Log,
         rows: Split,
         count: int,
+        state: PythonState,
     ) -> list[_Pass]:
-        """Each starts from the model as it is now. What the first one changes in it is kept."""
+        """Each starts from `state`. What the first one changes in it is kept."""
         turns = Turns(count, timetable(self._task.strategy, len(self._stages)))
         pipeline, device = Pipeline(self._transport, turns, self._stages), self._transport.device
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         adopt_modes = _torch.modes_of_this_thread()
-        first = ModelState.of(self._task.model, self._task.loss_fn, self._task.forward_fn)
-        start, states, passes = first.copied(), {0: first}, dict[int, _Pass]()
-
-        @contextmanager
-        def turn_of(index: int) -> Iterator[None]:
-            state = states.pop(index, None) or start.copied()
-            with state.loaded():
-                yield
-            if index not in passes:
-                states[index] = state
+        shown = {id(self._task.tensor(name)) for name in self._task.parameters}
+        effects, passes = Effects(state, self._transport, shown), dict[int, _Pass]()
 
         def work(index: int) -> None:
             transport = MicroTransport(pipeline, index)
@@ -209,14 +213,19 @@ class DynamicEngine(Engine):
                     name: _share_of(tensor, rows if _has_rows(call, name) else None, transport)
                     for name, tensor in inputs.items()
                 }
-                passes[index] = self._pass(call, own, weights, transport)
+                effects.begin(transport)
+                passes[index] = self._pass(call, own, weights, transport, [state])
+                effects.end(transport, passes[index].parameters)
 
         try:
             with pipeline.flowing():
-                turns.run(work, turn_of)
+                turns.run(work, effects.turn_of)
         finally:
-            first.load()
-        passes[0].checks.append((DIFFERENT_PATHS, torch.tensor(len(set(pipeline.paths)) > 1)))
+            effects.keep_first()
+        differ = len(set(pipeline.paths)) > 1 or not effects.are_alike()
+        passes[0].checks.append((DIFFERENT_PATHS, torch.tensor(differ)))
+        if not differ:
+            effects.join()
         if pipeline.meetings:
             warnings.warn(
                 f"the code {pipeline.meetings[0]} couples the rows of a batch, so micro-batches "

@@ -21,6 +21,7 @@ from meshwright.errors import CaptureError, ShardLoadError
 from meshwright.graph.capture import Spec, capture
 from meshwright.graph.graph import Graph
 from meshwright.graph.marks import drawing_as
+from meshwright.graph.python_state import leaving_no_trace
 from meshwright.ir.call import TensorType
 from meshwright.ir.node import Value, depending_on, producers
 from meshwright.layout import pieces
@@ -38,11 +39,14 @@ def starting_values(
     if weights is not None:
         names = {id(task.tensor(name)): name for name in task.slots}
         aliases: dict[str, list[str]] = {}
-        for key, tensor in task.model.state_dict(keep_vars=True).items():
+        with leaving_no_trace(task.model):
+            saved = task.model.state_dict(keep_vars=True)
+        for key, tensor in saved.items():
             if id(tensor) in names:
                 aliases.setdefault(names[id(tensor)], []).append(key)
         types = {name: TensorType.of(task.tensor(name)) for name in aliases}
-        sources = pretrained_sources(weights, task.model, types, aliases)
+        with leaving_no_trace(task.model):
+            sources = pretrained_sources(weights, task.model, types, aliases)
     if blank := [name for name in task.slots if task.tensor(name).is_meta and name not in sources]:
         initialiser = _Initialiser(task, seed, device)
         sources |= {name: initialiser.source(name) for name in blank}
@@ -114,7 +118,8 @@ def _captured(task: Task) -> Graph:
         return {}
 
     try:
-        return capture(task.model, state, {}, run, backward=False).graph
+        with leaving_no_trace(task.model):
+            return capture(task.model, state, {}, run, backward=False).graph
     except CaptureError as error:
         cause = str(error).removeprefix("cannot capture the model: ").split(". Use mode=")[0]
         raise ShardLoadError(

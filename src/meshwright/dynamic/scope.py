@@ -10,6 +10,7 @@ from torch import Tensor
 
 from meshwright.dynamic.randomness import Draws
 from meshwright.dynamic.shards import Piece
+from meshwright.graph.python_state import PythonState
 from meshwright.ir.call import Call
 from meshwright.layout.placement import Layout, Shape
 from meshwright.layout.transport import Transport
@@ -36,6 +37,7 @@ class Scope:
     Attributes:
         checks: Messages, each with whether this rank has found a reason for it.
         sliced: What each slice was taken from, by the number of its autograd node.
+        states: The snapshots of Python's state that are to hear of each write to a tensor.
     """
 
     draws: Draws
@@ -43,6 +45,7 @@ class Scope:
     checks: list[tuple[str, Tensor]] = field(default_factory=list)
     products: Products | None = None
     sliced: OrderedDict[int, tuple[Shape, Layout]] = field(default_factory=OrderedDict)
+    states: list[PythonState] = field(default_factory=list)
 
 
 # By transport and not by thread, since autograd runs CUDA's backward in a thread of its own.

@@ -23,8 +23,8 @@ from meshwright.strategy import Strategy
 
 DIFFERENT_PATHS = (
     "the micro-batches of one step took different paths through the code, or used different "
-    "numbers. It runs once for each: keep whatever it counts or remembers on the model, pass it as "
-    "a keyword of the run, or give micro_batches=1."
+    "numbers. It runs once for each, so it must not read a clock, a file or a queue. Pass such a "
+    "number as a keyword of the run, or give micro_batches=1."
 )
 
 

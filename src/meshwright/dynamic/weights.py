@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from meshwright import _torch
 from meshwright.dynamic import micro
 from meshwright.dynamic.fetched import Fetched
-from meshwright.dynamic.model_state import wrapping_forward
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import MeshTensor, local_in, wrap
 from meshwright.dynamic.traffic import Log
+from meshwright.dynamic.wrapping import wrapping_forward
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import SUMMED, Layout, Shape
 from meshwright.layout.routes import relayout

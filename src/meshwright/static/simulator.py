@@ -21,6 +21,7 @@ from torch import Tensor
 from meshwright import threads
 from meshwright._torch import FakeTensorMode
 from meshwright.errors import DeadlockError
+from meshwright.graph.python_state import Branch, PythonState
 from meshwright.layout.mesh import Mesh, resolve_sizes
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.layout.transport import Collective, Pieces, Transport, Wait
@@ -34,14 +35,18 @@ def simulate(
     script: Callable[[ProcessMesh], T],
     compiles: bool = True,
     device: torch.device | str = "cpu",
+    unshared: PythonState | None = None,
 ) -> list[T]:
     """Run `script(mesh)` as every rank of a mesh, and give each rank's result.
 
     If ranks raise, the error of the first one to do so is raised here. Without `compiles`, a
     compiled run has its Program, and Inductor is left out. All ranks share the one `device`.
+    Each has its own history of the Python state `unshared`, as a process would.
     """
     grid = Mesh.of(resolve_sizes(sizes, None))
     network = _Network(len(grid.ranks), torch.empty(0, device=device).device)  # with its index
+    if unshared is not None:
+        network.branches = {rank: Branch(unshared) for rank in grid.ranks}
     results: dict[int, T] = {}
     errors: list[BaseException] = []
 
@@ -79,11 +84,14 @@ class _Network:
         if device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[device.index])
         self.messages: dict[Hashable, Any] = {}
+        self.branches: dict[int, Branch] = {}
         self._awaited: dict[int, Hashable] = dict.fromkeys(range(size))
         self._turns = [threading.Semaphore(int(rank == 0)) for rank in range(size)]
 
     def wait_for_turn(self, rank: int) -> None:
         self._turns[rank].acquire()
+        if self.branches:
+            self.branches[rank].enter()
 
     def receive(self, rank: int, key: Hashable) -> Any:
         if key not in self.messages:
@@ -91,7 +99,7 @@ class _Network:
             # Each real rank has generators of its own.
             states = [generator.get_state() for generator in self._generators]
             python_state, numpy_state = random.getstate(), np.random.get_state()
-            self._pass_turn()
+            self._pass_turn(rank)
             self.wait_for_turn(rank)
             for generator, state in zip(self._generators, states):
                 generator.set_state(state)
@@ -103,10 +111,13 @@ class _Network:
 
     def finish(self, rank: int) -> None:
         del self._awaited[rank]
-        if self._awaited:
-            self._pass_turn()
+        self._pass_turn(rank)
 
-    def _pass_turn(self) -> None:
+    def _pass_turn(self, rank: int) -> None:
+        if self.branches:
+            self.branches[rank].leave()
+        if not self._awaited:
+            return
         ready = (r for r, key in self._awaited.items() if key is None or key in self.messages)
         self._turns[next(ready, min(self._awaited))].release()
 

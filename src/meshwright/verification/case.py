@@ -11,6 +11,7 @@ import torch
 from torch import nn, optim
 
 from meshwright.api.task import ForwardFunction, LossFunction
+from meshwright.graph.python_state import Branch, PythonState
 from meshwright.planner.plan import Plan
 from meshwright.strategy import Strategy
 
@@ -36,6 +37,15 @@ class Case:
     weights: str | os.PathLike[str] | None = None
     before_update: Callable[[optim.Optimizer, int], object] = lambda optimizer, update: None
     make_whole: Callable[[], nn.Module] | None = None
+
+    @property
+    def functions(self) -> tuple[object, ...]:
+        """Those that every run shares, and with them whatever they count or remember."""
+        return self.make_model, self.make_whole, self.loss_fn, self.forward_fn
+
+    def branch(self) -> Branch:
+        """A history of the functions' state for one run alone."""
+        return Branch(PythonState(*self.functions).with_numbers())
 
     def seed_generators(self, step: int = 0) -> None:
         """Step 0 is the building of the model."""

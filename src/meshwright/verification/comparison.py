@@ -85,7 +85,7 @@ class _Comparison:
         contender, judge = open_contender(name, case, self._mesh), None
         if not is_trace:
             self._plan = contender.plan or self._plan
-        ranks = transport.collect(contender.start())
+        ranks, branch = transport.collect(contender.start()), case.branch()
         with transport.failing_together():
             if ranks:
                 self._exact = self._exact or highest_precision(case, transport)
@@ -95,7 +95,8 @@ class _Comparison:
         for step in range(1, len(case.batches) + 1):
             if transport.largest(judge is not None and not judge.is_finite)[0]:
                 break
-            ranks = transport.collect(contender.step(step))
+            with branch.entered():
+                ranks = transport.collect(contender.step(step))
             with transport.failing_together():
                 if judge is not None:
                     judge.step(step, ranks)

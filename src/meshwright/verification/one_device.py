@@ -15,13 +15,13 @@ from meshwright.api.batch import Part
 from meshwright.api.call import Call
 from meshwright.api.initialiser import starting_values
 from meshwright.api.task import Task
-from meshwright.dynamic.model_state import ModelState
 from meshwright.dynamic.plain_draws import PlainDraws
 from meshwright.dynamic.randomness import Draws
 from meshwright.dynamic.scope import Scope, entered
 from meshwright.errors import InputError, MeshwrightWarning
 from meshwright.graph.experts import routing_experts
 from meshwright.graph.precision import LOW_TYPES, widened
+from meshwright.graph.python_state import WatchingWrites, rewindable
 from meshwright.layout.placement import whole
 from meshwright.layout.process_transport import job_size
 from meshwright.layout.transport import Transport
@@ -117,7 +117,7 @@ class OneDevice:
             self._optimizer = case.make_optimizer(self._model)
         strategy = Strategy() if exact else case.strategy
         self._task = Task(self._model, self._optimizer, case.loss_fn, case.forward_fn, strategy)
-        self._exact, self._draws = exact, False
+        self._exact, self._draws, self._branch = exact, False, case.branch()
         self.updates = 0
 
     def weights(self) -> Tensors:
@@ -145,21 +145,23 @@ class OneDevice:
     ) -> Pass:
         """With `keep`, what the pass changes in the model stays changed, as in a real step."""
         case = self._case
-        before = ModelState.of(self._model, case.loss_fn, case.forward_fn)
-        while True:
-            before.copied().load()
-            case.seed_generators(step)
-            generators = self._generators()
-            try:
-                found = self._pass(step, variant, scale)
-            except BaseException:
+        roots = self._model, case.loss_fn, case.forward_fn
+        with self._branch.entered(), rewindable(*roots) as before:
+            while True:
+                case.seed_generators(step)
+                generators = self._generators()
+                try:
+                    with WatchingWrites(before):
+                        found = self._pass(step, variant, scale)
+                except BaseException:
+                    before.load()
+                    raise
+                if self._draws or all(map(torch.equal, generators, self._generators())):
+                    break
+                self._draws = True  # It has used torch's generator. Do it again with ours.
                 before.load()
-                raise
-            if self._draws or all(map(torch.equal, generators, self._generators())):
-                break
-            self._draws = True  # It has used torch's generator. Do it again with ours.
-        if not keep:
-            before.load()
+            if not keep:
+                before.load()
         return found
 
     def _generators(self) -> list[Tensor]:

@@ -16,6 +16,7 @@ from torch import Tensor, nn, optim
 from meshwright.api.batch import Batch
 from meshwright.api.task import ForwardFunction, LossFunction
 from meshwright.errors import BatchError, InputError, MeshError
+from meshwright.graph.python_state import rewindable
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.planner.plan import Plan
 from meshwright.static.simulator import simulate
@@ -78,7 +79,8 @@ def verify(
         seen = mesh._transport.share((seed, len(case.batches)))
         if len({count for _, count in seen}) > 1:
             raise BatchError("the ranks have different numbers of batches. Give all the same ones.")
-        return compare(dataclasses.replace(case, seed=seen[0][0]), mesh, runs, lambda *_: None)
+        with rewindable(*case.functions):
+            return compare(dataclasses.replace(case, seed=seen[0][0]), mesh, runs, lambda *_: None)
 
 
 def measuring(strategy: Strategy) -> Strategy:
@@ -92,7 +94,8 @@ def simulated(
     def script(mesh: ProcessMesh) -> Report:
         return compare(case, mesh, runs, progress if mesh.is_main else lambda *_: None)
 
-    reports = simulate(sizes, script, compiles=False)
+    with rewindable(*case.functions) as state:
+        reports = simulate(sizes, script, compiles=False, unshared=state.with_numbers())
     return reports[0].noting(
         f"The {len(reports)} ranks were simulated in one process, with real numbers. So neither "
         "Inductor's kernels nor a real network were part of this."
