@@ -1,14 +1,12 @@
 """The Plan of a dynamic run. It needs only to place the weights well, so any model gets one."""
 
 import copy
-import random
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +19,7 @@ from meshwright.dynamic.tracing import follow_example
 from meshwright.errors import CaptureError, MeshwrightWarning
 from meshwright.graph.capture import Captured
 from meshwright.graph.graph import Input
+from meshwright.graph.python_state import leaving_no_trace
 from meshwright.graph.recorder import active_recorder
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.transport import Transport
@@ -92,11 +91,12 @@ def _plan(task: Task, mesh: Mesh, call: Call) -> tuple[Plan, Captured | None]:
         follow_example(recorder, partial(_numbers, parts, call))
         return task.run(call, *args)
 
-    traced, generators = copy.copy(task), (random.getstate(), np.random.get_state())
+    traced = copy.copy(task)
     traced.strategy, traced.cuts_blocks = replace(task.strategy, micro_batches=1), False
     traced.run = run  # type: ignore[assignment, method-assign]
     try:
-        _, prepared = planning.prepare_example(traced, mesh, call, {})
+        with leaving_no_trace(task.model, task.loss_fn, task.forward_fn):
+            _, prepared = planning.prepare_example(traced, mesh, call, {})
     except CaptureError as error:
         if any(size > 1 for name, size in mesh.sizes.items() if name not in DATA_AXES):
             warnings.warn(
@@ -107,9 +107,6 @@ def _plan(task: Task, mesh: Mesh, call: Call) -> tuple[Plan, Captured | None]:
             )
         whole = {name: unplanned(s, mesh, task.marks.get(name)) for name, s in task.shapes.items()}
         return Plan(mesh, whole), None
-    finally:
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
     return planning.plan_for(task, mesh, prepared.graph, None), prepared.captured
 
 
