@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -10,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.utils.checkpoint
 
 # The decompositions that torch itself maintains.
 from torch._decomp import get_decompositions
@@ -295,6 +297,16 @@ def make_wrapper(cls: type, shape: Any, like: Any, dtype: torch.dtype, device: t
     return make(cls, shape, strides=strides, dtype=dtype, device=device)
 
 
+strided_wrapper = torch.Tensor._make_wrapper_subclass
+"""Of a class, a shape and strides: a tensor with no memory."""
+
+
+def turn_into(wrapper: torch.Tensor, plain: torch.Tensor) -> None:
+    """`swap_tensors` would refuse an object to which somebody has a weak reference."""
+    wrapper.__class__ = torch.Tensor
+    torch._C._swap_tensor_impl(wrapper, plain.detach())
+
+
 def restride(wrapper: torch.Tensor, shape: Any, strides: Any) -> None:
     """Change a wrapper's shape and strides in place, without its `__torch_dispatch__`."""
     with torch._C._DisableTorchDispatch():
@@ -304,6 +316,28 @@ def restride(wrapper: torch.Tensor, shape: Any, strides: Any) -> None:
 def without_torch_function() -> Any:
     """Inside, subclasses' `__torch_function__` is not called."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+set_grad_enabled = torch._C._set_grad_enabled
+with_torch_function = torch._C._EnableTorchFunction
+"""It undoes `without_function_modes`."""
+function_modes = torch.overrides._get_current_function_mode_stack
+
+
+def profiler_operations() -> list[Any]:
+    """What `record_function` calls."""
+    ops = torch.ops.profiler
+    return [ops._record_function_enter_new, ops._record_function_exit._RecordFunction]
+
+
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+"""Whether a tensor belongs to `vmap` or another of `torch.func`'s transforms."""
+
+
+saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+"""Given True, the pack and unpack hooks that are in force, or None."""
+is_any_autocast_on = torch._C._is_any_autocast_enabled
 
 
 def has_dispatch_modes() -> bool:
@@ -380,6 +414,45 @@ def composite_kernel(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key):
         return func._op_dk(key, *args, **kwargs)
     return func.decompose(*args, **kwargs)
+
+
+_INTERCEPTING = threading.Lock()
+_interceptions: list[None] = []
+begin_checkpoint = torch.utils.checkpoint._checkpoint_without_reentrant_generator
+"""A generator that pauses while the checkpointed function runs. It takes that, whether to keep
+the random state, `context_fn`, the determinism check, `debug` and `early_stop`."""
+StopRecomputation = torch.utils.checkpoint._StopRecomputationError
+
+
+@contextmanager
+def intercepting_autograd(current: Callable[[], Any]) -> Iterator[None]:
+    """No mode sees `Function.apply` or `checkpoint`. Inside, they go to `current()`, if not None.
+
+    That has the methods `apply(cls, *args)` and `checkpoint`, which is like `begin_checkpoint`.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if (handler := current()) is None or torch._C._are_functorch_transforms_active():
+            return super(base, cls).apply(*args, **kwargs)
+        return handler.apply(cls, *args, **kwargs)
+
+    def checkpoint(*args: Any, **kwargs: Any) -> Any:
+        return (begin_checkpoint if current() is None else current().checkpoint)(*args, **kwargs)
+
+    with _INTERCEPTING:
+        if not _interceptions:
+            base.apply = classmethod(apply)
+            torch.utils.checkpoint._checkpoint_without_reentrant_generator = checkpoint
+        _interceptions.append(None)
+    try:
+        yield
+    finally:
+        with _INTERCEPTING:
+            _interceptions.pop()
+            if not _interceptions:
+                del base.apply
+                torch.utils.checkpoint._checkpoint_without_reentrant_generator = begin_checkpoint
 
 
 def in_backward() -> bool:

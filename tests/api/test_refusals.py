@@ -1,7 +1,5 @@
 """Bad input raises on every rank, names the cause and the remedy, and loses nothing."""
 
-import random
-
 import pytest
 import torch
 from support.compare import sgd
@@ -88,7 +86,6 @@ def test_an_id_past_the_vocabulary_changes_no_weight(key, message):
             r'(?s)depends on the data.*"dynamic".*test_refusals\.py:\d+',
         ),
         (lambda m, x: m(x)[x > 0], "shape that `index` gives depends on the data"),
-        (lambda m, x: m(x) * random.random(), "Python's or NumPy's random generator"),
         (lambda m, x: m(x) * torch.poisson(x), "`poisson` draws random numbers"),
         (lambda m, x: m(x).as_strided((2, 2), (1, 2)), "as_strided"),
         (lambda m, x: m(x).detach(), "does not depend on any parameter"),

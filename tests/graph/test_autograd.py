@@ -128,10 +128,11 @@ def test_parameters_in_a_plain_list_are_still_the_parameters():
     check({"tp": 2}, make_model, [*vectors(1), *vectors(1, rows=3)], forward_fn=forward)
 
 
-@pytest.mark.parametrize("kept", [lambda w: w.T, lambda w: w])
-def test_a_parameter_that_cannot_be_followed_is_refused(kept):
+def test_a_kept_parameter_reaches_a_custom_function_and_a_kept_view_is_refused():
     model = applied(lambda x, _: x @ StraightThrough.apply(held))
-    held = kept(model.tensors[1])
+    held = model.tensors[1]
+    check_capture(model)
+    held = held.T
     with pytest.raises(CaptureError, match="Read the parameter from its module"):
         graph_of(model)
 

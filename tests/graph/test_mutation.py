@@ -138,10 +138,14 @@ def test_changing_a_parameter_is_refused(change):
         graph_of(Averaging(lambda module, new: change(module.weight, new)))
 
 
-def test_changing_a_tensor_outside_the_model_is_refused():
-    outside = torch.zeros(4)
-    with pytest.raises(CaptureError, match="Register that one as a buffer"):
-        graph_of(Averaging(lambda _, new: outside.add_(new)))
-    with pytest.raises(CaptureError, match="Register that one as a buffer"):
-        graph_of(Averaging(lambda _, new: setattr(outside, "data", new)))
+def test_writing_to_one_of_two_views_from_outside_the_model_is_refused():
+    outside = torch.zeros(8)
+    left, whole = outside[:4], outside.view(2, 4)
+
+    def update(module, new):
+        left.add_(new)
+        module.average.copy_(whole.sum(0))
+
+    with pytest.raises(CaptureError, match="another that shares its memory"):
+        graph_of(Averaging(update))
     assert not outside.any()

@@ -153,7 +153,7 @@ def test_distribute_warns_before_it_allocates_and_names_a_layout(tmp_path, monke
 
 def graph_of(model, batch, loss_fn=None):
     task = Task(model, None, loss_fn, None, mw.Strategy(), trains_all=True)
-    return Foresight.of(task, batch).captured.graph
+    return Foresight.of(task, batch).captured
 
 
 def test_a_folded_graph_is_that_of_a_shorter_model():

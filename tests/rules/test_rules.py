@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from meshwright.graph import marks
-from meshwright.graph.capture import Spec, capture
+from meshwright.graph.capture import capture
+from meshwright.graph.captured import Spec
+from meshwright.graph.interpreter import Subject
 from meshwright.ir import call as calls
 from meshwright.ir.call import TensorType
 from meshwright.ir.experts import routed_mm
@@ -204,7 +206,7 @@ def calls_of(name):
     def run(_):
         return {"loss": function(*(model[key] for key in given)).sin().sum()}
 
-    graph = capture(model, state, {}, run, backward=True).graph
+    graph = capture(model, Subject(state, {}, backward=True), run)
     known = {**given, **graph.constants}
     values = {
         i.value: torch.tensor(7).to(i.value.type.dtype)

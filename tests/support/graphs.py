@@ -3,7 +3,9 @@
 import torch
 from torch import nn
 
-from meshwright.graph.capture import Spec, capture
+from meshwright.graph.capture import capture
+from meshwright.graph.captured import Spec
+from meshwright.graph.interpreter import Subject
 from meshwright.graph.stand_ins import tensor_slots
 from meshwright.ir.call import TensorType
 
@@ -38,14 +40,18 @@ def tensors_of(model):
     return {name: table[key] for name, ((table, key), *_) in tensor_slots(model).items()}
 
 
-def graph_of(model):
+def subject_of(model):
     state = {
         name: Spec("parameter", TensorType.of(t), t.requires_grad)
         if isinstance(t, nn.Parameter)
         else Spec("buffer", TensorType.of(t))
         for name, t in tensors_of(model).items()
     }
-    return capture(model, state, {}, lambda _: results_of(model), backward=True).graph
+    return Subject(state, {}, backward=True)
+
+
+def graph_of(model):
+    return capture(model, subject_of(model), lambda _: results_of(model))
 
 
 @torch.no_grad()
@@ -53,9 +59,10 @@ def evaluated(graph, model, seed=1):
     """The outputs of the graph, by kind and name."""
     given = {**tensors_of(model), **graph.constants}
     values = {}
-    for number, source in enumerate(graph.inputs):
-        if source.kind in ("random", "scalar"):
-            fill = seed + number if source.kind == "random" else 1
+    keys = [source.name for source in graph.inputs if source.kind == "random"]
+    for source in graph.inputs:
+        if source.kind in ("random", "scalar") and source.name not in given:
+            fill = seed + keys.index(source.name) if source.kind == "random" else 1
             values[source.value] = torch.tensor(fill, dtype=source.value.type.dtype)
         else:
             values[source.value] = given[source.name].clone()

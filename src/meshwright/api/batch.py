@@ -1,7 +1,6 @@
 """A batch as a run sees it: named tensors in global shapes, of which this rank may hold a part."""
 
 import enum
-import zlib
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from meshwright.api.trees import Leaf, Named, map_leaves
 from meshwright.errors import BatchError
 from meshwright.ir.call import TensorType
 from meshwright.layout import pieces
+from meshwright.layout.checksums import checksum
 from meshwright.layout.device_copies import upload
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Shape
@@ -115,7 +115,7 @@ class Batch:
         return self.parts[name].shape[:1] == (self.rows,)
 
     def outline(self) -> str:
-        """All that a capture depends on, and that the ranks must agree about."""
+        """What the ranks must agree about, beside the tensors' numbers."""
 
         def show(_: str, leaf: Any) -> Any:
             part = self.parts[leaf.name] if isinstance(leaf, Named) else None
@@ -139,11 +139,6 @@ class _Shown(Leaf):
 
 def _is_numeric_array(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
-
-
-def checksum(tensor: Tensor) -> int:
-    raw = tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
-    return zlib.crc32(raw.numpy().data)
 
 
 def _rows_of_each(

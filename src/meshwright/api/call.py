@@ -11,7 +11,8 @@ from torch import Tensor
 from meshwright.api.batch import Batch, Part
 from meshwright.errors import BatchError, InputError
 
-Mode = Literal["train", "eval", "predict"]
+Mode = Literal["train", "no_grad", "eval", "predict"]
+""""no_grad" is a training call under `torch.no_grad()`: the loss alone, with dropout as it is."""
 MODES: tuple[Mode, ...] = ("train", "eval", "predict")
 
 _EXACT_IN_FLOAT = 1 << 24
@@ -19,12 +20,16 @@ _EXACT_IN_FLOAT = 1 << 24
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """`scalars` are the keywords that may change from step to step; `flags` are the others."""
+    """`scalars` are the keywords that become tensors, and `flags` the others.
+
+    `sample` is added to the seed, so that calls with no step between them draw other numbers.
+    """
 
     mode: Mode
     batch: Batch
     scalars: Mapping[str, Tensor]
     flags: Mapping[str, Any]
+    sample: int = 0
 
     @classmethod
     def of(cls, mode: Mode, batch: Any, keywords: Mapping[str, Any], real: torch.dtype) -> "Call":

@@ -6,76 +6,89 @@ kind waits for the answer first. If that says that others have run ahead, it rep
 of its last call, so that their exchanges end. Then all raise, and the run can go on.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from meshwright.api.batch import checksum
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from meshwright.api.batch import Part
 from meshwright.api.call import Call
+from meshwright.api.engine import Reading
 from meshwright.errors import BatchError, InputError
+from meshwright.layout.checksums import checksum
 from meshwright.layout.transport import Transport, digest
 
 _ALWAYS_COMPARED_BYTES = 1 << 20
+_FIRST_CHECKSUMS = WeakIdKeyDictionary()
 
 
 class _View(NamedTuple):
     """What the ranks compare."""
 
     outline: str
-    model: str
+    program: object
     optimizer: str
     tensors: dict[str, Any]
+    inputs: dict[str, Any]
+
+
+def with_unpadded(call: Call) -> Call:
+    """The call, knowing which of its masks hold nothing but ones on this rank."""
+    parts = call.batch.parts
+    masks = (name for name in call.batch.masks() if parts[name].mark is None)
+    ones = frozenset(name for name in masks if bool((parts[name].local == 1).all()))
+    return replace(call, batch=replace(call.batch, unpadded=ones))
+
+
+def with_spread_masks(call: Call, transport: Transport, repeat_last: Callable[[], None]) -> Call:
+    """Of a mask whose rows are spread, only all ranks together know whether it is all ones."""
+    parts, own = call.batch.parts, call.batch.unpadded
+    masks = [n for n in call.batch.masks() if parts[n].layout and parts[n].mark is None]
+    if not masks:
+        return call
+    Agreement(call, Reading(""), "", None, transport).call(repeat_last)
+    padded = transport.largest(*(name not in own for name in masks))
+    ones = own - {name for name, somewhere in zip(masks, padded) if somewhere}
+    return replace(call, batch=replace(call.batch, unpadded=ones))
 
 
 class Agreement:
     """Every rank makes one for each call, or for the error that it met in place of the call.
 
     Args:
-        setting: Stands for the state of the model, and for that of the optimizer.
+        optimizer: Stands for the state of the optimizer.
         thorough: Numbers are compared if so, and whenever they are few and not on a GPU. With
             None, they never are.
-        may_run_ahead: Whether this rank has the Program for a call at hand, from its last one.
     """
 
     def __init__(
         self,
         request: Call | Exception,
-        setting: tuple[str, str],
+        reading: Reading,
+        optimizer: str,
         thorough: bool | None,
         transport: Transport,
-        may_run_ahead: Callable[[Call], bool] = lambda call: False,
     ) -> None:
         self._request, self._transport = request, transport
         self._view: _View | None = None
-        self._spread_masks: list[str] = []
         self.is_ahead = False
         if isinstance(request, Call):
-            self._request = call = self._with_unpadded(request)
-            tensors = _contents(call, thorough) if transport.world_size > 1 else {}
-            self._view = _View(call.outline(), *setting, tensors)
-            self.is_ahead = not (thorough or self._spread_masks) and may_run_ahead(call)
+            contents: Any = {}, {}
+            if transport.world_size > 1 and thorough is not None:
+                contents = _contents(request, thorough), _other_contents(reading.inputs, thorough)
+            self._view = _View(request.outline(), reading.program, optimizer, *contents)
+            self.is_ahead = reading.repeats and not thorough
         number = digest(self._view)
         self._answer = transport.start_largest(number, -number, self.is_ahead)
-
-    def _with_unpadded(self, call: Call) -> Call:
-        parts = call.batch.parts
-        masks = [name for name in call.batch.masks() if parts[name].mark is None]
-        self._spread_masks = [name for name in masks if parts[name].layout is not None]
-        ones = frozenset(name for name in masks if bool((parts[name].local == 1).all()))
-        return replace(call, batch=replace(call.batch, unpadded=ones))
 
     def call(self, repeat_last: Callable[[], None] = lambda: None) -> Call:
         """The call to run. Unless this rank is ahead, all ranks are known to make it."""
         if not self.is_ahead:
             self._settle(repeat_last)
-        call = self._request
-        assert isinstance(call, Call)
-        if self._spread_masks:
-            own = call.batch.unpadded
-            padded = self._transport.largest(*(name not in own for name in self._spread_masks))
-            ones = own - {name for name, somewhere in zip(self._spread_masks, padded) if somewhere}
-            call = replace(call, batch=replace(call.batch, unpadded=ones))
-        return call
+        assert isinstance(self._request, Call)
+        return self._request
 
     def confirm(self) -> None:
         """After the passes, and before anything is changed."""
@@ -97,10 +110,8 @@ class Agreement:
         raise _difference(*found)
 
 
-def _contents(call: Call, thorough: bool | None) -> dict[str, Any]:
+def _contents(call: Call, thorough: bool) -> dict[str, Any]:
     """Of each tensor that every rank holds whole: its checksum, or whether it is a mask of ones."""
-    if thorough is None:
-        return {}
     return {
         name: checksum(part.local)
         if thorough or (part.local.is_cpu and part.type.bytes <= _ALWAYS_COMPARED_BYTES)
@@ -108,6 +119,21 @@ def _contents(call: Call, thorough: bool | None) -> dict[str, Any]:
         for name, part in call.parts().items()
         if part.layout is None
     }
+
+
+def _other_contents(inputs: Mapping[str, Tensor], thorough: bool) -> dict[str, Any]:
+    """Another model's parameters are many, so each is read only when it is first met."""
+    found, room = {}, _ALWAYS_COMPARED_BYTES
+    for name, tensor in sorted(inputs.items()):
+        if (part := Part.of(tensor)).layout is not None:
+            continue
+        if isinstance(tensor, nn.Parameter):
+            if tensor not in _FIRST_CHECKSUMS:
+                _FIRST_CHECKSUMS[tensor] = checksum(tensor)
+            found[name] = _FIRST_CHECKSUMS[tensor]
+        elif thorough or (tensor.is_cpu and (room := room - part.type.bytes) >= 0):
+            found[name] = checksum(tensor)
+    return found
 
 
 def _difference(first: _View, rank: int, theirs: _View) -> InputError:
@@ -122,15 +148,30 @@ def _difference(first: _View, rank: int, theirs: _View) -> InputError:
             f"the optimizer has {first.optimizer} on rank 0, and {theirs.optimizer} on rank "
             f"{rank}. Make each change, such as a scheduler's step, on every rank."
         )
-    if theirs.model != first.model:
-        return InputError(
-            f"the model on rank {rank} differs from that on rank 0, in an attribute, in train "
-            "or eval mode, or in which parameters are trained. Make each change on every rank."
-        )
+    if theirs.program != first.program:
+        return computes_otherwise(rank)
+    if theirs.tensors == first.tensors:
+        return reads_otherwise(rank)
     names = (*first.tensors, *theirs.tensors)
     name = next(n for n in names if repr(first.tensors.get(n)) != repr(theirs.tensors.get(n)))
     return BatchError(
         f"{name} on rank {rank} differs from {name} on rank 0. A plain tensor is the "
         "global batch, the same on every rank: remove any DistributedSampler and seed "
         "the loader alike, or pass each rank's own rows through run.shard_batch."
+    )
+
+
+def computes_otherwise(rank: int) -> InputError:
+    return InputError(
+        f"the model or the loss computes something else on rank {rank} than on rank 0. It may "
+        "differ in an attribute, in train or eval mode, or in which parameters are trained. Write "
+        "both for one device, and make each change on every rank."
+    )
+
+
+def reads_otherwise(rank: int) -> InputError:
+    return InputError(
+        "a number or a tensor from outside the model, which the model or the loss reads, differs "
+        f"between ranks 0 and {rank}. Make it alike on all, with one seed for what is random, or "
+        "register it as a buffer."
     )

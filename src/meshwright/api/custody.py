@@ -165,7 +165,7 @@ class Custody:
         for name in task.shapes:
             task.put(name, nn.Parameter(self._whole(name), handles[name].requires_grad))
         try:
-            with self.unguarded(), task.in_mode("train"):
+            with self.unguarded(), task.keeping_modes():
                 yield task.model
             self._take_back()
         finally:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,15 @@ from torch import Tensor, nn
 
 from meshwright.api.batch import from_local_rows
 from meshwright.api.call import Call, Mode
-from meshwright.api.call_agreement import Agreement
+from meshwright.api.call_agreement import Agreement, with_spread_masks, with_unpadded
 from meshwright.api.custody import Custody
-from meshwright.api.engine import Engine
+from meshwright.api.engine import Engine, Reading
 from meshwright.api.saving import Saver, Stateful
 from meshwright.api.sharded_state import restore, sharded_state
 from meshwright.api.task import Task
 from meshwright.api.trees import filled
 from meshwright.errors import InputError, MeshwrightError
+from meshwright.graph.precision import check_autocast
 from meshwright.planner.plan import Plan
 from meshwright.program.text import Traffic
 from meshwright.state.optimizer import Updater
@@ -49,44 +51,58 @@ class DistModel:
         self._task, self._updater, self._custody, self._engine = task, updater, custody, engine
         self._transport = updater.store.transport
         self._modes, self._mode, self._as_batch = modes, modes[0], as_batch
-        self._calls = 0
+        self._calls = self._samples = 0
+        task.note_parameters()
         self._lent = False
 
     def __call__(self, /, *batch: Any, **scalars: Any) -> Any:
         """One optimizer step on one global batch; or its loss alone, or its outputs.
 
-        Keywords go to `loss_fn`. A number among them may change freely from call to call.
+        Keywords go to `loss_fn`. Under `torch.no_grad()` there is no step.
         """
         self._require_shards("be called")
-        request: Call | Exception
-        setting = condition = ""
-        try:
-            setting, condition = self._task.setting(), self._updater.condition()
-            request = Call.of(
-                self._mode, self._as_batch(batch, self._mode), scalars, self._task.real
-            )
-        except Exception as error:
-            request = error
-        is_stale = self._updater.is_stale()
-        agreement = Agreement(
-            request,
-            (setting, condition),
-            self._calls < _THOROUGH_CALLS,
-            self._transport,
-            lambda call: not is_stale and self._engine.repeats(call, setting),
-        )
-        call = agreement.call(self._engine.repeat_last)
-        self._calls += 1
-        if is_stale:
-            self._updater.follow_edits()
-        outcome = self._engine.run(call, setting, agreement.confirm)
+        is_loss_only = self._mode == "train" and not torch.is_grad_enabled()
+        with torch.inference_mode(False), self._engine.calling():
+            agreement = self._agreement("no_grad" if is_loss_only else self._mode, batch, scalars)
+            call = agreement.call(self._engine.repeat_last)
+            self._calls += 1
+            if self._updater.is_stale():
+                self._updater.follow_edits()
+            outcome = self._engine.run(call, agreement.confirm)
         if call.mode == "predict":
             self.metrics = {}
             return filled(outcome.nesting, outcome.results)
         if call.mode == "train":
             self._updater.update(outcome.used)
+            self._samples = 0
+        self._samples += is_loss_only
         self.metrics = {name: t for name, t in outcome.results.items() if name != "loss"}
         return outcome.results["loss"]
+
+    def _agreement(self, mode: Mode, batch: tuple[Any, ...], scalars: dict[str, Any]) -> Agreement:
+        """An error of this rank's is held back, so that all ranks raise it."""
+        request: Call | Exception
+        reading, optimizer = Reading(""), ""
+        try:
+            self._task.follow_structure()
+            check_autocast(self._task.strategy, self._transport.device.type)
+            optimizer = self._updater.condition()
+            request = Call.of(mode, self._as_batch(batch, mode), scalars, self._task.real)
+            request = with_unpadded(
+                replace(request, sample=(self._samples + 1) * (mode == "no_grad"))
+            )
+        except Exception as error:
+            request = error
+        if isinstance(request, Call):
+            request = with_spread_masks(request, self._transport, self._engine.repeat_last)
+            try:
+                reading = self._engine.read(request)
+            except Exception as error:
+                request = error
+        reading = reading._replace(repeats=reading.repeats and not self._updater.is_stale())
+        return Agreement(
+            request, reading, optimizer, self._calls < _THOROUGH_CALLS, self._transport
+        )
 
     def train(self) -> "DistModel":
         """Later calls take a step. Each module is in the mode that its own `training` flag says."""

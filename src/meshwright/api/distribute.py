@@ -9,22 +9,24 @@ from torch import nn
 
 from meshwright.api import planning
 from meshwright.api.call import MODES, Mode
-from meshwright.api.call_agreement import Agreement
+from meshwright.api.call_agreement import Agreement, with_spread_masks, with_unpadded
 from meshwright.api.custody import Custody, check_free
 from meshwright.api.dist_model import DistModel
 from meshwright.api.dynamic_engine import DynamicEngine
 from meshwright.api.dynamic_planning import plan_dynamically, room_to_stay_unsharded
+from meshwright.api.engine import Reading
 from meshwright.api.initialiser import starting_values
 from meshwright.api.kernel_choice import choose_kernel
 from meshwright.api.precision_advice import warn_of_fp32
 from meshwright.api.preview import Foresight
 from meshwright.api.search import memory_here, warn_if_too_large
-from meshwright.api.static_engine import StaticEngine, plan_together
+from meshwright.api.static_engine import StaticEngine, prepare_together
 from meshwright.api.task import ForwardFunction, LossFunction, Task
 from meshwright.checkpoint.pretrained import locate_weights
 from meshwright.dynamic.optimizer import sharding_of
 from meshwright.errors import InputError, MeshError
 from meshwright.graph.originals import Originals
+from meshwright.graph.trace import Traces
 from meshwright.ir.call import TensorType
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.process_mesh import ProcessMesh
@@ -64,7 +66,7 @@ def distribute(
             metrics. The default is `output.loss`, or the output itself.
         forward_fn: `forward_fn(model, batch)` replaces the call of the model.
         strategy: The options.
-        mode: "static" compiles the step. "dynamic" runs the model's Python code in every step.
+        mode: "static" compiles the step. "dynamic" runs it eagerly, so it may branch on data.
         plan: A plan to use, such as `Plan.from_json(text)`.
         weights: A hub name or a folder of safetensors. Each rank reads only its own shards.
         hardware: As `search` takes it. A run that is predicted not to fit there gets a warning.
@@ -144,17 +146,17 @@ def start_run(
         call = planning.example_call(task, modes[0], example)
     seed = _agree_on_setup(task, mesh, transport)
     weights = locate_weights(weights, transport)
-    call = Agreement(call, (task.setting(), ""), None, transport).call()
+    call, traces = with_spread_masks(with_unpadded(call), transport, lambda: None), Traces()
+    Agreement(call, Reading(task.setting()), "", None, transport).call()
     with transport.failing_together():
         if not dynamic:
-            call, prepared = planning.prepare_example(
-                task, mesh, call, given.parameters if given else {}
-            )
+            call, step = planning.trace_example(task, call, traces)
         sources = starting_values(task, weights, seed, transport.device)
     if dynamic:
         plan, captured = plan_dynamically(task, mesh, call, given, transport)
     else:
-        plan = plan_together(task, mesh, prepared.graph, given, transport)
+        prepared, plan = prepare_together(task, mesh, step, call.batch.rows, given, transport)
+        task.draws_on_host = bool(transport.largest(task.draws_on_host)[0])
         captured = prepared.captured
     with transport.failing_together():
         if hardware is not None and captured and call.mode == "train" and not transport.rank:
@@ -178,8 +180,8 @@ def start_run(
         custody = Custody(task, updater, sources)
         eager = DynamicEngine(task, plan, updater, custody, room)
         return DistModel(task, plan, updater, custody, eager, modes, as_batch)
-    engine = StaticEngine(task, plan, updater, machine)
-    engine.install(call, task.setting(), prepared, plan)
+    engine = StaticEngine(task, plan, updater, machine, traces)
+    engine.install(call, step, prepared, plan)
     custody = Custody(task, updater, sources)
     return DistModel(task, plan, updater, custody, engine, modes, as_batch)
 

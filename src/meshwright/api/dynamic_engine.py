@@ -14,7 +14,7 @@ from meshwright import _torch
 from meshwright.api.call import Call
 from meshwright.api.custody import Custody
 from meshwright.api.dynamic_planning import stage_meshes
-from meshwright.api.engine import Engine, Outcome
+from meshwright.api.engine import Engine, Outcome, Reading
 from meshwright.api.task import Task
 from meshwright.dynamic import micro, recipes
 from meshwright.dynamic.boundaries import boundaries_of, holding_to
@@ -77,7 +77,10 @@ class DynamicEngine(Engine):
     def compiled(self) -> tuple[Graph, Program]:
         raise UnsupportedError('a dynamic run has no Program. Give mode="static" to see one.')
 
-    def run(self, call: Call, setting: str, confirm: Callable[[], None]) -> Outcome:
+    def read(self, call: Call) -> Reading:
+        return Reading(self._task.setting())
+
+    def run(self, call: Call, confirm: Callable[[], None]) -> Outcome:
         task, transport, training = self._task, self._transport, call.mode == "train"
         ranks = math.prod(size for name, size in self._mesh.sizes.items() if name in DATA_AXES)
         rows = Split(0, micro_cut(call.batch.rows, ranks, task.strategy.micro_batches))
@@ -94,7 +97,7 @@ class DynamicEngine(Engine):
             rank_0s_host_generators(transport),
             log.recording() as self._traffic,
             self._lending(weights),
-            routing_experts(task.model),
+            routing_experts(task.model.modules()),
             holding_to(task.model, self._boundaries),
             self._snapshot(count > 1 or task.strategy.recompute != "none") as state,
         ):
@@ -140,7 +143,8 @@ class DynamicEngine(Engine):
     ) -> _Pass:
         """The forward and backward pass of one micro-batch, or of the whole batch."""
         task, training, device = self._task, call.mode == "train", transport.device.type
-        scope = Scope(Draws(self._updater.seed, task.model), self._updater.kernel, states=states)
+        draws = Draws(self._updater.seed + call.sample, task.model)
+        scope = Scope(draws, self._updater.kernel, states=states)
         scope.draws.begin(self._updater.attempts)
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(training))

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +16,8 @@ from meshwright.api.preview import Foresight, may_stay_unsharded
 from meshwright.api.task import Task
 from meshwright.dynamic.tracing import follow_example
 from meshwright.errors import CaptureError, MeshwrightWarning
-from meshwright.graph.capture import Captured
-from meshwright.graph.graph import Input
-from meshwright.graph.python_state import leaving_no_trace
-from meshwright.graph.recorder import active_recorder
+from meshwright.graph.graph import Graph, Input
+from meshwright.graph.trace import Traces
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.transport import Transport
 from meshwright.planner import homes
@@ -44,7 +41,7 @@ def stage_meshes(task: Task, plan: Plan) -> list[Mesh]:
 
 def plan_dynamically(
     task: Task, mesh: Mesh, call: Call, given: Plan | None, transport: Transport
-) -> tuple[Plan, Captured | None]:
+) -> tuple[Plan, Graph | None]:
     """Rank 0 plans: the path through the model depends on the weights, and the run takes its.
 
     That rank also gets the capture, if there is one.
@@ -63,7 +60,7 @@ def plan_dynamically(
 def room_to_stay_unsharded(
     task: Task,
     call: Call,
-    captured: Captured | None,
+    captured: Graph | None,
     plan: Plan,
     sharding: Sharding,
     hardware: Hardware,
@@ -81,22 +78,16 @@ def room_to_stay_unsharded(
     return call.batch.elements if transport.announce(fits) else 0
 
 
-def _plan(task: Task, mesh: Mesh, call: Call) -> tuple[Plan, Captured | None]:
+def _plan(task: Task, mesh: Mesh, call: Call) -> tuple[Plan, Graph | None]:
     real = {name: task.tensor(name) for name in task.slots}
     parts = {name: Part.of(tensor) for name, tensor in real.items() if isinstance(tensor, Tensor)}
 
-    def run(call: Call, *args: Any) -> Any:
-        recorder = active_recorder()
-        assert recorder is not None
-        follow_example(recorder, partial(_numbers, parts, call))
-        return task.run(call, *args)
-
     traced = copy.copy(task)
     traced.strategy, traced.cuts_blocks = replace(task.strategy, micro_batches=1), False
-    traced.run = run  # type: ignore[assignment, method-assign]
+    follow = partial(follow_example, numbers_of=partial(_numbers, parts, call))
     try:
-        with leaving_no_trace(task.model, task.loss_fn, task.forward_fn):
-            _, prepared = planning.prepare_example(traced, mesh, call, {})
+        _, step = planning.trace_example(traced, call, Traces(), follow)
+        prepared = planning.arranged(traced, mesh, step.captured.graph, call.batch.rows, {})
     except CaptureError as error:
         if any(size > 1 for name, size in mesh.sizes.items() if name not in DATA_AXES):
             warnings.warn(

@@ -1,6 +1,8 @@
 """What a mode does for a `DistModel`: the forward and backward passes of one call."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -26,16 +28,32 @@ class Outcome(NamedTuple):
     used: Collection[str]
 
 
+class Reading(NamedTuple):
+    """What an engine has read of the model and the loss, for the ranks to compare.
+
+    Attributes:
+        inputs: What the call reads beside its batch and the model.
+        repeats: The call has just the exchanges of the last one, which `repeat_last` can make.
+    """
+
+    program: object
+    inputs: Mapping[str, Tensor] = MappingProxyType({})
+    repeats: bool = False
+
+
 class Engine(Protocol):
-    def run(self, call: Call, setting: str, confirm: Callable[[], None]) -> Outcome:
-        """`setting` is `Task.setting()`. The seed, step and loss scale are the updater's.
+    def calling(self) -> AbstractContextManager[None]:
+        """Around all of a call. Every rank enters it, whatever the call."""
+        return nullcontext()
+
+    def read(self, call: Call) -> Reading:
+        """Before `run`. It needs no other rank."""
+
+    def run(self, call: Call, confirm: Callable[[], None]) -> Outcome:
+        """The seed, step and loss scale are the updater's.
 
         `confirm` may raise. An engine that `repeats` calls it before it changes anything.
         """
-
-    def repeats(self, call: Call, setting: str) -> bool:
-        """Whether the call has just the exchanges of the last one, which `repeat_last` can make."""
-        return False
 
     def repeat_last(self) -> None:
         """Take part in the exchanges of a call like the last, and change nothing."""

@@ -18,8 +18,10 @@ from meshwright._torch import replacing_truncated_normal
 from meshwright.api.task import Task
 from meshwright.checkpoint.pretrained import pretrained_sources
 from meshwright.errors import CaptureError, ShardLoadError
-from meshwright.graph.capture import Spec, capture
+from meshwright.graph.capture import capture
+from meshwright.graph.captured import Spec
 from meshwright.graph.graph import Graph
+from meshwright.graph.interpreter import Subject
 from meshwright.graph.marks import drawing_as
 from meshwright.graph.python_state import leaving_no_trace
 from meshwright.ir.call import TensorType
@@ -118,8 +120,7 @@ def _captured(task: Task) -> Graph:
         return {}
 
     try:
-        with leaving_no_trace(task.model):
-            return capture(task.model, state, {}, run, backward=False).graph
+        return capture(task.model, Subject(state, {}, backward=False), run)
     except CaptureError as error:
         cause = str(error).removeprefix("cannot capture the model: ").split(". Use mode=")[0]
         raise ShardLoadError(

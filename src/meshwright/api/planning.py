@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from meshwright.api.call import Call, Mode
 from meshwright.api.task import Task
+from meshwright.dynamic.randomness import host_generators
 from meshwright.errors import (
     CaptureError,
     InputError,
@@ -19,11 +21,14 @@ from meshwright.errors import (
     ShardingError,
     UnsupportedError,
 )
-from meshwright.graph.capture import Captured, capture
+from meshwright.graph.capture import Step, trace_step
 from meshwright.graph.graph import Graph
 from meshwright.graph.marks import mesh_of_mark
 from meshwright.graph.origins import repeated_modules
 from meshwright.graph.precision import check_op_names
+from meshwright.graph.python_state import leaving_no_trace
+from meshwright.graph.recorder import Recorder
+from meshwright.graph.trace import Traces
 from meshwright.layout.mesh import Mesh
 from meshwright.planner import homes
 from meshwright.planner.dealing import deal, warn_of_undivided_weights
@@ -38,17 +43,11 @@ from meshwright.strategy import Strategy
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """A captured call.
+    """A call's graph as it was `captured`, and in its stages and micro-batches."""
 
-    Attributes:
-        graph: `captured.graph`, in its stages and micro-batches.
-        nesting: In predict mode, how the outputs are nested.
-    """
-
-    captured: Captured
+    captured: Graph
     graph: Graph
     stages: int
-    nesting: Any
 
 
 def check_strategy(strategy: Strategy, mesh: Mesh, sharding: Sharding) -> None:
@@ -84,21 +83,37 @@ def example_call(task: Task, mode: Mode, batch: Any) -> Call:
     return Call.of(mode, batch, dict.fromkeys(task.required_keywords(), 1.0), task.real)
 
 
-def prepare_example(
-    task: Task, mesh: Mesh, call: Call, fixed: Mapping[str, ParameterPlan]
-) -> tuple[Call, Prepared]:
-    nesting: list[Any] = []
-    call, captured = capture_example(task, call, nesting)
-    return call, arranged(task, mesh, captured, call.batch.rows, fixed, nesting[0])
+def trace_call(
+    task: Task, call: Call, traces: Traces, on_start: Callable[[Recorder], None] | None = None
+) -> tuple[Step, Any]:
+    """Run the call's Python. Gives also how the outputs are nested, in predict mode."""
+    nesting = []
+
+    def run(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        results, tree = task.run(call, tensors, "cpu")
+        nesting.append(tree)
+        return results
+
+    subject = replace(task.subject(call), on_start=on_start)
+    in_backward = partial(task.in_backward, "cpu")
+    step = trace_step(traces, task.structure, task.slots, subject, run, in_backward)
+    return step, nesting[0]
 
 
-def capture_example(
-    task: Task, call: Call, nesting: list[Any] | None = None
-) -> tuple[Call, Captured]:
-    """A `loss_fn(output, batch, **scalars)` shows which keywords it wants only by missing them."""
+def trace_example(
+    task: Task, call: Call, traces: Traces, on_start: Callable[[Recorder], None] | None = None
+) -> tuple[Call, Step]:
+    """The example is no step of the run, so all that its Python does is undone.
+
+    A `loss_fn(output, batch, **scalars)` shows which keywords it wants only by missing them.
+    """
     while True:
         try:
-            return call, _capture(task, call, [] if nesting is None else nesting)
+            with leaving_no_trace(task.model, task.loss_fn, task.forward_fn):
+                before = host_generators()
+                step, _ = trace_call(task, call, traces, on_start)
+                task.draws_on_host = host_generators() != before
+            return call, step
         except CaptureError as error:
             missed = error.__cause__.args[0] if isinstance(error.__cause__, KeyError) else None
             if (
@@ -111,33 +126,14 @@ def capture_example(
             call = replace(call, scalars=dict(sorted(scalars.items())))
 
 
-def prepare(task: Task, mesh: Mesh, call: Call, fixed: Mapping[str, ParameterPlan]) -> Prepared:
-    """`fixed` are the parameters' plans, once they are stored."""
-    nesting: list[Any] = []
-    captured = _capture(task, call, nesting)
-    return arranged(task, mesh, captured, call.batch.rows, fixed, nesting[0])
-
-
-def _capture(task: Task, call: Call, nesting: list[Any]) -> Captured:
-    def run(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        results, tree = task.run(call, tensors, "cpu")
-        nesting.append(tree)
-        return results
-
-    backward, around = call.mode == "train", lambda: task.in_backward("cpu")
-    return capture(task.model, *task.specs(call), run, backward=backward, around_backward=around)
-
-
 def arranged(
-    task: Task,
-    mesh: Mesh,
-    captured: Captured,
-    rows: int,
-    fixed: Mapping[str, ParameterPlan],
-    nesting: Any = None,
+    task: Task, mesh: Mesh, captured: Graph, rows: int, fixed: Mapping[str, ParameterPlan]
 ) -> Prepared:
-    """A capture holds for every mesh. This puts it into stages and micro-batches."""
-    meshes, graph = _in_stages(captured.graph, mesh, task, fixed)
+    """A capture holds for every mesh. This puts it into stages and micro-batches.
+
+    `fixed` are the parameters' plans, once they are stored.
+    """
+    meshes, graph = _in_stages(captured, mesh, task, fixed)
     if len(mesh.ranks) > 1:
         warn_of_missing_rules(graph)
     if task.strategy.micro_batches > 1:
@@ -152,7 +148,7 @@ def arranged(
                 MeshwrightWarning,
                 stacklevel=1,
             )
-    return Prepared(captured, graph, len(meshes), nesting)
+    return Prepared(captured, graph, len(meshes))
 
 
 def _in_stages(

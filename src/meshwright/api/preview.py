@@ -12,8 +12,9 @@ from meshwright.api import planning
 from meshwright.api.kernel_choice import kernel_of_this_machine
 from meshwright.api.task import ForwardFunction, LossFunction, Task
 from meshwright.errors import CaptureError, UnsupportedError
-from meshwright.graph.capture import Captured
+from meshwright.graph.graph import Graph
 from meshwright.graph.precision import LOW_TYPES
+from meshwright.graph.trace import Traces
 from meshwright.ir.products import serves
 from meshwright.layout.mesh import Mesh
 from meshwright.planner.plan import Plan, model_flops
@@ -61,7 +62,7 @@ class Foresight:
     """
 
     task: Task
-    captured: Captured
+    captured: Graph
     rows: int
     is_dynamic: bool = False
 
@@ -69,7 +70,7 @@ class Foresight:
     def of(cls, task: Task, example_batch: Any, is_dynamic: bool = False) -> "Foresight":
         call = planning.example_call(task, "train", example_batch)
         try:
-            call, captured = planning.capture_example(task, call)
+            call, step = planning.trace_example(task, call, Traces())
         except CaptureError as error:
             if not is_dynamic:
                 raise
@@ -77,7 +78,7 @@ class Foresight:
                 "a prediction needs a graph, also in dynamic mode. Give this model a mesh of your "
                 f"own choice, and train it. (For static mode: {error})"
             ) from error
-        return cls(task, captured, call.batch.rows, is_dynamic)
+        return cls(task, step.captured.graph, call.batch.rows, is_dynamic)
 
     def as_run(self, strategy: Strategy) -> Strategy:
         return replace(strategy, compile=False) if self.is_dynamic else strategy

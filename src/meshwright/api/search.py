@@ -118,7 +118,7 @@ def best_layout(
     fixed: frozenset[str],
 ) -> tuple[Search, Preview]:
     """It keeps `axes`, and the `fixed` fields of the task's strategy."""
-    task, graph = foresight.task, foresight.captured.graph
+    task, graph = foresight.task, foresight.captured
     if task.marks or task.loose:
         raise ShardingError(
             "the model has marks, which decide its mesh. Search with the unmarked model."
@@ -169,7 +169,7 @@ def warn_if_too_large(
     foresight: Foresight, plan: Plan, hardware: Hardware | None, device: torch.device
 ) -> None:
     """Before anything is allocated. A run that would fit with nothing ever freed is not walked."""
-    devices, task, graph = len(plan.mesh.ranks), foresight.task, foresight.captured.graph
+    devices, task, graph = len(plan.mesh.ranks), foresight.task, foresight.captured
     room = calibration.local_memory(device, _ranks_here(devices)) // 2
     weights = sum(source.value.type.numel for source in graph.inputs)
     results = sum(value.type.bytes for node in graph.nodes for value in node.outputs)

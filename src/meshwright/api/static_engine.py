@@ -1,26 +1,36 @@
-"""Static mode: each kind of call is captured, planned and partitioned once, and then replayed."""
+"""Static mode: each call's Python runs on proxies, and a Program computes what it did.
+
+A Program is planned and partitioned once for each graph, and then replayed.
+"""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from meshwright._torch import assert_on_device
-from meshwright.api.batch import Part, checksum
+from meshwright.api.batch import Part
 from meshwright.api.call import Call, Mode
-from meshwright.api.engine import Engine, Outcome
-from meshwright.api.planning import Prepared, plan_for, prepare
+from meshwright.api.call_agreement import computes_otherwise, reads_otherwise
+from meshwright.api.engine import Engine, Outcome, Reading
+from meshwright.api.planning import Prepared, arranged, plan_for, trace_call
 from meshwright.api.preview import may_stay_unsharded, setting_of
 from meshwright.api.task import Task
+from meshwright.dynamic.randomness import rank_0s_host_generators
 from meshwright.errors import BatchError, InputError, MeshwrightWarning
-from meshwright.graph.capture import LOSS_SCALE
+from meshwright.graph.capture import Step
+from meshwright.graph.captured import LOSS_SCALE
 from meshwright.graph.graph import Graph
+from meshwright.graph.trace import Traces
+from meshwright.ir.local_function import LOCAL_MAP
+from meshwright.layout.checksums import checksum
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.random import draw_key
-from meshwright.layout.transport import Transport
+from meshwright.layout.transport import Transport, digest
 from meshwright.planner.plan import Plan
 from meshwright.predict.hardware import Hardware
 from meshwright.predict.memory import has_room
@@ -36,32 +46,42 @@ _CAPTURES_BEFORE_WARNING = 8
 _CAPTURES_KEPT = 64
 
 
-def plan_together(
-    task: Task, mesh: Mesh, graph: Graph, known: Plan | None, transport: Transport
-) -> Plan:
-    """Rank 0 solves, since ties could break differently elsewhere. First the graphs must agree."""
-    constants = [checksum(graph.constants[i.name]) for i in graph.inputs if i.kind == "constant"]
-    if found := transport.disagreement((graph.fingerprint, constants)):
-        first, rank, theirs = found
-        if theirs[0] != first[0]:
-            raise InputError(
-                f"the model or the loss computes something else on rank {rank} than on rank 0. "
-                "Write both for one device, with nothing in them that depends on the rank."
-            )
-        raise InputError(
-            f"a tensor from outside the model, which the model or the loss reads, differs "
-            f"between ranks 0 and {rank}. Make it alike on all, or register it as a buffer."
-        )
-    plan = None
+def prepare_together(
+    task: Task, mesh: Mesh, step: Step, rows: int, known: Plan | None, transport: Transport
+) -> tuple[Prepared, Plan]:
+    """Rank 0 solves, since ties could break differently elsewhere."""
+    captured, plan = _graph_of_rank_0(step, transport), None
     with transport.failing_together():
+        prepared = arranged(task, mesh, captured, rows, known.parameters if known else {})
         if transport.rank == 0:
-            plan = plan_for(task, mesh, graph, known)
+            plan = plan_for(task, mesh, prepared.graph, known)
     text = transport.announce(plan.to_json() if plan and transport.world_size > 1 else "")
-    return plan or Plan.from_json(text)
+    return prepared, plan or Plan.from_json(text)
+
+
+def _graph_of_rank_0(step: Step, transport: Transport) -> Graph:
+    """The ranks' graphs may differ in the order of their work, and in nothing else."""
+    captured = step.captured
+    if transport.world_size == 1:
+        return captured.graph
+    parts = {name: Part.of(step.inputs[name]) for name in sorted(captured.outsiders)}
+    outsiders = [checksum(part.local) for part in parts.values() if part.layout is None]
+    if found := transport.disagreement((captured.likeness, outsiders)):
+        first, rank, theirs = found
+        raise (computes_otherwise if theirs[0][0] != first[0][0] else reads_otherwise)(rank)
+    if transport.same_everywhere(digest(captured.identity)):
+        return captured.graph
+    if any(node.call.op == LOCAL_MAP for node in captured.graph.nodes):
+        raise InputError(
+            "the ranks do the model's work in different orders, and it has a local_map. Loop over "
+            "`sorted(names)` and not over a set, or give every rank the same PYTHONHASHSEED."
+        )
+    return transport.announce(captured.graph)
 
 
 @dataclass(eq=False)
 class _Entry:
+    number: int
     prepared: Prepared
     executor: Executor
     has_run: bool = False
@@ -70,7 +90,6 @@ class _Entry:
 class _LastCall(NamedTuple):
     """It keeps its `inputs`, since made-up ones may divide by zero or index out of range."""
 
-    key: tuple[object, ...]
     mode: Mode
     entry: _Entry
     inputs: list[Part]
@@ -79,8 +98,12 @@ class _LastCall(NamedTuple):
 class StaticEngine(Engine):
     """Of `hardware`, only the memory counts."""
 
-    def __init__(self, task: Task, plan: Plan, updater: Updater, hardware: Hardware) -> None:
+    def __init__(
+        self, task: Task, plan: Plan, updater: Updater, hardware: Hardware, traces: Traces
+    ) -> None:
         self._task, self._plan, self._updater, self._hardware = task, plan, updater, hardware
+        self._traces = traces
+        self._read: tuple[Step, Any] | None = None
         self._last: _LastCall | None = None
         self._store, self._transport = updater.store, updater.store.transport
         compiles = task.strategy.compile and self._transport.compiles
@@ -105,40 +128,66 @@ class StaticEngine(Engine):
             return partitioner.program(buckets, transport.rank)
         return program
 
-    def install(self, call: Call, setting: str, prepared: Prepared, plan: Plan) -> None:
+    def install(self, call: Call, step: Step, prepared: Prepared, plan: Plan) -> None:
         executor = Executor(self._program(prepared, plan), self._store, self.compiler)
-        self._entries[_key(call, setting)] = _Entry(prepared, executor)
+        self._entries[_key(call, step)] = _Entry(self.captures, prepared, executor)
         self.captures += 1
         if len(self._entries) > _CAPTURES_KEPT:
             del self._entries[next(iter(self._entries))]
         if self.captures == _CAPTURES_BEFORE_WARNING:
+            cause = (
+                f"for {call.outline()}. Each new shape costs one. Pad batches to a few lengths"
+                if step.departure is None
+                else f"since it did something new in {step.departure}. If a number changes "
+                "there, change it less often, or compute with it as a tensor"
+            )
             warnings.warn(
-                f"the model has been captured {self.captures} times, last for {call.outline()}. "
-                "Each new shape, or plain value in the batch or on the model, costs a capture. Pad "
-                "batches to a few lengths, and pass changing numbers as tensors or as keywords.",
+                f"the model has been captured {self.captures} times, last {cause}.",
                 MeshwrightWarning,
                 stacklevel=1,
             )
 
-    def _entry(self, call: Call, setting: str) -> _Entry:
-        key, task, mesh = _key(call, setting), self._task, self._plan.mesh
+    def _entry(self, call: Call, step: Step) -> _Entry:
+        key, task, plan = _key(call, step), self._task, self._plan
         if key not in self._entries:
-            with self._transport.failing_together():
-                prepared = prepare(task, mesh, call, self._plan.parameters)
-            plan = plan_together(task, mesh, prepared.graph, self._plan, self._transport)
-            self.install(call, setting, prepared, plan)
+            found = prepare_together(task, plan.mesh, step, call.batch.rows, plan, self._transport)
+            self.install(call, step, *found)
         self._entries[key] = self._entries.pop(key)  # the last used is the last to be dropped
         return self._entries[key]
 
     def compiled(self) -> tuple[Graph, Program]:
         entry = next(reversed(self._entries.values()))
-        return entry.prepared.captured.graph, entry.executor.program
+        return entry.prepared.captured, entry.executor.program
 
     def traffic(self) -> Traffic:
         return Traffic.of(self.compiled()[1])
 
-    def repeats(self, call: Call, setting: str) -> bool:
-        return self._last is not None and self._last.key == _key(call, setting)
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        draws = self._task.draws_on_host
+        try:
+            with rank_0s_host_generators(self._transport) if draws else nullcontext():
+                yield
+        except BaseException:
+            if self._read is not None:
+                self._read[0].undo()
+            raise
+        finally:
+            self._read = None
+
+    def read(self, call: Call) -> Reading:
+        trained = self._task.trained()
+        step, _ = self._read = trace_call(self._task, call, self._traces)
+        if thawed := sorted(self._task.trained() - trained):
+            raise InputError(
+                f"{thawed[0]} began to require a gradient in the middle of a call, so its gradient "
+                "would be missed. Make this call again, and unfreeze parameters between calls."
+            )
+        captured, entry = step.captured, self._entries.get(_key(call, step))
+        inputs = {name: step.inputs[name] for name in (*captured.outsiders, *captured.numbers)}
+        if entry is None:
+            return Reading(captured.likeness[0], inputs)
+        return Reading(entry.number, inputs, self._last is not None and self._last.entry is entry)
 
     def repeat_last(self) -> None:
         assert self._last is not None
@@ -164,31 +213,27 @@ class StaticEngine(Engine):
             {port.slot: t for port, t in zip(program.inputs, pieces) if port.slot is not None}
         )
 
-    def run(self, call: Call, setting: str, confirm: Callable[[], None]) -> Outcome:
-        seed, step, loss_scale = (
-            self._updater.seed,
-            self._updater.attempts,
-            self._updater.loss_scale,
-        )
-        self.compiler.kernel = self._updater.kernel
-        entry, parts = self._entry(call, setting), call.parts()
-        program, constants = entry.executor.program, entry.prepared.graph.constants
+    def run(self, call: Call, confirm: Callable[[], None]) -> Outcome:
+        assert self._read is not None
+        (step, nesting), updater = self._read, self._updater
+        self.compiler.kernel = updater.kernel
+        entry, parts = self._entry(call, step), call.parts()
+        program, seed = entry.executor.program, updater.seed + call.sample
 
         def source(port: Port) -> Part:
             if port.kind == "random":
-                return Part.of(torch.tensor(draw_key(seed, step, port.name), device="cpu"))
-            if port.kind == "buffer":
-                return Part.of(self._task.tensor(port.name))
-            if port.kind == "constant":
-                return Part.of(constants[port.name])
+                key = draw_key(seed, updater.attempts, port.name)
+                return Part.of(torch.tensor(key, device="cpu"))
             if port.name == LOSS_SCALE:
-                return Part.of(torch.tensor(loss_scale, dtype=port.type.dtype, device="cpu"))
-            return parts[port.name]
+                scale = updater.loss_scale
+                return Part.of(torch.tensor(scale, dtype=port.type.dtype, device="cpu"))
+            is_given = port.kind in ("batch", "scalar") and port.name in parts
+            return parts[port.name] if is_given else Part.of(step.inputs[port.name])
 
         inputs = list(map(source, program.inputs))
         self._last = None  # Its batch makes room for this one's activations.
         tensors, used = self._execute(call.mode, entry, inputs)
-        self._last = _LastCall(_key(call, setting), call.mode, entry, inputs)
+        self._last = _LastCall(call.mode, entry, inputs)
         outputs: dict[str, dict[str, Tensor]] = {"check": {}, "update": {}, "result": {}}
         try:
             confirm()
@@ -200,11 +245,8 @@ class StaticEngine(Engine):
         except Exception:
             self._store.finish_sums()
             raise
-        for name, tensor in outputs["update"].items():
-            self._task.tensor(name).detach().copy_(tensor)
-        for (table, key), value in entry.prepared.captured.effects:
-            table[key] = value
-        return Outcome(outputs["result"], entry.prepared.nesting, used)
+        step.deliver(outputs["update"])
+        return Outcome(outputs["result"], nesting, used)
 
 
 def _check(violations: Tensor, message: str) -> None:
@@ -214,5 +256,5 @@ def _check(violations: Tensor, message: str) -> None:
         raise BatchError(message)
 
 
-def _key(call: Call, setting: str) -> tuple[object, ...]:
-    return call.outline(), call.batch.unpadded, setting
+def _key(call: Call, step: Step) -> tuple[object, ...]:
+    return call.batch.rows, step.captured.identity

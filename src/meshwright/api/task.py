@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,16 +14,19 @@ from meshwright.api.batch import Part
 from meshwright.api.call import Call, Mode
 from meshwright.api.trees import Named, filled, map_leaves
 from meshwright.errors import InputError, MeshwrightWarning, ShardingError
-from meshwright.graph.capture import Spec
+from meshwright.graph.captured import Spec
+from meshwright.graph.interpreter import Subject
 from meshwright.graph.loss import default_loss, loss_and_metrics
 from meshwright.graph.precision import (
     LOW_TYPES,
     backward_precision,
+    casts,
     compute_type,
     mixed_precision,
     widened,
 )
 from meshwright.graph.stand_ins import setting_slots, tensor_slots
+from meshwright.graph.structure import Structure
 from meshwright.ir.call import TensorType
 from meshwright.layout.placement import REPLICATED, Layout
 from meshwright.state.buckets import ParameterTypes
@@ -42,6 +45,7 @@ class Task:
             the stages that read it, and not which those are.
         trains_all: With no optimizer at hand, take every parameter that requires a gradient.
         data_axis: The mesh axis that shares out plain batches, and that ZeRO shards over.
+        draws_on_host: The example drew from Python's or NumPy's generator.
         cuts_blocks: A pipeline stage may begin inside a block. Dynamic mode would then send twice.
     """
 
@@ -59,7 +63,7 @@ class Task:
             raise InputError(f"the model is a {type(model).__name__}. Give a torch.nn.Module.")
         self.model, self.optimizer, self.strategy = model, optimizer, strategy
         self.loss_fn, self.forward_fn, self.trains_all = loss_fn, forward_fn, trains_all
-        self.data_axis, self.cuts_blocks = "dp", True
+        self.data_axis, self.cuts_blocks, self.draws_on_host = "dp", True, False
         self.slots = tensor_slots(model)
         self.parameters: dict[str, nn.Parameter] = dict(model.named_parameters())
         self.buffers = [name for name in self.slots if name not in self.parameters]
@@ -79,6 +83,8 @@ class Task:
         }
         self._settings = setting_slots(model)
         self._changes: dict[int, int] = {}
+        self.structure = Structure(model)
+        self._shown: dict[str, Tensor] = {}
         self._has_cuda_regions = False
         if self.widens:
             warnings.warn(
@@ -89,9 +95,9 @@ class Task:
             )
 
     def set_marks(self, marks: Mapping[str, Layout]) -> None:
-        if partial := [name for name, mark in marks.items() if mark != mark.reduced()]:
+        if terms := [name for name, mark in marks.items() if mark != mark.reduced()]:
             raise ShardingError(
-                f"the parameter {partial[0]} is marked Partial, and an optimizer cannot update "
+                f"the parameter {terms[0]} is marked Partial, and an optimizer cannot update "
                 "the terms of a sum. Mark it Replicate or Shard."
             )
         meshes = {frozenset(mark.mesh.ranks) for mark in marks.values()}
@@ -136,8 +142,36 @@ class Task:
             if self.parameters[name].requires_grad and self.tensor(name).requires_grad
         )
 
+    def follow_structure(self) -> None:
+        """Modules may come and go between calls, but the parameters are those of the run."""
+        if self.structure.is_current():
+            return
+        slots = tensor_slots(self.model)
+        parameters = dict(self.model.named_parameters())
+        for name in sorted({*parameters, *self.shapes}):
+            if name not in parameters:
+                cause = f"the model has lost its parameter {name}"
+            elif name not in self.shapes:
+                cause = f"the model has a new parameter {name}"
+            elif id(parameters[name]) not in (id(self._shown[name]), id(self.parameters[name])):
+                cause = f"the parameter {name} has been replaced"
+            else:
+                continue
+            raise InputError(
+                f"{cause}, and a run's parameters are fixed when it is made. Put back what was "
+                "there, and copy any new values into it. For another structure, load "
+                "run.full_state_dict() into a new model, and distribute that."
+            )
+        self.slots = {name: slots.get(name, old) for name, old in self.slots.items()}
+        self.structure = Structure(self.model)
+
+    def note_parameters(self) -> None:
+        """Those that the model holds now are the run's."""
+        self._shown = {name: self.tensor(name) for name in self.shapes}
+        self.structure = Structure(self.model)
+
     def setting(self) -> str:
-        """What a capture takes as fixed about the model. When it changes, a new one is needed.
+        """Stands for the state of the model, for ranks that have no graph to compare.
 
         Attributes such as a path may differ between ranks, so only their changes are counted.
         """
@@ -147,14 +181,14 @@ class Task:
         buffers = [isinstance(self.tensor(n), Tensor) and self.buffer_type(n) for n in self.buffers]
         return repr((change, modes, buffers, sorted(self.trained())))
 
-    def specs(self, call: Call) -> tuple[dict[str, Spec], dict[str, Spec]]:
+    def subject(self, call: Call) -> Subject:
         """What a capture needs to know of the model's tensors, and of the call's."""
         trained, batch = self.trained(), call.batch
         state = {
             name: Spec("parameter", TensorType(shape, self.types[name].compute), name in trained)
             for name, shape in self.shapes.items()
         }
-        state.update({name: replace(state[name], mark=mark) for name, mark in self.marks.items()})
+        state.update({name: state[name]._replace(mark=mark) for name, mark in self.marks.items()})
         for name in self.buffers:
             if isinstance(self.tensor(name), Tensor):
                 state[name] = Spec("buffer", self.buffer_type(name))
@@ -165,7 +199,7 @@ class Task:
             for name, part in batch.parts.items()
         }
         arguments |= {name: Spec("scalar", TensorType.of(t)) for name, t in call.scalars.items()}
-        return state, arguments
+        return Subject(state, arguments, call.mode == "train", partial(casts, self.strategy, "cpu"))
 
     def _keywords(self) -> list[inspect.Parameter]:
         """The arguments of `loss_fn` after the output and the batch."""
@@ -183,15 +217,22 @@ class Task:
 
     @contextmanager
     def in_mode(self, mode: Mode) -> Iterator[None]:
-        """Training keeps each module's own mode. The others turn dropout off for a while."""
-        modes = {module: module.training for module in self.model.modules()}
+        """`run.eval()` and `run.predict()` turn dropout off for a while."""
+        if mode not in ("eval", "predict"):
+            yield
+            return
+        with self.keeping_modes():
+            self.model.eval()
+            yield
+
+    @contextmanager
+    def keeping_modes(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.structure.modules}
         try:
-            if mode != "train":
-                self.model.eval()
             yield
         finally:
             for module, training in modes.items():
-                module.training = training
+                vars(module)["training"] = training
 
     def _note_region(self) -> None:
         self._has_cuda_regions = True

@@ -8,6 +8,8 @@ from types import FrameType
 import torch
 from torch import nn
 
+from meshwright.graph.origins import running_modules as running_modules
+
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
@@ -29,11 +31,6 @@ def source_line() -> str:
         if not frame.f_code.co_filename.startswith(_LIBRARIES):
             return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
     return ""
-
-
-def running_modules() -> list[nn.Module]:
-    """The modules that are being called, outermost first."""
-    return [f.f_locals["self"] for f in _frames() if f.f_code is _MODULE_CALL][::-1]
 
 
 class Paths:

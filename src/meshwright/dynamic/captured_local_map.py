@@ -12,12 +12,20 @@ from meshwright.errors import CaptureError
 from meshwright.graph.autocast import casting_as_cuda
 from meshwright.graph.local_map import local_results, map_locally
 from meshwright.graph.marks import marked_layout, nearest_mesh
+from meshwright.graph.tracer import active_tracer
 from meshwright.ir.call import TensorType
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout
 
 
-def captured_call(
+def captured_call(name: str, func: Callable[..., Any], *args: Any) -> Any:
+    """`args` are those of `_recorded`. A Program calls the `func` of the step that it runs for."""
+    tracer = active_tracer()
+    assert tracer is not None
+    return tracer.call(_recorded, (name, tracer.late_bound(func), *args))
+
+
+def _recorded(
     name: str,
     func: Callable[..., Any],
     tensors: Sequence[Tensor],

@@ -64,9 +64,11 @@ def local_map(
         wanted = [*arguments, *[None] * (len(leaves) - len(arguments))]
         positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
 
+        others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
         def on_pieces(*pieces: Tensor) -> Any:
             given = dict(zip(positions, pieces))
-            args, kwargs = structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
+            args, kwargs = structure.unflatten([given.get(i, x) for i, x in enumerate(others)])
             return func(*args, **kwargs)
 
         tensors, wanted = [leaves[i] for i in positions], [wanted[i] for i in positions]

@@ -60,11 +60,16 @@ def next_key(transport: Transport, draws: Draws | None) -> int:
     return recent[token]
 
 
+def host_generators() -> bytes:
+    """The state of Python's and NumPy's generators."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
 @contextmanager
 def rank_0s_host_generators(transport: Transport) -> Iterator[None]:
     """Inside, Python's and NumPy's generators give every rank the numbers that rank 0 gets."""
     own = (random.getstate(), np.random.get_state())
-    if transport.same_everywhere(zlib.crc32(pickle.dumps(own))):
+    if transport.same_everywhere(zlib.crc32(host_generators())):
         yield
         return
 

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -96,7 +97,7 @@ def unfused_attention(
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
-    dropout: float,
+    dropout: float | Callable[[Tensor], Tensor],
     causal: bool,
     scale: float,
     grouped: bool,
@@ -111,7 +112,7 @@ def unfused_attention(
     if mask is not None:
         scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
     weights = torch.ops.aten._safe_softmax(scores, -1).to(v.dtype)
-    return F.dropout(weights, dropout) @ v
+    return (dropout(weights) if callable(dropout) else F.dropout(weights, dropout)) @ v
 
 
 class _Attention(torch.autograd.Function):

@@ -1,8 +1,8 @@
-"""Recording one pass of a model, on fake tensors, as a Graph."""
+"""Running one step of a model's Python on proxies, and finding the Graph of what it did."""
 
-import pickle
-import random
+import gc
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -12,221 +12,208 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from meshwright._torch import FakeTensor, quiet_fake_tensors, replaying_views
+from meshwright import _torch
 from meshwright.errors import CaptureError, InputError
-from meshwright.graph.attention import unrepeat_heads
+from meshwright.graph.captured import Captured
 from meshwright.graph.experts import routing_experts
-from meshwright.graph.functions import Functions
-from meshwright.graph.graph import Graph, InputKind, Output
-from meshwright.graph.originals import Originals
-from meshwright.graph.origins import Origins, own_file
-from meshwright.graph.recorder import Recorder
-from meshwright.graph.stand_ins import Slot, setting_slots, standing_in, tensor_slots
-from meshwright.ir.call import ADD, TensorType
-from meshwright.ir.node import Value, consumers, producers
-from meshwright.layout.placement import Layout
+from meshwright.graph.graph import Graph
+from meshwright.graph.interpreter import Interpreter, Subject
+from meshwright.graph.originals import Originals, memory_of
+from meshwright.graph.origins import own_file
+from meshwright.graph.proxy import Proxy
+from meshwright.graph.python_state import leaving_no_trace
+from meshwright.graph.stand_ins import Slot, tensor_slots
+from meshwright.graph.structure import Structure
+from meshwright.graph.trace import Meta, Ref, Traces, current_flags, frozen, ref
+from meshwright.graph.tracer import Tracer
+from meshwright.ir.node import Origin
 
-LOSS_SCALE = "loss scale"
-"""The scalar that the backward pass starts from."""
+Run = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
+_Attributes = tuple[nn.Module, dict[str, Any], dict[str, Any]]
+"""A module, with copies of its attributes and of its buffers."""
 
 
-@dataclass(frozen=True)
-class Spec:
-    """What a capture needs to know of a tensor.
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A step whose Python has run, and whose numbers are still to be computed.
 
     Attributes:
-        trained: For a parameter, whether its gradient is wanted.
-        rows: For part of a batch, whether dimension 0 counts the rows.
-        ones: For part of a batch, that it holds nothing but ones.
+        inputs: The tensors for the graph's buffers, constants and numbers, as the step found them.
+        departure: Where it did what no earlier step with such inputs had done, if it did.
     """
 
-    kind: InputKind
-    type: TensorType
-    trained: bool = False
-    rows: bool = False
-    ones: bool = False
-    mark: Layout | None = None
+    captured: Captured
+    inputs: Mapping[str, Tensor]
+    departure: Origin | None
+    _kept: Mapping[Ref, Proxy]
+    _modules: Sequence[_Attributes]
+
+    @property
+    def graph(self) -> Graph:
+        """With this step's constants."""
+        return replace(self.captured.graph, constants=self.inputs)
+
+    def deliver(self, updates: Mapping[str, Tensor]) -> None:
+        """Give their numbers to the tensors that the Python has changed, or has kept."""
+        for name in self.captured.written:
+            self.inputs[name].detach().copy_(updates[name])
+        for reference, name in self.captured.kept.items():
+            history = reference in self.captured.with_history
+            self._kept[reference].become(updates[name], history)
+
+    def undo(self) -> None:
+        """For a step that has failed."""
+        _drop_proxies(self._modules)
 
 
-@dataclass(frozen=True)
-class Captured:
-    """A graph, and the Python attributes that running the model sets, with their new values."""
-
-    graph: Graph
-    effects: Sequence[tuple[Slot, Any]]
-
-
-def capture(
-    model: nn.Module,
-    state: Mapping[str, Spec],
-    arguments: Mapping[str, Spec],
-    run: Callable[[dict[str, Tensor]], Mapping[str, Tensor]],
-    *,
-    backward: bool,
+def trace_step(
+    traces: Traces,
+    structure: Structure,
+    slots: Mapping[str, Sequence[Slot]],
+    subject: Subject,
+    run: Run,
     around_backward: Callable[[], AbstractContextManager[None]] = nullcontext,
-) -> Captured:
-    """Record `run(arguments)`, which calls the model and names its results.
+) -> Step:
+    """Run `run(arguments)`, which calls the model and names its results, and the backward pass.
 
-    `state` describes the model's own tensors by name. With `backward`, the gradients of the result
-    "loss" are recorded too. The model is left as it was.
+    That starts from the result "loss". `slots` say where the model has its tensors. Nothing is
+    recorded as long as the step does what one of `traces` did.
     """
-    origins, originals = Origins(model), Originals(model)
-    recorder = Recorder(origins)
-    tape = recorder.tape
-    slots, settings = tensor_slots(model), setting_slots(model)
-    before = [table[key] for table, key in settings]
-    fakes: dict[str, Tensor] = {}
-
-    def fake(name: str, spec: Spec) -> Tensor:
-        if spec.ones:
-            return torch.ones(spec.type.shape, dtype=spec.type.dtype, device="cpu")
-        tensor = recorder.blank(spec.type)
-        tape.add_input(spec.kind, name, tensor, spec.rows, spec.mark)
-        return tensor
-
-    def stand_in(name: str, tensor: Tensor) -> Tensor:
-        if name not in state:
-            return tensor
-        fakes[name] = fake(name, state[name]).requires_grad_(backward and state[name].trained)
-        if isinstance(tensor, nn.Parameter):
-            fakes[name]._is_param = True
-        return fakes[name]
-
-    with (
-        _explaining_failures(),
-        _refusing_python_randomness(),
-        quiet_fake_tensors(),
-        torch.random.fork_rng(devices=[]),
-        torch.inference_mode(False),
-        torch.set_grad_enabled(backward),
-        replaying_views(),
-        routing_experts(model),
-        standing_in(model, stand_in),
-        origins.watching(),
-        recorder.recording(),
-        Functions(recorder, originals.replaced_by(fakes)),
-    ):
-        start = {name: tape.read(tensor) for name, tensor in fakes.items()}
-        trained = {name: tensor for name, tensor in fakes.items() if tensor.requires_grad}
-        originals.hand_hooks_to(trained)
-        results = run({name: fake(name, spec) for name, spec in arguments.items()})
-        outputs = [Output("result", name, recorder.value_of(t)) for name, t in results.items()]
-        effects = [
-            ((table, key), table.get(key))
-            for (table, key), old in zip(settings, before)
-            if table.get(key) is not old and not isinstance(table.get(key), Tensor)
-        ]
-        for name, value in start.items():
-            table, key = slots[name][0]
-            outputs += _update_of(name, state[name], value, table.get(key), recorder)
-        if recorder.changed_outsiders():
-            raise CaptureError(
-                "it changes a tensor that is not part of the model. Register that one as a buffer"
-            )
-        if backward:
-            origins.in_backward = True
-            scale = fake(LOSS_SCALE, Spec("scalar", TensorType((), results["loss"].dtype)))
-            trained = {name: t for name, t in trained.items() if t.requires_grad}
-            with around_backward():
-                gradients = _gradients(results["loss"], scale, trained, originals)
-            for name, gradient in gradients.items():
-                outputs.append(Output("gradient", name, recorder.value_of(gradient)))
-
-    inputs = tuple(tape.inputs)
-    graph = Graph(inputs, (), (*outputs, *recorder.checks), recorder.constants).rebuilt(tape.nodes)
-    with _explaining_failures():
-        originals.refuse_aliases_in(graph)
-    return Captured(separate_gradient_terms(unrepeat_heads(graph)), effects)
+    originals = structure.originals
+    state = {name: slots[name][0][0][slots[name][0][1]] for name in subject.state}
+    tracer = Tracer(traces, structure, subject, list(state.values()))
+    modules = [(m, vars(m).copy(), m._buffers.copy()) for m in structure.modules]
+    try:
+        with (
+            _explaining_failures(),
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(subject.backward),
+            routing_experts(structure.modules),
+            tracer.tracing(),
+        ):
+            with _standing_in(tracer, subject, state, slots) as held:
+                results = _passes(tracer, subject, run, around_backward, originals, held)
+                replaced = tracer.frozen(_replaced(held, slots))
+            held.clear()
+            captured, kept = _finish(tracer, results, replaced)
+        with _explaining_failures():
+            inputs = _inputs(tracer, captured)
+            inputs |= {n: t for n, t in state.items() if subject.state[n].kind == "buffer"}
+            if tracer.cursor.has_recorded:
+                originals.refuse_aliases_in(captured.graph, inputs)
+            _refuse_shared_writes(captured, inputs)
+    except BaseException:
+        _drop_proxies(modules)
+        raise
+    tracer.cursor.keep()
+    tracer.asides.clear()
+    return Step(captured, inputs, tracer.cursor.departure, kept, modules)
 
 
-def _update_of(name: str, spec: Spec, start: Value, now: Any, recorder: Recorder) -> list[Output]:
-    """The new value of a buffer that the forward pass wrote to, or replaced."""
-    end = recorder.value_of(now) if isinstance(now, Tensor) else None
-    if end is start:
-        return []
-    if spec.kind == "parameter":
-        raise CaptureError(
-            f"it changes the parameter {name} in `forward`. Leave that to the optimizer"
-        )
-    if end is not None and end.type == start.type:
-        return [Output("update", name, end)]
-    if end is not None and recorder.known(end) is not None:
-        return []  # a cache that depends on shapes alone is computed anew in each step
-    raise CaptureError(
-        f"it replaces the buffer {name} with one of another shape or type. Keep both"
-    )
-
-
-def _gradients(
-    loss: Tensor, scale: Tensor, trained: dict[str, Tensor], originals: Originals
-) -> dict[str, Tensor]:
-    """By `backward` and not `grad`, since a recomputing layer may call `backward` in its own."""
-    if not loss.requires_grad or not trained:
-        raise CaptureError(
-            "the loss does not depend on any parameter that the optimizer trains. "
-            "Look for detach(), no_grad() and requires_grad=False"
-        )
-    real = [leaf for leaf in _leaves(loss) if not isinstance(leaf, FakeTensor)]
-    originals.refuse_parameters_among(real)
-    # A tensor from outside the model must not be left with a fake gradient.
-    torch.autograd.backward([loss], [scale], inputs=list(trained.values()) if real else None)
-    return {name: tensor.grad for name, tensor in trained.items() if tensor.grad is not None}
-
-
-def _leaves(loss: Tensor) -> Iterator[Tensor]:
-    pending: list[Any] = [loss.grad_fn]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-            if hasattr(node, "variable") and not node.next_functions:
-                yield node.variable
-
-
-def separate_gradient_terms(graph: Graph) -> Graph:
-    """Let each use of a tied weight deliver its own term, where and when it is computed.
-
-    Before:  g = add(from_head, from_embedding);  gradient w = g
-    After:   gradient w = from_head;  gradient w = from_embedding
-    """
-    producer, readers = producers(graph.nodes), consumers(graph.nodes)
-
-    def terms(value: Value) -> Iterator[Value]:
-        pending = [value]
-        while pending:
-            node = producer.get(term := pending.pop())
-            if (
-                node is not None
-                and node.call.op == ADD
-                and node.call.inputs == (term.type, term.type)
-                and not node.call.kwargs
-                and len(readers.get(term, [])) == (term is not value)
-            ):
-                pending += node.inputs
-            else:
-                yield term
-
-    outputs = [
-        replace(output, value=term)
-        for output in graph.outputs
-        for term in (terms(output.value) if output.kind == "gradient" else [output.value])
-    ]
-    return graph.rebuilt(graph.nodes, outputs)
+def capture(model: nn.Module, subject: Subject, run: Run) -> Graph:
+    """The graph of one step. The model is left as it was."""
+    with leaving_no_trace(model):
+        return trace_step(Traces(), Structure(model), tensor_slots(model), subject, run).graph
 
 
 @contextmanager
-def _refusing_python_randomness() -> Iterator[None]:
-    def state() -> bytes:
-        return pickle.dumps((random.getstate(), np.random.get_state()))
+def _standing_in(
+    tracer: Tracer,
+    subject: Subject,
+    state: Mapping[str, Tensor],
+    slots: Mapping[str, Sequence[Slot]],
+) -> Iterator[dict[str, Tensor]]:
+    """Gives what the model holds. A marked tensor gives way to a proxy, which has no mark."""
+    held, swapped = dict(state), []
+    for index, (name, (_, type, *_)) in enumerate(subject.state.items()):
+        if hasattr(state[name].__class__, "placements"):
+            with _torch.on_plain_tensors():
+                meta = Meta.of(ref(index), torch.empty(type.shape, dtype=type.dtype, device="meta"))
+            held[name] = tracer.stand_in(meta)
+            vars(held[name])["_is_param"] = isinstance(state[name], nn.Parameter)
+            swapped += [(table, key, name) for table, key in slots[name]]
+    for table, key, name in swapped:
+        table[key] = held[name]
+    try:
+        yield held
+    finally:
+        for table, key, name in swapped:
+            if table.get(key) is held[name]:
+                table[key] = state[name]
 
-    before = state()
-    yield
-    if state() != before:
-        raise CaptureError(
-            "it draws from Python's or NumPy's random generator, and a graph would repeat that "
-            'one draw for ever. Draw with torch, or use mode="dynamic"'
-        )
+
+def _passes(
+    tracer: Tracer,
+    subject: Subject,
+    run: Run,
+    around_backward: Callable[[], AbstractContextManager[None]],
+    originals: Originals,
+    held: Mapping[str, Tensor],
+) -> dict[str, Ref]:
+    results = run(dict(zip(subject.arguments, tracer.call(Interpreter.arguments, ()))))
+    if subject.backward:
+        trained = {name for name, spec in subject.state.items() if spec.trained}
+        with _torch.without_function_modes():
+            hooks = [(held[name], tracer.callback(hook)) for name, hook in originals.hooks(trained)]
+        with around_backward():
+            tracer.call(Interpreter.backward, ([results["loss"], *results.values()], hooks))
+    return tracer.frozen(dict(results))
+
+
+def _replaced(held: Mapping[str, Tensor], slots: Mapping[str, Sequence[Slot]]) -> dict[str, Any]:
+    """The tensors that the step has computed, and put in the place of the model's own."""
+    now = {name: slots[name][0][0].get(slots[name][0][1]) for name in held}
+    return {name: t for name, t in now.items() if t is not held[name] and isinstance(t, Proxy)}
+
+
+def _finish(
+    tracer: Tracer, results: Mapping[str, Ref], replaced: Mapping[str, Ref]
+) -> tuple[Captured, dict[Ref, Proxy]]:
+    """Whether garbage has been collected must not decide what the graph computes."""
+    alive, end = tracer.let_go(), tracer.cursor.at
+    args = results, replaced, [reference for reference in alive if reference not in end.garbage]
+    request = Interpreter.finish, current_flags(), frozen(args, lambda leaf: leaf), None
+    if alive and request not in end.following:
+        gc.collect()
+        dead = {reference for reference, weak in alive.items() if weak() is None}
+        end.garbage = end.garbage.difference(alive) | dead
+        args = results, replaced, [reference for reference in alive if reference not in end.garbage]
+    kept = {reference: proxy for reference, weak in alive.items() if (proxy := weak()) is not None}
+    captured = tracer.call(Interpreter.finish, args)
+    for reference, fate in captured.lost.items():
+        kept[reference]._fate = fate
+    return captured, kept
+
+
+def _inputs(tracer: Tracer, captured: Captured) -> dict[str, Tensor]:
+    numbers = tracer.cursor.varying_numbers()
+    return {
+        **captured.graph.constants,
+        **{name: tracer.asides[aside.index] for name, aside in captured.outsiders.items()},
+        **{name: torch.from_numpy(np.array(numbers[n])) for name, n in captured.numbers.items()},
+    }
+
+
+def _refuse_shared_writes(captured: Captured, inputs: Mapping[str, Tensor]) -> None:
+    """To the graph, two tensors from outside the model are unrelated."""
+    if written := captured.written.intersection(captured.outsiders):
+        owners = Counter(map(memory_of, inputs.values()))
+        if any(owners[memory_of(inputs[name])] > 1 for name in written):
+            raise CaptureError(
+                "it changes a tensor from outside the model, and reads another that shares its "
+                "memory. Take both views from one tensor, inside the step"
+            )
+
+
+def _drop_proxies(modules: Sequence[_Attributes]) -> None:
+    """A module that holds a tensor which will get no numbers goes back to what it was."""
+    for module, *contents in modules:
+        tables = vars(module), module._buffers
+        if any(isinstance(leaf, Proxy) for leaf in _torch.tree_leaves(tables)):
+            for table, content in zip(tables, contents):
+                table.clear()
+                table.update(content)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Routed experts as products by row, whose shapes do not depend on where the tokens go."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -52,13 +52,13 @@ def _grouped_mm(
 
 
 @contextmanager
-def routing_experts(model: nn.Module, implementation: str = _OURS) -> Iterator[None]:
+def routing_experts(modules: Iterable[nn.Module], implementation: str = _OURS) -> Iterator[None]:
     """The modules that take their forward pass from transformers' registry get ours from it."""
     registry = getattr(sys.modules.get(_REGISTRY), "ALL_EXPERTS_FUNCTIONS", None)
     configs = {
         module: vars(module)["config"]
-        for module in (model.modules() if registry is not None else ())
-        if {"config", "is_transposed"} <= vars(module).keys()
+        for module in (modules if registry is not None else ())
+        if "is_transposed" in vars(module) and "config" in vars(module)
     }
     if registry is not None:
         registry.register(_OURS, _by_rows)

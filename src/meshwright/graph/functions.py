@@ -1,6 +1,6 @@
 """What a capture must catch above autograd, because the dispatcher shows it too late or never."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,24 +13,13 @@ from meshwright._torch import is_all_true, without_override_check
 from meshwright.graph.attention import KeptAttention
 from meshwright.graph.recorder import Recorder
 
-_OPENED: dict[Any, Callable[..., Any]] = {
-    func: without_override_check(func)
-    for func in (
-        Tensor.backward,
-        torch.autograd.backward,
-        torch.autograd.grad,
-        F.multi_head_attention_forward,
-    )
-}
-"""Functions inside which attention may be called: by themselves, or by a checkpointed module."""
+_OPENED = {F.multi_head_attention_forward: without_override_check(F.multi_head_attention_forward)}
+"""Functions that call attention themselves."""
 
 
 class Functions(TorchFunctionMode):
-    """`stand_ins` are for the model's real tensors, by id: a list or a closure may hold one."""
-
-    def __init__(self, recorder: Recorder, stand_ins: Mapping[int, Tensor]) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._stand_ins = stand_ins
         self._replaced: dict[Any, Callable[..., Any]] = {
             F.scaled_dot_product_attention: KeptAttention(recorder),
             Tensor.data.__set__: recorder.set_data,  # type: ignore[attr-defined]
@@ -42,17 +31,11 @@ class Functions(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args = self._swapped(args)
-        kwargs = {name: self._swapped(item) for name, item in (kwargs or {}).items()}
+        kwargs = kwargs or {}
         if func in _OPENED:
             with self:
                 return _OPENED[func](*args, **kwargs)
         return self._replaced.get(func, func)(*args, **kwargs)
-
-    def _swapped(self, item: Any) -> Any:
-        if type(item) in (tuple, list):
-            return type(item)(map(self._swapped, item))
-        return self._stand_ins.get(id(item), item)
 
 
 def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:

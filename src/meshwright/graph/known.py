@@ -34,6 +34,11 @@ class Known:
             self._catch_up()
             return self._compute(value)
 
+    def has(self, value: Value) -> bool:
+        with outside_dispatch_modes():
+            self._catch_up()
+        return value not in self._unknown
+
     def _catch_up(self) -> None:
         inputs, nodes = self._tape.inputs[self._seen[0] :], self._tape.nodes[self._seen[1] :]
         self._seen = (len(self._tape.inputs), len(self._tape.nodes))

@@ -9,6 +9,7 @@ from torch import Tensor
 from meshwright._torch import TorchDispatchMode, outside_dispatch_modes, without_function_modes
 from meshwright.errors import CaptureError
 from meshwright.graph.marks import current_recorder, pin
+from meshwright.graph.proxy import Proxy
 from meshwright.ir.call import TensorType
 from meshwright.ir.local_function import LOCAL_MAP, LocalFunction, pullback
 from meshwright.layout.mesh import Mesh
@@ -53,11 +54,14 @@ class _Pure(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        tape = current_recorder().tape
+        recorder = current_recorder()
         if _draws(func, args, kwargs or {}):
             raise CaptureError(f"{self._name} draws random numbers inside local_map. Pass them in")
         flat = [x for item in args for x in (item if isinstance(item, list | tuple) else [item])]
-        if any(isinstance(item, Tensor) and tape.knows(item) for item in flat):
+        if any(
+            isinstance(item, Proxy) or id(item) in recorder.state_ids or recorder.tape.knows(item)
+            for item in flat
+        ):
             raise CaptureError(
                 f"{self._name} uses a tensor of the model that is not among the arguments of its "
                 "local_map. Pass it as one"

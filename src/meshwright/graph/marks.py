@@ -1,5 +1,6 @@
 """What the semi-automatic calls do while a model is captured: they become nodes."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from meshwright.graph.recorder import Recorder, active_recorder
+from meshwright.graph.tracer import active_tracer
 from meshwright.ir.call import Call, TensorType
 from meshwright.ir.kernels import PIN, PIN_GRADIENT
 from meshwright.ir.local_function import LOCAL_MAP
@@ -16,7 +18,14 @@ from meshwright.layout.placement import Layout
 
 
 def capturing() -> bool:
-    return active_recorder() is not None
+    """Whether this thread runs a model on stand-ins, or records what one did."""
+    return active_tracer() is not None or active_recorder() is not None
+
+
+def recorded(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)` where the recorder is at hand. A trace has it as one call."""
+    tracer = active_tracer()
+    return function(*args) if tracer is None else tracer.call(function, args)
 
 
 def current_recorder() -> Recorder:
@@ -27,12 +36,14 @@ def current_recorder() -> Recorder:
 
 def drawing_as(path: str) -> AbstractContextManager[None]:
     """Key the random operations inside by a module whose `forward` is not running."""
-    return current_recorder().tape.origins.inside(path)
+    tracer = active_tracer()
+    assert tracer is not None
+    return tracer.inside(path)
 
 
 def pin(tensor: Tensor, mark: Layout | Mesh | None) -> Tensor:
     """The same tensor, held to a layout, or to a mesh alone. None is whole, and on no mesh."""
-    return _Pin.apply(tensor, mark)
+    return recorded(_Pin.apply, tensor, mark)
 
 
 class _Pin(torch.autograd.Function):

@@ -5,8 +5,9 @@ still refers to those that it was built with. So each capture adds to what the e
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -53,20 +54,37 @@ class Originals:
         named = (*self._alive, *self._now.items())
         return {id(tensor): stand_ins[name] for name, tensor in named if name in stand_ins}
 
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """The name of each parameter, by the ids of all the objects that it has been."""
+        return {id(tensor): name for name, tensor in self._alive}
+
     def has_hooks(self, name: str) -> bool:
         return any(seen.name == name and any(_users(seen.hooks)) for seen in self._parameters)
 
     def hand_hooks_to(self, trained: Mapping[str, Tensor]) -> None:
+        for name, hook in self.hooks(trained):
+            trained[name].register_hook(hook)
+
+    def hooks(self, trained: Container[str]) -> Iterator[tuple[str, Callable[..., Any]]]:
         for seen in self._parameters:
             if seen.name not in trained:
                 continue
-            if any(_users(seen.late_hooks)):
+            tensor = seen.tensor()
+            hooks, late = (
+                (seen.hooks, seen.late_hooks) if tensor is None else gradient_hooks(tensor)
+            )
+            if late and any(_users(late)):
                 raise CaptureError(
                     f"{seen.name} has a hook from `register_post_accumulate_grad_hook`, which "
                     "would never run. Use `register_hook`, or a hook on the optimizer"
                 )
-            for hook in _users(seen.hooks):
-                trained[seen.name].register_hook(hook)
+            if hooks:
+                yield from ((seen.name, hook) for hook in _users(hooks))
+
+    def lead_to(self, tensor: Tensor) -> bool:
+        """Whether a real tensor's gradient would go on to a parameter."""
+        return any(id(leaf) in self.names for leaf in _leaves(tensor))
 
     def refuse_parameters_among(self, leaves: list[Tensor]) -> None:
         """`leaves` are the real tensors that the backward pass would end at."""
@@ -78,22 +96,32 @@ class Originals:
                     f"so that part of the gradient would be lost. {_REMEDY}"
                 )
 
-    def refuse_aliases_in(self, graph: Graph) -> None:
+    def refuse_aliases_in(self, graph: Graph, inputs: Mapping[str, Tensor]) -> None:
         """A kept view of a parameter would not follow the training."""
-        owners = {_memory(parameter): name for name, parameter in self._alive}
+        owners = {memory_of(parameter): name for name, parameter in self._alive}
         for source in graph.inputs:
-            kept = {"constant": graph.constants, "buffer": self._now}.get(source.kind, {})
-            tensor = kept.get(source.name)
+            tensor = inputs.get(source.name) if source.kind in ("constant", "buffer") else None
             if tensor is None or (source.kind == "buffer" and isinstance(tensor, nn.Parameter)):
                 continue
-            if name := owners.get(_memory(tensor)):
+            if name := owners.get(memory_of(tensor)):
                 raise CaptureError(
                     f"it reads a tensor that shares its memory with {name}, and that would not "
                     f"follow the training. {_REMEDY}"
                 )
 
 
-def _memory(tensor: Tensor) -> object:
+def _leaves(tensor: Tensor) -> Iterator[Tensor]:
+    pending: list[Any] = [tensor.grad_fn]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            if hasattr(node, "variable") and not node.next_functions:
+                yield node.variable
+
+
+def memory_of(tensor: Tensor) -> object:
     return tensor.untyped_storage() if tensor.layout == torch.strided else object()
 
 

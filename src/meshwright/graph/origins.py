@@ -3,8 +3,8 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
+from itertools import accumulate
 from types import FrameType
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 from meshwright._torch import autograd_node_number, next_autograd_node_number
 from meshwright.ir.node import Origin, Phase
 
+_MODULE_CALL = nn.Module._call_impl.__code__
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _MACHINERY = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -69,55 +70,58 @@ def own_file(path: str) -> str | None:
     return path.rpartition(f"site-packages{os.sep}")[2]
 
 
-class Origins:
-    """Follows the forward pass by hooks, and the backward pass by autograd's node numbers."""
+def running_modules() -> list[nn.Module]:
+    """The modules that are being called, outermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    modules = []
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            modules.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return modules[::-1]
+
+
+class Locator:
+    """Reads the origin of each call of the forward pass off the Python stack."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._weighty = {path for path, module in model.named_modules() if _has_weights(module)}
         self._blocks = set(repeated_modules(model))
-        self._stack: list[tuple[str, str]] = [("", "")]
-        self._position = 0
+
+    def after(self, last: Origin, inside: str | None) -> Origin:
+        """The origin of the running call. `inside` is a module to take as running."""
+        stack = [self._paths[id(m)] for m in running_modules() if id(m) in self._paths]
+        stack += [] if inside is None else [inside]
+        module = stack[-1] if stack else ""
+        block = next((path for path in stack if path in self._blocks), "")
+        passed = self._weighty.intersection(_lineage(last.module) ^ _lineage(module))
+        return Origin(module, source_line(), block, last.position + len(passed))
+
+
+def _lineage(path: str) -> set[str]:
+    return set(accumulate(path.split("."), "{}.{}".format)) - {""}
+
+
+class Origins:
+    """Gives nodes the origin of the running call, and backward nodes that of their forward node."""
+
+    def __init__(self) -> None:
+        self.call = Origin()
+        self.in_backward = False
         self._of_node: dict[int, Origin] = {}
         self._last = Origin()
-        self.in_backward = False
 
     @property
     def module(self) -> str:
-        return self._stack[-1][0]
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for path, module in self._model.named_modules():
-                weighty = int(_has_weights(module))
-                enter, leave = partial(self._enter, path, weighty), partial(self._leave, weighty)
-                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                hooks.enter_context(module.register_forward_hook(leave, always_call=True))
-            yield
-
-    @contextmanager
-    def inside(self, path: str) -> Iterator[None]:
-        self._enter(path, 0)
-        try:
-            yield
-        finally:
-            self._leave(0)
-
-    def _enter(self, path: str, weighty: int, *_: object) -> None:
-        self._stack.append((path, self._stack[-1][1] or (path if path in self._blocks else "")))
-        self._position += weighty
-
-    def _leave(self, weighty: int, *_: object) -> None:
-        self._stack.pop()
-        self._position += weighty
+        return self.call.module
 
     def update(self) -> None:
         """Call this before each operation of the model."""
         if self.in_backward:
             self._last = self._of_node.get(autograd_node_number(), self._last)
         else:
-            module, block = self._stack[-1]
-            self._last = Origin(module, source_line(), block, self._position)
+            self._last = self.call
             self._of_node.setdefault(next_autograd_node_number() - 1, self._last)
 
     def current(self) -> tuple[Origin, Phase]:

@@ -49,6 +49,18 @@ def check_op_names(strategy: Strategy) -> None:
                 )
 
 
+def check_autocast(strategy: Strategy, device_type: str) -> None:
+    """A run stores, sends and scales by its strategy, so it cannot follow its caller's autocast."""
+    if torch.is_autocast_enabled(device_type):
+        asked = torch.get_autocast_dtype(device_type)
+        if asked != LOW_TYPES.get(strategy.precision):
+            name = next((name for name, dtype in LOW_TYPES.items() if dtype == asked), "fp32")
+            raise InputError(
+                f'the run is called under autocast, and its precision is "{strategy.precision}". '
+                f'Give Strategy(precision="{name}", autocast=True), or call it outside autocast.'
+            )
+
+
 @contextmanager
 def mixed_precision(
     strategy: Strategy, device_type: str, on_region: Callable[[], None] = lambda: None
@@ -59,15 +71,43 @@ def mixed_precision(
     """
     low = LOW_TYPES.get(strategy.precision)
     with ExitStack() as stack:
-        stack.enter_context(casting_as_cuda(device_type))
         if low is not None:
             # With the cache, every use of a tied weight would add to one low-precision gradient.
             stack.enter_context(torch.autocast(device_type, low, cache_enabled=False))
-        if capturing() or (low is not None and device_type == "cpu"):
+        if capturing():
+            stack.enter_context(_as_under_cuda_autocast(low))
+        else:
+            follows = low is not None and device_type == "cpu"
+            stack.enter_context(casts(strategy, device_type, on_region if follows else None))
+        yield
+
+
+@contextmanager
+def casts(
+    strategy: Strategy, device_type: str, on_region: Callable[[], None] | None = lambda: None
+) -> Iterator[None]:
+    """What happens to each call, beside autocast. A capture applies it as it records the call.
+
+    With no `on_region`, a model's own autocast for CUDA does not act on the CPU.
+    """
+    low = LOW_TYPES.get(strategy.precision)
+    with ExitStack() as stack:
+        stack.enter_context(casting_as_cuda(device_type))
+        if on_region is not None:
             stack.enter_context(_CudaAutocastOnCpu(low, on_region))
         if low is not None:
             stack.enter_context(_Forced(strategy, device_type))
         yield
+
+
+@contextmanager
+def _as_under_cuda_autocast(low: torch.dtype | None) -> Iterator[None]:
+    before = _cuda_autocast()
+    _set_cuda_autocast(low is not None, low or before[1])
+    try:
+        yield
+    finally:
+        _set_cuda_autocast(*before)
 
 
 @contextmanager
@@ -78,7 +118,9 @@ def backward_precision(strategy: Strategy, device_type: str, has_regions: bool) 
     """
     with ExitStack() as stack:
         stack.enter_context(casting_as_cuda(device_type))
-        if has_regions:
+        if capturing():
+            stack.enter_context(_as_under_cuda_autocast(LOW_TYPES.get(strategy.precision)))
+        elif has_regions:
             stack.enter_context(_CudaAutocastOnCpu(LOW_TYPES.get(strategy.precision), lambda: None))
         yield
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -53,16 +53,22 @@ def active_recorder() -> "Recorder | None":
 class Recorder(TorchDispatchMode):
     """Sits below autograd, so it sees the backward pass as plain operations too.
 
-    It is also the `Context` of the decompositions.
+    It is also the `Context` of the decompositions. `draw_number` counts the random operations, and
+    gives an earlier one's number to one that repeats it.
+
+    Attributes:
+        state_ids: The ids of the model's real tensors.
     """
 
-    def __init__(self, origins: Origins) -> None:
+    def __init__(self, origins: Origins, draw_number: Callable[[], int]) -> None:
         super().__init__()
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         self.tape = Tape(origins)
         self.known = Known(self.tape)
         self.constants: dict[str, Tensor] = {}
         self.checks: list[Output] = []
+        self.state_ids: Container[int] = ()
+        self._draw_number = draw_number
         self._outsiders: dict[int, tuple[Tensor, Tensor]] = {}
         self._keys: dict[int, Tensor] = {}
         self._draws: Counter[str] = Counter()
@@ -254,7 +260,7 @@ class Recorder(TorchDispatchMode):
         return Call(op, args, kwargs, tuple(v.type for v in inputs), tuple(results)), inputs
 
     def _faked(self, item: Any) -> Any:
-        """A tensor from outside the model becomes a constant, which is read anew in each step."""
+        """A real tensor that one of torch's functions brings along becomes a constant."""
         if isinstance(item, list | tuple):
             return type(item)(map(self._faked, item))
         if not isinstance(item, Tensor) or self.tape.knows(item):
@@ -285,11 +291,6 @@ class Recorder(TorchDispatchMode):
         fake = self._constant(numbers)
         self.known.add(self.tape.read(fake), numbers)
         return fake
-
-    def changed_outsiders(self) -> bool:
-        fakes = (fake for _, fake in self._outsiders.values())
-        inputs = {i.value for i in self.tape.inputs if i.kind == "constant"}
-        return any(self.tape.read(fake) not in inputs for fake in fakes)
 
     def blank(self, type: TensorType) -> Tensor:
         """A fake tensor that is not on the tape yet."""
@@ -336,10 +337,7 @@ class Recorder(TorchDispatchMode):
                 raise CaptureError(message.rstrip("."))
 
     def random_key(self) -> Tensor:
-        # A checkpointed module runs again in the backward pass, from the generator's saved state.
-        # A token drawn from that generator is how its second run finds the keys of the first.
-        with outside_dispatch_modes():
-            token = int(torch.randint(1 << 62, (), device=_CPU))
+        token = self._draw_number()
         if token not in self._keys:
             module = self.tape.origins.module
             self._keys[token] = self.blank(TensorType((), torch.int64))

@@ -4,7 +4,7 @@ The tape has no mutation. A write to a tensor gives its storage a new value, and
 that storage is derived again when it is next read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -80,6 +80,10 @@ class Tape:
 
     def forget_tensors(self) -> None:
         self._bindings.clear()
+
+    def shares_memory(self, tensor: Tensor, others: Iterable[Tensor]) -> bool:
+        storage = self._bindings[id(tensor)].storage
+        return any(self._bindings[id(other)].storage is storage for other in others)
 
     def knows(self, tensor: Tensor) -> bool:
         return id(tensor) in self._bindings

@@ -48,6 +48,9 @@ class _Device:
     def __repr__(self) -> str:
         return "device"
 
+    def __reduce__(self) -> str:
+        return "DEVICE"
+
 
 DEVICE = _Device()
 """Stands, among the arguments, for the device that the call will run on."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from meshwright.errors import ShardingError
-from meshwright.graph.capture import LOSS_SCALE
+from meshwright.graph.captured import LOSS_SCALE
 from meshwright.graph.graph import Graph, Input, Output
 from meshwright.graph.marks import mesh_of_mark
 from meshwright.ir.call import CAST, FIRST, VIEWS, identity

@@ -206,7 +206,9 @@ class OneDevice:
             if variant.pieces > 1:
                 stack.enter_context(InPieces(variant.pieces))
             # Torch's grouped product has no fp64, and would draw by the rows' sorted places.
-            stack.enter_context(routing_experts(self._model, *["eager"] * (not self._draws)))
+            stack.enter_context(
+                routing_experts(self._model.modules(), *["eager"] * (not self._draws))
+            )
             if self._draws:
                 scope = Scope(Draws(self._seed, self._model))
                 scope.draws.begin(step - 1)

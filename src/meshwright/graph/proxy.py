@@ -1,0 +1,76 @@
+"""The tensors that a step's Python computes with in static mode. They have no numbers."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from meshwright import _torch
+from meshwright.errors import CaptureError
+from meshwright.graph.trace import Meta
+
+_CPU = torch.device("cpu")
+_OURS = ("_meta", "_step", "_fate")
+_HAD_HISTORY = "_meshwright_had_history"
+
+
+class Proxy(_torch.FakeTensor):
+    """It is a `FakeTensor` by class, since libraries then leave out their shortcuts on values.
+
+    Attributes:
+        _step: Tells the step that made it from later ones.
+        _fate: Why it has no numbers, if it outlives that step.
+    """
+
+    _meta: Meta
+    _step: object
+    _fate = "which did not finish. Compute it anew"
+
+    def become(self, tensor: Tensor, had_history: bool) -> None:
+        """Turn into that plain tensor, for all who hold this object."""
+        for name in _OURS:
+            vars(self).pop(name, None)
+        if had_history:
+            vars(self)[_HAD_HISTORY] = True
+        _torch.turn_into(self, tensor)
+
+    def refuse(self) -> NoReturn:
+        raise CaptureError(f"a tensor has no numbers, as it is kept from a call {self._fate}")
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _torch.has_dispatch_modes():
+            with _torch.without_torch_function():
+                return func(*args, **(kwargs or {}))
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        next(leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, cls)).refuse()
+
+    # What models ask most often is answered here, and is no part of a trace.
+
+    device: Any = _CPU
+    shape: Any = property(lambda self: self._meta.shape)
+    dtype: Any = property(lambda self: self._meta.dtype)
+    ndim: Any = property(lambda self: len(self._meta.shape))
+
+    def dim(self) -> int:
+        return len(self._meta.shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self._meta.shape if dim is None else self._meta.shape[dim]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def new_proxy(meta: Meta, step: object) -> Proxy:
+    proxy: Any = _torch.strided_wrapper(Proxy, meta.shape, meta.strides, dtype=meta.dtype)
+    proxy._meta, proxy._step = meta, step
+    return proxy
+
+
+def had_history(tensor: Tensor) -> bool:
+    """Whether an earlier step computed the tensor from parameters, and did not detach it."""
+    return _HAD_HISTORY in vars(tensor)

@@ -1,0 +1,73 @@
+"""Ranks that loop over a set do the same work in different orders. Static mode takes rank 0's."""
+
+import pytest
+import torch
+from support.compare import assert_tensors_match
+from support.scripts import new_script, rows, trained
+from torch import nn
+
+import meshwright as mw
+from meshwright.static.simulator import simulate
+
+pytestmark = pytest.mark.own_captures
+NAMES = ["a", "b", "c"]
+JOINS = {
+    "by name": lambda parts: parts["a"] * parts["b"] - parts["c"],
+    "summed": lambda parts: sum(parts.values()),
+    "stacked": lambda parts: torch.stack(list(parts.values())).mean(0),
+}
+
+
+class Branches(nn.Module):
+    """Each branch has a weight, a number that changes, a literal, an outsider and a kept tensor."""
+
+    def __init__(self, order, join):
+        super().__init__()
+        self.order, self.join, self.step, self.kept = order, join, 0, {}
+        self.heads = nn.ModuleDict({name: nn.Linear(32, 32) for name in NAMES})
+        self.outside = {name: torch.randn(32) for name in NAMES}
+
+    def forward(self, x):
+        parts = {}
+        for name in self.order:
+            number = NAMES.index(name) + 1
+            part = self.heads[name](x) * (self.step / 10 + number) + self.outside[name]
+            parts[name] = (part + torch.tensor([float(number), 0.0] * 16)).tanh()
+            self.kept[name] = parts[name].detach().sum()
+        return self.join(parts)
+
+
+def branching(order, join):
+    def change(script):
+        script.model[1] = branches = Branches(order, JOINS[join])
+
+        def before(step):
+            branches.step = step
+            script.seen.append(dict(branches.kept))
+
+        script.before = before
+
+    return new_script(change)
+
+
+@pytest.mark.parametrize(
+    ("join", "sizes"), [("by name", {"pp": 2}), ("summed", {"tp": 2}), ("stacked", {"dp": 2})]
+)
+def test_the_order_of_independent_work_does_not_matter(join, sizes):
+    def script(mesh):
+        return trained(branching(NAMES[::-1] if mesh.rank else NAMES, join), rows(), mesh)
+
+    expected = trained(branching(NAMES, join), rows())
+    for found in simulate(sizes, script):
+        torch.testing.assert_close(found.losses, expected.losses)
+        torch.testing.assert_close(found.seen, expected.seen, rtol=1e-5, atol=1e-4)
+        assert_tensors_match(found.weights, expected.weights)
+        assert found.captures == 2
+
+
+def test_other_work_on_one_rank_is_still_refused():
+    def script(mesh):
+        with pytest.raises(mw.InputError, match="computes something else on rank 1"):
+            trained(branching(NAMES[mesh.rank :], "summed"), rows(), mesh)
+
+    simulate({"dp": 2}, script)
