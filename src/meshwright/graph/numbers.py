@@ -127,7 +127,7 @@ def _smooth_l1(x: Tensor, y: Tensor, beta: Tensor, **options: Any) -> Tensor:
 
 
 def _cross_entropy(*args: Any, label_smoothing: Tensor, **options: Any) -> Tensor:
-    loss = partial(F.cross_entropy, *args, **options)
+    loss: Callable[..., Tensor] = partial(F.cross_entropy, *args, **options)
     sharp, flat = loss(label_smoothing=0.0), loss(label_smoothing=1.0)
     return (1 - label_smoothing) * sharp + torch.where(
         label_smoothing > 0, label_smoothing * flat, 0
