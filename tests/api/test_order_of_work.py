@@ -71,3 +71,28 @@ def test_other_work_on_one_rank_is_still_refused():
             trained(branching(NAMES[mesh.rank :], "summed"), rows(), mesh)
 
     simulate({"dp": 2}, script)
+
+
+def test_the_plan_of_one_order_serves_another(tmp_path, monkeypatch):
+    def branch_by_name(order):
+        def forward(model, batch):
+            hidden = model[0](batch[0])
+            angles = {name: torch.arange(32.0).mul(ord(name)).cos() for name in order}
+            return model[2](hidden * angles["a"] + angles["b"] * angles["c"])
+
+        def script(mesh):
+            own = new_script()
+            options = {"loss_fn": own.loss_fn, "strategy": mw.Strategy(compile=False)}
+            run = mw.distribute(
+                own.model, own.optimizer, rows()[0], mesh, forward_fn=forward, **options
+            )
+            return run.plan.graph, [run(batch) for batch in rows(2)]
+
+        return simulate({"tp": 2}, script)[0]
+
+    monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path))
+    first = branch_by_name(NAMES)
+    monkeypatch.setattr("meshwright.planner.planning._Planner", None)
+    second = branch_by_name(NAMES[::-1])
+    assert first[0] != second[0]
+    torch.testing.assert_close(first[1], second[1])

@@ -9,7 +9,7 @@ from support.graphs import Applied, evaluated, results_of, subject_of
 from meshwright.graph.capture import trace_step
 from meshwright.graph.stand_ins import tensor_slots
 from meshwright.graph.structure import Structure
-from meshwright.graph.trace import Traces
+from meshwright.graph.trie import Traces
 
 LABELS, SIGNS = torch.tensor([0, 3, -100, 1]), torch.tensor([1, -1, -1, 1])
 
@@ -101,7 +101,7 @@ def test_one_and_one_point_zero_and_true_are_different_calls():
 
 
 def test_the_longest_unused_traces_are_dropped(monkeypatch):
-    monkeypatch.setattr("meshwright.graph.trace._TRACES_KEPT", 2)
+    monkeypatch.setattr("meshwright.graph.trie._TRACES_KEPT", 2)
     _, steps = steps_with(lambda x, y, n: x.roll(n), [1, 2, 1, 3, 1, 2])
     assert steps[4].captured is steps[0].captured
     assert steps[5].captured is not steps[1].captured

@@ -26,7 +26,7 @@ from meshwright.checkpoint.pretrained import locate_weights
 from meshwright.dynamic.optimizer import sharding_of
 from meshwright.errors import InputError, MeshError
 from meshwright.graph.originals import Originals
-from meshwright.graph.trace import Traces
+from meshwright.graph.trie import Traces
 from meshwright.ir.call import TensorType
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.process_mesh import ProcessMesh

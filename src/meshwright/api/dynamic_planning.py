@@ -17,7 +17,7 @@ from meshwright.api.task import Task
 from meshwright.dynamic.tracing import follow_example
 from meshwright.errors import CaptureError, MeshwrightWarning
 from meshwright.graph.graph import Graph, Input
-from meshwright.graph.trace import Traces
+from meshwright.graph.trie import Traces
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.transport import Transport
 from meshwright.planner import homes

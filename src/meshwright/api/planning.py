@@ -28,7 +28,7 @@ from meshwright.graph.origins import repeated_modules
 from meshwright.graph.precision import check_op_names
 from meshwright.graph.python_state import leaving_no_trace
 from meshwright.graph.recorder import Recorder
-from meshwright.graph.trace import Traces
+from meshwright.graph.trie import Traces
 from meshwright.layout.mesh import Mesh
 from meshwright.planner import homes
 from meshwright.planner.dealing import deal, warn_of_undivided_weights

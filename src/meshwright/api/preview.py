@@ -14,7 +14,7 @@ from meshwright.api.task import ForwardFunction, LossFunction, Task
 from meshwright.errors import CaptureError, UnsupportedError
 from meshwright.graph.graph import Graph
 from meshwright.graph.precision import LOW_TYPES
-from meshwright.graph.trace import Traces
+from meshwright.graph.trie import Traces
 from meshwright.ir.products import serves
 from meshwright.layout.mesh import Mesh
 from meshwright.planner.plan import Plan, model_flops

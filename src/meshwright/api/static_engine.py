@@ -25,7 +25,7 @@ from meshwright.errors import BatchError, InputError, MeshwrightWarning
 from meshwright.graph.capture import Step
 from meshwright.graph.captured import LOSS_SCALE
 from meshwright.graph.graph import Graph
-from meshwright.graph.trace import Traces
+from meshwright.graph.trie import Traces
 from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.layout.checksums import checksum
 from meshwright.layout.mesh import Mesh

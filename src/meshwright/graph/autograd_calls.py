@@ -38,21 +38,21 @@ def hooked(tracer: "Tracer", owner: Any, method: str, hook: Callable[..., Any]) 
 class Node:
     """A proxy's `grad_fn`. A module's backward hooks are registered on such nodes."""
 
-    def __init__(self, tracer: "Tracer", name: str, ref: Ref, step: object) -> None:
-        self._tracer, self._name, self.ref, self.step = tracer, name, ref, step
+    def __init__(self, tracer: "Tracer", name: str, ref: Ref) -> None:
+        self.tracer, self._name, self.ref = tracer, name, ref
 
     def name(self) -> str:
         return self._name
 
     def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        return hooked(self._tracer, self, "register_hook", hook)
+        return hooked(self.tracer, self, "register_hook", hook)
 
     def register_prehook(self, hook: Callable[..., Any]) -> RemovableHandle:
-        return hooked(self._tracer, self, "register_prehook", hook)
+        return hooked(self.tracer, self, "register_prehook", hook)
 
     @property
     def next_functions(self) -> Any:
-        return self._tracer.call(Interpreter.ask, (self, "next_functions"))
+        return self.tracer.call(Interpreter.ask, (self, "next_functions"))
 
     def refuse(self) -> NoReturn:
         raise CaptureError("it uses a `grad_fn` that it kept from an earlier call. Read it anew")

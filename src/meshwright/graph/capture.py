@@ -24,8 +24,9 @@ from meshwright.graph.proxy import Proxy
 from meshwright.graph.python_state import leaving_no_trace
 from meshwright.graph.stand_ins import Slot, tensor_slots
 from meshwright.graph.structure import Structure
-from meshwright.graph.trace import Meta, Ref, Traces, current_flags, frozen, ref
+from meshwright.graph.trace import Meta, Ref, current_flags, frozen, ref
 from meshwright.graph.tracer import Tracer
+from meshwright.graph.trie import Traces
 from meshwright.ir.node import Origin
 
 Run = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
@@ -104,6 +105,7 @@ def trace_step(
                 originals.refuse_aliases_in(captured.graph, inputs)
             _refuse_shared_writes(captured, inputs)
     except BaseException:
+        tracer.let_go()
         _drop_proxies(modules)
         raise
     tracer.cursor.keep()

@@ -41,7 +41,7 @@ def value_hashes(graph: Graph) -> dict[Value, int]:
             hashes[node.outputs[0]] = sum(operands) + (_hash(call.args) if len(operands) < 2 else 0)
         else:
             own = _hash(call.key, operands)
-            hashes.update({value: own + index for index, value in enumerate(node.outputs)})
+            hashes.update({value: _hash(own, index) for index, value in enumerate(node.outputs)})
     return hashes
 
 

@@ -1,5 +1,8 @@
 """The tensors that a step's Python computes with in static mode. They have no numbers."""
 
+import sys
+import weakref
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -7,10 +10,10 @@ from torch import Tensor
 
 from meshwright import _torch
 from meshwright.errors import CaptureError
-from meshwright.graph.trace import Meta
+from meshwright.graph.trace import Meta, Ref
 
 _CPU = torch.device("cpu")
-_OURS = ("_meta", "_step", "_fate")
+_OURS = ("_meta", "_owner", "_fate", "_is_used_once")
 _HAD_HISTORY = "_meshwright_had_history"
 
 
@@ -18,12 +21,12 @@ class Proxy(_torch.FakeTensor):
     """It is a `FakeTensor` by class, since libraries then leave out their shortcuts on values.
 
     Attributes:
-        _step: Tells the step that made it from later ones.
+        _owner: Where it came from; None once its step is over.
         _fate: Why it has no numbers, if it outlives that step.
     """
 
     _meta: Meta
-    _step: object
+    _owner: "Proxies | None"
     _fate = "which did not finish. Compute it anew"
 
     def become(self, tensor: Tensor, had_history: bool) -> None:
@@ -65,10 +68,42 @@ class Proxy(_torch.FakeTensor):
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
 
 
-def new_proxy(meta: Meta, step: object) -> Proxy:
-    proxy: Any = _torch.strided_wrapper(Proxy, meta.shape, meta.strides, dtype=meta.dtype)
-    proxy._meta, proxy._step = meta, step
-    return proxy
+def _reference_counts(items: Mapping[Any, Any]) -> list[int]:
+    return list(map(sys.getrefcount, items.values()))
+
+
+(_ALONE,) = _reference_counts({None: object()})
+
+
+class Proxies:
+    """A run's proxies. Making one costs as much as the rest of a call, so they are used again.
+
+    One that is still held after its step, or that has been given attributes, is given up.
+    """
+
+    def __init__(self) -> None:
+        self._free: dict[Ref, Proxy] = {}
+
+    def take(self, meta: Meta) -> Proxy:
+        proxy = self._free.get(meta.ref)
+        if proxy is None or proxy._meta is not meta:
+            make = _torch.strided_wrapper
+            proxy = self._free[meta.ref] = make(Proxy, meta.shape, meta.strides, dtype=meta.dtype)
+            proxy._meta, proxy._owner = meta, self
+        return proxy
+
+    def give_up_the_held(self) -> dict[Ref, "weakref.ref[Proxy]"]:
+        """Call it after a step, with no reference of your own left. Gives those that live on."""
+        free, held = self._free, {}
+        touched = [
+            reference
+            for count, (reference, proxy) in zip(_reference_counts(free), free.items())
+            if count > _ALONE or len(vars(proxy)) > 2 or weakref.getweakrefcount(proxy)
+        ]
+        for reference in touched:
+            free[reference]._owner = None
+            held[reference] = weakref.ref(free.pop(reference))
+        return {reference: weak for reference, weak in held.items() if weak() is not None}
 
 
 def had_history(tensor: Tensor) -> bool:

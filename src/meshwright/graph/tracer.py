@@ -16,10 +16,9 @@ from torch.overrides import TorchFunctionMode
 from meshwright import _torch
 from meshwright.errors import CaptureError
 from meshwright.graph import autograd_calls
-from meshwright.graph.cursor import Cursor
 from meshwright.graph.interpreter import Interpreter, Subject
 from meshwright.graph.numbers import FORMS
-from meshwright.graph.proxy import Proxy, had_history, new_proxy
+from meshwright.graph.proxy import Proxy, had_history
 from meshwright.graph.structure import Structure
 from meshwright.graph.trace import (
     PLAIN,
@@ -32,12 +31,12 @@ from meshwright.graph.trace import (
     Ref,
     Reshaped,
     Slot,
-    Traces,
     current_flags,
     frozen,
     ref,
     thawed,
 )
+from meshwright.graph.trie import Cursor, Traces
 from meshwright.ir.node import Origin
 
 _active = threading.local()
@@ -72,7 +71,7 @@ class Tracer(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._traces, self._structure = traces, structure
-        self._step = object()
+        self._proxies = traces.proxies
         self._objects: list[Any] = list(state)
         numbers = {name: ref(index) for index, name in enumerate(subject.state)}
         self._refs = {key: numbers[name] for key, name in structure.originals.names.items()}
@@ -135,7 +134,7 @@ class Tracer(TorchFunctionMode):
         request = func, current_flags(), operands, keywords
         reply = self.cursor.reply_to(request, numbers)
         if type(reply) is Meta:
-            self._objects.append(proxy := new_proxy(reply, self._step))
+            self._objects.append(proxy := self._proxies.take(reply))
             return proxy
         while type(reply) is Invoke:
             reply = self.cursor.reply_to((None, request[1], self._result_of(reply), None), [])
@@ -164,7 +163,7 @@ class Tracer(TorchFunctionMode):
         found = []
         for item in items:
             kind = type(item)
-            if kind is Proxy and item._step is self._step:
+            if kind is Proxy and item._owner is self._proxies:
                 found.append(item._meta.ref)
             elif form is not None and kind in form.types:
                 numbers.append(item)
@@ -185,9 +184,9 @@ class Tracer(TorchFunctionMode):
 
     def _freeze(self, item: Any, numbers: list[Any] | None = None) -> Any:
         if type(item) is Proxy:
-            return item._meta.ref if item._step is self._step else item.refuse()
+            return item._meta.ref if item._owner is self._proxies else item.refuse()
         if type(item) is autograd_calls.Node:
-            return item.ref if item.step is self._step else item.refuse()
+            return item.ref if item.tracer is self else item.refuse()
         if isinstance(item, Tensor):
             return self._refs.get(id(item)) or self._outsider(item)
         if isinstance(item, np.generic):
@@ -209,9 +208,9 @@ class Tracer(TorchFunctionMode):
         if kind is Ref:
             return self._objects[item.index]
         if kind is Meta:
-            item = new_proxy(item, self._step)
+            item = self._proxies.take(item)
         elif kind is NewNode:
-            item = autograd_calls.Node(self, item.name, item.ref, self._step)
+            item = autograd_calls.Node(self, item.name, item.ref)
         else:
             return item
         self._objects.append(item)
@@ -270,7 +269,7 @@ class Tracer(TorchFunctionMode):
 
     def stand_in(self, meta: Meta) -> Proxy:
         """A proxy to put into the model, in the place of one of its tensors."""
-        self._objects[meta.ref.index] = proxy = new_proxy(meta, self._step)
+        self._objects[meta.ref.index] = proxy = self._proxies.take(meta)
         return proxy
 
     def frozen(self, item: Any) -> Any:
@@ -280,12 +279,11 @@ class Tracer(TorchFunctionMode):
 
     def let_go(self) -> dict[Ref, "weakref.ref[Proxy]"]:
         """Drop the step's proxies. Gives those that its Python still holds."""
-        proxies = [weakref.ref(item) for item in self._objects if type(item) is Proxy]
         self._objects.clear()
         self._callbacks.clear()
         for error in self._raised:  # The trace keeps an error that the step has caught.
             error.__traceback__ = error.__context__ = None
-        return {proxy._meta.ref: weak for weak in proxies if (proxy := weak()) is not None}
+        return self._proxies.give_up_the_held()
 
     apply = autograd_calls.apply
     checkpoint = autograd_calls.checkpoint
@@ -355,4 +353,8 @@ class _Below(_torch.TorchDispatchMode):
         if func is torch.ops.aten.lift_fresh.default and not isinstance(args[0], Proxy):
             with _torch.without_function_modes():
                 func, args = torch.tensor, (args[0].numpy(force=True),)
-        return self._tracer.call(func, args, kwargs)
+        result = self._tracer.call(func, args, kwargs)
+        for leaf in _torch.tree_leaves(result):
+            if isinstance(leaf, Proxy):  # Autograd may now give it a history, so it is used once.
+                vars(leaf)["_is_used_once"] = True
+        return result

@@ -42,11 +42,11 @@ class Request:
 
 
 def make_plan(graph: Graph, request: Request) -> Plan:
-    question = f"{graph.fingerprint} {request}"
-    plan = cache.recall(question)
+    entry = cache.Entry(graph, request)
+    plan = entry.recall()
     if plan is None or not fits(plan, graph):
         plan = _Planner(graph, request).plan()
-        cache.remember(question, plan)
+        entry.remember(plan)
     return plan
 
 

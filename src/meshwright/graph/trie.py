@@ -1,14 +1,70 @@
-"""Following one step through the trie of traces, and recording it from where it leaves them."""
+"""The trie of a run's traces. A step follows it, and is recorded from where it leaves it."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 from meshwright.errors import CaptureError
 from meshwright.graph.interpreter import Interpreter
-from meshwright.graph.trace import Event, Raise, Request, Site, Traces
+from meshwright.graph.proxy import Proxies
+from meshwright.graph.trace import Event, Raise, Request
 from meshwright.ir.node import Origin
+
+_TRACES_KEPT = 64
+
+Site = tuple[str, str, Any, int]
+"""A call's module, source line and function, and how often the step had been there before."""
+
+
+@dataclass(eq=False)
+class Start:
+    """Where the traces for one type of inputs begin. `numbers` are the last seen at each site."""
+
+    event: Event = field(default_factory=Event)
+    numbers: dict[Site, Sequence[Any]] = field(default_factory=dict)
+
+
+class Traces:
+    """The traces of one run. The longest unused are dropped.
+
+    Attributes:
+        varying: Which numbers of each site have changed from step to step.
+        fixed: Sites whose numbers cannot be inputs, since the Python reads what they lead to.
+        local_functions: The last step's functions of `local_map`, which its Program calls.
+    """
+
+    def __init__(self) -> None:
+        self.varying: dict[Site, set[int]] = {}
+        self.fixed: set[Site] = set()
+        self.local_functions: list[Callable[..., Any]] = []
+        self.proxies = Proxies()
+        self._starts: dict[Hashable, Start] = {}
+        self._paths: dict[Event, tuple[Hashable, Sequence[Event]]] = {}
+
+    def start(self, inputs: Hashable) -> Start:
+        return self._starts.get(inputs) or Start()
+
+    def keep(self, inputs: Hashable, start: Start, path: Sequence[Event], known: int) -> None:
+        """`path` is a whole step, whose first `known` events came from the trie."""
+        self._starts[inputs], path = start, [start.event, *path]
+        for before, event in pairwise(path[known:]):
+            before.following.setdefault(event.request, []).insert(0, event)
+        self._paths.pop(path[-1], None)
+        self._paths[path[-1]] = inputs, path
+        if len(self._paths) > _TRACES_KEPT:
+            self._drop(*self._paths.pop(next(iter(self._paths))))
+
+    def _drop(self, inputs: Hashable, path: Sequence[Event]) -> None:
+        for before, event in reversed(list(pairwise(path))):
+            if event.following or event not in before.following.get(event.request, ()):
+                return
+            before.following[event.request].remove(event)
+            if not before.following[event.request]:
+                del before.following[event.request]
+        if not path[0].following:
+            del self._starts[inputs]
 
 
 class Cursor:
