@@ -458,6 +458,24 @@ def test_a_call_under_autocast_is_refused(mode):
     simulate({"dp": 1}, script)
 
 
+@pytest.mark.parametrize("inside", [True, False])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_second_optimizer_steps_as_on_one_device_or_is_stopped(mode, inside):
+    def script(mesh=None):
+        own = new_script()
+        scale = own.model[2].bias if inside else nn.Parameter(torch.ones(8))
+        own.extra, other = lambda y: (y * scale).square().mean(), torch.optim.SGD([scale], 0.1)
+        own.optimizer = torch.optim.SGD(own.model[0].parameters(), 0.1)
+        own.before = lambda step: step and (other.step(), other.zero_grad())
+        return trained(own, rows(3), mesh, mode).losses
+
+    if inside or mode == "static":
+        with pytest.raises(mw.InputError, match="this SGD has no gradient"):
+            simulate({"dp": 2}, script)
+    else:
+        torch.testing.assert_close(simulate({"dp": 2}, script), [script()] * 2)
+
+
 def test_a_refused_step_leaves_no_tensor_without_numbers_in_the_model():
     def script(mesh):
         run = started(new_script(table_cached_on_first_use), mesh, "static")

@@ -72,6 +72,7 @@ class Agreement:
         transport: Transport,
     ) -> None:
         self._request, self._transport = request, transport
+        self.inputs = reading.inputs
         self._view: _View | None = None
         self.is_ahead = False
         if isinstance(request, Call):

@@ -15,6 +15,7 @@ from meshwright.api.call import Call, Mode
 from meshwright.api.call_agreement import Agreement, with_spread_masks, with_unpadded
 from meshwright.api.custody import Custody
 from meshwright.api.engine import Engine, Reading
+from meshwright.api.other_optimizers import note_passed_over, note_run
 from meshwright.api.saving import Saver, Stateful
 from meshwright.api.sharded_state import restore, sharded_state
 from meshwright.api.task import Task
@@ -53,6 +54,10 @@ class DistModel:
         self._modes, self._mode, self._as_batch = modes, modes[0], as_batch
         self._calls = self._samples = 0
         task.note_parameters()
+        if task.optimizer is not None:
+            note_run(task.optimizer)
+            trained = task.trained()
+            note_passed_over(p for name, p in task.parameters.items() if name not in trained)
         self._lent = False
 
     def __call__(self, /, *batch: Any, **scalars: Any) -> Any:
@@ -75,6 +80,7 @@ class DistModel:
         if call.mode == "train":
             self._updater.update(outcome.used)
             self._samples = 0
+            note_passed_over(agreement.inputs.values())
         self._samples += is_loss_only
         self.metrics = {name: t for name, t in outcome.results.items() if name != "loss"}
         return outcome.results["loss"]
