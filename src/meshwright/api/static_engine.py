@@ -93,6 +93,7 @@ class _LastCall(NamedTuple):
     mode: Mode
     entry: _Entry
     inputs: list[Part]
+    local_functions: list[Callable[..., Any]]
 
 
 class StaticEngine(Engine):
@@ -191,6 +192,7 @@ class StaticEngine(Engine):
 
     def repeat_last(self) -> None:
         assert self._last is not None
+        self._traces.local_functions = self._last.local_functions
         self._execute(self._last.mode, self._last.entry, self._last.inputs)
         self._store.finish_sums()
 
@@ -233,7 +235,7 @@ class StaticEngine(Engine):
         inputs = list(map(source, program.inputs))
         self._last = None  # Its batch makes room for this one's activations.
         tensors, used = self._execute(call.mode, entry, inputs)
-        self._last = _LastCall(call.mode, entry, inputs)
+        self._last = _LastCall(call.mode, entry, inputs, self._traces.local_functions)
         outputs: dict[str, dict[str, Tensor]] = {"check": {}, "update": {}, "result": {}}
         try:
             confirm()
