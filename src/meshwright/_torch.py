@@ -460,6 +460,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def may_run_again() -> bool:
+    """Whether hooks decide what autograd saves, as they do in both runs of a checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def backward_keeps_graph() -> bool:
     """The `retain_graph` of the backward pass that is running."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

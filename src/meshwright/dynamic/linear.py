@@ -42,7 +42,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     ):
         return F.linear(x, weight, bias)
     device, given = x.device.type, x
-    if (scope := scope_of(x._shards.transport)) is None or scope.products:
+    # A checkpoint's second run may find the input in another layout, and must save the same.
+    if scope_of(x._shards.transport) is None or _torch.may_run_again():
         return F.linear(x, weight, bias)
     if torch.is_autocast_enabled(device):
         if weight.dtype != torch.get_autocast_dtype(device) or x.dtype == torch.float64:
