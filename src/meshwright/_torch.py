@@ -290,11 +290,67 @@ def dtensor_base() -> type:
     return DTensor if torch.__version__ >= "2.12" else torch.Tensor
 
 
-def make_wrapper(cls: type, shape: Any, like: Any, dtype: torch.dtype, device: torch.device) -> Any:
+def make_wrapper(
+    cls: type, shape: Any, like: Any, dtype: torch.dtype, device: torch.device, offset: Any = None
+) -> Any:
     """A tensor with no memory. It has the strides of `like`, if that is not None."""
     strides = None if like is None else like.stride()
     make = torch.Tensor._make_wrapper_subclass
-    return make(cls, shape, strides=strides, dtype=dtype, device=device)
+    return make(cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=device)
+
+
+def exchange_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Each object becomes the other tensor, and keeps its attributes and its gradient hooks.
+
+    `torch.utils.swap_tensors` refuses a tensor that has a view or a weak reference.
+    """
+    torch._C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    if first._backward_hooks and first.requires_grad:
+        first._backward_hooks = first._backward_hooks  # which tells autograd of them again
+
+
+can_take_as_data = torch._has_compatible_shallow_copy_type
+"""What `Module.to` asks before it assigns to a parameter's `data`."""
+
+
+@cache
+def before_taking_as_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> Any:
+    """From now on, `tensor.data = wrapper` calls `check(tensor, wrapper)` first.
+
+    Torch tells only `tensor` of it, which would be left with no memory, and crash when it is read.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+        check(tensor, data)
+        return composite_kernel(op, (tensor, data), {})
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, "PythonTLSSnapshot")
+    return library
+
+
+def step_hooks(optimizer: Any) -> tuple[Any, Any]:
+    """The tables of an optimizer's hooks before and after its step. Torch only lets us add one."""
+    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+
+
+def runs_step_hooks(optimizer: Any) -> bool:
+    """One that wraps another optimizer may not have called `Optimizer.__init__`."""
+    return getattr(type(optimizer).step, "hooked", False)
+
+
+def global_step_hooks() -> tuple[Any, Any]:
+    """As `step_hooks`, for those of every optimizer."""
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+    return _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+
+
+def with_subclasses() -> Any:
+    """Undoes `without_torch_function`."""
+    return torch._C._EnableTorchFunction()
 
 
 strided_wrapper = torch.Tensor._make_wrapper_subclass

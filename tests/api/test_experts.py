@@ -48,7 +48,7 @@ def experts(architecture="mixtral", **changes):
 
 
 def expert_elements(run):
-    held = run._task.parameters.items()
+    held = run._updater.handles.items()
     return sum(weight.numel() for name, weight in held if ".experts." in name)
 
 

@@ -169,7 +169,8 @@ def test_a_stage_holds_only_its_weights_and_masks_are_not_sent():
         run = mw.distribute(model, sgd(model), batch, mesh, strategy=mw.Strategy(compile=False))
         sent = [e.bytes for e in run.collectives() if e.kind == "send" and e.phase != "after"]
         assert sent == [4 * 12 * 64 * 4]
-        return [layer.mlp.up_proj.weight.numel() > 0 for layer in model.model.layers]
+        held = run.state_dict()["model"]
+        return [held[f"model.layers.{index}.mlp.up_proj.weight"].numel() > 0 for index in range(6)]
 
     # The head and the loss cost about as much as two layers.
     assert simulate({"pp": 2}, script) == [[True] * 4 + [False] * 2, [False] * 4 + [True] * 2]

@@ -32,7 +32,7 @@ def adapted(**options):
 )
 def test_it_matches_one_device_and_spends_nothing_on_frozen_weights(sizes, options):
     def look(run):
-        states = run._task.optimizer.state.values()
+        states = run.state_dict()["optimizer"]["state"].values()
         sums = (
             s._sums if s._shard_sums is None else s._shard_sums for s in run._updater.store.storages
         )

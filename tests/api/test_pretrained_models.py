@@ -53,7 +53,7 @@ def test_it_matches_one_device(workers, name):
         mesh = mw.init_mesh(**sizes)
 
         def held(run):
-            return sum(weight.numel() for weight in run._task.parameters.values())
+            return sum(weight.numel() for weight in run._updater.handles.values())
 
         record = on_mesh(mesh, make_model, batches, gentle, look=held)
         expected = on_one_device(make_model, batches, gentle)

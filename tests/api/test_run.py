@@ -340,9 +340,8 @@ def test_weights_changed_in_place_are_used_at_once(options):
             for parameter in model.parameters():
                 parameter.zero_()
         torch.testing.assert_close(run(batch), mse(batch[0], batch))
-        model.double()
-        with pytest.raises(mw.InputError, match=r"data of blocks\.\S+ was replaced"):
-            run(batch)
+        with pytest.raises(mw.InputError, match=r"data of blocks\.\S+ cannot be replaced"):
+            model.double()
 
     simulate(GRID, script)
 

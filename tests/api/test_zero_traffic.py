@@ -29,7 +29,7 @@ deep = partial(tiny_model, num_hidden_layers=4)
 
 
 def owned(run):
-    return sum(parameter.numel() for parameter in run._task.model.parameters())
+    return sum(handle.numel() for handle in run._updater.handles.values())
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ def test_a_rank_reads_its_own_experts_and_exports_the_hubs(
         )
         torch.testing.assert_close(run.full_state_dict(), expected.state_dict(), rtol=0, atol=0)
         run.export(tmp_path)
-        held = sum(parameter.numel() for parameter in model.parameters())
+        held = sum(handle.numel() for handle in run._updater.handles.values())
         torch.testing.assert_close(run(batch), loss)
         return held
 

@@ -107,8 +107,9 @@ def test_a_drift_is_named_and_loses_no_work(tmp_path, sizes, options, key, drift
         run(vectors()[0])
         run.save(tmp_path / "before")
         handle = run._updater.handles[NAME]
-        if mesh.rank in drifted:
-            nudge(handle if key is None else run._updater.optimizer.state[handle][key])
+        with run._updater.on_shares():
+            if mesh.rank in drifted:
+                nudge(handle if key is None else run._updater.optimizer.state[handle][key])
         with pytest.raises(DriftError, match=message):
             run.save(tmp_path / "after")
         run.load(tmp_path / "after")

@@ -14,6 +14,7 @@ import meshwright as mw
 from meshwright.api import distribute
 from meshwright.ir import products
 from meshwright.program.program import Accumulate, Compute
+from meshwright.state.step_hooks import on_shares
 from meshwright.static import compiler
 from meshwright.static.simulator import simulate
 
@@ -174,7 +175,8 @@ def test_adam_is_fused_unless_its_user_has_chosen():
 
         def make(model):
             optimizer = torch.optim.AdamW(model.parameters(), eps=1e-6, **options)
-            optimizer.register_step_pre_hook(lambda o, *_: seen.append(o.param_groups[0]["fused"]))
+            note = on_shares(lambda o, *_: seen.append(o.param_groups[0]["fused"]))
+            optimizer.register_step_pre_hook(note)
             return optimizer
 
         def look(run):

@@ -201,8 +201,9 @@ def a_shard_that_loses_its_moments(monkeypatch):
 
     @wrap(monkeypatch, Updater, "update")
     def _(true, self, used):
-        if self.store.transport.rank == 1:
-            self.optimizer.state.pop(self.handles[name], None)
+        with self.on_shares():
+            if self.store.transport.rank == 1:
+                self.optimizer.state.pop(self.handles[name], None)
         true(self, used)
 
     return run({"tp": 2}), Found(2, "weight", name, (1,))

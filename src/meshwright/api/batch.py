@@ -20,6 +20,7 @@ from meshwright.layout.placement import REPLICATED, Layout, Shape
 from meshwright.layout.routes import relayout
 from meshwright.layout.transport import Transport, digest
 from meshwright.planner.axis import DATA_AXES
+from meshwright.state.stored_tensors import StoredTensor
 
 _PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype)
 
@@ -44,6 +45,8 @@ class Part(Leaf):
 
             if isinstance(tensor, MeshTensor):
                 return cls(tensor._local_tensor, tuple(tensor.shape), layout_of(tensor), True)
+            if isinstance(tensor, StoredTensor):
+                tensor = tensor.detach().clone()
         return cls(tensor.detach(), tuple(tensor.shape))
 
     @property

@@ -19,31 +19,50 @@ from meshwright.graph.stand_ins import standing_in
 from meshwright.ir.call import TensorType
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, whole
+from meshwright.state.memory import Access
 from meshwright.state.optimizer import Updater
+from meshwright.state.parameters import as_plain, bind
 from meshwright.state.store import Source
+from meshwright.state.stored_tensors import StoredParameter
 
 _GUARD = "_meshwright_guard"
 
 
 class _Guard:
-    """A hook that stops a model whose parameters are shards from being called, saved or loaded."""
+    """A hook that stops a model whose parameters are shards from being called, saved or loaded.
 
-    lent = False
-    """Set while the run itself calls the model."""
+    A copy of the model has whole parameters, and a guard with no `access`, which stops nothing.
+    """
+
+    def __init__(self, access: Access | None = None) -> None:
+        self.access = access
 
     def __call__(self, *_: Any) -> None:
-        if not self.lent and not capturing():
+        if self.access is not None and not self.access.in_step and not capturing():
             raise MeshwrightError(
                 "this model belongs to a run, and holds only this rank's shards. Call the run, "
                 "or use the model inside `with run.gathered() as model:`."
             )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Guard, ()
+
 
 def check_free(model: nn.Module) -> None:
-    if any(_GUARD in vars(module) for module in model.modules()):
+    if any(vars(module).get(_GUARD, _Guard()).access for module in model.modules()):
         raise InputError(
             "this model already belongs to a run. Build it again, and load run.full_state_dict()."
         )
+
+
+def _bind(parameter: Tensor, name: str, access: Access) -> None:
+    if Part.of(parameter).layout is None:
+        bind(parameter, name, access, None)
+        return
+    from meshwright.api.marked_parameters import StoredMeshTensor
+
+    bind(parameter, name, access, StoredMeshTensor)
+    del vars(parameter)["_shards"]
 
 
 class Custody:
@@ -68,33 +87,19 @@ class Custody:
                 if isinstance(entry, Tensor) and entry.ndim and not entry.is_meta:
                     state[key] = self._from_rank_0(entry, entry.dtype)
         updater.adopt(task.parameters)
-        self._shown = {name: self._showing(name, p) for name, p in task.parameters.items()}
-        task.parameters = updater.handles
-        for name, shown in self._shown.items():
-            task.put(name, shown)
-        self.guard = _Guard()
+        for name, parameter in task.parameters.items():
+            _bind(parameter, name, updater.access)
+        self._guard = _Guard(updater.access)
         self._hooks = self._hook()
-
-    def _showing(self, name: str, original: Tensor) -> Tensor:
-        """What the model holds from now on. A marked parameter stays, and follows the training."""
-        if Part.of(original).layout is None or self._store.storage_of[name].bucket.stage:
-            return self._updater.handles[name]
-        from meshwright.dynamic.shards import Piece
-        from meshwright.dynamic.tensors import shards_of
-
-        if original.is_meta:
-            return self._updater.handles[name]
-        shards_of(original).replace(Piece(self._store.share(name), self._store.plans[name].stored))
-        return original
 
     def _hook(self) -> list[Any]:
         hooks = []
         for module in self._task.model.modules():
             if any(True for _ in module.parameters()):
-                vars(module)[_GUARD] = self.guard
-                hooks.append(module.register_forward_pre_hook(self.guard, prepend=True))
-                hooks.append(module.register_state_dict_pre_hook(self.guard))
-                hooks.append(module.register_load_state_dict_pre_hook(self.guard))
+                vars(module)[_GUARD] = self._guard
+                hooks.append(module.register_forward_pre_hook(self._guard, prepend=True))
+                hooks.append(module.register_state_dict_pre_hook(self._guard))
+                hooks.append(module.register_load_state_dict_pre_hook(self._guard))
         return hooks
 
     def _from_rank_0(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -136,12 +141,14 @@ class Custody:
             return found.cpu() if keep else found.new_empty(0)
 
         model = self._task.model
+        self._updater.access.agree("gather the weights")
         with self.unguarded(), standing_in(model, copied), leaving_no_trace(model):
             return dict(model.state_dict()) if keep else {}
 
     def export(self, folder: Path) -> None:
         """A tied weight is written once."""
         task = self._task
+        self._updater.access.agree("export the weights")
         with self.unguarded(), leaving_no_trace(task.model):
             saved = task.model.state_dict(keep_vars=True)
         types = {
@@ -161,16 +168,25 @@ class Custody:
     @contextmanager
     def gathered(self) -> Iterator[nn.Module]:
         """Rank 0's weights at the end are kept. A call of `eval`, made to generate, is not."""
-        task, handles = self._task, self._updater.handles
-        for name in task.shapes:
-            task.put(name, nn.Parameter(self._whole(name), handles[name].requires_grad))
+        task = self._task
+        self._updater.access.agree("gather the model")
+        wholes = {
+            name: nn.Parameter(self._whole(name), parameter.requires_grad)
+            for name, parameter in task.parameters.items()
+        }
+        unmarked = {
+            p: wholes[n] for n, p in task.parameters.items() if isinstance(p, StoredParameter)
+        }
+        for name, parameter in task.parameters.items():
+            task.put(name, parameter if parameter in unmarked else wholes[name])
         try:
-            with self.unguarded(), task.keeping_modes():
-                yield task.model
-            self._take_back()
+            with as_plain(unmarked):
+                with self.unguarded(), task.keeping_modes():
+                    yield task.model
+                self._take_back()
         finally:
-            for name, shown in self._shown.items():
-                task.put(name, shown)
+            for name, parameter in task.parameters.items():
+                task.put(name, parameter)
 
     def _take_back(self) -> None:
         task = self._task
@@ -185,7 +201,7 @@ class Custody:
                     )
         for name in task.shapes:
             self._take(name, task.tensor(name))
-            self._updater.handles[name].requires_grad_(task.tensor(name).requires_grad)
+            task.parameters[name].requires_grad_(task.tensor(name).requires_grad)
         for name in task.buffers:
             task.put(name, self._from_rank_0(task.tensor(name), task.buffer_type(name).dtype))
         self._updater.reload()

@@ -25,7 +25,6 @@ from meshwright.api.task import ForwardFunction, LossFunction, Task
 from meshwright.checkpoint.pretrained import locate_weights
 from meshwright.dynamic.optimizer import sharding_of
 from meshwright.errors import InputError, MeshError
-from meshwright.graph.originals import Originals
 from meshwright.graph.trie import Traces
 from meshwright.ir.call import TensorType
 from meshwright.layout.mesh import Mesh
@@ -176,9 +175,8 @@ def start_run(
     machine = described or memory_here(len(mesh.ranks), transport.device)
     if dynamic:
         room = room_to_stay_unsharded(task, call, captured, plan, sharding, machine, transport)
-        Originals(task.model)  # notes the parameters and their hooks, before some are replaced
         custody = Custody(task, updater, sources)
-        eager = DynamicEngine(task, plan, updater, custody, room)
+        eager = DynamicEngine(task, plan, updater, room)
         return DistModel(task, plan, updater, custody, eager, modes, as_batch)
     engine = StaticEngine(task, plan, updater, machine, traces)
     engine.install(call, step, prepared, plan)

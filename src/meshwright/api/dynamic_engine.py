@@ -12,14 +12,13 @@ from torch import Tensor
 
 from meshwright import _torch
 from meshwright.api.call import Call
-from meshwright.api.custody import Custody
 from meshwright.api.dynamic_planning import stage_meshes
 from meshwright.api.engine import Engine, Outcome, Reading
 from meshwright.api.task import Task
 from meshwright.dynamic import micro, recipes
 from meshwright.dynamic.boundaries import boundaries_of, holding_to
 from meshwright.dynamic.effects import Effects, WatchedDraws
-from meshwright.dynamic.kept import KeptParameters
+from meshwright.dynamic.kept import KeptParameters, in_place_of
 from meshwright.dynamic.micro import MicroTransport, Pipeline
 from meshwright.dynamic.randomness import Draws, rank_0s_host_generators
 from meshwright.dynamic.recompute import recomputing
@@ -61,11 +60,9 @@ class _Pass:
 class DynamicEngine(Engine):
     """For batches of up to `room` elements, ZeRO's shards stay whole between micro-batches."""
 
-    def __init__(
-        self, task: Task, plan: Plan, updater: Updater, custody: Custody, room: int
-    ) -> None:
+    def __init__(self, task: Task, plan: Plan, updater: Updater, room: int) -> None:
         self._room = room
-        self._task, self._mesh, self._updater, self._guard = task, plan.mesh, updater, custody.guard
+        self._task, self._mesh, self._updater = task, plan.mesh, updater
         self._store, self._transport = updater.store, updater.store.transport
         self._boundaries = {} if task.marks else boundaries_of(task.model, plan)
         self._copies, self._stages = copies_of(task.model, plan), stage_meshes(task, plan)
@@ -104,8 +101,8 @@ class DynamicEngine(Engine):
             inputs = self._inputs(call)
             if training:
                 self._store.begin_step()
-            if state is None or count == 1:
-                passes = [self._pass(call, inputs, weights, transport, [])]
+            if count == 1:
+                passes = [self._pass(call, inputs, weights, transport, state)]
             else:
                 passes = self._micro_batches(call, inputs, weights, log, rows, count, state)
             if training:
@@ -117,20 +114,20 @@ class DynamicEngine(Engine):
             results = {n: self._whole([p.results[n] for p in passes]) for n in passes[0].results}
         return Outcome(results, passes[0].nesting, frozenset(weights.used))
 
-    def _snapshot(self, repeats: bool) -> AbstractContextManager[PythonState | None]:
-        """Of the Python state, if some of the step's code `repeats`."""
-        task = self._task
-        return rewindable(task.model, task.loss_fn, task.forward_fn) if repeats else nullcontext()
+    def _snapshot(self, repeats: bool) -> AbstractContextManager[PythonState]:
+        """Of the Python state. If some of the step's code `repeats`, it has to go back to that."""
+        roots = self._task.model, self._task.loss_fn, self._task.forward_fn
+        return rewindable(*roots) if repeats else nullcontext(PythonState(*roots))
 
     @contextmanager
     def _lending(self, weights: Weights) -> Iterator[None]:
         try:
-            self._guard.lent = True
+            self._updater.access.in_step = True
             yield
         finally:
-            self._guard.lent = False
-            for name, handle in self._task.parameters.items():
-                self._task.put(name, handle)
+            self._updater.access.in_step = False
+            for name, parameter in self._task.parameters.items():
+                self._task.put(name, parameter)
             weights.release()
 
     def _pass(
@@ -139,20 +136,20 @@ class DynamicEngine(Engine):
         inputs: dict[str, Tensor],
         weights: Weights,
         transport: Transport,
-        states: list[PythonState],
+        state: PythonState,
     ) -> _Pass:
         """The forward and backward pass of one micro-batch, or of the whole batch."""
         task, training, device = self._task, call.mode == "train", transport.device.type
-        draws = Draws(self._updater.seed + call.sample, task.model)
-        scope = Scope(draws, self._updater.kernel, states=states)
+        scope = Scope(Draws(self._updater.seed + call.sample, task.model), self._updater.kernel)
+        if isinstance(transport, MicroTransport):
+            scope.states.append(state)
         scope.draws.begin(self._updater.attempts)
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(training))
             stack.enter_context(torch.autocast(device, enabled=False))
             stack.enter_context(entered(scope, transport))
             lent = stack.enter_context(weights.lent(transport))
-            for name, parameter in lent.items():
-                task.put(name, parameter)
+            stack.enter_context(in_place_of(task.parameters, lent, state))
             self._originals.hand_hooks_to({n: p for n, p in lent.items() if p.requires_grad})
             if training:
                 stack.enter_context(recomputing(task.model, task.strategy, scope, device))
@@ -161,9 +158,11 @@ class DynamicEngine(Engine):
                 results, nesting = task.run(call, inputs, device)
             if training:
                 self._backward(results["loss"], transport)
-                self._originals.refuse_parameters_among(
-                    [handle for handle in task.parameters.values() if handle.grad is not None]
-                )
+                with _torch.without_function_modes():
+                    reached: list[Tensor] = [
+                        p for p in task.parameters.values() if p.grad is not None
+                    ]
+                self._originals.refuse_parameters_among(reached)
             return _Pass(
                 scope.checks,
                 {name: _left_of(result) for name, result in results.items()},
@@ -197,8 +196,7 @@ class DynamicEngine(Engine):
         pipeline, device = Pipeline(self._transport, turns, self._stages), self._transport.device
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         adopt_modes = _torch.modes_of_this_thread()
-        shown = {id(self._task.tensor(name)) for name in self._task.parameters}
-        effects, passes = Effects(state, self._transport, shown), dict[int, _Pass]()
+        effects, passes = Effects(state, self._transport), dict[int, _Pass]()
 
         def work(index: int) -> None:
             transport = MicroTransport(pipeline, index)
@@ -218,7 +216,7 @@ class DynamicEngine(Engine):
                     for name, tensor in inputs.items()
                 }
                 effects.begin(transport)
-                passes[index] = self._pass(call, own, weights, transport, [state])
+                passes[index] = self._pass(call, own, weights, transport, state)
                 effects.end(transport, passes[index].parameters)
 
         try:

@@ -1,5 +1,6 @@
 """A run's weights, optimizer and counters, to and from a checkpoint that any layout can load."""
 
+import copy
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from meshwright._torch import tree_map_only
 from meshwright.api.coalescing import coalesced_boxes, is_coalesced
 from meshwright.api.replicas import find_drift
 from meshwright.api.sharded_state import COUNTERS
@@ -21,6 +23,7 @@ from meshwright.ir.products import processor
 from meshwright.state.optimizer import Updater
 from meshwright.state.storage import Storage
 from meshwright.state.store import Store
+from meshwright.state.stored_tensors import StoredTensor
 
 
 class Stateful(Protocol):
@@ -82,14 +85,6 @@ class Saver:
                 written[stored] = Written(TensorType(shapes[name], dtype), boxes.get(name, []))
         return written
 
-    def _speaks_for(self, name: str) -> bool:
-        """True on one rank: the first of those that own the parameter's first element."""
-        plan, storage = self._store.plans[name], self._store.storage_of[name]
-        start, stop = storage.owned_range(name)
-        if not (storage.bucket.counts and start == 0 < stop):
-            return False
-        return not any(runs[0][0] for runs in plan.stored.region(plan.shape, self._transport.rank))
-
     def _groups(self) -> list[dict[str, Any]] | None:
         """The optimizer's groups, with the names of their parameters."""
         if self._optimizer is None:
@@ -102,10 +97,17 @@ class Saver:
         self, folder: Path, extra: Mapping[str, Stateful], background: bool = False
     ) -> CheckpointWrite:
         """Where replicas differ, the checkpoint is finished at once, and then every rank raises."""
-        task, transport, updater = self._task, self._transport, self._updater
-        with transport.failing_together():
+        self._updater.access.agree("save a checkpoint")
+        with self._transport.failing_together():
             _check_extra(extra)
             extra_states = {name: item.state_dict() for name, item in extra.items()}
+        # Rank 0 alone writes them, and could not gather the run's tensors among them.
+        extra_states = tree_map_only(StoredTensor, copy.deepcopy, extra_states)
+        with self._updater.on_shares():
+            return self._begin(folder, extra_states, background)
+
+    def _begin(self, folder: Path, extra_states: Any, background: bool) -> CheckpointWrite:
+        task, transport, updater = self._task, self._transport, self._updater
         held = task.optimizer.state if task.optimizer is not None else {}
         if self._weights_only:
             held = {h: {k: s[k] for k in self._kept if k in s} for h, s in held.items()}
@@ -113,7 +115,7 @@ class Saver:
         drift = find_drift(self._store, states, updater.whole)
 
         tensors, outlines, following = {}, {}, {}
-        for name in filter(self._speaks_for, states):
+        for name in filter(self._store.speaks_for, states):
             outlines[name] = dict(states[name])
             for key, entry in states[name].items():
                 if not isinstance(entry, Tensor):
@@ -160,6 +162,14 @@ class Saver:
 
         Until then the weights wait in the host's memory.
         """
+        self._updater.access.agree("load a checkpoint")
+        with self._updater.on_shares():
+            rest = self._load(folder, extra)
+        with self._transport.failing_together():
+            for name, item in extra.items():
+                item.load_state_dict(rest["extra"][name])
+
+    def _load(self, folder: Path, extra: Mapping[str, Stateful]) -> Any:
         task = self._task
         with self._transport.failing_together():
             _check_extra(extra)
@@ -184,13 +194,12 @@ class Saver:
                 tensor.detach().copy_(read.pop(name))
             if self._optimizer is not None and optimizer_state is not None:
                 self._optimizer.load_state_dict(optimizer_state)
-            for name, item in extra.items():
-                item.load_state_dict(rest["extra"][name])
         for name in () if self._weights_only else COUNTERS:
             setattr(self._updater, name, rest["counters"][name])
         if rest.get("kernel", [])[:-1] == self._machine():  # only then can the bits be the same
             self._updater.kernel = rest["kernel"][-1]
         self._updater.reload()
+        return rest
 
     def _machine(self) -> list[str]:
         """Rank 0's, on every rank."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from meshwright._torch import tree_map_only
 from meshwright.api.task import Task
 from meshwright.errors import InputError
 from meshwright.layout.transport import Collective
@@ -37,10 +38,12 @@ def _tensors(task: Task, updater: Updater) -> dict[str, Any]:
 
 
 def sharded_state(task: Task, updater: Updater) -> dict[str, Any]:
+    with updater.on_shares():
+        optimizer = None if task.optimizer is None else task.optimizer.state_dict()
     return {
         "version": VERSION,
         "model": _tensors(task, updater),
-        "optimizer": None if task.optimizer is None else task.optimizer.state_dict(),
+        "optimizer": optimizer,
         "where": _where(task, updater),
         "whole": sorted(updater.whole),
         **{name: getattr(updater, name) for name in COUNTERS},
@@ -95,6 +98,11 @@ def _is_scalar(key: str | None, value: Any) -> bool:
 
 def restore(task: Task, updater: Updater, state: Mapping[str, Any]) -> None:
     """Nothing is changed unless the state fits on every rank."""
+    with updater.on_shares():
+        _restore(task, updater, state)
+
+
+def _restore(task: Task, updater: Updater, state: Mapping[str, Any]) -> None:
     transport, tensors = updater.store.transport, _tensors(task, updater)
     with transport.failing_together():
         if not isinstance(state, Mapping) or state.get("version") not in (1, VERSION):
@@ -126,7 +134,12 @@ def restore(task: Task, updater: Updater, state: Mapping[str, Any]) -> None:
                 )
     if task.optimizer is not None and state["optimizer"] is not None:
         updater.make_ready(state.get("whole", ()))
-        task.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
+        saved = copy.deepcopy(state["optimizer"])
+        if updater.whole.difference(state.get("whole", ())):
+            # Earlier versions kept a stage's state on that stage alone.
+            for theirs in transport.share(tree_map_only(Tensor, Tensor.cpu, saved["state"])):
+                saved["state"] = theirs | saved["state"]
+        task.optimizer.load_state_dict(saved)
     for name, tensor in tensors.items():
         tensor.copy_(state["model"][name].reshape(tensor.shape))
     for name in COUNTERS:

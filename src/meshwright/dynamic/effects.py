@@ -38,18 +38,14 @@ class WatchedDraws(PlainDraws):
 
 
 class Effects:
-    """Those of the micro-batches of one call. `parameters` are the ids of the model's own."""
+    """Those of the micro-batches of one call."""
 
-    def __init__(
-        self, state: PythonState, transport: Transport, parameters: Collection[int]
-    ) -> None:
+    def __init__(self, state: PythonState, transport: Transport) -> None:
         self._state, self._transport = state, transport
         self._earlier = [
             (tensor, tensor._shards, tensor._shards.piece)
             for tensor in state.tensors
-            if isinstance(tensor, MeshTensor)
-            and tensor._shards.transport is transport
-            and id(tensor) not in parameters
+            if type(tensor) is MeshTensor and tensor._shards.transport is transport
         ]
         self._branches: defaultdict[int, Branch] = defaultdict(lambda: Branch(state))
         self._kept: dict[int, list[tuple[MeshTensor, Piece]]] = {}
@@ -73,7 +69,7 @@ class Effects:
         self._kept[transport.micro] = [
             (tensor, tensor._shards.piece)
             for tensor in found
-            if isinstance(tensor, MeshTensor)
+            if type(tensor) is MeshTensor
             and tensor._shards.transport is transport
             and id(tensor) not in parameters
         ]

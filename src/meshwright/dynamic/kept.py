@@ -1,14 +1,44 @@
-"""Parameters that a model keeps outside its modules, in a list or a closure."""
+"""Parameters that a model keeps outside its modules: in a list, in a closure or as keys."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from meshwright.graph.python_state import PythonState
+
+
+@contextmanager
+def in_place_of(
+    parameters: Mapping[str, Tensor], lent: Mapping[str, Tensor], state: PythonState
+) -> Iterator[None]:
+    """Inside, each distributed tensor has the attributes of its parameter, and all its places.
+
+    So `fisher[p]`, `id(p) in ids` and `p is q` give what they give on one device.
+    """
+    pairs = [(parameters[name], tensor) for name, tensor in lent.items()]
+    for parameter, tensor in pairs:
+        vars(tensor).update(_users_attributes(parameter))
+    try:
+        with state.substituting(pairs):
+            yield
+    finally:
+        for parameter, tensor in pairs:
+            vars(parameter).update(_users_attributes(tensor))
+
+
+def _users_attributes(tensor: Tensor) -> dict[str, Any]:
+    return {
+        name: item
+        for name, item in vars(tensor).items()
+        if name not in ("_shards", "_is_param") and not name.startswith("_meshwright")
+    }
+
 
 class KeptParameters(TorchFunctionMode):
-    """Such a reference is to this rank's shard. Operations get the distributed tensor instead."""
+    """For the references that no search finds. Operations get the distributed tensor instead."""
 
     def __init__(self, replacements: Mapping[int, Tensor]) -> None:
         super().__init__()

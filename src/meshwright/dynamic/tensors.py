@@ -19,6 +19,7 @@ from meshwright.layout.placement import Layout, Shape
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.layout.process_transport import ProcessTransport, join_job
 from meshwright.layout.transport import Transport
+from meshwright.state.stored_tensors import StoredTensor
 
 if TYPE_CHECKING:
     _Base = DTensor
@@ -51,6 +52,8 @@ class MeshTensor(_Base):
     ) -> Any:
         from meshwright.dynamic import functions
 
+        if len(types) > 1 and any(issubclass(kind, StoredTensor) for kind in types):
+            return NotImplemented
         return functions.call(func, args, kwargs or {})
 
     @classmethod

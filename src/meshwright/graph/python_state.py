@@ -23,6 +23,7 @@ from meshwright.graph.holders import Content, Holder, Reach, State, has_memory
 Changes = Mapping[Holder, Content]
 
 _SMALL_BYTES = 1 << 18
+_MOST_SUBSTITUTED = 1 << 16
 _GENERATORS = (
     State(random.getstate, random.setstate),
     State(np.random.get_state, np.random.set_state),
@@ -82,27 +83,48 @@ class PythonState:
             for holder in {**now, **changes}:
                 holder.write(changes.get(holder, self._contents[holder]))
 
-    def new_tensors(self) -> list[Tensor]:
-        """Those that can be reached now and could not before, in an order that repeats."""
+    def _added(self, changes: Changes) -> Reach:
         added: list[Any] = []
-        for holder, content in self.changes().items():
+        for holder, content in changes.items():
             if not isinstance(holder, State):
                 known = set(map(id, self._contents[holder]))
                 added += (item for item in content if id(item) not in known)
         with _unseen():
-            return Reach(added, beyond=self._reach).tensors
+            return Reach(added, beyond=self._reach)
 
-    def _substitute(self, substitutes: Mapping[int, Any]) -> None:
-        """Refer to other objects in place of those with these ids."""
+    def new_tensors(self) -> list[Tensor]:
+        """Those that can be reached now and could not before, in an order that repeats."""
+        return self._added(self.changes()).tensors
 
-        def substituted(item: Any) -> Any:
-            if type(item) is tuple and any(id(each) in substitutes for each in item):
-                return tuple(map(substituted, item))
-            return substitutes.get(id(item), item)
+    @contextmanager
+    def substituting(self, pairs: Sequence[tuple[object, object]]) -> Iterator[None]:
+        """Inside, all that referred to the first of a pair, or to its id, refers to the second."""
+        _substitute(self._contents, {id(old): new for old, new in pairs})
+        try:
+            yield
+        finally:
+            changes = self.changes()
+            contents = {**changes, **self._added(changes).contents}
+            _substitute(contents, {id(new): old for old, new in pairs})
 
-        with _unseen():
-            for holder, content in self._contents.items():
-                if any(map(is_not, new := list(map(substituted, content)), content)):
+
+def _substitute(contents: Changes, substitutes: Mapping[int, Any]) -> None:
+    """`substitutes` are for the objects with these ids."""
+
+    def substituted(item: Any) -> Any:
+        kind = type(item)
+        if kind is int:
+            return id(substitutes[item]) if item in substitutes else item
+        if (kind is tuple or kind is frozenset) and len(item) <= _MOST_SUBSTITUTED:
+            items = list(map(substituted, item))
+            return kind(items) if any(map(is_not, items, item)) else item
+        return substitutes.get(id(item), item)
+
+    with _unseen():
+        for holder, content in contents.items():
+            if 0 < len(content) <= _MOST_SUBSTITUTED and not isinstance(holder, State):
+                new = list(map(substituted, content))
+                if any(map(is_not, new, content)):
                     holder.write(new)
 
 
@@ -159,7 +181,7 @@ def rewindable(
     """
     state = PythonState(*roots)
     if iterators := state._reach.iterators:
-        state._substitute({id(iterator): _Replay(iterator) for iterator in iterators})
+        _substitute(state._contents, {id(iterator): _Replay(iterator) for iterator in iterators})
         state = PythonState(*roots)
     replays = [holder for holder in state._contents if isinstance(holder, _Replay)]
     outer, arrays = [replay.drawing for replay in replays], state._reach.large_arrays
@@ -182,7 +204,7 @@ def rewindable(
         for replay, earlier in zip(replays, outer):
             replay.drawing = earlier
         if done := {id(r): r.owner for r in replays if r.drawing is None and not r.read()[0]}:
-            PythonState(*roots)._substitute(done)
+            _substitute(PythonState(*roots)._contents, done)
 
 
 class _Replay(Holder):

@@ -25,6 +25,9 @@ _FILL_ON_CPU, _FILL_ON_GPU = 1 << 18, 1 << 24
 class Store:
     """A rank's *share* of a parameter is the part that it owns between steps: its shard on the
     mesh, of which ZeRO leaves it a flat stretch. Optimizer state and gradients follow the share.
+
+    Attributes:
+        shown_gradients: The parameters that have a `grad`, each with it once it has been asked for.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class Store:
         self.storage_of = {name: s for s in self.storages for name in s.bucket.members}
         self._everywhere = Layout.replicated(Mesh.of({"all": transport.world_size}))
         self._scattering: list[Storage] = []
+        self.shown_gradients: dict[str, Tensor | None] = {}
         self._replicas_may_differ = transport.device.type != "cpu"
         groups = {self._everywhere.mesh.ranks}
         for gradient in {bucket.gradient for bucket in buckets}:
@@ -60,6 +64,19 @@ class Store:
         """Whether a rank that holds some of the parameter may hold less than all of it."""
         return bool(self.plans[name].stored.axes(Split))
 
+    def is_local(self, name: str) -> bool:
+        """Whether every rank's share is the whole parameter."""
+        is_everywhere = len(self.plans[name].stored.mesh.ranks) == self.transport.world_size
+        return is_everywhere and not (self.is_divided(name) or self.storage_of[name].bucket.stage)
+
+    def speaks_for(self, name: str) -> bool:
+        """True on one rank: the first of those that own the parameter's first element."""
+        plan, storage = self.plans[name], self.storage_of[name]
+        start, stop = storage.owned_range(name)
+        if not (storage.bucket.counts and start == 0 < stop):
+            return False
+        return not any(runs[0][0] for runs in plan.stored.region(plan.shape, self.transport.rank))
+
     def fill(self, name: str, share: Tensor, source: Source) -> None:
         """Write this rank's share of a tensor shaped like a parameter, a few rows at a time."""
         plan, storage = self.plans[name], self.storage_of[name]
@@ -76,9 +93,9 @@ class Store:
     def fill_from_whole(self, name: str, share: Tensor, whole: Tensor) -> None:
         self.fill(name, share, lambda region: pieces.take(whole.detach(), region))
 
-    def whole(self, name: str, share: Tensor) -> Tensor:
-        """The whole tensor, on every rank, from the shares. Every rank calls this."""
-        plan, storage = self.plans[name], self.storage_of[name]
+    def local(self, name: str, share: Tensor) -> Tensor:
+        """This rank's shard on the mesh, from ZeRO's shares of it. Every rank calls this."""
+        storage = self.storage_of[name]
         bucket, local = storage.bucket, share.detach()
         if bucket.stage:
             shape = bucket.members[name].shape
@@ -88,6 +105,11 @@ class Store:
                 "all_gather", bucket.sharers, bucket.sharers, ((len(local),),), sizes
             )
             local = torch.cat(self.transport.start(gather, [local], local.dtype)()).view(shape)
+        return local
+
+    def whole(self, name: str, share: Tensor) -> Tensor:
+        """The whole tensor, on every rank, from the shares. Every rank calls this."""
+        plan, local = self.plans[name], self.local(name, share)
         result = relayout(local, plan.shape, plan.stored, self._everywhere, self.transport)
         aliased = result.untyped_storage().data_ptr() == share.untyped_storage().data_ptr()
         return result.clone() if aliased else result.contiguous()
@@ -136,6 +158,7 @@ class Store:
         return gradients
 
     def begin_step(self) -> None:
+        self.shown_gradients = {}
         for storage in self.storages:
             storage.begin_step()
 

@@ -13,6 +13,7 @@ from torch import Tensor, optim
 
 from meshwright.api.dist_model import DistModel
 from meshwright.state.optimizer import EXTRA_STATES
+from meshwright.state.step_hooks import on_shares
 
 AVERAGE = "ema"
 DECAY = "ema_decay"
@@ -23,11 +24,13 @@ def keep_average(optimizer: optim.Optimizer) -> None:
     # Torch's optimizers set up a state only while it is empty, so a first entry has to wait.
     waiting: dict[Tensor, Tensor] = {}
 
+    @on_shares
     def before(*_: Any) -> None:
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
             if weight.grad is not None and AVERAGE not in optimizer.state.get(weight, ()):
                 waiting[weight] = weight.detach().clone()
 
+    @on_shares
     @torch.no_grad()
     def after(*_: Any) -> None:
         while waiting:
@@ -43,10 +46,11 @@ def keep_average(optimizer: optim.Optimizer) -> None:
     optimizer.register_step_post_hook(after)
 
 
-def drop_average(optimizer: optim.Optimizer) -> None:
+def drop_average(optimizer: optim.Optimizer, run: DistModel) -> None:
     """One that came with another run's checkpoint would go stale."""
-    for state in optimizer.state.values():
-        state.pop(AVERAGE, None)
+    with run._updater.on_shares():
+        for state in optimizer.state.values():
+            state.pop(AVERAGE, None)
 
 
 @contextmanager
@@ -55,11 +59,12 @@ def averaged(optimizer: optim.Optimizer, run: DistModel) -> Iterator[None]:
 
     @torch.no_grad()
     def swap() -> None:
-        for weight, average in _averages(optimizer).items():
-            kept = weight.clone()
-            weight.copy_(average)
-            average.copy_(kept)
-        run._updater.follow_edits()
+        with run._updater.on_shares():
+            for weight, average in _averages(optimizer).items():
+                kept = weight.clone()
+                weight.copy_(average)
+                average.copy_(kept)
+        run._updater.follow_handles()
 
     swap()
     yield  # After an error the run is over, and a second swap would wait for ranks that have left.

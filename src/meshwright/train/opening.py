@@ -104,7 +104,7 @@ def open_run(
     anew = from_outside and not config.load_optimizer
     loaded = checkpoints.resume(run, candidates, weights_only=anew)
     if optimizer is not None and not config.use_ema:
-        drop_average(optimizer)
+        drop_average(optimizer, run)
     done = run._updater.attempts
     if loaded is not None:
         report(Resumed(done, loaded))
