@@ -53,7 +53,7 @@ class DistModel:
         self._transport = updater.store.transport
         self._modes, self._mode, self._as_batch = modes, modes[0], as_batch
         self._calls = self._samples = 0
-        task.note_parameters()
+        updater.access.repeat_last = engine.repeat_last
         if task.optimizer is not None:
             note_run(task.optimizer)
             trained = task.trained()
@@ -157,8 +157,7 @@ class DistModel:
 
     def full_gradients(self) -> dict[str, Tensor]:
         """The last step's gradients after clipping, as whole CPU tensors, less the unused ones."""
-        store, used = self._updater.store, self._updater.last_used
-        return {n: store.whole(n, store.gradient(n)).cpu() for n in store.plans if n in used}
+        return self._updater.full_gradients()
 
     @contextmanager
     def gathered(self) -> Iterator[nn.Module]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshwright._torch import without_torch_function
 from meshwright.api.batch import Part
 from meshwright.api.call import Call, Mode
 from meshwright.api.trees import Named, filled, map_leaves
@@ -84,7 +85,6 @@ class Task:
         self._settings = setting_slots(model)
         self._changes: dict[int, int] = {}
         self.structure = Structure(model)
-        self._shown: dict[str, Tensor] = {}
         self._has_cuda_regions = False
         if self.widens:
             warnings.warn(
@@ -136,11 +136,8 @@ class Task:
                         "the model has its final parameters and marks."
                     )
                 held.add(names[id(parameter)])
-        return frozenset(
-            name
-            for name in held
-            if self.parameters[name].requires_grad and self.tensor(name).requires_grad
-        )
+        with without_torch_function():
+            return frozenset(name for name in held if self.parameters[name].requires_grad)
 
     def follow_structure(self) -> None:
         """Modules may come and go between calls, but the parameters are those of the run."""
@@ -153,7 +150,7 @@ class Task:
                 cause = f"the model has lost its parameter {name}"
             elif name not in self.shapes:
                 cause = f"the model has a new parameter {name}"
-            elif id(parameters[name]) not in (id(self._shown[name]), id(self.parameters[name])):
+            elif id(parameters[name]) not in (id(self.parameters[name]), id(self.parameters[name])):
                 cause = f"the parameter {name} has been replaced"
             else:
                 continue
@@ -163,11 +160,6 @@ class Task:
                 "run.full_state_dict() into a new model, and distribute that."
             )
         self.slots = {name: slots.get(name, old) for name, old in self.slots.items()}
-        self.structure = Structure(self.model)
-
-    def note_parameters(self) -> None:
-        """Those that the model holds now are the run's."""
-        self._shown = {name: self.tensor(name) for name in self.shapes}
         self.structure = Structure(self.model)
 
     def setting(self) -> str:
