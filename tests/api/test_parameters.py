@@ -299,6 +299,7 @@ def test_what_shards_cannot_do_is_refused():
         for action, advice in [
             (lambda: weight.square().sum().backward(), "Add that term to loss_fn"),
             (lambda: weight.norm().backward(), "Add that term to loss_fn"),
+            (weight.data_ptr, "no one address"),
             (lambda: weight.data.t_(), "before `distribute`"),
             (lambda: setattr(torch.ones(12, 6), "data", weight.data), "clone"),
         ]:

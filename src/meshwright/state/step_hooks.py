@@ -10,6 +10,7 @@ from meshwright import _torch
 
 F = TypeVar("F", bound=Callable[..., Any])
 _ON_SHARES = "_meshwright_on_shares"
+_NOT_USERS = ("meshwright.", "torch.optim.lr_scheduler", "torch.profiler")
 
 
 def on_shares(hook: F) -> F:
@@ -25,8 +26,8 @@ def has_users_code(optimizer: optim.Optimizer) -> bool:
     tables = (*_torch.step_hooks(optimizer), *_torch.global_step_hooks())
     code = [hook for table in tables for hook in table.values() if not hasattr(hook, _ON_SHARES)]
     code += [vars(optimizer)["step"]] if "step" in vars(optimizer) else []
-    homes = (getattr(each, "__globals__", {}).get("__name__") for each in code)
-    return any(home not in ("torch.optim.lr_scheduler", "torch.profiler") for home in homes)
+    homes = (getattr(each, "__globals__", {}).get("__name__", "") for each in code)
+    return not all(home.startswith(_NOT_USERS) for home in homes)
 
 
 @contextmanager

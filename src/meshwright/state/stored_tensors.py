@@ -32,7 +32,7 @@ _FIELDS = (
     *("_backward_hooks", "_post_accumulate_grad_hooks"),
     *(name for name in dir(Tensor) if name.startswith("is_") and name != "is_nonzero"),
     *("size", "dim", "ndimension", "numel", "nelement", "element_size", "stride", "__len__"),
-    *("storage_offset", "untyped_storage", "data_ptr", "get_device", "requires_grad_", "_is_view"),
+    *("storage_offset", "untyped_storage", "get_device", "requires_grad_", "_is_view"),
     *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "__dir__", "detach_"),
 )
 _UNSEEN: set[Any] = {torch.numel, torch.is_complex, torch.is_floating_point, torch.result_type}
@@ -217,12 +217,20 @@ def _refuse_backward(*_: Any, **__: Any) -> NoReturn:
     )
 
 
+def _refuse_address(tensor: Tensor) -> NoReturn:
+    raise UnsupportedError(
+        f"{memory_of(tensor).label} is sharded, and has no one address. Compare parameters with "
+        "`is`, or use a `clone()`, or the model inside `with run.gathered() as model:`."
+    )
+
+
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([Tensor.detach, torch.detach, _DATA.__get__], _detach),
     _DATA.__set__: assign,
     _GRAD.__get__: _gradient,
     **dict.fromkeys([_GRAD.__set__, _GRAD.__delete__], _set_gradient),
     Tensor.__repr__: _repr,
+    Tensor.data_ptr: _refuse_address,
     Tensor.numpy: _numpy,
     Tensor.__array__: _array,
     _torch.can_take_as_data: lambda *_: True,
