@@ -15,7 +15,7 @@ from support.zoo import ARCHITECTURES, tiny_model, token_batch
 from torch import nn
 
 import meshwright as mw
-from meshwright.dynamic import micro
+from meshwright.dynamic import lockstep, micro
 from meshwright.ir import products
 from meshwright.ir.call import Call
 from meshwright.static.simulator import simulate
@@ -151,6 +151,8 @@ def test_stages_work_at_the_same_time(workers, schedule, tmp_path):
             if place in backward:
                 output.register_hook(partial(meet, backward[place]))
 
+        for _ in range(lockstep.FIRST_STEPS):  # in these, the ranks wait for each other
+            run(batch)
         model.model.layers[mesh.rank].mlp.register_forward_hook(hook)
         run(batch)
         return met

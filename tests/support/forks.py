@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -18,22 +19,34 @@ from unittest import mock
 
 import cloudpickle
 
+HASH_SEEDS = (5, 6)
+"""A fork has the seed of its server, so there is a server for each."""
+
 
 @cache
-def context():
-    found = multiprocessing.get_context("forkserver")
-    found.set_forkserver_preload(["support.preloaded"])
+def _server(seed):
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload(["support.preloaded"])
     # Before Python 3.13, the server does not take its parent's path.
     path = filter(None, (os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])))
-    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(path), CUDA_VISIBLE_DEVICES=""):
-        multiprocessing.forkserver.ensure_running()
-    return found
+    variables = {"PYTHONPATH": os.pathsep.join(path), "PYTHONHASHSEED": str(seed)}
+    with mock.patch.dict(os.environ, variables, CUDA_VISIBLE_DEVICES=""):
+        server.ensure_running()
+    return server
+
+
+@contextmanager
+def context(seed=HASH_SEEDS[0]):
+    """Processes that are started inside hash strings with that seed."""
+    connect = _server(seed).connect_to_new_process
+    with mock.patch.object(multiprocessing.forkserver, "connect_to_new_process", connect):
+        yield multiprocessing.get_context("forkserver")
 
 
 def call(function):
     """The result of `function()` in a fork, where each `python -m meshwright...` is a fork too."""
     request = cloudpickle.dumps(function), dict(os.environ), os.getcwd()
-    with ProcessPoolExecutor(1, context()) as pool:
+    with context() as forking, ProcessPoolExecutor(1, forking) as pool:
         return pool.submit(_with_forking_popen, *request).result()
 
 

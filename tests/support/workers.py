@@ -3,6 +3,7 @@
 import os
 import tempfile
 import traceback
+from multiprocessing import Pipe
 from multiprocessing.connection import wait
 
 import cloudpickle
@@ -13,21 +14,25 @@ TIMEOUT_SECONDS = 600
 
 
 class Workers:
-    """`workers.run(fn, *args)` calls `fn` on every rank, and gives the list of results."""
+    """`workers.run(fn, *args)` calls `fn` on every rank, and gives the list of results.
+
+    Ranks whose numbers differ in one bit, as neighbours along a mesh axis do, have different hash
+    seeds.
+    """
 
     def __init__(self, size):
         self.size = size
         self._processes = []
 
     def _start(self):
-        context = forks.context()
         self._folder = tempfile.TemporaryDirectory()
         self._pipes = []
         for rank in range(self.size):
-            ours, theirs = context.Pipe()
+            ours, theirs = Pipe()
             arguments = (rank, self.size, f"{self._folder.name}/store", theirs, dict(os.environ))
-            self._processes.append(context.Process(target=_serve, args=arguments))
-            self._processes[-1].start()
+            with forks.context(forks.HASH_SEEDS[rank.bit_count() % 2]) as forking:
+                self._processes.append(forking.Process(target=_serve, args=arguments))
+                self._processes[-1].start()
             theirs.close()
             self._pipes.append(ours)
 

@@ -1,7 +1,9 @@
 """Dynamic mode: every call runs the model's own code, on weights in the layouts of the Plan."""
 
 import math
+import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -15,7 +17,7 @@ from meshwright.api.call import Call
 from meshwright.api.dynamic_planning import stage_meshes
 from meshwright.api.engine import Engine, Outcome, Reading
 from meshwright.api.task import Task
-from meshwright.dynamic import micro, recipes
+from meshwright.dynamic import lineage, lockstep, micro, recipes
 from meshwright.dynamic.boundaries import boundaries_of, holding_to
 from meshwright.dynamic.effects import Effects, WatchedDraws
 from meshwright.dynamic.kept import KeptParameters, in_place_of
@@ -66,7 +68,7 @@ class DynamicEngine(Engine):
         self._store, self._transport = updater.store, updater.store.transport
         self._boundaries = {} if task.marks else boundaries_of(task.model, plan)
         self._copies, self._stages = copies_of(task.model, plan), stage_meshes(task, plan)
-        self._traffic = Traffic()
+        self._traffic, self._calls = Traffic(), Counter[str]()
 
     def traffic(self) -> Traffic:
         return self._traffic
@@ -88,7 +90,9 @@ class DynamicEngine(Engine):
         copies = {n: c for n, c in self._copies.items() if not self._originals.has_hooks(n)}
         trained, unsharded = task.trained() if training else (), call.batch.elements <= self._room
         weights = Weights(self._store, trained, log, copies, count, unsharded)
+        is_early = self._calls[call.mode] < lockstep.FIRST_STEPS
         with (
+            lockstep.of(transport).step_of_a_run(is_early),
             torch.inference_mode(False),
             torch.random.fork_rng(devices=[]),
             rank_0s_host_generators(transport),
@@ -105,13 +109,18 @@ class DynamicEngine(Engine):
                 passes = [self._pass(call, inputs, weights, transport, state)]
             else:
                 passes = self._micro_batches(call, inputs, weights, log, rows, count, state)
+            lockstep.of(transport).confirm()
             if training:
                 weights.finish_gradients()
             self._check([check for done in passes for check in done.checks])
             for name in task.buffers:
                 if isinstance(buffer := task.tensor(name), MeshTensor):
                     task.put(name, self._whole([_left_of(buffer)]))
-            results = {n: self._whole([p.results[n] for p in passes]) for n in passes[0].results}
+            # Metrics and outputs may have been listed from a set.
+            results = dict.fromkeys(passes[0].results, torch.empty(0))
+            for name in sorted(results, key=lambda name: re.sub(r"^output \d+", "", name)):
+                results[name] = self._whole([done.results[name] for done in passes])
+        self._calls[call.mode] += 1
         return Outcome(results, passes[0].nesting, frozenset(weights.used))
 
     def _snapshot(self, repeats: bool) -> AbstractContextManager[PythonState]:
@@ -250,7 +259,8 @@ class DynamicEngine(Engine):
                 inputs[name] = upload(part.local, transport.device).clone()
             else:
                 local = part.in_layout(layout, transport).clone()
-                inputs[name] = wrap(local, part.shape, layout, transport)
+                with lineage.making(name, (), transport):
+                    inputs[name] = wrap(local, part.shape, layout, transport)
         return inputs
 
     def _whole(self, parts: Sequence[_Left]) -> Tensor:
@@ -266,7 +276,7 @@ class DynamicEngine(Engine):
 
     def _check(self, checks: Sequence[tuple[str, Tensor]]) -> None:
         """Those on the host cost one agreement. A GPU makes its own, and is not waited for."""
-        on_host = [(message, found) for message, found in checks if found.is_cpu]
+        on_host = sorted((check for check in checks if check[1].is_cpu), key=lambda check: check[0])
         if on_host:
             left = (len(on_host) - n for n, (_, found) in enumerate(on_host) if found)
             if failed := self._transport.largest(max(left, default=0))[0]:
@@ -287,6 +297,7 @@ def _share_of(tensor: Tensor, rows: Split | None, transport: MicroTransport) -> 
         return tensor.clone()
     local, layout = tensor._shards.piece
     whole = wrap(local, tuple(tensor.shape), transport.lift(layout), transport)
+    whole._shards.lineage = tensor._shards.lineage
     own = copy_in(whole, transport.lift(layout, rows or REPLICATED), transport)
     recipes.note_input(own, whole)
     return own

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
+from meshwright.dynamic import lockstep
 from meshwright.dynamic.assembly import Assembly, Sketch
 from meshwright.dynamic.placements import Replicate, Shard, to_layout
 from meshwright.dynamic.tensors import copy_in
@@ -107,7 +108,9 @@ class Destinations:
                     )
             sketches, mesh = [theirs.sketch for theirs in ranks], home.mesh
             assembly = Assembly.of(sketches, mesh._grid, home.placements(tensor.ndim), name)
-            return assembly.join(tensor, mesh._transport)
+            joined = assembly.join(tensor, mesh._transport)
+            joined._shards.lineage = lockstep.of(mesh._transport).new_lineage()
+            return joined
 
         return self._map(convert, batch, *seen)
 

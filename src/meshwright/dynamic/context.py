@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.dynamic import callsite, hopes, micro, operands, randomness, recipes, steps, whole
+from meshwright.dynamic import (
+    callsite,
+    hopes,
+    lockstep,
+    micro,
+    operands,
+    randomness,
+    recipes,
+    steps,
+    whole,
+)
 from meshwright.dynamic.scope import scope_of
 from meshwright.dynamic.shards import Piece, Shards, shares_memory
 from meshwright.dynamic.tensors import MeshTensor, local_in, plain_copy
@@ -85,12 +95,13 @@ class Eager:
         ).any()
         if (scope := scope_of(self.transport)) is not None:
             scope.checks.append((f"{callsite.here()}, {message}", found))
-        elif (distributed and not self.transport.same_everywhere(int(found))) or found:
+        elif (distributed and not lockstep.same_everywhere(int(found), self.transport)) or found:
             raise BatchError(f"{callsite.here()}, {message}")
 
     def random_key(self) -> Tensor:
         scope = scope_of(self.transport)
         key = randomness.next_key(self.transport, scope.draws if scope else None)
+        lockstep.of(self.transport).key = key
         device = self.transport.device if self.lead is None else self.lead.last_piece.local.device
         return torch.full((), key, dtype=torch.int64, device=device)
 
@@ -137,7 +148,9 @@ def _compute(call: Call, tensors: Sequence[Tensor], lead: Shards) -> list[Shards
         shards.prices = prices
         if result.numel == 1 and layout.axes(Pending):
             # So that a rank holds the loss, or a micro-batch's part of it, and not a term of that.
-            shards.settle(range(micro.has_axis(layout.mesh), len(layout.placements)))
+            finished = micro.placed_like(layout.reduced(), layout)
+            if shards.meet(layout, finished, "numbers"):
+                shards.settle(range(micro.has_axis(layout.mesh), len(layout.placements)))
     return results
 
 

@@ -12,7 +12,17 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.dynamic import hopes, lists, micro, operands, recipes, shortcuts, steps, views
+from meshwright.dynamic import (
+    hopes,
+    lineage,
+    lists,
+    micro,
+    operands,
+    recipes,
+    shortcuts,
+    steps,
+    views,
+)
 from meshwright.dynamic.context import Eager, compute
 from meshwright.dynamic.fallback import on_whole_tensors
 from meshwright.dynamic.shards import Piece, Shards
@@ -34,12 +44,17 @@ _ONLY_ON_CUDA = ("cudnn_batch_norm_backward", "_fused_rms_norm", "_fused_rms_nor
 
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.without_torch_function():
-        if (running := micro.running()) is None:
-            return _handler(func)(func, args, kwargs)
-        running.note(func, args)
-        repeatable, writes = _effects(func)
-        operation = partial(_handler(func), func)
-        return recipes.following(operation, args, kwargs, repeatable=repeatable, writes=writes)
+        operation = _handler(func) if micro.running() is None else _in_micro_batch
+        return lineage.following(operation, func, args, kwargs)
+
+
+def _in_micro_batch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    running = micro.running()
+    assert running is not None
+    running.note(func, args)
+    repeatable, writes = _effects(func)
+    operation = partial(_handler(func), func)
+    return recipes.following(operation, args, kwargs, repeatable=repeatable, writes=writes)
 
 
 @cache

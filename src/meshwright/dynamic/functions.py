@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from meshwright import _torch
-from meshwright.dynamic import linear, operands
+from meshwright.dynamic import lineage, linear, operands
 from meshwright.dynamic.context import Eager
 from meshwright.dynamic.shards import Shards
 from meshwright.dynamic.tensors import MeshTensor, copy_in
@@ -75,7 +75,10 @@ def _emit(op: str, args: tuple[Any, ...], results: list[TensorType]) -> list[Ten
     with _torch.without_torch_function():
         lead = operands.first_distributed(operands.tensors_among(args, {}))
         assert lead is not None
-        return Eager(lead.transport, lead).emit(op, args, results)
+        with lineage.making(op, args, lead.transport):
+            emitted = Eager(lead.transport, lead).emit(op, args, results)
+        lineage.tell_apart(emitted)
+        return emitted
 
 
 class _Attention(torch.autograd.Function):
@@ -115,6 +118,7 @@ def _set_data(tensor: Tensor, value: Tensor) -> None:
     Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
     tensor._shards = new
     if (new.shape, new.layout) == (old.shape, old.layout):
+        new.lineage, new.is_parameter = old.lineage, old.is_parameter
         new.stored, new.prices, new.updated_in = old.stored, old.prices, old.updated_in
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from meshwright.dynamic import whole
+from meshwright.dynamic import lockstep, whole
 from meshwright.dynamic.shards import Piece, Shards
-from meshwright.dynamic.tensors import MeshTensor, copy_in, layout_of, plain_copy
+from meshwright.dynamic.tensors import MeshTensor, copy_in, layout_of, plain_copy, shards_of
 from meshwright.errors import InputError
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Pending, Split
@@ -38,6 +38,8 @@ def settle_together(tensors: Iterable[Shards]) -> None:
 
 
 def _reduce(bucket: Sequence[Shards], layout: Layout) -> None:
+    shapes, labels = (hash(tuple(each)) for each in zip(*((r.shape, r.label) for r in bucket)))
+    lockstep.of(bucket[0].transport).meet(shapes, labels, layout.mesh)
     terms = [root.piece.local for root in bucket]
     flat = torch.cat([term.reshape(-1) for term in terms])
     flat = relayout(flat, (len(flat),), layout, layout.reduced(), bucket[0].transport)
@@ -45,9 +47,24 @@ def _reduce(bucket: Sequence[Shards], layout: Layout) -> None:
         root.replace(Piece(total.view(term.shape), root.layout.reduced()))
 
 
+def in_common_order(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Each once, and in one order on all ranks, also if they were listed from a set."""
+    return sorted(
+        dict.fromkeys(parameters),
+        key=lambda p: p._shards.lineage if isinstance(p, MeshTensor) else 0,
+    )
+
+
+def finish_gradient_early(parameter: Tensor) -> None:
+    """In the backward pass, unless the ranks come to their gradients in different orders."""
+    shards = shards_of(parameter)
+    if lockstep.of(shards.transport).meet(shards.lineage, kind="gradients"):
+        finish_gradients([parameter])
+
+
 def finish_gradients(parameters: Iterable[Tensor]) -> None:
     """Bring each gradient into the layout in which its parameter is updated."""
-    used = [parameter for parameter in parameters if parameter.grad is not None]
+    used = in_common_order(parameter for parameter in parameters if parameter.grad is not None)
     settle_together(
         parameter.grad._shards
         for parameter in used
@@ -81,7 +98,7 @@ def clip_grad_norm_(
 
     Every rank of the job calls this, and gets the norm before clipping as a plain tensor.
     """
-    listed = list(dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters))
+    listed = in_common_order([parameters] if isinstance(parameters, Tensor) else parameters)
     order = float(norm_type)
     if not order > 0 or not float(max_norm) >= 0:
         raise InputError(

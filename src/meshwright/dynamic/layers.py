@@ -13,6 +13,7 @@ from meshwright.errors import ShardingError
 from meshwright.layout.placement import Layout
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.layout.transport import Transport
+from meshwright.layout.unmarked import marks_are_off
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -66,14 +67,14 @@ def shard_layer(
         raise ShardingError(f"shard_layer got a {type(layer).__name__}. Give it an nn.Module.")
     grid_of(process_mesh, f"the layer {type(layer).__name__}")
     ties = tied_slots(layer)
-    for name, module in list(layer.named_modules()) if shard_fn else ():
+    for name, module in _in_rank_0s_order(layer, process_mesh._transport) if shard_fn else ():
         try:
             shard_fn(name, module, process_mesh)  # type: ignore[misc]
         except ShardingError as error:
             raise ShardingError(f"in {name or type(layer).__name__}: {error}") from error
     for tie in ties:
         retie(tie)
-    for tie in (*tied_slots(layer), *tied_slots(layer, buffers=True)):
+    for tie in in_order_of_names([*tied_slots(layer), *tied_slots(layer, buffers=True)]):
         if not isinstance(tie[0].tensor, MeshTensor):
             replicated = marks.shard_tensor(tie[0].tensor, process_mesh, [])
             for slot in tie:
@@ -86,6 +87,18 @@ def shard_layer(
     if output_fn is not None:
         layer.register_forward_hook(lambda _, inputs, outputs: output_fn(outputs, process_mesh))
     return layer
+
+
+def _in_rank_0s_order(layer: nn.Module, transport: Transport) -> list[tuple[str, nn.Module]]:
+    """Modules that were registered in a loop over a set have another order on each rank."""
+    modules = dict(layer.named_modules())
+    first = {} if marks_are_off() else transport.announce({n: i for i, n in enumerate(modules)})
+    return sorted(modules.items(), key=lambda named: first.get(named[0], 0))
+
+
+def in_order_of_names(ties: list[list[Slot]]) -> list[list[Slot]]:
+    """One order on all ranks, in whichever they have registered the modules."""
+    return sorted(ties, key=lambda tie: min(slot.path for slot in tie))
 
 
 def _as_inputs(found: Any) -> Any:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.dynamic import micro, operands, steps
+from meshwright.dynamic import lineage, micro, operands, steps
 from meshwright.dynamic.scope import scope_of
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor
@@ -75,6 +75,11 @@ class _Linear(torch.autograd.Function):
 
 
 def _product(form: _Form, a: Any, b: Any) -> Tensor:
+    with lineage.making("linear", (a, b, form.transposes), b._shards.transport):
+        return _multiplied(form, a, b)
+
+
+def _multiplied(form: _Form, a: Any, b: Any) -> Tensor:
     layout = None if torch.is_grad_enabled() else _layout(form, a, b)
     if layout is None:
         return torch.mm(*_matrices(form, a, b)).view(form.shape)

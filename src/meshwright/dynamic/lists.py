@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.dynamic import operands
+from meshwright.dynamic import lockstep, operands
 from meshwright.dynamic.context import Eager
 from meshwright.dynamic.fallback import on_whole_tensors, written_arguments
 from meshwright.dynamic.gradients import settle_together
@@ -96,5 +96,5 @@ def unscale(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         func(filled, found, inverse)
     for shards in distributed:
         shards.written()
-    if not distributed[0].transport.same_everywhere(int(found != 0)):
+    if not lockstep.same_everywhere(int(found != 0), distributed[0].transport):
         found.fill_(1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from meshwright.dynamic import micro
+from meshwright.dynamic import lineage, lockstep, micro
 from meshwright.dynamic.assembly import Assembly, Sketch
 from meshwright.dynamic.placements import Placements, to_layout
 from meshwright.dynamic.shards import Piece, Shards
@@ -33,6 +33,7 @@ def dtensor_from_local(
     grid, transport = grid_of(mesh, name), mesh._transport
     given = isinstance(local_tensor, Tensor) and not isinstance(local_tensor, MeshTensor)
     local = local_tensor if given and transport.rank in grid else None
+    lockstep.of(transport).meet(lineage.named("from local"))
     sketches = transport.share(None if local is None else Sketch.of(local))
     assembly = Assembly.of(sketches, grid, placements, name)
     # Every rank takes part in the backward, also one whose own piece needs no gradient.
@@ -85,6 +86,7 @@ class _FromLocal(torch.autograd.Function):
         ctx: Any, local: Tensor | None, anchor: Tensor, assembly: Assembly, transport: Transport
     ) -> Tensor:
         joined = assembly.join(local, transport)
+        joined._shards.lineage = lockstep.of(transport).new_lineage()
         ctx.assembly, ctx.transport, ctx.term = assembly, transport, joined._local_tensor
         ctx.device = None if local is None else local.device
         return joined

@@ -12,7 +12,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.distributed.tensor import Placement
 
 from meshwright import _torch
-from meshwright.dynamic import marks, micro
+from meshwright.dynamic import lineage, lockstep, marks, micro
 from meshwright.dynamic.assembly import Assembly, Sketch
 from meshwright.dynamic.captured_local_map import captured_call
 from meshwright.dynamic.placements import Placements, SegmentedShard, Shard, to_layout
@@ -85,7 +85,11 @@ def local_map(
             )
         placed = [_placed(t, mesh, p, reshard_inputs, name) for t, p in zip(tensors, wanted)]
         call = _Call(name, on_pieces, results, mesh._grid, mesh._transport, torch.is_grad_enabled())
-        found = iter(_Mapped.apply(call, *placed))
+        with lineage.making(name, placed, mesh._transport):
+            lockstep.of(mesh._transport).meet(lineage.named(name), lineage.current())
+            outputs = _Mapped.apply(call, *placed)
+        lineage.tell_apart(outputs)
+        found = iter(outputs)
         return _torch.tree_map_only(Sketch, lambda _: next(found), call.outline)
 
     return mapped
@@ -197,6 +201,7 @@ class _Mapped(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: MeshTensor) -> tuple[Tensor, ...]:
         ctx.call, ctx.inputs = call, [(t._shards.shape, t._shards.layout) for t in tensors]
+        ctx.lineage = lineage.current()
         ctx.pieces = [t._local_tensor.detach().requires_grad_(t.requires_grad) for t in tensors]
         ctx.results = call.run(ctx.pieces)
         outputs = []
@@ -218,6 +223,7 @@ class _Mapped(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
         rank, differing = call.transport.rank, call.differing_axes()
+        lockstep.of(call.transport).meet(lineage.named(call.name), ctx.lineage)
         results, seeds = [], []
         for assembly, result, term, given in zip(
             call.assemblies, ctx.results, ctx.terms, gradients
@@ -245,7 +251,8 @@ class _Mapped(torch.autograd.Function):
             if piece.requires_grad:
                 local = next(found).clone(memory_format=torch.contiguous_format)
                 placed = Piece(local, _gradient_layout(layout, differing))
-                answers[-1] = MeshTensor(Shards(placed, shape, call.transport))
+                answers[-1] = MeshTensor(shards := Shards(placed, shape, call.transport))
+                shards.lineage = hash((ctx.lineage, len(answers)))
         return tuple(answers)
 
 

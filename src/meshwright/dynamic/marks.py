@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from meshwright.dynamic import callsite, micro, whole
+from meshwright.dynamic import callsite, lockstep, micro, whole
 from meshwright.dynamic.placements import Placements, to_layout
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import (
@@ -89,6 +89,8 @@ def shard_tensor(
 
     local = _scatter(tensor.detach().to(dtype or tensor.dtype), layout, transport)
     marked: Tensor = wrap(local, tuple(tensor.shape), layout, transport)
+    shards_of(marked).lineage = lockstep.of(transport).new_lineage(is_parameter)
+    shards_of(marked).is_parameter = is_parameter
     trained = tensor.requires_grad if requires_grad is None else requires_grad
     if not is_parameter:
         return marked.requires_grad_(trained)

@@ -135,7 +135,7 @@ def prices_of(tensor: Tensor) -> tuple[float, ...] | None:
         return None
     shards = tensor._shards
     if shards.prices is None and "_is_param" in tensor.__dict__:
-        shards.prices = weight_prices(shards.mesh)
+        shards.prices, shards.is_parameter = weight_prices(shards.mesh), True
     return shards.prices
 
 

@@ -4,14 +4,15 @@ Any torch optimizer works on distributed parameters as it is, since it sees whol
 `shard_optimizer` adds are hooks around `step`.
 """
 
+import zlib
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from meshwright.dynamic import marks
-from meshwright.dynamic.gradients import finish_gradients, update_layout
+from meshwright.dynamic import lockstep, marks
+from meshwright.dynamic.gradients import finish_gradients, in_common_order, update_layout
 from meshwright.dynamic.randomness import Draws
 from meshwright.dynamic.sharding import ShardingStage1, share_out
 from meshwright.dynamic.shards import Piece, Shards
@@ -20,7 +21,7 @@ from meshwright.errors import InputError, ShardingError, UnsupportedError
 from meshwright.layout.placement import Layout
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.layout.process_transport import join_job
-from meshwright.layout.transport import Transport
+from meshwright.layout.transport import Transport, digest
 from meshwright.layout.unmarked import on_one_device
 
 O = TypeVar("O", bound=Optimizer)  # noqa: E741
@@ -95,7 +96,7 @@ def shard_scaler(scaler: S) -> S:
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return in_common_order(p for group in optimizer.param_groups for p in group["params"])
 
 
 class _Hooks:
@@ -105,6 +106,7 @@ class _Hooks:
         marked = next((p for p in parameters if isinstance(p, MeshTensor)), None)
         transport = join_job() if marked is None else marked._shards.transport
         _copy_from_rank_0([p for p in parameters if not isinstance(p, MeshTensor)], transport)
+        self._lockstep = lockstep.of(transport)
         self.sharding: ShardingStage1 | None = None
         self.state_layouts: dict[Tensor, tuple[Layout, ProcessMesh]] = {}
         self._whole: dict[Shards, Piece] = {}
@@ -121,6 +123,7 @@ class _Hooks:
     def _before(self, optimizer: Optimizer, *_: Any) -> None:
         parameters = _parameters(optimizer)
         finish_gradients(parameters)
+        self._lockstep.before_update()
         self._place_state(optimizer)
         for parameter in parameters:
             layout = update_layout(parameter)
@@ -180,12 +183,23 @@ def _check_marks(parameters: list[Tensor]) -> None:
 
 
 def _copy_from_rank_0(parameters: list[Tensor], transport: Transport) -> None:
-    if not transport.same_everywhere(sum(parameter.numel() for parameter in parameters)):
+    """Where the ranks hold the same ones already, their order does not matter."""
+    if transport.world_size == 1 or transport.same_everywhere(
+        digest(sorted(map(_bits, parameters)))
+    ):
+        return
+    if not transport.same_everywhere(digest([parameter.shape for parameter in parameters])):
         raise ShardingError(
             "the ranks give shard_optimizer plain parameters of different sizes. A plain tensor "
-            "is the same on every rank: build the same model on each."
+            "is the same on every rank: build the same model on each, and list it in one order."
         )
     for parameter in parameters:
         dense = parameter.detach().contiguous()
         transport.broadcast(dense)
         parameter.detach().copy_(dense)
+
+
+def _bits(parameter: Tensor) -> tuple[tuple[int, ...], int]:
+    flat = parameter.new_empty(0, device="cpu") if parameter.is_meta else parameter.detach().cpu()
+    dense = flat.reshape(-1).clone(memory_format=torch.contiguous_format)
+    return tuple(parameter.shape), zlib.crc32(dense.view(torch.uint8).numpy().data)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from meshwright import _torch
 from meshwright.dynamic import marks, stages
 from meshwright.dynamic.default_mesh import mesh_or_default
-from meshwright.dynamic.layers import Slot, retie, slots, tied_slots
+from meshwright.dynamic.layers import Slot, in_order_of_names, retie, slots, tied_slots
 from meshwright.dynamic.optimizer import shard_optimizer
 from meshwright.dynamic.placements import Replicate, Shard
 from meshwright.dynamic.sharding import ShardingStage1, ShardingStage2, ShardingStage3
@@ -63,7 +63,7 @@ def parallelize(
     styles, dims = _matches(model, plan)
 
     before = {slot.path: slot.tensor for slot in slots(model)}
-    for tie in tied_slots(model):
+    for tie in in_order_of_names(tied_slots(model)):
         _mark(tie, homes, dims)
     for module, home in homes.items():
         if module._parameters or stages.is_block(module, homes):

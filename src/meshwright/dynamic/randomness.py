@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import _torch
-from meshwright.dynamic import callsite
+from meshwright.dynamic import callsite, lineage, lockstep
 from meshwright.layout.random import draw_key
 from meshwright.layout.transport import Transport
 
@@ -53,6 +53,8 @@ def next_key(transport: Transport, draws: Draws | None) -> int:
     if _torch.in_backward() and token in recent:
         return recent[token]
     draws = draws or _of_running_model()
+    if draws is None:
+        lockstep.of(transport).meet(lineage.named("random key"))
     recent[token] = transport.announce(token) if draws is None else draws.next_key()
     recent.move_to_end(token)
     if len(recent) > _KEYS_KEPT:

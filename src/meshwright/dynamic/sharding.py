@@ -8,7 +8,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from meshwright.dynamic.default_mesh import get_mesh
-from meshwright.dynamic.gradients import finish_gradients
+from meshwright.dynamic.gradients import finish_gradient_early
 from meshwright.dynamic.shards import Piece, weight_prices
 from meshwright.dynamic.tensors import MeshTensor, layout_of, mesh_of, name_of
 from meshwright.errors import MeshError, MeshwrightWarning, ShardingError
@@ -104,7 +104,7 @@ def _prepare(parameter: MeshTensor, layout: Layout, axis: int, stage: int) -> No
     shards = parameter._shards
     shards.updated_in = layout
     if stage >= 2 and parameter.requires_grad:
-        parameter.register_post_accumulate_grad_hook(lambda used: finish_gradients([used]))
+        parameter.register_post_accumulate_grad_hook(finish_gradient_early)
     if stage == 3:
         shards.replace(Piece(shards.read(layout).clone(), layout))
-        shards.prices = weight_prices(layout.mesh, axis)
+        shards.prices, shards.is_parameter = weight_prices(layout.mesh, axis), True

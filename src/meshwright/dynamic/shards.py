@@ -12,17 +12,19 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from meshwright.dynamic import lineage, lockstep, micro
 from meshwright.dynamic.micro import MicroTransport, placement_of
 from meshwright.errors import ShardingError
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Pending, Replicated, Shape, Split
-from meshwright.layout.routes import relayout, route
-from meshwright.layout.transport import Transport
+from meshwright.layout.routes import hop_groups, relayout, route
+from meshwright.layout.transport import Transport, digest
 
 COPIES_KEPT = 2
 """How many of a mesh's latest gathered tensors are kept for their next reader."""
@@ -61,6 +63,8 @@ class Shards:
             one of an activation. None for activations.
         stored: Others hold the local tensor and may write to it, as an optimizer does.
         updated_in: For a parameter, the layout of its optimizer state, where that is another.
+        lineage: A hash of how it was made. `edits` is a sum of such hashes, of the writes since.
+        block: For a weight of ZeRO stage 3 and its views, a hash of what is gathered with it.
     """
 
     def __init__(
@@ -81,6 +85,8 @@ class Shards:
         self._writes: int = self.root._writes if view else 0
         self._copy: tuple[Piece, int] | None = None
         self._changes = 0
+        self.lineage, self.edits, self.is_parameter = lineage.current(), 0, False
+        self.block = 0
         self._recipe: tuple[Callable[[], Shards], int] | None = None
 
     @property
@@ -93,6 +99,11 @@ class Shards:
     @recipe.setter
     def recipe(self, recipe: "Callable[[], Shards] | None") -> None:
         self._recipe = recipe and (recipe, self.root._changes)
+
+    @property
+    def label(self) -> int:
+        """What the ranks compare before they exchange this value."""
+        return lineage.total(self.lineage, self.root.edits)
 
     @property
     def root(self) -> "Shards":
@@ -136,6 +147,7 @@ class Shards:
         if local.device != transport.device and _communicates(piece.layout, layout):
             local = local.to(transport.device)
         if not isinstance(transport, MicroTransport):
+            self.meet(piece.layout, layout)
             local = relayout(local, self.shape, piece.layout, layout, transport)
         elif (
             placement_of(piece.layout) not in (REPLICATED, placement_of(layout))
@@ -145,8 +157,16 @@ class Shards:
             whole = recipe()
             local = whole.moved(whole.piece, layout)
         else:
+            self.meet(piece.layout, layout)
             local = transport.relayout(local, self.shape, piece.layout, layout)
         return local.to(piece.local.device)
+
+    def meet(self, source: Layout, target: Layout, kind: lockstep.Deferrable | None = None) -> bool:
+        """`Lockstep.meet`, if the move takes an exchange between ranks."""
+        watch = lockstep.of(self.transport)
+        if not watch.is_on or (exchange := _exchange(source, target)) is None:
+            return True
+        return watch.meet(hash((exchange[0], self.shape)), self.label, exchange[1], kind)
 
     def read(self, layout: Layout) -> Tensor:
         """The local tensor in some layout. The caller must not write to it.
@@ -247,6 +267,21 @@ def _replicated(layout: Layout, axes: Iterable[int]) -> Layout:
 
 def _communicates(source: Layout, target: Layout) -> bool:
     return any(hop.kind not in ("slice", "keep_one") for hop in route(source, target))
+
+
+@lru_cache(maxsize=4096)
+def _exchange(source: Layout, target: Layout) -> tuple[int, Mesh | None] | None:
+    """A hash of a move's exchanges, and the mesh that they stay within. None if it has none."""
+    if micro.has_axis(source.mesh):
+        source, target = micro.real_layout(source), micro.real_layout(target)
+    found: list[object] = []
+    for hop in route(source, target):
+        ranks = hop.source.mesh.ranks, hop.target.mesh.ranks
+        if hop_groups(hop):
+            found.append((hop.kind, hop.axis))
+        elif hop.axis is None and (hop.source.axes(Split) or not {*ranks[1]} <= {*ranks[0]}):
+            found.append(ranks)
+    return (digest(found), source.mesh if source.mesh == target.mesh else None) if found else None
 
 
 def weight_prices(mesh: Mesh, storing: int | None = None) -> tuple[float, ...]:

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from meshwright import _torch
-from meshwright.dynamic import whole
+from meshwright.dynamic import lineage, whole
 from meshwright.dynamic.placements import Placements, SegmentedShard, to_placements
 from meshwright.dynamic.shards import Piece, Shards, shares_memory
 from meshwright.errors import ShardingError, UnsupportedError
@@ -143,6 +143,7 @@ class MeshTensor(_Base):
             raise RuntimeError("only a leaf tensor can be copied deeply. Detach it first.")
         local, layout = self._shards.piece
         twin = wrap(local.clone(), self._shards.shape, layout, self._shards.transport)
+        twin._shards.lineage, twin._shards.edits = self._shards.lineage, self._shards.root.edits
         twin.__dict__.update({k: v for k, v in self.__dict__.items() if k not in _NOT_COPIED})
         twin.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
         return twin
@@ -220,9 +221,10 @@ def local_in(tensor: Tensor, layout: Layout, transport: Transport) -> Tensor:
 
 def copy_in(tensor: Tensor, layout: Layout, transport: Transport) -> MeshTensor:
     """A distributed or plain tensor in some layout, in memory of its own, unseen by autograd."""
-    source = tensor._local_tensor if isinstance(tensor, MeshTensor) else tensor
-    piece = whole.owned(Piece(local_in(tensor, layout, transport), layout), source)
-    shards = Shards(piece, tuple(tensor.shape), transport)
+    with lineage.making("", [tensor], transport):
+        source = tensor._local_tensor if isinstance(tensor, MeshTensor) else tensor
+        piece = whole.owned(Piece(local_in(tensor, layout, transport), layout), source)
+        shards = Shards(piece, tuple(tensor.shape), transport)
     shards.recipe = tensor._shards.recipe if isinstance(tensor, MeshTensor) else None
     return MeshTensor(shards)
 

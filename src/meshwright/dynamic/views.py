@@ -36,7 +36,7 @@ def view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         shards = base._shards
         for viewer in next(remaining):
             shards = viewer.of(shards)
-            shards.prices = prices
+            shards.prices, shards.block = prices, base._shards.block
         return _beside(base, shards, like)
 
     return operands.mapped(make, predicted)

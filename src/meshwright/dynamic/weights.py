@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import _torch
-from meshwright.dynamic import micro
+from meshwright.dynamic import lineage, lockstep, micro
 from meshwright.dynamic.fetched import Fetched
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import MeshTensor, local_in, wrap
@@ -72,6 +72,7 @@ class Weights:
         for storage in store.storages:
             if storage.bucket.stage == 3:
                 self._blocks.setdefault(storage.bucket.label, []).append(storage)
+        self._lockstep = lockstep.of(self._transport)
         self._present: list[str] = []
         self._finished: Counter[Storage] = Counter()
         self._unsent: set[Storage] = set()
@@ -123,6 +124,9 @@ class Weights:
             tensor = MeshTensor(Fetched(fetch, Piece(nothing, layout), plan.shape, transport))
         else:
             tensor = wrap(storage.weight(name), plan.shape, layout, transport)
+        tensor._shards.lineage = lineage.named(name)
+        if self._store.sharding.stage == 3:
+            tensor._shards.block = lineage.named(f"block {storage.bucket.label}")
         parameter = nn.Parameter(tensor, name in self._trained)
         if parameter.requires_grad:
             take = partial(self._take_gradient, name, mesh, transport, awaited)
@@ -181,9 +185,16 @@ class Weights:
             awaited[storage].remove((name, mesh))
             if not awaited[storage]:
                 self._finished[storage] += 1
-                is_each_time = storage.bucket.stage >= 2 and not self.unsharded
-                if is_each_time or self._finished[storage] == self._micro_batches:
-                    self._send(storage)
+                self._send_if_due(storage)
+
+    def _send_if_due(self, storage: Storage) -> None:
+        """All ranks meet here, though a bucket has its ZeRO stage only on those that hold it."""
+        is_last = self._finished[storage] == self._micro_batches
+        if is_last or (self._store.sharding.stage >= 2 and not self.unsharded):
+            name = lineage.named(next(iter(storage.bucket.members)))
+            may_begin = self._lockstep.meet(name, kind="gradients")
+            if may_begin and (is_last or storage.bucket.stage >= 2):
+                self._send(storage)
 
     def _send(self, storage: Storage) -> None:
         self._unsent.remove(storage)
@@ -216,7 +227,7 @@ class Weights:
             if storage in self._unsent:
                 self._send(storage)
         self._reduce_shards(s for s in self._store.storages if s in self._scattered)
-        for name, term, layout in self._late:
+        for name, term, layout in sorted(self._late, key=lambda late: late[0]):
             plan = self._store.plans[name]
             total = relayout(term, plan.shape, layout, plan.stored, self._transport)
             start, stop = self._store.storage_of[name].owned_range(name)

@@ -4,6 +4,7 @@ import zlib
 
 from torch import Tensor
 
+from meshwright.dynamic import lockstep
 from meshwright.dynamic.micro import MicroTransport
 from meshwright.dynamic.shards import Piece, Shards, shares_memory
 from meshwright.errors import MeshError
@@ -36,7 +37,7 @@ def gather(shards: Shards) -> Tensor:
     mesh, transport = shards.mesh, shards.transport
     if len(mesh.ranks) < transport.world_size:
         # Each rank may hold a mesh of its own, as `get_submesh_with_dim` gives. Then it reads that.
-        if transport.same_everywhere(zlib.crc32(repr(mesh).encode())):
+        if lockstep.same_everywhere(zlib.crc32(repr(mesh).encode()), transport):
             mesh = job_mesh(transport)
         elif not all(transport.share(transport.rank in mesh)):
             raise MeshError(

@@ -44,6 +44,8 @@ def _linear_inputs(call: Call) -> tuple[tuple[int, ...], ...]:
     match call.name:
         case "add" | "sub" | "rsub" if count == 2:
             sets: tuple[tuple[int, ...], ...] = ((0, 1),)
+        case "add" if call.args[1:] == (0,):  # as Python's `sum` begins
+            sets = _FIRST
         case "mul":
             sets = _EITHER[:count]
         case "div" if tensors[0] and not call.kwargs.get("rounding_mode"):

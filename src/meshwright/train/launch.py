@@ -70,6 +70,7 @@ def _start(task: Task, place: Place, store: socket.socket) -> _Worker:
         # Or glibc returns each step's memory to the system, and the next step faults it in again.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+        "PYTHONHASHSEED": "0",  # so that a loop over a set has one order, on all ranks and runs
         **os.environ,
         **place.environment(),
         "OMP_NUM_THREADS": threads,

@@ -1,0 +1,217 @@
+"""A hash of how a distributed tensor was computed, which all ranks must agree on.
+
+It follows the data and not the time, so the order of independent operations does not matter. The
+lineage of a sum is the sum of its terms' lineages, and likewise for a product, so nor does the
+order of terms. Nothing here hashes a string with `hash`, which differs between processes.
+"""
+
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright import _torch
+from meshwright.dynamic import lockstep
+from meshwright.dynamic.lockstep import Lockstep
+from meshwright.dynamic.plain_inputs import summary_of
+
+_PRIME = (1 << 61) - 1
+_COPIES = frozenset({"clone", "_to_copy", "detach", "alias"})
+_FACTORIES = frozenset(
+    {"empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros", "new_empty_strided"}
+)
+_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+    "add": int.__add__,
+    "sub": int.__sub__,
+    "mul": int.__mul__,
+}
+_IN_ANY_NUMBER = frozenset({*_COPIES, *_FACTORIES, *_ARITHMETIC})
+"""How many of these autograd runs, and on what, depends on the order of the forward pass."""
+_MAY_NOT_READ_THE_FIRST = frozenset(
+    {"addmm", "baddbmm", "addbmm", "addmv", "addr", "copy", "index_copy", "index_put", "put"}
+    | {"scatter", "masked_scatter", "select_scatter", "slice_scatter", "diagonal_scatter"}
+)
+"""Their first operand may come from `torch.empty`."""
+
+
+class _Running(threading.local):
+    lineage: int | None = None
+
+
+_running = _Running()
+
+
+def current() -> int:
+    """The lineage of whatever this thread makes now."""
+    return _running.lineage or 0
+
+
+@cache
+def named(name: str) -> int:
+    return zlib.crc32(name.encode())
+
+
+def total(*terms: int) -> int:
+    return sum(terms) % _PRIME
+
+
+def of(item: Any, watch: Lockstep) -> int:
+    """That of an argument. In the first steps, that of a plain tensor stands for its numbers."""
+    if isinstance(item, Tensor):
+        if (shards := item.__dict__.get("_shards")) is not None:
+            if shards.block:
+                watch.read_block(shards.block)
+            return shards.label
+        is_readable = type(item) in (Tensor, torch.nn.Parameter) and item.layout == torch.strided
+        if not (watch.is_strict and is_readable) or item.is_meta:
+            return hash(tuple(item.shape))
+        watch.summaries.append(summary := summary_of(item))
+        return summary.digest()
+    if isinstance(item, list | tuple):
+        return hash(tuple([of(inner, watch) for inner in item]))
+    if isinstance(item, float):
+        return zlib.crc32(b"%.6g" % item)  # Python may have summed it in another order
+    return item if isinstance(item, int) else 1
+
+
+@contextmanager
+def making(name: str, operands: Sequence[Any], transport: Any) -> Iterator[None]:
+    """Around an operation that does not go through torch's dispatcher. A copy has no `name`."""
+    watch, outer = lockstep.of(transport), _running.lineage
+    if watch.is_on and outer is None:
+        lineage = hash((named(name), of(operands, watch))) if name else of(operands[0], watch)
+        _running.lineage = lineage
+        if _torch.in_backward() and (name or not _is_distributed(operands[0])):
+            watch.backward = (watch.backward or 0) + lineage
+    try:
+        yield
+    finally:
+        _running.lineage = outer
+
+
+def tell_apart(results: Sequence[Any]) -> None:
+    """For the new tensors that one operation has given."""
+    for index, result in enumerate(results):
+        if _is_distributed(result):
+            result._shards.lineage = hash((result._shards.lineage, index))
+
+
+class _Traits(NamedTuple):
+    name: str
+    written: tuple[tuple[int, str], ...]
+    is_view: bool
+    is_random: bool
+    is_for_each: bool
+
+
+@cache
+def _traits(func: Any) -> _Traits:
+    name, arguments = str(func).split(".")[1].removesuffix("_"), func._schema.arguments
+    written = [
+        (i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write
+    ]
+    is_view = func.is_view or torch.Tag.inplace_view in func.tags
+    is_for_each = name.startswith(("_foreach_", "_fused_ada", "_fused_sgd", "_amp_foreach"))
+    is_random = torch.Tag.nondeterministic_seeded in func.tags
+    return _Traits(name, () if is_view else tuple(written), is_view, is_random, is_for_each)
+
+
+def following(operation: Callable[..., Any], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`operation(func, args, kwargs)`, with a lineage for what it makes or writes to."""
+    if _running.lineage is not None or (lead := _first_shards(args)) is None:
+        return operation(func, args, kwargs)
+    if not (watch := lockstep.of(lead.transport)).is_on:
+        return operation(func, args, kwargs)
+    traits, in_backward = _traits(func), _torch.in_backward()
+    written = [args[i] if i < len(args) else kwargs.get(name) for i, name in traits.written]
+    if (
+        written
+        and not in_backward
+        and (target := _first_shards(written))
+        and target.root.is_parameter
+    ):
+        watch.before_update()
+    rows = _rows(args) if traits.is_for_each else [_read(args, kwargs, traits)]
+    lineages = [_of_result(traits, row, bool(written), watch) for row in rows]
+    if in_backward and not written and traits.name not in _IN_ANY_NUMBER:
+        watch.backward = (watch.backward or 0) + sum(lineages)
+    _running.lineage, watch.key = (0 if traits.is_for_each else lineages[0]), 0
+    try:
+        results = operation(func, args, kwargs)
+    finally:
+        _running.lineage = None
+    if traits.is_random:
+        lineages = [hash((lineages[0], watch.key))]
+    for item in written:
+        for tensor, lineage in zip(item if isinstance(item, list) else [item], lineages):
+            _note_write(tensor, lineage, traits.name, in_backward)
+    if not written and (traits.is_random or isinstance(results, list | tuple)):
+        for index, result in enumerate(results if isinstance(results, list | tuple) else [results]):
+            if _is_distributed(result) and result._shards is not lead:
+                own = lineages[index] if traits.is_for_each else hash((lineages[0], index))
+                result._shards.lineage = own
+    return results
+
+
+def _is_distributed(item: Any) -> bool:
+    return isinstance(item, Tensor) and "_shards" in item.__dict__
+
+
+def _first_shards(items: Sequence[Any]) -> Any:
+    for item in items:
+        if _is_distributed(item):
+            return item._shards
+        if isinstance(item, list | tuple) and (found := _first_shards(item)) is not None:
+            return found
+    return None
+
+
+def _read(args: Sequence[Any], kwargs: dict[str, Any], traits: _Traits) -> list[Any]:
+    outs = [name for _, name in traits.written]
+    return [*args, *(item for name, item in kwargs.items() if name not in outs)]
+
+
+def _rows(args: Sequence[Any]) -> list[list[Any]]:
+    """The arguments of an operation on lists, for one position of the lists at a time."""
+    columns = [item for item in args if isinstance(item, list) and len(item) == len(args[0])]
+    return [list(row) for row in zip(*columns)]
+
+
+def _of_result(traits: _Traits, args: list[Any], writes: bool, watch: Lockstep) -> int:
+    """For a write, it leaves out what the target held, so that writes to its parts commute."""
+    name, first = traits.name, args[0]
+    if name in _FACTORIES:
+        return named(name)
+    if writes and name == "copy" and _owns_its_memory(first):
+        return of(args[1], watch)
+    if writes or traits.is_view or name in _MAY_NOT_READ_THE_FIRST:
+        if len(args) == 2 and name in ("add", "sub") and _owns_its_memory(first):
+            return _ARITHMETIC[name](0, of(args[1], watch))
+        if writes or traits.is_view or not _is_distributed(first):
+            own = first._shards.lineage if _is_distributed(first) else 0
+            return hash((named(name), own, of(args[1:], watch)))
+    if name in _COPIES:
+        return of(first, watch)
+    if name in _ARITHMETIC and len(args) == 2:
+        return _ARITHMETIC[name](of(first, watch), of(args[1], watch)) % _PRIME
+    return hash((named(name), of(args, watch)))
+
+
+def _owns_its_memory(item: Any) -> bool:
+    return _is_distributed(item) and item._shards.root is item._shards
+
+
+def _note_write(tensor: Any, lineage: int, name: str, in_backward: bool) -> None:
+    """A parameter keeps its own lineage, by which the ranks put the parameters in one order."""
+    if not _is_distributed(tensor):
+        return
+    root, is_whole = tensor._shards.root, _owns_its_memory(tensor)
+    if is_whole and name in ("copy", "zero", "fill"):
+        root.lineage, root.edits = (root.lineage, lineage) if root.is_parameter else (lineage, 0)
+    elif is_whole or not in_backward:  # autograd undoes writes to parts one after the other
+        root.edits = total(root.edits, lineage)
