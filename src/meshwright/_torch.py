@@ -45,6 +45,9 @@ __all__ = [
     "tree_map_only",
 ]
 
+_LIBRARIES: list[torch.library.Library] = []
+"""A library's kernels last as long as it does."""
+
 
 def autograd_node_number() -> int:
     """The number of the node whose backward is running, or -1. It ties that to its forward."""
@@ -314,21 +317,28 @@ can_take_as_data = torch._has_compatible_shallow_copy_type
 """What `Module.to` asks before it assigns to a parameter's `data`."""
 
 
+_DATA_CHECKS: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
+
+
 @cache
-def before_taking_as_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> Any:
+def before_taking_as_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
     """From now on, `tensor.data = wrapper` calls `check(tensor, wrapper)` first.
 
     Torch tells only `tensor` of it, which would be left with no memory, and crash when it is read.
+    But it asks the dispatcher whether the two fit, and only subclasses and modes have this key.
     """
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def kernel(tensor: torch.Tensor, data: torch.Tensor) -> bool:
-        check(tensor, data)
-        return composite_kernel(op, (tensor, data), {})
+        with torch._C.DisableTorchFunction():
+            for each in _DATA_CHECKS:
+                each(tensor, data)
+            return composite_kernel(op, (tensor, data), {})
 
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(op, kernel, "PythonTLSSnapshot")
-    return library
+    if not _DATA_CHECKS:
+        _LIBRARIES.append(library := torch.library.Library("aten", "IMPL"))
+        library.impl(op, kernel, "PythonTLSSnapshot")
+    _DATA_CHECKS.append(check)
 
 
 def step_hooks(optimizer: Any) -> tuple[Any, Any]:
@@ -367,6 +377,16 @@ def restride(wrapper: torch.Tensor, shape: Any, strides: Any) -> None:
     """Change a wrapper's shape and strides in place, without its `__torch_dispatch__`."""
     with torch._C._DisableTorchDispatch():
         wrapper.as_strided_(shape, strides)
+
+
+def give_memory(wrapper: torch.Tensor, whole: torch.Tensor) -> None:
+    """Put a wrapper's numbers into real memory behind it, in the order of its strides."""
+    shape, strides = wrapper.shape, wrapper.stride()
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        memory = torch.empty_strided(shape, strides, dtype=whole.dtype, device=whole.device)
+        distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+        memory[distinct].copy_(whole[distinct])
+        wrapper.set_(memory.untyped_storage(), 0, shape, strides)
 
 
 def without_torch_function() -> Any:
@@ -559,7 +579,6 @@ def finished_work() -> Any:
 
 _SPARE_AUTOCAST = torch._C._dispatch_key_parse("AutocastIPU")
 """A key that comes before the CPU's autocast, and that no tensor of ours has."""
-_AUTOCAST_LIBRARIES: list[torch.library.Library] = []
 
 
 def autocast_operations(device_type: str) -> list[Any]:
@@ -594,7 +613,7 @@ def register_before_cpu_autocast(rules: dict[Any, Callable[..., Any] | None]) ->
     others.fallback(torch.library.fallthrough_kernel, _SPARE_AUTOCAST.name)
     for op, rule in rules.items():
         ours.impl(op, kernel_for(op, rule), _SPARE_AUTOCAST.name, with_keyset=True)
-    _AUTOCAST_LIBRARIES.extend((others, ours))
+    _LIBRARIES.extend((others, ours))
 
 
 @contextmanager

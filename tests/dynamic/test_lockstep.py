@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import compare, small
-from support.eager import assert_same_model
+from support.eager import assert_same_model, refusal
 from torch import nn
 
 import meshwright as mw
@@ -298,6 +298,28 @@ def test_plain_tensors_that_differ_are_caught_before_any_weight_changes(loss_of,
         assert_same_model(model, small.Mlp(), gradients=False)
 
     simulate({axis: 2}, script)
+
+
+def test_pieces_that_are_said_to_be_replicas_are_compared():
+    def script(mesh):
+        own = torch.full((3,), float(mesh.rank))
+        refusal(lambda: mw.dtensor_from_local(own, mesh, [mw.Replicate()]), "Partial")
+        rows = mw.dtensor_from_local(own, mesh, [mw.Shard(0)])
+        refusal(lambda: mw.local_map(torch.sum, [[mw.Replicate()]])(rows), "Partial")
+        return mw.local_map(torch.sum, [[mw.Partial()]])(rows).item()
+
+    assert simulate({"dp": 2}, script) == [3.0, 3.0]
+
+
+def test_one_rank_alone_may_read_a_loss_whose_terms_came_in_any_order():
+    batch = small.vectors(1)[0]
+
+    def script(mesh):
+        loss = marked(Heads(sum_of_losses, order_of(mesh)), mesh)[0](*batch)
+        loss.backward()
+        return loss.item() if mesh.is_main else None
+
+    assert simulate({"dp": 2}, script)[0] == pytest.approx(Heads(sum_of_losses)(*batch).item())
 
 
 def test_rounding_unwritten_memory_and_the_work_of_one_rank_raise_no_alarm():

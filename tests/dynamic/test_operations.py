@@ -78,7 +78,42 @@ def masked(q, k, v, mask):
     return F.scaled_dot_product_attention(q, k, v, visible)
 
 
+def change_shape_in_place(x):
+    x = x * 1
+    before = x.detach()[0]
+    x.transpose_(0, 2).swapaxes_(0, 1).unsqueeze_(1).swapdims_(1, 3).squeeze_(3)
+    return x.mul_(2), before
+
+
+def packed(x, w):
+    lengths = (x.detach()[0, :, 0] * 0).long() + torch.tensor([4, 2, 1])
+    sequence = torch.nn.utils.rnn.pack_padded_sequence(x, lengths)
+    state = torch.zeros(1, 3, 2, dtype=x.dtype)
+    options = (False, 1, 0.0, True, False)
+    data, _ = torch.rnn_tanh(sequence.data, sequence.batch_sizes, state, [w, w * 2], *options)
+    return torch.nn.utils.rnn.pad_packed_sequence(sequence._replace(data=data))[0]
+
+
+def spectra(x, window):
+    options = {"hop_length": 3, "win_length": 6, "return_complex": True}
+    return (
+        torch.stft(x, 8, window=window, **options).abs(),
+        x[0].stft(8, center=False, normalized=True, onesided=False, **options).imag,
+        torch.stft(x, 8, window=window, center=False, align_to_window=True, **options).real,
+    )
+
+
+def diagonals(x):
+    return (x * 1).fill_diagonal_(2), (x * 1).fill_diagonal_(3, wrap=True)
+
+
 CASES = {
+    "shapes changed in place": (change_shape_in_place, (3, 4, 5)),
+    "quantiles": (lambda x, q: x.quantile(q.detach().sigmoid(), 1), (4, 5), (3,)),
+    "split at indices": (lambda x, i: x.tensor_split(i.sort().values, 1), (3, 6), ids(6, 2)),
+    "packed sequences": (packed, (4, 3, 2), (2, 2)),
+    "stft": (spectra, (3, 20), (6,)),
+    "filled diagonals": (diagonals, (8, 3)),
     "linear": (F.linear, (3, 5, 4), (6, 4), (6,)),
     "vector times matrix": (torch.matmul, (5,), (5, 3)),
     "einsum": (lambda a, b: torch.einsum("bij,bkj->bik", a, b), (3, 4, 5), (3, 2, 5)),

@@ -89,7 +89,8 @@ class DynamicEngine(Engine):
         # A hook must see the whole gradient, and not that of one stage's copy.
         copies = {n: c for n, c in self._copies.items() if not self._originals.has_hooks(n)}
         trained, unsharded = task.trained() if training else (), call.batch.elements <= self._room
-        weights = Weights(self._store, trained, log, copies, count, unsharded)
+        recomputes = training and task.strategy.recompute != "none"
+        weights = Weights(self._store, trained, log, copies, count, unsharded, recomputes)
         is_early = self._calls[call.mode] < lockstep.FIRST_STEPS
         with (
             lockstep.of(transport).step_of_a_run(is_early),
@@ -120,6 +121,8 @@ class DynamicEngine(Engine):
             results = dict.fromkeys(passes[0].results, torch.empty(0))
             for name in sorted(results, key=lambda name: re.sub(r"^output \d+", "", name)):
                 results[name] = self._whole([done.results[name] for done in passes])
+        if weights.writes.commit():
+            self._updater.reload()
         self._calls[call.mode] += 1
         return Outcome(results, passes[0].nesting, frozenset(weights.used))
 
@@ -172,6 +175,7 @@ class DynamicEngine(Engine):
                         p for p in task.parameters.values() if p.grad is not None
                     ]
                 self._originals.refuse_parameters_among(reached)
+            weights.writes.collect(lent, task.tensor, transport)
             return _Pass(
                 scope.checks,
                 {name: _left_of(result) for name, result in results.items()},

@@ -65,6 +65,7 @@ class Eager:
     def assign(self, target: Tensor, source: Tensor) -> Tensor:
         if not isinstance(target, MeshTensor):
             return target.copy_(plain_copy(source))
+        target._shards.prepare_write()  # batch norm's schema does not say that it writes
         shards, source = target._shards, source.to(target.dtype).expand(target.shape)
         if not isinstance(source, MeshTensor):
             layout = shards.layout.reduced()

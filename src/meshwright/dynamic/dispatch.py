@@ -24,7 +24,7 @@ from meshwright.dynamic import (
     views,
 )
 from meshwright.dynamic.context import Eager, compute
-from meshwright.dynamic.fallback import on_whole_tensors
+from meshwright.dynamic.fallback import on_whole_tensors, written_arguments
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, plain_copy
 from meshwright.graph.decompositions import decomposition_of
@@ -44,6 +44,10 @@ _ONLY_ON_CUDA = ("cudnn_batch_norm_backward", "_fused_rms_norm", "_fused_rms_nor
 
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.without_torch_function():
+        if _writes(func):
+            for tensor in operands.tensors_among(written_arguments(func, args, kwargs), {}):
+                if isinstance(tensor, MeshTensor):
+                    tensor._shards.prepare_write()
         operation = _handler(func) if micro.running() is None else _in_micro_batch
         return lineage.following(operation, func, args, kwargs)
 
@@ -55,6 +59,11 @@ def _in_micro_batch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     repeatable, writes = _effects(func)
     operation = partial(_handler(func), func)
     return recipes.following(operation, args, kwargs, repeatable=repeatable, writes=writes)
+
+
+@cache
+def _writes(func: Any) -> bool:
+    return func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
 
 
 @cache

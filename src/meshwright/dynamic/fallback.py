@@ -9,7 +9,7 @@ from torch import Tensor
 from meshwright.dynamic import callsite, micro, operands, whole
 from meshwright.dynamic.context import Eager
 from meshwright.dynamic.shards import Piece, Shards
-from meshwright.dynamic.tensors import MeshTensor, plain_copy
+from meshwright.dynamic.tensors import MeshTensor, name_of, plain_copy
 from meshwright.errors import UnsupportedError
 from meshwright.layout.placement import Layout
 
@@ -40,6 +40,11 @@ def on_whole_tensors(context: Eager, func: Any, args: Any, kwargs: dict[str, Any
     written = operands.tensors_among(written_arguments(func, args, kwargs), {})
     for tensor in written:
         if isinstance(tensor, MeshTensor):
+            if tensor.shape != plain[id(tensor)].shape:
+                raise UnsupportedError(
+                    f"`{func.overloadpacket.__name__}` {callsite.here()} resizes "
+                    f"{name_of(tensor)}, which is distributed. Compute a new tensor instead."
+                )
             context.assign(tensor, plain[id(tensor)])
     originals = {id(plain[id(tensor)]): tensor for tensor in written}
 
@@ -50,6 +55,8 @@ def on_whole_tensors(context: Eager, func: Any, args: Any, kwargs: dict[str, Any
         piece = Piece(whole.cut(result, layout, context.transport), layout)
         return MeshTensor(Shards(piece, tuple(result.shape), context.transport), result)
 
+    if func is torch.ops.aten._pack_padded_sequence.default:
+        return distributed(results[0]), results[1]  # torch reads the sizes straight from memory
     return operands.mapped(distributed, results)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from torch import Tensor
 
 from meshwright.dynamic.shards import Piece, Shards
-from meshwright.errors import UnsupportedError
 from meshwright.layout.placement import Layout, Shape
 from meshwright.layout.transport import Transport
 
@@ -32,10 +31,3 @@ class Fetched(Shards):
 
     def read(self, layout: Layout) -> Tensor:
         return self.moved(self.piece, layout)
-
-    def written(self) -> None:
-        raise UnsupportedError(
-            f"the model writes to a parameter of shape {list(self.shape)}, of which "
-            "sharding_stage=3 lends it only a copy. Leave that to the optimizer, or give a lower "
-            "stage."
-        )

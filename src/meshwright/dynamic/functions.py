@@ -11,22 +11,32 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from meshwright import _torch
-from meshwright.dynamic import lineage, linear, operands
+from meshwright.dynamic import lineage, linear, marks, micro, operands, rebinding
 from meshwright.dynamic.context import Eager
-from meshwright.dynamic.shards import Shards
-from meshwright.dynamic.tensors import MeshTensor, copy_in
-from meshwright.errors import MeshwrightWarning, ShardingError
+from meshwright.dynamic.scope import scope_of
+from meshwright.dynamic.tensors import MeshTensor
+from meshwright.errors import MeshwrightWarning
 from meshwright.graph.attention import unfused_attention
+from meshwright.graph.strideless import STRIDELESS
 from meshwright.ir.call import TensorType
 
 
 def call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if func in _OPENED:
+        if func is Tensor.backward:
+            _finish_loss(args[0])
         # Autograd has one thread for a GPU, and the ranks that share it would wait for each other.
         with torch.autograd.set_multithreading_enabled(False):
             return _OPENED[func](*args, **kwargs)
     with _torch.without_torch_function():
         return _REPLACED.get(func, func)(*args, **kwargs)
+
+
+def _finish_loss(loss: Tensor) -> None:
+    """Its sum may have been put off. Every rank comes here, and one alone may read it later."""
+    if isinstance(loss, MeshTensor) and not loss._shards.shape and micro.running() is None:
+        with _torch.without_torch_function(), torch.no_grad():
+            loss._shards.settle()
 
 
 def _attention(
@@ -101,31 +111,21 @@ class _Attention(torch.autograd.Function):
         return *gradients, None, None, None
 
 
-def _set_data(tensor: Tensor, value: Tensor) -> None:
-    """`tensor.data = value`. Torch alone would change the shape and the type, and no number."""
-    if not isinstance(tensor, MeshTensor):
-        raise ShardingError(
-            "a plain tensor cannot take a distributed one as its data. Assign the whole parameter: "
-            "module.weight = shard_tensor(module.weight, mesh, placements)."
-        )
-    old: Shards = tensor._shards
-    if not isinstance(value, MeshTensor):
-        layout = old.layout.reduced()
-        if value.shape != tensor.shape:
-            layout = layout.replicated(old.mesh)
-        value = copy_in(value.to(tensor.device), layout, old.transport)
-    new = value._shards
-    Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
-    tensor._shards = new
-    if (new.shape, new.layout) == (old.shape, old.layout):
-        new.lineage, new.is_parameter = old.lineage, old.is_parameter
-        new.stored, new.prices, new.updated_in = old.stored, old.prices, old.updated_in
+def _require_gradient(tensor: MeshTensor, requires_grad: bool = True) -> Tensor:
+    """Every distributed leaf comes here. A run takes a gradient of either kind."""
+    tensor.requires_grad_(requires_grad)
+    if scope_of(tensor._shards.transport) is None:
+        marks.keep_gradient_distributed(tensor)
+    return tensor
 
 
 _REPLACED: dict[Any, Callable[..., Any]] = {
     F.linear: linear.linear,
     F.scaled_dot_product_attention: _attention,
-    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.data.__set__: rebinding.set_data,  # type: ignore[attr-defined]
+    Tensor.requires_grad_: _require_gradient,
+    Tensor.requires_grad.__set__: _require_gradient,  # type: ignore[attr-defined]
+    **STRIDELESS,
 }
 _OPENED = {
     func: _torch.without_override_check(func)

@@ -60,11 +60,14 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, form: _Form) -> Tensor:
         ctx.save_for_backward(x, weight)
+        ctx.shards = weight._shards if "_is_param" in vars(weight) else None  # type: ignore[attr-defined]
         return _product(form, x, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
+        if ctx.shards not in (None, weight._shards):  # torch saves a view, which `.data =` leaves
+            weight = MeshTensor(ctx.shards)
         of_x = of_weight = None
         with _torch.without_torch_function():
             if ctx.needs_input_grad[1]:

@@ -86,7 +86,9 @@ class _FromLocal(torch.autograd.Function):
         ctx: Any, local: Tensor | None, anchor: Tensor, assembly: Assembly, transport: Transport
     ) -> Tensor:
         joined = assembly.join(local, transport)
-        joined._shards.lineage = lockstep.of(transport).new_lineage()
+        watch = lockstep.of(transport)
+        joined._shards.lineage = watch.new_lineage()
+        watch.compare_replicas(local, assembly.layout, "the tensor given to dtensor_from_local")
         ctx.assembly, ctx.transport, ctx.term = assembly, transport, joined._local_tensor
         ctx.device = None if local is None else local.device
         return joined

@@ -153,6 +153,8 @@ class _Call:
                 name = f"result {index} of {self.name}"
                 self.assemblies.append(Assembly.of(sketches, self.mesh, placements, name))
                 results.append(_torch.tree_leaves(found)[index] if inside else None)
+                layout = self.assemblies[-1].layout
+                lockstep.of(self.transport).compare_replicas(results[-1], layout, name)
         return results
 
     def _check(self, results: list[Any], pieces: list[Tensor]) -> None:

@@ -15,10 +15,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
+from torch import Tensor
+
 from meshwright.dynamic import callsite, plain_inputs
 from meshwright.dynamic.micro import MicroTransport
-from meshwright.errors import BatchError, InputError, MeshwrightWarning
+from meshwright.errors import BatchError, InputError, MeshwrightWarning, ShardingError
 from meshwright.layout.mesh import Mesh
+from meshwright.layout.placement import Layout, Replicated
 from meshwright.layout.transport import Transport
 
 Deferrable = Literal["numbers", "gradients"]
@@ -131,6 +134,21 @@ class Lockstep:
         if block != self._block:
             self._block = block
             self.meet(block)
+
+    def compare_replicas(self, local: Tensor | None, layout: Layout, name: str) -> None:
+        """For the pieces that the user's code gives. Outside the mesh `local` is None."""
+        mesh, axes = layout.mesh, layout.axes(Replicated)
+        if not self.is_strict or all(mesh.shape[axis] == 1 for axis in axes):
+            return
+        summary = None if local is None or local.is_meta else plain_inputs.summary_of(local)
+        found = self._transport.share(summary)
+        for rank in mesh.ranks:
+            own, first = found[rank], found[other := mesh.group(rank, *axes)[0]]
+            if own is not None and first is not None and not own.is_near(first):
+                raise ShardingError(
+                    f"{name} is said to be replicated, but rank {other} and rank {rank} give "
+                    "different numbers. Along an axis on which they differ, give Shard or Partial."
+                )
 
     def confirm(self) -> None:
         """After the passes, and before any weight changes."""

@@ -99,6 +99,27 @@ def shard_tensor(
     return marked
 
 
+def keep_gradient_distributed(tensor: Tensor) -> None:
+    """Autograd passes a plain gradient on as it is, through views and sums."""
+    hooks = (tensor._backward_hooks or {}).values()
+    has_one = any(isinstance(hook, _Distribute) for hook in hooks)
+    if tensor.requires_grad and not (has_one or tensor.is_inference()):
+        shards = shards_of(tensor)
+        tensor.register_hook(_Distribute(Layout.replicated(shards.mesh), shards.transport))
+
+
+class _Distribute:
+    __torch_unserializable__ = True
+
+    def __init__(self, layout: Layout, transport: Transport) -> None:
+        self._layout, self._transport = layout, transport
+
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or isinstance(gradient, MeshTensor) or gradient.is_sparse:
+            return None
+        return move(gradient, self._layout, self._transport)
+
+
 _ORIGIN = "_meshwright_marked_from"
 
 

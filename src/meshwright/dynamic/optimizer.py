@@ -4,7 +4,6 @@ Any torch optimizer works on distributed parameters as it is, since it sees whol
 `shard_optimizer` adds are hooks around `step`.
 """
 
-import zlib
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +17,7 @@ from meshwright.dynamic.sharding import ShardingStage1, share_out
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, copy_in, layout_of, mesh_of, name_of
 from meshwright.errors import InputError, ShardingError, UnsupportedError
+from meshwright.layout.checksums import checksum
 from meshwright.layout.placement import Layout
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.layout.process_transport import join_job
@@ -184,9 +184,10 @@ def _check_marks(parameters: list[Tensor]) -> None:
 
 def _copy_from_rank_0(parameters: list[Tensor], transport: Transport) -> None:
     """Where the ranks hold the same ones already, their order does not matter."""
-    if transport.world_size == 1 or transport.same_everywhere(
-        digest(sorted(map(_bits, parameters)))
-    ):
+    if transport.world_size == 1:
+        return
+    held = sorted((p.shape, 0 if p.is_meta else checksum(p)) for p in parameters)
+    if transport.same_everywhere(digest(held)):
         return
     if not transport.same_everywhere(digest([parameter.shape for parameter in parameters])):
         raise ShardingError(
@@ -197,9 +198,3 @@ def _copy_from_rank_0(parameters: list[Tensor], transport: Transport) -> None:
         dense = parameter.detach().contiguous()
         transport.broadcast(dense)
         parameter.detach().copy_(dense)
-
-
-def _bits(parameter: Tensor) -> tuple[tuple[int, ...], int]:
-    flat = parameter.new_empty(0, device="cpu") if parameter.is_meta else parameter.detach().cpu()
-    dense = flat.reshape(-1).clone(memory_format=torch.contiguous_format)
-    return tuple(parameter.shape), zlib.crc32(dense.view(torch.uint8).numpy().data)

@@ -65,6 +65,7 @@ class Shards:
         updated_in: For a parameter, the layout of its optimizer state, where that is another.
         lineage: A hash of how it was made. `edits` is a sum of such hashes, of the writes since.
         block: For a weight of ZeRO stage 3 and its views, a hash of what is gathered with it.
+        before_write: Of a root: what is called before the next write to it, or to a view of it.
     """
 
     def __init__(
@@ -87,6 +88,7 @@ class Shards:
         self._changes = 0
         self.lineage, self.edits, self.is_parameter = lineage.current(), 0, False
         self.block = 0
+        self.before_write: Callable[[Shards], None] | None = None
         self._recipe: tuple[Callable[[], Shards], int] | None = None
 
     @property
@@ -227,6 +229,12 @@ class Shards:
         if layout != root.layout:
             root.replace(Piece(root.moved(root.piece, layout), layout))
             root._changes -= 1  # the value is the same
+
+    def prepare_write(self) -> None:
+        root = self.root
+        if root.before_write is not None:
+            root.before_write(root)
+            root.before_write = None
 
     def write(self, piece: Piece) -> None:
         """Overwrite the value, and keep the layout."""

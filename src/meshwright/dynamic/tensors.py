@@ -162,6 +162,14 @@ class MeshTensor(_Base):
         )
 
 
+def _hand_over(tensor: Tensor, value: Tensor) -> None:
+    if isinstance(value, MeshTensor) and not isinstance(tensor, MeshTensor):
+        from meshwright.dynamic import rebinding
+
+        rebinding.hand_over(tensor, value)
+
+
+_torch.before_taking_as_data(_hand_over)
 _NOT_COPIED = ("_shards", "_meshwright_marked_from")
 
 

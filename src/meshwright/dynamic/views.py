@@ -63,14 +63,15 @@ def as_strided(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
 
 def view_in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     """`squeeze_` and its kind change the tensor's shape, and not its memory."""
-    _, name, overload = str(func).split(".")
-    tensor = args[0]
+    name, tensor = str(func).split(".")[1], args[0]
     if name[:-1] not in VIEW_NAMES:
         raise UnsupportedError(
-            f"`{name}` {callsite.here()} changes the memory of {name_of(tensor)}, which is "
-            "distributed. Compute a new tensor instead."
+            f"`{name}` {callsite.here()} changes the memory of {name_of(tensor)}, and works on a "
+            "distributed tensor. Compute a new tensor instead, or assign one to `.data`."
         )
-    result = getattr(getattr(torch.ops.aten, name[:-1]), overload)(*args, **kwargs)
+    if operands.prices_of(tensor) is not None and "_is_param" in vars(tensor):
+        tensor._shards.prepare_write()
+    result = getattr(torch.ops.aten, name[:-1])(*args, **kwargs)
     _torch.restride(tensor, result.shape, result.stride())
     tensor._shards = result._shards
     return tensor
@@ -127,8 +128,10 @@ class _Viewer:
         if isinstance(base, Fetched):
             local = base.last_piece.local.new_empty(0, dtype=dtype)
             blank = Piece(local, self._step(layout).outputs[0])
-            return Fetched(
+            fetched = Fetched(
                 lambda: apply(Piece(base.read(layout), layout)).local, blank, shape, base.transport
             )
+            fetched.before_write = base.before_write
+            return fetched
         piece = apply(Piece(base.read(layout), layout))
         return Shards(piece, shape, base.transport, view=View(base, self._needs, apply))

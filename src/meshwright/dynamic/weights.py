@@ -15,6 +15,7 @@ from meshwright.dynamic.fetched import Fetched
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import MeshTensor, local_in, wrap
 from meshwright.dynamic.traffic import Log
+from meshwright.dynamic.weight_writes import WeightWrites
 from meshwright.dynamic.wrapping import wrapping_forward
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import SUMMED, Layout, Shape
@@ -53,6 +54,7 @@ class Weights:
 
     Attributes:
         unsharded: What ZeRO shards stays whole from one micro-batch to the next.
+        writes: What the model's code writes to them.
         used: The parameters that have had a gradient.
     """
 
@@ -64,8 +66,9 @@ class Weights:
         copies: Copies,
         micro_batches: int,
         unsharded: bool,
+        recomputes: bool,
     ) -> None:
-        self.unsharded = unsharded
+        self.unsharded, self.writes = unsharded, WeightWrites(store, copies, recomputes)
         self._store, self._transport, self._log = store, store.transport, log
         self._trained, self._copies, self._micro_batches = trained, copies, micro_batches
         self._blocks: dict[str, list[Storage]] = {}
@@ -127,6 +130,7 @@ class Weights:
         tensor._shards.lineage = lineage.named(name)
         if self._store.sharding.stage == 3:
             tensor._shards.block = lineage.named(f"block {storage.bucket.label}")
+        self.writes.watch(name, tensor._shards)
         parameter = nn.Parameter(tensor, name in self._trained)
         if parameter.requires_grad:
             take = partial(self._take_gradient, name, mesh, transport, awaited)

@@ -77,6 +77,7 @@ OTHERS.update(
         "copy": lambda _, x, source, non_blocking=False: source.to(x.dtype).expand(x.shape),
         "fill.Scalar": lambda _, x, fill: torch.full_like(x, fill),
         "fill.Tensor": lambda _, x, fill: fill.to(x.dtype).expand(x.shape),
+        "polygamma_": lambda context, x, order: context.assign(x, torch.polygamma(order, x)),
         "lift_fresh_copy": lambda _, x: x,
     }
 )
@@ -242,7 +243,7 @@ def gather(
 @OTHERS.of("scatter_add.default")
 def scatter_add(context: Context, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
     if x.ndim == 1 and index.ndim == 1 and source.shape == index.shape:
-        return x.index_add(0, index, source)
+        return x.index_add(0, index if index.numel() else index.long(), source)
     if not _picks_one(x, dim, index) or source.shape != index.shape or not x.is_floating_point():
         return NotImplemented
     _require_rows(context, index, x.shape[dim], "elements that it scatters to")

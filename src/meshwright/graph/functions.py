@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from meshwright._torch import is_all_true, without_override_check
 from meshwright.graph.attention import KeptAttention
 from meshwright.graph.recorder import Recorder
+from meshwright.graph.strideless import STRIDELESS
 
 _OPENED = {F.multi_head_attention_forward: without_override_check(F.multi_head_attention_forward)}
 """Functions that call attention themselves."""
@@ -23,7 +24,7 @@ class Functions(TorchFunctionMode):
         self._replaced: dict[Any, Callable[..., Any]] = {
             F.scaled_dot_product_attention: KeptAttention(recorder),
             Tensor.data.__set__: recorder.set_data,  # type: ignore[attr-defined]
-            Tensor.fill_diagonal_: _fill_diagonal,
+            **STRIDELESS,
             torch.lstm: _lstm,
             is_all_true: partial(_validate, recorder),
         }
@@ -36,14 +37,6 @@ class Functions(TorchFunctionMode):
             with self:
                 return _OPENED[func](*args, **kwargs)
         return self._replaced.get(func, func)(*args, **kwargs)
-
-
-def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
-    """Torch writes it with `as_strided`."""
-    if x.ndim != 2 or wrap:
-        return x.fill_diagonal_(fill_value, wrap)
-    rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
-    return x.masked_fill_(rows[:, None] == columns, fill_value)
 
 
 def _validate(recorder: Recorder, valid: Tensor) -> Tensor:

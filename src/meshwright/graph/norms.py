@@ -39,6 +39,8 @@ def batch_norm(
     result = (wide(x) - shift) * scale
     if bias is not None:
         result = result + _per_channel(x, bias)[0]
+    if not training and x.is_cpu:  # as torch's kernel
+        centre = inverse_std = centre.new_empty(0)
     return result.to(x.dtype), centre, inverse_std
 
 

@@ -7,5 +7,6 @@ from torch import Tensor
 
 
 def checksum(tensor: Tensor) -> int:
-    raw = tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1).contiguous()
+    raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # one element may have any stride
     return zlib.crc32(raw.numpy().data)
