@@ -5,6 +5,7 @@ import weakref
 from collections import Counter
 from datetime import timedelta
 from functools import partial
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -28,6 +29,22 @@ SCHEDULES = {
 }
 check_dynamic = partial(check, mode="dynamic")
 slow = pytest.mark.slow
+
+
+class Notes:
+    """A list that every micro-batch adds to. Of a plain one, a step keeps the first one's items."""
+
+    def __init__(self):
+        self._items = SimpleQueue()
+
+    def append(self, item):
+        self._items.put(item)
+
+    def __iter__(self):
+        items = [self._items.get() for _ in range(self._items.qsize())]
+        for item in items:
+            self._items.put(item)
+        return iter(items)
 
 
 @slow
@@ -95,7 +112,7 @@ def order_of_passes(sizes, blocks, **strategy):
     """For each rank, the passes through blocks in which it had numbers to work on."""
 
     def script(mesh):
-        model, batch, passes = Mlp(blocks=blocks), vectors(rows=8)[0], []
+        model, batch, passes = Mlp(blocks=blocks), vectors(rows=8)[0], Notes()
         options = {"loss_fn": mse, "mode": "dynamic", "strategy": mw.Strategy(**strategy)}
         run = mw.distribute(model, sgd(model), batch, mesh, **options)
 
@@ -130,7 +147,7 @@ def test_stages_work_at_the_same_time(workers, schedule, tmp_path):
 
     def script():
         model, batch, mesh = tiny_model(tie_word_embeddings=True), token_batch(), mw.init_mesh(pp=2)
-        strategy, met = mw.Strategy(micro_batches=4, schedule=schedule), []
+        strategy, met = mw.Strategy(micro_batches=4, schedule=schedule), Notes()
         run = mw.distribute(model, sgd(model), batch, mesh, mode="dynamic", strategy=strategy)
         store = torch.distributed.FileStore(str(tmp_path / "store"))
 
@@ -155,7 +172,7 @@ def test_stages_work_at_the_same_time(workers, schedule, tmp_path):
             run(batch)
         model.model.layers[mesh.rank].mlp.register_forward_hook(hook)
         run(batch)
-        return met
+        return list(met)
 
     assert workers(2).run(script) == [["first", "last"]] * 2
 
@@ -164,7 +181,7 @@ def most_activations_alive(sizes, rows, **strategy):
     """For each rank, the most of the blocks' inner results that it held at once."""
 
     def script(mesh):
-        model, batch, seen, counts = Mlp(), vectors(rows=rows)[0], [], [0]
+        model, batch, seen, counts = Mlp(), vectors(rows=rows)[0], Notes(), Notes()
         options = {"loss_fn": mse, "mode": "dynamic", "strategy": mw.Strategy(**strategy)}
         run = mw.distribute(model, sgd(model), batch, mesh, **options)
 
@@ -241,7 +258,10 @@ def test_a_block_that_overwrites_its_argument_is_not_recomputed():
 @pytest.mark.parametrize(("stage", "times"), [(0, 1), (1, 1), (2, 3), (3, 3)])
 def test_gradients_are_reduced_during_the_backward_pass_and_no_more_than_needed(stage, times):
     def script(mesh):
-        run, before_block_0 = start(mesh, mode="dynamic", micro_batches=3, sharding_stage=stage), []
+        run, before_block_0 = (
+            start(mesh, mode="dynamic", micro_batches=3, sharding_stage=stage),
+            Notes(),
+        )
 
         def reductions():
             return Counter(e.module for e in run.collectives() if e.phase == "gradients")
@@ -251,7 +271,7 @@ def test_gradients_are_reduced_during_the_backward_pass_and_no_more_than_needed(
 
         run._task.model.blocks[0].down.register_forward_hook(watch)
         run(vectors(rows=12)[0])
-        return before_block_0[-1], reductions()
+        return list(before_block_0)[-1], reductions()
 
     for before_block_0, in_all in simulate({"dp": 2}, script):
         assert in_all == {"blocks.0": times, "blocks.1": times}

@@ -10,7 +10,7 @@ import pytest
 PARTS = 16
 ONCE_WRONG = (
     *("transpose", "quantile", "tensor_split", "stft", "polygamma.polygamma_n_0", "gather"),
-    *("addbmm", "native_batch_norm", "diagonal"),
+    *("addbmm", "native_batch_norm", "diagonal", "split_with_sizes_copy", "nn.functional.linear"),
 )
 
 

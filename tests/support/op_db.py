@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 import meshwright as mw
+from meshwright.errors import CaptureError, UnsupportedError
 from meshwright.static.simulator import simulate
 from support import shared_captures
 from support.eager import random_placements, whole
@@ -158,13 +159,15 @@ def _cases(op, rng, count, plain_types):
 
 
 def _outcome(mode, case, seed):
-    sizes = random.Random(seed).choice([{"tp": 2}, {"tp": 2}, {"tp": 3}, {"x": 2, "y": 2}])
+    sizes = random.Random(seed).choice([{"tp": 2}, {"tp": 2}, {"tp": 3}, {"dp": 2, "tp": 2}])
     placed = []
     try:
         found = simulate(sizes, partial(mode, case, seed, placed), compiles=False)
     except Exception as error:
         # A capture words any error as its own, and keeps the real one as the cause.
-        is_ours = isinstance(error, mw.InputError) and "it raises" not in str(error)
+        is_ours = isinstance(error, CaptureError | UnsupportedError) and "it raises" not in str(
+            error
+        )
         trace = "".join(traceback.format_exception(error.__cause__ or error, limit=-4))
         return "refused" if is_ours else "crashed", f"{sizes} {placed[:1]} {trace}"
     try:

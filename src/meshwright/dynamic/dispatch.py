@@ -258,14 +258,21 @@ def _mutate(context: Eager, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
     pure_name = "__" + name[3:] if name.startswith("__i") else name.removesuffix("_")
     pure = getattr(aten, pure_name, None) if func.namespace == "aten" else None
     written = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
-    if pure is None or written != (["out"] if pure_name == name else ["self"]):
+    outs = [argument.name for argument in func._schema.arguments if argument.is_out]
+    if pure is None or written != (outs if pure_name == name else ["self"]):
         return on_whole_tensors(context, func, args, kwargs)
     options = dict(kwargs)
-    target = options.pop("out", args[0])
-    result = pure(*args, **options)
-    if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
+    given = [options.pop(out) for out in outs] or [args[0]]
+    targets = operands.tensors_among(given, {})
+    results = operands.tensors_among([pure(*args, **options)], {})
+    if len(results) != len(targets) or any(
+        result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype)
+        for result, target in zip(results, targets)
+    ):
         return on_whole_tensors(context, func, args, kwargs)
-    return context.assign(target, result)
+    for target, result in zip(targets, results):
+        context.assign(target, result)
+    return None if not func._schema.returns else given[0] if len(given) == 1 else tuple(given)
 
 
 def _without_masks(tensor: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -29,8 +29,10 @@ class _Form(NamedTuple):
     shape: Shape
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Any) -> Tensor:
     x = input
+    if out:
+        return F.linear(x, weight, bias, **out)
     if not (
         isinstance(x, MeshTensor)
         and isinstance(weight, MeshTensor)
