@@ -258,10 +258,8 @@ def test_a_block_that_overwrites_its_argument_is_not_recomputed():
 @pytest.mark.parametrize(("stage", "times"), [(0, 1), (1, 1), (2, 3), (3, 3)])
 def test_gradients_are_reduced_during_the_backward_pass_and_no_more_than_needed(stage, times):
     def script(mesh):
-        run, before_block_0 = (
-            start(mesh, mode="dynamic", micro_batches=3, sharding_stage=stage),
-            Notes(),
-        )
+        run = start(mesh, mode="dynamic", micro_batches=3, sharding_stage=stage)
+        before_block_0 = Notes()
 
         def reductions():
             return Counter(e.module for e in run.collectives() if e.phase == "gradients")
