@@ -313,6 +313,13 @@ def exchange_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
         first._backward_hooks = first._backward_hooks  # which tells autograd of them again
 
 
+def tensors_using(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # Python's object counts too
+
+
+has_storage = torch._C._has_storage
+"""False for sparse tensors, and for those inside `vmap`, which look like any other."""
+
 can_take_as_data = torch._has_compatible_shallow_copy_type
 """What `Module.to` asks before it assigns to a parameter's `data`."""
 

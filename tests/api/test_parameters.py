@@ -108,6 +108,7 @@ def between_steps(start):
     optimizer, parameters = sgd(model), list(model.parameters())
     up, bias, down = parameters[:3]
     up.is_special = True
+    earlier = [*model.state_dict().values(), up.data[1:3].T]
     step = start(model, optimizer)
     average, view = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5)), down.detach().T
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
@@ -133,7 +134,7 @@ def between_steps(start):
             optimizer.load_state_dict(early)
     x = vectors()[0][0]
     seen += [average(x), copy.deepcopy(model)(x), reloaded(model)(x), teacher(x), reloaded(up)]
-    return copies("item", [*seen, *parameters, view])
+    return copies("item", [*seen, *parameters, view, *earlier])
 
 
 @pytest.mark.parametrize("script", [with_hooks, between_steps])
@@ -289,6 +290,17 @@ def test_a_read_or_a_write_on_one_rank_alone_raises_on_all(workers):
     found = simulate({"dp": 2}, partial(alone, mode="dynamic"))
     found += workers(2).run(lambda: alone(mw.init_mesh(dp=2), "static"))
     assert found == [pytest.approx(expected, rel=1e-5)] * 4
+
+
+def test_dynamic_mode_refuses_to_read_a_buffer_that_was_a_view_of_a_parameter():
+    def script(mesh):
+        model = Mlp()
+        model.scale = model.blocks[0].down.bias.detach()
+        run = step_on(mesh, "dynamic", {})(model, sgd(model), lambda o, b: mse(o * model.scale, b))
+        with pytest.raises(UnsupportedError, match="would not follow the training"):
+            run(vectors()[0])
+
+    simulate({"dp": 2}, script)
 
 
 def test_what_shards_cannot_do_is_refused():

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +19,10 @@ from meshwright.graph.stand_ins import standing_in
 from meshwright.ir.call import TensorType
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, whole
+from meshwright.state.earlier_views import VIEW_OF, earlier_views
 from meshwright.state.memory import Access
 from meshwright.state.optimizer import Updater
-from meshwright.state.parameters import as_plain, bind
+from meshwright.state.parameters import as_plain, bind, bind_view
 from meshwright.state.store import Source
 from meshwright.state.stored_tensors import StoredParameter
 
@@ -72,11 +73,13 @@ class Custody:
         self._task, self._updater, self._store = task, updater, updater.store
         self._transport = self._store.transport
         self._everywhere = Layout.replicated(Mesh.of({"all": self._transport.world_size}))
+        views = list(earlier_views({name: task.parameters[name] for name in task.trained()}))
+        buffers = {id(task.tensor(name)): name for name in task.buffers}
         for name in task.buffers:
             buffer = task.tensor(name)
             if name in sources:
                 buffer = sources[name](whole(tuple(buffer.shape))).clone()
-            task.put(name, self._from_rank_0(buffer, task.buffer_type(name).dtype))
+            self._take_buffer(name, buffer)
         for name, parameter in task.parameters.items():
             if name in sources:
                 self._store.fill(name, self._store.share(name), sources[name])
@@ -89,6 +92,11 @@ class Custody:
         updater.adopt(task.parameters)
         for name, parameter in task.parameters.items():
             _bind(parameter, name, updater.access)
+        for view in views:
+            if id(view.tensor) in buffers:
+                vars(task.tensor(buffers[id(view.tensor)]))[VIEW_OF] = view.name
+            else:
+                bind_view(view, cast(StoredParameter, task.parameters[view.name]))
         self._guard = _Guard(updater.access)
         self._hooks = self._hook()
 
@@ -109,6 +117,18 @@ class Custody:
         copy = part.local.to(transport.device, dtype, copy=transport.rank != 0).contiguous()
         transport.broadcast(copy)
         return copy
+
+    def _take_buffer(self, name: str, values: Tensor) -> None:
+        """It stays the same object, and in the same memory, where it can."""
+        buffer = self._task.tensor(name)
+        new = self._from_rank_0(values, self._task.buffer_type(name).dtype)
+        is_plain = type(buffer) is Tensor and buffer.layout == torch.strided
+        if not is_plain or buffer.is_meta or buffer.requires_grad or buffer.is_inference():
+            self._task.put(name, new)
+        elif (buffer.dtype, buffer.device) == (new.dtype, new.device) and buffer.is_contiguous():
+            buffer.data.copy_(new)
+        else:
+            buffer.data = new
 
     def _take(self, name: str, parameter: Tensor) -> None:
         store, part = self._store, Part.of(parameter)
@@ -203,5 +223,5 @@ class Custody:
             self._take(name, task.tensor(name))
             task.parameters[name].requires_grad_(task.tensor(name).requires_grad)
         for name in task.buffers:
-            task.put(name, self._from_rank_0(task.tensor(name), task.buffer_type(name).dtype))
+            self._take_buffer(name, task.tensor(name))
         self._updater.reload()

@@ -7,7 +7,10 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from meshwright.dynamic import callsite
+from meshwright.errors import UnsupportedError
 from meshwright.graph.python_state import PythonState
+from meshwright.state.earlier_views import VIEW_OF
 
 
 @contextmanager
@@ -53,4 +56,9 @@ class KeptParameters(TorchFunctionMode):
     def _replaced(self, item: Any) -> Any:
         if type(item) in (list, tuple):
             return type(item)(map(self._replaced, item))
+        if type(item) is Tensor and (name := getattr(item, VIEW_OF, None)):
+            raise UnsupportedError(
+                f"the code {callsite.here()} reads a tensor that shared its memory with {name}, and "
+                "that would not follow the training. Read the parameter from its module."
+            )
         return self._replacements.get(id(item), item)

@@ -89,6 +89,7 @@ class Memory:
         label: What a message calls them.
         share: This rank's part, as the store has it of that parameter.
         is_weight: They are the parameter's master weights.
+        is_set_aside: They were the run's, until other numbers were assigned in their place.
     """
 
     access: Access
@@ -96,6 +97,7 @@ class Memory:
     label: str
     share: Tensor
     is_weight: bool = False
+    is_set_aside: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -130,11 +132,13 @@ class Memory:
         if self.is_weight:
             self.access.edited.add(self.name)
 
-    def renewed(self) -> "Memory":
-        """The share, for new numbers. The tensors that have this memory keep the old ones."""
-        new = Memory(self.access, self.name, self.label, self.share, self.is_weight)
-        self.share, self.is_weight = self.share.clone(), False
-        return new
+    def hand_over(self, heir: "Memory | None") -> "Memory":
+        """Give the share to a memory that was set aside, or to a new one. This keeps a copy."""
+        heir = heir or Memory(self.access, self.name, self.label, self.share)
+        heir.share, heir.label, heir.is_weight = self.share, self.label, self.is_weight
+        heir.is_set_aside = False
+        self.share, self.is_weight, self.is_set_aside = self.share.clone(), False, True
+        return heir
 
     def norm(self, order: float, dtype: torch.dtype | None) -> Tensor:
         """The vector norm of a finite, positive order. Each rank sends one number."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import _torch
+from meshwright.state.earlier_views import EarlierView
 from meshwright.state.memory import Access, Memory
 from meshwright.state.stored_tensors import (
     GRADIENT,
@@ -18,6 +19,7 @@ from meshwright.state.stored_tensors import (
     assign,
     memory_of,
     stored,
+    view_of,
 )
 
 
@@ -59,6 +61,15 @@ def bind(parameter: Tensor, name: str, access: Access, kind: type[StoredTensor] 
     parameter.grad = None
     _exchange(parameter, new)
     vars(parameter).update(vars(new) | {GRADIENT: Gradient(access, name)})
+
+
+def bind_view(earlier: EarlierView, parameter: StoredTensor) -> None:
+    """The object goes on showing its part of a parameter that has been bound."""
+    tensor = earlier.tensor
+    like = torch.empty_strided(tensor.shape, earlier.strides, dtype=parameter.dtype, device="meta")
+    new = view_of(parameter, like, earlier.offset, False)
+    _exchange(tensor, new)
+    vars(tensor).update(vars(new))
 
 
 @cache

@@ -124,7 +124,7 @@ def shows_all(tensor: Any, name: str | None = None) -> bool:
         return is_all and tensor.is_contiguous() and name in (None, memory.name)
 
 
-def _view(source: StoredTensor, like: Tensor, offset: int, requires_grad: bool) -> Tensor:
+def view_of(source: StoredTensor, like: Tensor, offset: int, requires_grad: bool) -> Tensor:
     is_alias = (like.shape, like.stride(), like.dtype) == (
         source.shape,
         source.stride(),
@@ -132,13 +132,13 @@ def _view(source: StoredTensor, like: Tensor, offset: int, requires_grad: bool) 
     )
     kind = source._class_of_aliases() if is_alias else StoredTensor
     with torch.inference_mode(False):
-        view = _torch.make_wrapper(kind, like.shape, like, like.dtype, like.device, offset)
+        view = _torch.make_wrapper(kind, like.shape, like, like.dtype, source.device, offset)
     vars(view)[MEMORY] = memory_of(source)
     return view.requires_grad_(requires_grad)
 
 
 def _detach(tensor: StoredTensor) -> Tensor:
-    return _view(tensor, tensor, int(tensor.storage_offset()), False)
+    return view_of(tensor, tensor, int(tensor.storage_offset()), False)
 
 
 def assign(tensor: Tensor, value: Tensor) -> None:
@@ -154,20 +154,20 @@ def assign(tensor: Tensor, value: Tensor) -> None:
             f"the data of {old.label} cannot be replaced by {given}, since the run stores it as "
             f"{own}. Convert the model before `distribute`, or assign a tensor of that kind."
         )
-    is_alike = shows_all(value, old.name) and memory_of(value).access is old.access
+    source = memory_of(value) if shows_all(value, old.name) else None
+    source = source if source is not None and source.access is old.access else None
     with _unseen():
-        whole = None if is_alike else _whole_copy(value)
+        numbers = _whole_copy(value) if source is None else source.share
         old.note_write()
         if _IS_HELD in vars(tensor):
-            new = old.renewed()
+            new = old.hand_over(source if source is not None and source.is_set_aside else None)
         else:
             new = Memory(old.access, old.name, old.label, old.share.clone())
         vars(tensor)[MEMORY] = new
-        if whole is None:
-            new.note_write()
-            new.share.copy_(memory_of(value).share)
+        if source is None:
+            new.write(numbers)
         else:
-            new.write(whole)
+            new.share.copy_(numbers)
     old.access.note_copy(old.label, None if isinstance(value, StoredTensor) else value)
 
 
@@ -399,7 +399,7 @@ def _on_wholes(
             if result.untyped_storage() is view.untyped_storage():
                 start = whole.storage_offset() * whole.itemsize // result.itemsize
                 offset = int(result.storage_offset() - start)
-                return _view(tensor, result, offset, result.requires_grad)
+                return view_of(tensor, result, offset, result.requires_grad)
         return result
 
     if isinstance(results, list | tuple) and results and isinstance(results[0], Tensor):

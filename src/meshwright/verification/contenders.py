@@ -10,6 +10,7 @@ from meshwright.api.distribute import distribute
 from meshwright.api.saving import boxes_of_share
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.errors import InputError
+from meshwright.graph.holders import has_memory
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.planner.plan import Plan
 from meshwright.verification.case import Case
@@ -57,6 +58,9 @@ class _Ours(Contender):
     def __init__(self, case: Case, mesh: ProcessMesh, mode: str) -> None:
         case.seed_generators()
         model = case.make_model()
+        for tensor in (*model.parameters(), *model.buffers()):
+            if has_memory(tensor):  # The other runs' models may be built on the same tensors.
+                tensor.data = tensor.data.clone()
         self._case, self._optimizer = case, case.make_optimizer(model)
         if self._optimizer is None:
             raise InputError("make_optimizer gives None. Have it give the optimizer.")
