@@ -181,6 +181,16 @@ def parameter_hook_added(script):
 
 
 @among(CHANGES)
+def parameter_hook_installed_on_first_use(script):
+    def hooking(module, x):
+        if module.scale is None:
+            module.scale = script.model[2].weight.register_hook(lambda gradient: gradient * 3)
+        return x.tanh()
+
+    script.model[1] = Scaled(hooking)
+
+
+@among(CHANGES)
 def activation_swapped(script):
     script.before = at(2, lambda: script.model.__setitem__(1, nn.Tanh()))
 

@@ -211,6 +211,21 @@ class _TensorFields(Holder):
             _torch.set_write_count(self.owner, content[1])
 
 
+class _GradientSettings(Holder):
+    """Whether a parameter requires a gradient, and then its hooks with their keys."""
+
+    __slots__ = ()
+
+    def read(self) -> Content:
+        hooks, _ = _torch.gradient_hooks(self.owner)
+        return self.owner.requires_grad, *hooks, *hooks.values()
+
+    def write(self, content: Content) -> None:
+        self.owner.requires_grad_(content[0])
+        hooks, _ = _torch.gradient_hooks(self.owner)
+        _Dict(hooks).write(content[1:])
+
+
 def has_memory(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not _torch.has_own_dispatch(tensor)
 
@@ -285,6 +300,8 @@ class Reach:
             self.tensors.append(item)
             self._hold(_TensorFields(item), follow=False)
             self._pending += vars(item), item.grad if item.is_leaf else None
+            if isinstance(item, nn.Parameter):
+                self._hold(_GradientSettings(item), follow=False)
             self._pending += (h for hooks in _torch.gradient_hooks(item) for h in hooks.values())
         elif issubclass(kind, np.ndarray):
             self._visit_array(item)
