@@ -191,6 +191,13 @@ def parameter_hook_installed_on_first_use(script):
 
 
 @among(CHANGES)
+def buffer_written_through_an_earlier_reference(script):
+    script.model.append(Scaled())
+    script.model[3].scale = (weights := torch.ones(2, 8))[0]
+    script.before = lambda step: weights.mul_(1.1)
+
+
+@among(CHANGES)
 def activation_swapped(script):
     script.before = at(2, lambda: script.model.__setitem__(1, nn.Tanh()))
 
@@ -484,6 +491,20 @@ def test_a_second_optimizer_steps_as_on_one_device_or_is_stopped(mode, inside):
             simulate({"dp": 2}, script)
     else:
         torch.testing.assert_close(simulate({"dp": 2}, script), [script()] * 2)
+
+
+def test_a_step_that_is_left_in_the_loop_is_stopped():
+    def script(mesh):
+        run = started(own := new_script(), mesh, "static")
+        losses = [run(rows()[0])]
+        for optimizer in own.optimizer, torch.optim.Adam(own.model.parameters()):
+            with pytest.raises(mw.InputError, match=r"Leave `step\(\)` out"):
+                optimizer.step()
+        own.optimizer.zero_grad()
+        return torch.stack([*losses, run(rows()[1])])
+
+    expected = trained(new_script(), rows(2)).losses
+    torch.testing.assert_close(simulate({"tp": 2}, script), [expected] * 2)
 
 
 def test_a_refused_step_leaves_no_tensor_without_numbers_in_the_model():

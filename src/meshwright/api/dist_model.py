@@ -15,7 +15,7 @@ from meshwright.api.call import Call, Mode
 from meshwright.api.call_agreement import Agreement, with_spread_masks, with_unpadded
 from meshwright.api.custody import Custody
 from meshwright.api.engine import Engine, Reading
-from meshwright.api.other_optimizers import note_passed_over, note_run
+from meshwright.api.other_optimizers import note_parameters, updating
 from meshwright.api.saving import Saver, Stateful
 from meshwright.api.sharded_state import restore, sharded_state
 from meshwright.api.task import Task
@@ -55,9 +55,8 @@ class DistModel:
         self._calls = self._samples = 0
         updater.access.repeat_last = engine.repeat_last
         if task.optimizer is not None:
-            note_run(task.optimizer)
-            trained = task.trained()
-            note_passed_over(p for name, p in task.parameters.items() if name not in trained)
+            trained = [task.parameters[name] for name in task.trained()]
+            note_parameters(trained, task.parameters.values())
         self._lent = False
 
     def __call__(self, /, *batch: Any, **scalars: Any) -> Any:
@@ -78,9 +77,10 @@ class DistModel:
             self.metrics = {}
             return filled(outcome.nesting, outcome.results)
         if call.mode == "train":
-            self._updater.update(outcome.used)
+            with updating():
+                self._updater.update(outcome.used)
             self._samples = 0
-            note_passed_over(agreement.inputs.values())
+            note_parameters((), agreement.inputs.values())
         self._samples += is_loss_only
         self.metrics = {name: t for name, t in outcome.results.items() if name != "loss"}
         return outcome.results["loss"]

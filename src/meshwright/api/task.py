@@ -150,7 +150,7 @@ class Task:
                 cause = f"the model has lost its parameter {name}"
             elif name not in self.shapes:
                 cause = f"the model has a new parameter {name}"
-            elif id(parameters[name]) not in (id(self.parameters[name]), id(self.parameters[name])):
+            elif parameters[name] is not self.parameters[name]:
                 cause = f"the parameter {name} has been replaced"
             else:
                 continue

@@ -113,7 +113,8 @@ class Tracer(TorchFunctionMode):
         except _NotOurs as stop:
             (item,) = stop.args
         if isinstance(item, Tensor):  # `_Below` gets the operations that the transform makes.
-            return func(*args, **(kwargs or {}))
+            with _torch.without_torch_function():
+                return func(*args, **(kwargs or {}))
         with self:
             return type(item).__torch_function__(func, types, args, kwargs)
 
