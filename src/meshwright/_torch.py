@@ -72,7 +72,8 @@ is_all_true = torch._is_all_true
 
 def gradient_hooks(leaf: torch.Tensor) -> tuple[Any, Any]:
     """The hooks that run before and after a gradient is accumulated. Torch only lets us add one."""
-    return leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {}
+    before, after = leaf._backward_hooks, leaf._post_accumulate_grad_hooks
+    return {} if before is None else before, {} if after is None else after
 
 
 @contextmanager

@@ -17,8 +17,9 @@ from torch.utils.checkpoint import checkpoint
 import meshwright as mw
 from meshwright.static.simulator import simulate
 
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 MODES = ["static", "dynamic"]
-CHANGES, ANNEALED, KEEPING = {}, {}, {}
+CHANGES, ANNEALED, KEEPING, OF_PARAMETERS = {}, {}, {}, {}
 
 
 def among(*tables):
@@ -190,6 +191,82 @@ def parameter_hook_installed_on_first_use(script):
     script.model[1] = Scaled(hooking)
 
 
+def in_forward(script, action):
+    """`action(step)` is called between the two layers."""
+
+    def acting(module, x):
+        module.scale = 0 if module.scale is None else module.scale + 1
+        action(module.scale)
+        return x.tanh()
+
+    script.model[1] = Scaled(acting)
+
+
+@among(CHANGES, OF_PARAMETERS)
+def parameter_hook_replaced_in_every_step(script):
+    def rehook(step):
+        while handles:
+            handles.pop().remove()
+        handles.append(script.model[2].weight.register_hook(lambda g: g.clamp(max=step / 100)))
+
+    handles = []
+    in_forward(script, rehook)
+
+
+@among(CHANGES, OF_PARAMETERS)
+def parameter_frozen_in_forward(script):
+    in_forward(script, at(1, lambda: script.model[2].weight.requires_grad_(False)))
+
+
+@among(CHANGES, OF_PARAMETERS)
+def layer_frozen_for_one_term(script):
+    def extra(output):
+        term = script.model[2].requires_grad_(False)(output.repeat(1, 4)).square().mean()
+        script.model[2].requires_grad_(True)
+        return term
+
+    script.extra = extra
+
+
+@among(CHANGES, OF_PARAMETERS)
+def optimizer_state_read_by_the_loss(script):
+    def extra(output):
+        states = [(p, script.optimizer.state.get(p)) for p in script.model.parameters()]
+        return sum((state["momentum_buffer"] * p).sum() for p, state in states if state)
+
+    script.extra = extra
+    script.before = lambda step: script.optimizer.param_groups[0].update(momentum=0.9)
+
+
+def with_a_gate(script, function):
+    script.model[1] = Scaled(lambda module, x: function(x, module.gate))
+    script.model[1].gate = nn.Parameter(torch.ones(32))
+
+
+@among(CHANGES, OF_PARAMETERS)
+def scripted_function_of_a_parameter(script):
+    unit = torch.jit.CompilationUnit("def f(x, g):\n    return (x * g + g).tanh() * x.sigmoid()\n")
+    with_a_gate(script, unit.f)
+
+
+@among(CHANGES)
+def vmap_over_a_parameter(script):
+    with_a_gate(script, lambda x, gate: torch.vmap(lambda row: (row * gate).tanh())(x))
+
+
+@among(CHANGES)
+def traced_teacher_that_changes(script):
+    teacher = torch.jit.trace(nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.ones(2, 8))
+    script.extra = lambda output: teacher(output).square().mean()
+    script.before = lambda step: next(teacher.parameters()).data.mul_(0.9)
+
+
+@among(CHANGES, ANNEALED)
+def number_from_a_generator(script):
+    weights = (0.1 * n for n in range(1, 100))
+    script.extra = lambda output: output.mean() * next(weights)
+
+
 @among(CHANGES)
 def buffer_written_through_an_earlier_reference(script):
     script.model.append(Scaled())
@@ -292,6 +369,68 @@ def test_a_changing_script_gives_plain_pytorchs_run(name, mode):
 )
 def test_changes_reach_every_stage_and_micro_batch(name):
     check_script(CHANGES[name], {"pp": 2, "tp": 2}, micro_batches=2)
+
+
+@pytest.mark.parametrize("name", OF_PARAMETERS)
+def test_what_a_repeated_forward_pass_does_to_parameters_happens_once(name):
+    options = {"micro_batches": 2, "recompute": "full", "sharding_stage": 1}
+    check_script(OF_PARAMETERS[name], {"dp": 2}, "dynamic", **options)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_parameter_says_that_it_requires_a_gradient_also_where_it_gets_none(mode):
+    def script(mesh=None):
+        own = new_script()
+        own.optimizer = torch.optim.SGD(own.model[0].parameters(), 0.1)
+        own.extra = lambda y: sum(
+            p.square().sum() for p in own.model.parameters() if p.requires_grad
+        )
+        if mesh is None:
+            return [trained(own, rows(1)).losses[0] for _ in range(2)]
+        first = (run := started(own, mesh, mode))(rows()[0])
+        with torch.no_grad():
+            return [first, run(rows()[0])]
+
+    torch.testing.assert_close(simulate({"dp": 2}, script), [script()] * 2)
+
+
+def unfreezing(script):
+    weight = script.model[2].weight.requires_grad_(False)
+    in_forward(script, at(1, weight.requires_grad_))
+
+
+def hooking_the_sum(script):
+    in_forward(script, at(1, lambda: script.model[2].bias.register_post_accumulate_grad_hook(id)))
+
+
+def scripting(script):
+    script.model[0] = torch.jit.script(script.model[0])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (unfreezing, "2.weight began to require a gradient"),
+        (hooking_the_sum, "register_post_accumulate_grad_hook"),
+        (scripting, "0 is a TorchScript module"),
+    ],
+)
+@pytest.mark.parametrize("mode", MODES)
+def test_what_neither_mode_can_follow_is_refused(change, message, mode):
+    with pytest.raises(mw.InputError, match=message):
+        simulate({"dp": 2}, lambda mesh: trained(new_script(change), rows(3), mesh, mode))
+
+
+def test_a_scripted_function_with_a_backward_pass_of_its_own_is_refused():
+    unit = torch.jit.CompilationUnit(
+        "def f(g):\n    return ((g * g + g).tanh() * g.sigmoid()).exp()\n"
+    )
+
+    def change(script):
+        with_a_gate(script, lambda x, gate: x * unit.f(gate))
+
+    with pytest.raises(mw.InputError, match="PYTORCH_JIT=0"):
+        check_script(change, {"dp": 1})
 
 
 @pytest.mark.slow

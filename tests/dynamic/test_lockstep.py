@@ -239,7 +239,8 @@ def test_real_ranks_hash_differently_and_a_late_loop_over_a_set_is_caught(worker
     workers(2).run(script)
 
 
-def test_modern_bert_which_loops_over_a_set_trains_on_real_ranks(workers):
+@pytest.mark.parametrize("mode", ["static", "dynamic"])
+def test_modern_bert_which_loops_over_a_set_trains_on_real_ranks(workers, mode):
     def make():
         from transformers import ModernBertDecoderConfig, ModernBertDecoderForCausalLM
 
@@ -251,7 +252,7 @@ def test_modern_bert_which_loops_over_a_set_trains_on_real_ranks(workers):
 
     ids = torch.randint(1, 32, (2, 4, 8), generator=torch.Generator().manual_seed(0))
     batches = [{"input_ids": rows, "labels": rows, "use_cache": False} for rows in ids]
-    compare.check({"dp": 2}, make, batches, workers, mode="dynamic")
+    compare.check({"dp": 2}, make, batches, workers, mode=mode)
 
 
 def rows_differ(model, x, y, rank):

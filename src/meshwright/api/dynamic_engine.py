@@ -4,7 +4,7 @@ import math
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,7 +90,9 @@ class DynamicEngine(Engine):
         copies = {n: c for n, c in self._copies.items() if not self._originals.has_hooks(n)}
         trained, unsharded = task.trained() if training else (), call.batch.elements <= self._room
         recomputes = training and task.strategy.recompute != "none"
-        weights = Weights(self._store, trained, log, copies, count, unsharded, recomputes)
+        weights = Weights(
+            self._store, task.parameters, trained, log, copies, count, unsharded, recomputes
+        )
         is_early = self._calls[call.mode] < lockstep.FIRST_STEPS
         with (
             lockstep.of(transport).step_of_a_run(is_early),
@@ -114,6 +116,9 @@ class DynamicEngine(Engine):
             if training:
                 weights.finish_gradients()
             self._check([check for done in passes for check in done.checks])
+            if weights.unfrozen:
+                self._store.finish_sums()
+                task.refuse_unfrozen(weights.unfrozen)
             for name in task.buffers:
                 if isinstance(buffer := task.tensor(name), MeshTensor):
                     task.put(name, self._whole([_left_of(buffer)]))
@@ -159,16 +164,17 @@ class DynamicEngine(Engine):
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(training))
             stack.enter_context(torch.autocast(device, enabled=False))
+            stack.enter_context(torch.jit.optimized_execution(False))
             stack.enter_context(entered(scope, transport))
             lent = stack.enter_context(weights.lent(transport))
             stack.enter_context(in_place_of(task.parameters, lent, state))
-            self._originals.hand_hooks_to({n: p for n, p in lent.items() if p.requires_grad})
             if training:
                 stack.enter_context(recomputing(task.model, task.strategy, scope, device))
             stack.enter_context(WatchedDraws(transport, scope.states))
             with KeptParameters(self._originals.replaced_by(lent)):
                 results, nesting = task.run(call, inputs, device)
             if training:
+                self._hand_over_hooks(lent, weights)
                 self._backward(results["loss"], transport)
                 with _torch.without_function_modes():
                     reached: list[Tensor] = [
@@ -182,6 +188,16 @@ class DynamicEngine(Engine):
                 set(map(id, lent.values())),
                 nesting,
             )
+
+    def _hand_over_hooks(self, lent: Mapping[str, Tensor], weights: Weights) -> None:
+        """After the forward pass, which may have added some."""
+        with _torch.without_function_modes():
+            if late := next(filter(self._originals.has_hooks, weights.copies), None):
+                raise UnsupportedError(
+                    f"the step puts a hook on {late}, of which several stages hold a copy. "
+                    "Register the hook before the call."
+                )
+            self._originals.hand_hooks_to({n: p for n, p in lent.items() if p.requires_grad})
 
     def _backward(self, loss: Tensor, transport: Transport) -> None:
         if not loss.requires_grad:

@@ -179,11 +179,7 @@ class StaticEngine(Engine):
     def read(self, call: Call) -> Reading:
         trained = self._task.trained()
         step, _ = self._read = trace_call(self._task, call, self._traces)
-        if thawed := sorted(self._task.trained() - trained):
-            raise InputError(
-                f"{thawed[0]} began to require a gradient in the middle of a call, so its gradient "
-                "would be missed. Make this call again, and unfreeze parameters between calls."
-            )
+        self._task.refuse_unfrozen(self._task.shapes.keys() - trained)
         captured, entry = step.captured, self._entries.get(_key(call, step))
         inputs = {name: step.inputs[name] for name in (*captured.outsiders, *captured.numbers)}
         if entry is None:

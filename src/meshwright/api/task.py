@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -138,6 +138,14 @@ class Task:
                 held.add(names[id(parameter)])
         with without_torch_function():
             return frozenset(name for name in held if self.parameters[name].requires_grad)
+
+    def refuse_unfrozen(self, names: Collection[str]) -> None:
+        """`names` were not among those trained when the call began."""
+        if late := names and self.trained().intersection(names):
+            raise InputError(
+                f"{min(late)} began to require a gradient in the middle of a call, so its gradient "
+                "would be missed. Make this call again, and unfreeze parameters between calls."
+            )
 
     def follow_structure(self) -> None:
         """Modules may come and go between calls, but the parameters are those of the run."""

@@ -1,16 +1,33 @@
 """Parameters that a model keeps outside its modules: in a list, in a closure or as keys."""
 
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from meshwright import _torch
 from meshwright.dynamic import callsite
 from meshwright.errors import UnsupportedError
 from meshwright.graph.python_state import PythonState
 from meshwright.state.earlier_views import VIEW_OF
+from meshwright.state.optimizer_state import LENT_FOR
+
+_HOOKING = ("register_hook", "register_post_accumulate_grad_hook")
+
+
+def stand_for(lent: Tensor, parameter: Tensor) -> None:
+    """`lent` lasts for one step. Its hooks and its optimizer state are the parameter's."""
+    vars(lent)[LENT_FOR] = weakref.ref(parameter)
+    vars(lent).update({name: partial(_unreplaced, getattr(parameter, name)) for name in _HOOKING})
+
+
+def _unreplaced(register: Callable[..., Any], hook: Callable[..., Any]) -> Any:
+    with _torch.without_function_modes():
+        return register(hook)
 
 
 @contextmanager
@@ -36,7 +53,7 @@ def _users_attributes(tensor: Tensor) -> dict[str, Any]:
     return {
         name: item
         for name, item in vars(tensor).items()
-        if name not in ("_shards", "_is_param") and not name.startswith("_meshwright")
+        if name not in ("_shards", "_is_param", *_HOOKING) and not name.startswith("_meshwright")
     }
 
 
@@ -58,7 +75,7 @@ class KeptParameters(TorchFunctionMode):
             return type(item)(map(self._replaced, item))
         if type(item) is Tensor and (name := getattr(item, VIEW_OF, None)):
             raise UnsupportedError(
-                f"the code {callsite.here()} reads a tensor that shared its memory with {name}, and "
-                "that would not follow the training. Read the parameter from its module."
+                f"the code {callsite.here()} reads a tensor that shared its memory with {name}, "
+                "and that would not follow the training. Read the parameter from its module."
             )
         return self._replacements.get(id(item), item)

@@ -105,7 +105,7 @@ def keep_gradient_distributed(tensor: Tensor) -> None:
     has_one = any(isinstance(hook, _Distribute) for hook in hooks)
     if tensor.requires_grad and not (has_one or tensor.is_inference()):
         shards = shards_of(tensor)
-        tensor.register_hook(_Distribute(Layout.replicated(shards.mesh), shards.transport))
+        Tensor.register_hook(tensor, _Distribute(Layout.replicated(shards.mesh), shards.transport))
 
 
 class _Distribute:

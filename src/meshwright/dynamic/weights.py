@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from meshwright import _torch
 from meshwright.dynamic import lineage, lockstep, micro
 from meshwright.dynamic.fetched import Fetched
+from meshwright.dynamic.kept import stand_for
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import MeshTensor, local_in, wrap
 from meshwright.dynamic.traffic import Log
@@ -56,11 +57,13 @@ class Weights:
         unsharded: What ZeRO shards stays whole from one micro-batch to the next.
         writes: What the model's code writes to them.
         used: The parameters that have had a gradient.
+        unfrozen: Those that were frozen when the step began, and have had one all the same.
     """
 
     def __init__(
         self,
         store: Store,
+        parameters: Mapping[str, Tensor],
         trained: Collection[str],
         log: Log,
         copies: Copies,
@@ -70,7 +73,8 @@ class Weights:
     ) -> None:
         self.unsharded, self.writes = unsharded, WeightWrites(store, copies, recomputes)
         self._store, self._transport, self._log = store, store.transport, log
-        self._trained, self._copies, self._micro_batches = trained, copies, micro_batches
+        self._parameters, self._trained = parameters, trained
+        self.copies, self._micro_batches = copies, micro_batches
         self._blocks: dict[str, list[Storage]] = {}
         for storage in store.storages:
             if storage.bucket.stage == 3:
@@ -82,6 +86,7 @@ class Weights:
         self._scattered: dict[Storage, None] = {}
         self._late: list[tuple[str, Tensor, Layout]] = []
         self.used: set[str] = set()
+        self.unfrozen: set[str] = set()
 
     @contextmanager
     def lent(self, transport: Transport) -> Iterator[dict[str, Tensor]]:
@@ -94,7 +99,7 @@ class Weights:
         parameters = {}
         with ExitStack() as stack:
             for name, plan in self._store.plans.items():
-                copies = self._copies.get(name, {})
+                copies = self.copies.get(name, {})
                 meshes = set(copies.values()) or {plan.stored.mesh}
                 on = {
                     mesh: self._parameter(name, mesh, transport, awaited, stack)
@@ -131,12 +136,24 @@ class Weights:
         if self._store.sharding.stage == 3:
             tensor._shards.block = lineage.named(f"block {storage.bucket.label}")
         self.writes.watch(name, tensor._shards)
-        parameter = nn.Parameter(tensor, name in self._trained)
+        own = self._parameters[name]
+        with _torch.without_function_modes():
+            parameter = nn.Parameter(tensor, own.requires_grad)
+        stack.callback(self._pass_on_flag, name, parameter, parameter.requires_grad)
         if parameter.requires_grad:
             take = partial(self._take_gradient, name, mesh, transport, awaited)
             # Left on, the hook would keep this step alive: Python's collector cannot see it.
             stack.enter_context(parameter.register_post_accumulate_grad_hook(take))
+        stand_for(parameter, own)
         return parameter
+
+    def _pass_on_flag(self, name: str, parameter: Tensor, required_grad: bool) -> None:
+        """A step that freezes a parameter, or unfreezes it, does so for the later ones too."""
+        if parameter.requires_grad != required_grad:
+            with _torch.without_function_modes():
+                self._parameters[name].requires_grad_(parameter.requires_grad)
+        if not required_grad and parameter.grad is not None:
+            self.unfrozen.add(name)
 
     def _fetch(self, name: str) -> Tensor:
         """Two blocks are in memory: the one in use, and the next in the direction of the pass."""
@@ -172,7 +189,7 @@ class Weights:
         """A bucket's exchange begins with its last gradient, while the backward pass goes on."""
         storage, inside = self._store.storage_of[name], self._transport.rank in mesh
         gradient, parameter.grad = parameter.grad, None
-        if gradient is None:
+        if gradient is None or name not in self._trained:
             return
         layout = homes.seen_from(self._store.plans[name].gradient, mesh, name)
         with self._log.labelled("gradients", name):

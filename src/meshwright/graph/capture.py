@@ -154,6 +154,7 @@ def _passes(
     held: Mapping[str, Tensor],
 ) -> dict[str, Ref]:
     results = run(dict(zip(subject.arguments, tracer.call(Interpreter.arguments, ()))))
+    tracer.refuse_optimised_scripts()
     if subject.backward:
         trained = {name for name, spec in subject.state.items() if spec.trained}
         with _torch.without_function_modes():

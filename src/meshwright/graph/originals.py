@@ -60,11 +60,11 @@ class Originals:
         return {id(tensor): name for name, tensor in self._alive}
 
     def has_hooks(self, name: str) -> bool:
-        return any(seen.name == name and any(_users(seen.hooks)) for seen in self._parameters)
+        return any(True for _ in self.hooks({name}))
 
     def hand_hooks_to(self, trained: Mapping[str, Tensor]) -> None:
         for name, hook in self.hooks(trained):
-            trained[name].register_hook(hook)
+            Tensor.register_hook(trained[name], hook)
 
     def hooks(self, trained: Container[str]) -> Iterator[tuple[str, Callable[..., Any]]]:
         for seen in self._parameters:

@@ -6,7 +6,9 @@ from operator import attrgetter, is_
 from typing import Any
 
 from torch import nn
+from torch.jit import ScriptModule
 
+from meshwright.errors import InputError
 from meshwright.graph.originals import Originals
 from meshwright.graph.origins import Locator
 
@@ -18,6 +20,12 @@ class Structure:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.modules = model, list(model.modules())
+        for path, module in model.named_modules():
+            if isinstance(module, ScriptModule):
+                raise InputError(
+                    f"{path or 'the model'} is a TorchScript module, whose weights cannot be "
+                    "sharded. Give the module from before `torch.jit.script` or `trace`."
+                )
         self._parts = self._parts_now()
 
     def _parts_now(self) -> list[Any]:

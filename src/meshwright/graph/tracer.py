@@ -78,6 +78,7 @@ class Tracer(TorchFunctionMode):
         self._refs |= {id(tensor): ref(index) for index, tensor in enumerate(state)}
         self._state_ids = frozenset(self._refs)
         self.asides: list[Any] = []
+        self.detached: list[Tensor] = []
         self._callbacks: list[Callable[..., Any]] = [self._draw_number]
         self._tokens: dict[int, int] = {}
         self._raised: list[BaseException] = []
@@ -92,7 +93,12 @@ class Tracer(TorchFunctionMode):
     def tracing(self) -> Iterator[None]:
         _active.tracer = self
         try:
-            with _torch.intercepting_autograd(active_tracer), _Below(self), self:
+            with (
+                _torch.intercepting_autograd(active_tracer),
+                torch.jit.optimized_execution(False),
+                _Below(self),
+                self,
+            ):
                 self._depth = _torch.dispatch_mode_count()
                 try:
                     yield
@@ -108,15 +114,16 @@ class Tracer(TorchFunctionMode):
             return result
         if _torch.dispatch_mode_count() > self._depth or _torch.saved_tensors_hooks(True):
             self._refuse_hidden_code()
-        try:
-            return self._call(func, args, kwargs)
-        except _NotOurs as stop:
-            (item,) = stop.args
-        if isinstance(item, Tensor):  # `_Below` gets the operations that the transform makes.
-            with _torch.without_torch_function():
-                return func(*args, **(kwargs or {}))
-        with self:
-            return type(item).__torch_function__(func, types, args, kwargs)
+        if type(func) is not torch.ScriptMethod:
+            try:
+                return self._call(func, args, kwargs)
+            except _NotOurs as stop:
+                (item,) = stop.args
+            if not isinstance(item, Tensor):
+                with self:
+                    return type(item).__torch_function__(func, types, args, kwargs)
+        with _torch.without_torch_function():  # `_Below` gets its operations.
+            return func(*args, **(kwargs or {}))
 
     def call(self, func: Any, args: Sequence[Any], kwargs: Any = None) -> Any:
         """A request from outside the mode's own handler."""
@@ -236,6 +243,15 @@ class Tracer(TorchFunctionMode):
         if getattr(pack, "__module__", "") != torch.autograd.graph.__name__:  # as `save_on_cpu`'s
             raise CaptureError('it sets `saved_tensors_hooks` of its own. Use mode="dynamic"')
 
+    def refuse_optimised_scripts(self) -> None:
+        """One that has run before detaches its operands, and gives its results a history itself."""
+        with _torch.without_function_modes():
+            if any(tensor.grad_fn is not None for tensor in self.detached):
+                raise CaptureError(
+                    "it calls a scripted function that TorchScript has given a backward pass of "
+                    "its own. Leave out `torch.jit.script`, or start with PYTORCH_JIT=0"
+                )
+
     def _draw_number(self) -> int:
         # A checkpointed module runs again in the backward pass, from the generator's saved state.
         # A token drawn from that generator is how its second run finds the keys of the first.
@@ -282,6 +298,7 @@ class Tracer(TorchFunctionMode):
         """Drop the step's proxies. Gives those that its Python still holds."""
         self._objects.clear()
         self._callbacks.clear()
+        self.detached.clear()
         for error in self._raised:  # The trace keeps an error that the step has caught.
             error.__traceback__ = error.__context__ = None
         return self._proxies.give_up_the_held()
@@ -319,6 +336,9 @@ class Tracer(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         return autograd_calls.hooked(self, args[0], "register_hook", *args[1:], **(kwargs or {}))
 
+    def _register_late_hook(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return _ASK if isinstance(args[0], Proxy) else func(*args, **(kwargs or {}))
+
 
 _ASK = object()
 _SPECIAL: dict[Any, Callable[..., Any]] = {
@@ -329,6 +349,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
         Tracer._requires_grad,
     ),
     Tensor.register_hook: Tracer._register_hook,
+    Tensor.register_post_accumulate_grad_hook: Tracer._register_late_hook,
     nn.functional.triplet_margin_with_distance_loss: Tracer._opened,
 }
 """Calls that are not plain requests. A handler gives `_ASK` to make one after all."""
@@ -355,6 +376,8 @@ class _Below(_torch.TorchDispatchMode):
             with _torch.without_function_modes():
                 func, args = torch.tensor, (args[0].numpy(force=True),)
         result = self._tracer.call(func, args, kwargs)
+        if func is torch.ops.aten.detach.default:
+            self._tracer.detached.append(result)
         for leaf in _torch.tree_leaves(result):
             if isinstance(leaf, Proxy):  # Autograd may now give it a history, so it is used once.
                 vars(leaf)["_is_used_once"] = True

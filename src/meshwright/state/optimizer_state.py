@@ -12,6 +12,12 @@ from meshwright.state.memory import Access, Memory
 from meshwright.state.stored_tensors import StoredTensor, memory_of, shows_all, stored
 
 States = dict[Any, dict[str, Any]]
+LENT_FOR = "_meshwright_lent_for"
+"""On a tensor that stands in for a parameter during a step: a weak reference to that."""
+
+
+def _key(parameter: Any) -> Any:
+    return getattr(parameter, LENT_FOR, lambda: parameter)()
 
 
 class _Sharded(NamedTuple):
@@ -47,16 +53,16 @@ class OptimizerState(MutableMapping[Any, dict[str, Any]]):
         return self._shown
 
     def __getitem__(self, parameter: Any) -> dict[str, Any]:
-        return self._entries()[parameter]
+        return self._entries()[_key(parameter)]
 
     def __setitem__(self, parameter: Any, state: dict[str, Any]) -> None:
-        self._entries()[parameter] = state
+        self._entries()[_key(parameter)] = state
 
     def __delitem__(self, parameter: Any) -> None:
-        del self._entries()[parameter]
+        del self._entries()[_key(parameter)]
 
     def __contains__(self, parameter: object) -> bool:
-        return parameter in self._entries()
+        return _key(parameter) in self._entries()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._entries())
@@ -65,13 +71,13 @@ class OptimizerState(MutableMapping[Any, dict[str, Any]]):
         return len(self._entries())
 
     def get(self, parameter: Any, default: Any = None) -> Any:
-        return self._entries().get(parameter, default)
+        return self._entries().get(_key(parameter), default)
 
     def pop(self, parameter: Any, *default: Any) -> Any:
-        return self._entries().pop(parameter, *default)
+        return self._entries().pop(_key(parameter), *default)
 
     def setdefault(self, parameter: Any, default: Any = None) -> Any:
-        return self._entries().setdefault(parameter, default)
+        return self._entries().setdefault(_key(parameter), default)
 
     def __reduce__(self) -> Any:
         return defaultdict, (dict,), None, None, iter(self._entries().items())
