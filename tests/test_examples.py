@@ -75,7 +75,7 @@ def test_the_docs_loss_function_and_hardware_file_work(tmp_path):
     (tmp_path / "cluster.toml").write_text(*blocks("planning.md", "toml"))
     assert named(tmp_path / "cluster.toml").between_hosts_gb_per_second == 12.5
 
-    _, with_metrics = blocks("api.md", "python")
+    (with_metrics,) = (block for block in blocks("api.md", "python") if "def loss_fn" in block)
     definition, call = with_metrics.split("\n\n\n")
     model, names = tiny_model(), {"mw": mw}
     batch = {**token_batch(), "target": torch.zeros(4, 12, 1), "counted": torch.ones(4, 12, 1)}

@@ -1,6 +1,7 @@
 """A thread that has been waited for is gone, so it cannot abort the interpreter's exit."""
 
 import os
+import queue
 import subprocess
 import sys
 import threading
@@ -50,7 +51,7 @@ def test_what_torch_keeps_for_a_thread_is_freed_before_the_wait_ends():
 @on_linux
 def test_no_micro_batch_outlives_its_step():
     def script(mesh):
-        model, ids = small.Mlp(), set()
+        model, ids = small.Mlp(), queue.Queue()  # no snapshot covers a queue
         run = mw.distribute(
             model,
             small.sgd(model),
@@ -60,9 +61,9 @@ def test_no_micro_batch_outlives_its_step():
             strategy=mw.Strategy(micro_batches=2),
             mode="dynamic",
         )
-        model.register_forward_hook(lambda *_: ids.add(threading.get_native_id()))
+        model.register_forward_hook(lambda *_: ids.put(threading.get_native_id()))
         run(small.vectors()[0])
-        return [os.path.exists(f"/proc/self/task/{each}") for each in ids]
+        return [os.path.exists(f"/proc/self/task/{each}") for each in ids.queue]
 
     assert simulate({"dp": 1}, script) == [[False, False]]
 

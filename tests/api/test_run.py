@@ -15,6 +15,7 @@ from support.zoo import tiny_model, token_batch
 from torch import nn
 
 import meshwright as mw
+from meshwright.graph.interpreter import Interpreter
 from meshwright.static.simulator import simulate
 
 GRID = {"dp": 2, "tp": 2}
@@ -368,6 +369,11 @@ def test_a_run_that_is_dropped_frees_its_model(mode):
         )
         return weakref.ref(model), weakref.ref(model.lm_head.weight)
 
-    references = simulate({"dp": 1}, script)[0]
+    def interpreters():
+        return sum(type(item) is Interpreter for item in gc.get_objects())
+
+    gc.collect()
+    before, references = interpreters(), simulate({"dp": 1}, script)[0]
     gc.collect(), gc.collect()  # the first frees autograd's nodes, and the second what they held
     assert [reference() for reference in references] == [None, None]
+    assert interpreters() <= before

@@ -2,7 +2,6 @@
 
 import queue
 import random
-import time
 from functools import partial
 
 import pytest
@@ -229,7 +228,9 @@ def test_what_micro_batches_cannot_do_is_refused_and_the_run_goes_on():
 
         with blocks[1].register_forward_hook(only_at_first):
             refusal(lambda: run(batch), "different paths")
-        with blocks[1].register_forward_hook(lambda *args: args[2] * time.perf_counter()):
+        with blocks[1].register_forward_hook(
+            lambda *args: args[2] * (calls.put(0) or calls.qsize() / 8)
+        ):
             refusal(lambda: run(batch), "different numbers")
         noise = partial(torch.rand, 6, generator=torch.Generator())
         with blocks[1].register_forward_hook(lambda *args: args[2] + noise()):

@@ -102,5 +102,6 @@ def test_a_send_send_hang_that_is_planted_in_a_pipeline_fails_its_test(mode, mon
     start, options = _SimulatedTransport.start, {"loss_fn": mse, "micro_batches": 4, "mode": mode}
     check({"pp": 2}, Mlp, vectors(1), **options)
     monkeypatch.setattr(_SimulatedTransport, "start", receiving_late)
+    monkeypatch.setattr("meshwright.dynamic.lockstep.FIRST_STEPS", 0)  # whose stages take turns
     with pytest.raises(DeadlockError, match=r"from rank 0 to rank 1(.|\n)*from rank 1 to rank 0"):
         check({"pp": 2}, Mlp, vectors(1), **options)

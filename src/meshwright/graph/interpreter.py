@@ -98,6 +98,9 @@ class Interpreter:
     def close(self) -> None:
         self._requests.put(None)
         self._join()
+        # Autograd's nodes refer back to this, in a cycle that Python's collector cannot see.
+        for tensors in self._objects, self._inputs, self._with_history:
+            tensors.clear()
 
     def _main(self) -> None:
         torch.set_autocast_cache_enabled(False)

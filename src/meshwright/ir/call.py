@@ -94,6 +94,10 @@ class Call:
     def __repr__(self) -> str:
         return self.key
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without `target`, since torch's operations cannot be pickled."""
+        return Call, (self.op, self.args, self.kwargs, self.inputs, self.outputs)
+
     @cached_property
     def name(self) -> str:
         """The operation without namespace and overload: "mm"."""
