@@ -202,6 +202,17 @@ def scoped_library(namespace: str, kind: str) -> Any:
     return torch.library._scoped_library(namespace, kind)
 
 
+def has_cpp_compiler() -> bool:
+    """Whether Inductor finds one that runs. Torch has no public way to ask."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except (RuntimeError, OSError):
+        return False
+    return True
+
+
 def inductor_compile(
     module: torch.fx.GraphModule, inputs: Sequence[torch.Tensor], options: dict[str, Any]
 ) -> Callable[..., Any]:

@@ -50,3 +50,7 @@ class DriftError(MeshwrightError, RuntimeError):
 
 class MeshwrightWarning(UserWarning):
     """The run is right, but slower or larger than the caller may expect."""
+
+
+class CannotFitError(MeshwrightWarning, InputError):
+    """The run cannot fit this machine's memory. `distribute` warns of it, and `train` raises it."""

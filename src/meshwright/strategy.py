@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, Literal, get_args
 
 from meshwright.errors import InputError
+from meshwright.limits import check_limit
 
 Schedule = Literal["1f1b", "gpipe", "interleaved", "zero_bubble", "zbv"]
 Recompute = Literal["none", "selective", "full"]
@@ -64,6 +65,7 @@ class Strategy:
             object.__setattr__(self, name, tuple(names))
         for name in ("micro_batches", "virtual_stages"):
             self._require(name, _is_count(getattr(self, name)), "a whole number from 1")
+            check_limit(name, getattr(self, name), name)
         for name in ("autocast", "compile"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         for name, kind in (

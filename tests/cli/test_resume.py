@@ -2,11 +2,13 @@
 
 import os
 import random
+import signal
 import subprocess
 import time
 from contextlib import contextmanager
 from functools import partial
 
+import psutil
 import pytest
 import torch
 from cli.harness import MESHWRIGHT, PlainRun, environment, read_metrics, run
@@ -16,7 +18,7 @@ from train.in_process import configured, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from meshwright.train.events import Resumed
-from meshwright.train.job import RunError
+from meshwright.train.job import STOP_SIGNALS, RunError
 from meshwright.train.launch import launch
 
 
@@ -83,18 +85,48 @@ def started(*arguments):
                 job.stdout.read()  # until the workers are gone too
 
 
-def test_sigterm_saves_and_exits(plain, tmp_path):
-    train = ("train", *plain.arguments, "--no-compile", "--steps", 10**6, "--out", tmp_path)
+def stopped(plain, folder, stop):
+    """`stop(job)` is called once the job has shown its first step."""
+    train = ("train", *plain.arguments, "--no-compile", "--steps", 10**6, "--out", folder)
 
-    def terminated():
+    def attempt():
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
         with started(*train) as job:
-            job.terminate()
+            stop(job)
             return *job.communicate(timeout=120), job.returncode
 
-    shown, errors, status = forks.call(terminated)
-    assert (status, errors) == (143, "") and "stopped by SIGTERM" in shown
+    return forks.call(attempt)
+
+
+@pytest.mark.parametrize("number", STOP_SIGNALS, ids=lambda number: number.name)
+def test_a_signal_saves_and_exits(plain, tmp_path, number):
+    shown, errors, status = stopped(plain, tmp_path, lambda job: job.send_signal(number))
+    assert (status, errors) == (128 + number, "") and f"stopped by {number.name}" in shown
+    assert "finishing this step, saving it" in shown
     assert checkpoints(tmp_path) == [f"checkpoint-{read_metrics(tmp_path)[-1]['step']}"]
     assert (tmp_path / checkpoints(tmp_path)[0] / "checkpoint.json").exists()
+
+
+def test_it_saves_though_nobody_reads_its_output_any_more(plain, tmp_path):
+    def hang_up(job):
+        os.dup2(os.open(os.devnull, os.O_RDONLY), job.stdout.fileno())
+        job.send_signal(signal.SIGHUP)
+
+    assert stopped(plain, tmp_path, hang_up)[1:] == ("", 129)
+    assert (tmp_path / f"checkpoint-{read_metrics(tmp_path)[-1]['step']}/checkpoint.json").exists()
+
+
+def test_a_second_signal_does_not_wait_for_a_slow_step(plain, tmp_path):
+    def twice(job):
+        for rank in psutil.Process(job.pid).children():
+            rank.suspend()
+        for _ in range(2):
+            job.send_signal(signal.SIGINT)
+            time.sleep(0.5)
+
+    _, errors, status = stopped(plain, tmp_path, twice)
+    assert (status, checkpoints(tmp_path)) == (130, []) and "stopped without a save" in errors
 
 
 def test_8a_a_job_killed_halfway_through_a_save_resumes_from_the_one_before(

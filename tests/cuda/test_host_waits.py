@@ -13,6 +13,7 @@ from support.zoo import tiny_model, token_batch
 from train.in_process import checkpoints, logged, train, warned
 
 import meshwright as mw
+from meshwright.dynamic.lockstep import FIRST_STEPS
 from meshwright.layout.device_copies import Download
 from meshwright.static.simulator import simulate
 
@@ -53,7 +54,8 @@ def steps_without_a_wait(case, mode, loss_fn=lambda output, batch, weight: outpu
         run = mw.distribute(
             model, adamw(model), batches[0], mesh, loss_fn=loss_fn, strategy=strategy, mode=mode
         )
-        run(batches[0], weight=1.0)
+        for _ in range(FIRST_STEPS if mode == "dynamic" else 1):  # These compare plain tensors.
+            run(batches[0], weight=1.0)
         mesh._transport.largest(0)
         with no_host_wait() if mesh.is_main else nullcontext():
             mesh._transport.largest(0)

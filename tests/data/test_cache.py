@@ -130,8 +130,8 @@ def test_text_is_tokenized_again_only_for_another_text_key_or_tokenizer(tmp_path
     write_config(tmp_path / "model")
     write_tokenizer(tmp_path / "model")
     (data := tmp_path / "text.jsonl").write_text('{"text": "one two", "other": "three"}\n' * 40)
-    calls, tokenize = [], language.tokenize
-    monkeypatch.setattr(language, "tokenize", lambda *given: calls.append(1) or tokenize(*given))
+    calls, write = [], language.write_stream
+    monkeypatch.setattr(language, "write_stream", lambda *given: calls.append(1) or write(*given))
 
     def first_batch(**keys):
         config = configured(model=str(tmp_path / "model"), data=data, **keys)

@@ -1,35 +1,19 @@
 import numpy as np
 import pytest
 
-from meshwright.data import text, tokens
 from meshwright.data.samples import Sampler, split_samples, spread
 from meshwright.errors import InputError
 
 ROWS = np.arange(10)[:, None]
 
 
-class CodePoints:
-    end_of_text = 0
-
-    def encode(self, texts):
-        return [list(map(ord, text)) for text in texts]
-
-
-@pytest.mark.parametrize("at_once", [1, 4, 1000])
-def test_each_document_is_ended_once_however_it_is_cut(monkeypatch, tmp_path, at_once):
-    for module in text, tokens:
-        monkeypatch.setattr(module, "PIECE_CHARACTERS", at_once)
-    (tmp_path / "a.txt").write_text("ab\ncd\nef\ngh\n")
-    (tmp_path / "b.jsonl").write_text('{"text": "i"}\n{"text": "jk\\nl"}')
-    ids = tokens.tokenize(text.read_pieces(text.find_files(tmp_path)), CodePoints())
-    assert "".join(map(chr, ids)) == "ab\ncd\nef\ngh\n\0i\0jk\nl\0"
-
-
 @pytest.mark.parametrize(("share", "held_out"), [(0, 0), (0.001, 1), (0.2, 2), (0.99, 9)])
 def test_the_last_rows_are_held_out(share, held_out):
     parts = split_samples(np.arange(43), 4, (1 - share, share, 0))
     assert list(map(len, parts)) == [10 - held_out, held_out, 0]
-    assert np.concatenate(parts).ravel().tolist() == list(range(40))
+    assert np.concatenate([part[range(len(part))] for part in parts]).ravel().tolist() == list(
+        range(40)
+    )
 
 
 def test_too_little_text_is_refused():

@@ -1,6 +1,8 @@
+import json
 from pathlib import Path
 
 import pytest
+import tomli_w
 
 from meshwright import Strategy
 from meshwright.errors import InputError
@@ -97,3 +99,11 @@ def test_a_bad_file_is_refused(tmp_path, name, content, message):
 def test_an_open_mesh_takes_every_gpu_or_two_processes(monkeypatch, gpus, asked, sizes):
     monkeypatch.setattr(devices, "count_gpus", lambda: gpus)
     assert devices.local_mesh(asked) == sizes
+
+
+@pytest.mark.parametrize("more", [{}, {"version": 1}, {"learning_rate": 0.5}])
+def test_json_with_our_keys_is_the_run_of_the_toml(tmp_path, more):
+    keys = {"model": "org/pretrained", "mesh": "dp=2", "steps": 7, "recompute": "full"} | more
+    (tmp_path / "run.json").write_text(json.dumps(keys))
+    (tmp_path / "run.toml").write_text(tomli_w.dumps({"version": 1} | keys))
+    assert load_config(tmp_path / "run.json", {}) == load_config(tmp_path / "run.toml", {})

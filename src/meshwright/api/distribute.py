@@ -1,7 +1,9 @@
 """`distribute`: an unmodified model, on a mesh."""
 
 import os
+import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,7 +26,7 @@ from meshwright.api.static_engine import StaticEngine, prepare_together
 from meshwright.api.task import ForwardFunction, LossFunction, Task
 from meshwright.checkpoint.pretrained import locate_weights
 from meshwright.dynamic.optimizer import sharding_of
-from meshwright.errors import InputError, MeshError
+from meshwright.errors import InputError, MeshError, MeshwrightWarning
 from meshwright.graph.trie import Traces
 from meshwright.ir.call import TensorType
 from meshwright.layout.mesh import Mesh
@@ -35,6 +37,7 @@ from meshwright.predict.hardware import LOCAL, named
 from meshwright.state.buckets import Sharding
 from meshwright.state.optimizer import Updater, check_optimizer
 from meshwright.state.store import Store
+from meshwright.static.compiler import what_compiling_lacks
 from meshwright.strategy import Strategy
 
 
@@ -144,6 +147,8 @@ def start_run(
         described = None if hardware is None else named(hardware)
         call = planning.example_call(task, modes[0], example)
     seed = _agree_on_setup(task, mesh, transport)
+    if not dynamic:
+        task.strategy = compiled_if_possible(task.strategy, transport)
     weights = locate_weights(weights, transport)
     call, traces = with_spread_masks(with_unpadded(call), transport, lambda: None), Traces()
     Agreement(call, Reading(task.setting()), "", None, transport).call()
@@ -182,6 +187,20 @@ def start_run(
     engine.install(call, step, prepared, plan)
     custody = Custody(task, updater, sources)
     return DistModel(task, plan, updater, custody, engine, modes, as_batch)
+
+
+def compiled_if_possible(strategy: Strategy, transport: Transport) -> Strategy:
+    """All ranks compile, or none does."""
+    if not strategy.compile:
+        return strategy
+    lack = what_compiling_lacks(transport.device.type)
+    if (rank := transport.first_rank(bool(lack))) is None:
+        return strategy
+    lack = transport.announce(lack, rank)
+    if not transport.rank:
+        message = f"compiling needs {lack}, so this run is not compiled, and is slower."
+        warnings.warn(message, MeshwrightWarning, stacklevel=1)
+    return replace(strategy, compile=False)
 
 
 def _agree_on_setup(task: Task, mesh: Mesh, transport: Transport) -> int:

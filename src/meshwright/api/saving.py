@@ -1,6 +1,7 @@
 """A run's weights, optimizer and counters, to and from a checkpoint that any layout can load."""
 
 import copy
+import math
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,8 @@ from meshwright.state.optimizer import Updater
 from meshwright.state.storage import Storage
 from meshwright.state.store import Store
 from meshwright.state.stored_tensors import StoredTensor
+
+BEGIN_FROM_WEIGHTS = " Load it into a run with no optimizer, and start from that run's export."
 
 
 class Stateful(Protocol):
@@ -112,6 +115,7 @@ class Saver:
         if self._weights_only:
             held = {h: {k: s[k] for k in self._kept if k in s} for h, s in held.items()}
         states = {name: held[h] for name, h in updater.handles.items() if held.get(h)}
+        self._refuse_divergence(folder, states)
         drift = find_drift(self._store, states, updater.whole)
 
         tensors, outlines, following = {}, {}, {}
@@ -153,6 +157,25 @@ class Saver:
                 "or a faulty device."
             )
         return write
+
+    def _refuse_divergence(self, folder: Path, states: Mapping[str, Mapping[str, Any]]) -> None:
+        """A weight of minus infinity may be a mask, and is saved."""
+        names = list(self._task.shapes)
+        flags = []
+        for name in names:
+            share, state = self._store.share(name), states.get(name, {}).values()
+            bad = ~(share.abs() if share.is_complex() else share).less(math.inf).all()
+            for entry in filter(torch.is_tensor, state):
+                bad = bad | entry.isnan().any().to(bad.device, non_blocking=True)
+            flags.append(bad)
+        found = torch.stack(flags).tolist() if flags else []
+        own = len(names) - found.index(True) if any(found) else 0
+        if first := self._transport.largest(own)[0]:
+            raise CheckpointError(
+                f"{names[-first]}, or its optimizer state, is not finite, so the run has diverged. "
+                f"Nothing is saved, and {folder} is as it was. Load a checkpoint, and go on with a "
+                "lower learning rate. To look at the weights, use run.full_state_dict()."
+            )
 
     def _follows_share(self, name: str, key: str, is_shaped_like_parameter: bool) -> bool:
         return is_shaped_like_parameter and key != "step" and name not in self._updater.whole
@@ -225,7 +248,7 @@ class Saver:
         groups = self._groups()
         if groups is not None and rest["groups"] is None:
             raise CheckpointError(
-                f"{where} holds weights alone, and no optimizer's state. Start a new run from it."
+                f"{where} holds weights alone, and no optimizer's state.{BEGIN_FROM_WEIGHTS}"
             )
         if groups is not None and (
             rest["optimizer"] != type(self._optimizer).__name__

@@ -14,11 +14,12 @@ from torch import nn
 from meshwright.api.kernel_choice import kernel_of_this_machine
 from meshwright.api.preview import Foresight, Preview
 from meshwright.api.task import ForwardFunction, LossFunction, Task
-from meshwright.errors import InputError, MeshwrightWarning, ShardingError
+from meshwright.errors import CannotFitError, InputError, MeshwrightWarning, ShardingError
 from meshwright.layout.mesh import AXES, Mesh, searchable
 from meshwright.layout.place import Place
 from meshwright.layout.process_groups import local_device
 from meshwright.layout.process_transport import job_size, join_job
+from meshwright.limits import check_limit
 from meshwright.planner.plan import Plan
 from meshwright.predict import calibration
 from meshwright.predict.candidates import Space
@@ -33,6 +34,8 @@ _NODES_TO_PARTITION = 40_000
 """Finalists times the nodes of the graph."""
 _FINALISTS = (3, 8)
 _MOST_BYTES_FOR_A_WEIGHT = 32
+_PAST_DOUBT = 1.15
+"""A prediction this far above all of a device's memory is more than its errors explain."""
 
 
 def search(
@@ -65,6 +68,7 @@ def search(
         devices = max(job_size(), torch.cuda.device_count()) if devices is None else devices
         if type(devices) is not int or devices < 1:
             raise InputError(f"devices is {devices!r}. Give a whole number from 1.")
+        check_limit("devices", devices, "ranks")
         if mode not in ("static", "dynamic"):
             raise InputError(f'mode is {mode!r}. Give "static" or "dynamic".')
         fields = [field.name for field in dataclasses.fields(Strategy)]
@@ -181,6 +185,9 @@ def warn_if_too_large(
         if (prediction := foresight.predict(preview, unmeasured)).fits:
             return
         del preview
+        is_hopeless = hardware is None and (
+            prediction.peak_memory_bytes > _PAST_DOUBT * unmeasured.memory_gib * 2**30
+        )
         free = {name: getattr(Strategy, name) for name in (*SEARCHED, "sharding_degree")}
         anew = copy.copy(task)
         anew.strategy = dataclasses.replace(task.strategy, **free, pipeline_cuts=())
@@ -195,6 +202,6 @@ def warn_if_too_large(
             remedy = f"{str(error)[0].upper()}{str(error)[1:]}"
     warnings.warn(
         f"the run is predicted to run out of memory: it {prediction.shortfall()}. {remedy}",
-        MeshwrightWarning,
+        CannotFitError if is_hopeless else MeshwrightWarning,
         stacklevel=1,
     )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
+from meshwright.checkpoint.index import NAME
 from meshwright.checkpoint.reading import Reader
 from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, Written
 from meshwright.dynamic.tensors import MeshTensor, layout_of, local_in, shards_of, wrap
@@ -35,6 +36,13 @@ def save_state_dict(state_dict: Mapping[Any, Any], path: str | os.PathLike[str])
             if layout.is_first_replica(transport.rank):
                 boxes = _boxes(local, tensor, layout, transport)
         tensors[name] = Written(TensorType.of(tensor), boxes)
+    with transport.failing_together():
+        for name, (_, own) in tensors.items() if Path(path, NAME).exists() else ():
+            if any(box.data.isnan().any() for box in own):
+                raise CheckpointError(
+                    f"{name} holds NaN, and would replace the checkpoint in {path}. Load that one, "
+                    "or save to another folder."
+                )
     CheckpointWrite(Path(path), tensors, {"outline": _outline(state_dict)}, transport).finish()
 
 

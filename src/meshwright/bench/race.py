@@ -3,10 +3,12 @@
 import gc
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from meshwright.api.distribute import compiled_if_possible
 from meshwright.bench import gauges
 from meshwright.bench.entrants import Entrant, enter
 from meshwright.bench.request import Request
@@ -25,6 +27,7 @@ _WARM_UP = 3
 
 
 def race(request: Request, report: Callable[[Any], None]) -> Results:
+    request = _as_compilers_allow(request)
     config, notes = request.config, list[str]()
     lanes = [_lane(name, own, request, notes, report) for name, own in request.configs().items()]
     mesh, threads = init_mesh(), torch.get_num_threads()
@@ -38,6 +41,17 @@ def race(request: Request, report: Callable[[Any], None]) -> Results:
         lanes,
         list(dict.fromkeys(notes)),
     )
+
+
+def _as_compilers_allow(request: Request) -> Request:
+    strategy = compiled_if_possible(request.config.strategy, join_job())
+    if strategy == request.config.strategy:
+        return request
+    if request.contenders.get("compiled"):
+        raise InputError('the contender "compiled" needs a compiler. Install one, or leave it out.')
+    contenders = {name: asked for name, asked in request.contenders.items() if name != "compiled"}
+    config = request.config.model_copy(update={"strategy": strategy})
+    return replace(request, config=config, contenders=contenders)
 
 
 def _lane(

@@ -43,8 +43,8 @@ def export_adapter(
                 f'{lost[0]} cannot be exported as part of the adapter "{adapter}". Save the model '
                 "inside `with run.gathered() as model:`."
             )
-        if not transport.rank and (folder / _WEIGHTS).exists():
-            raise CheckpointError(f"{folder / _WEIGHTS} exists already. Export to another folder.")
+        for taken in () if transport.rank else folder.glob("adapter_*"):
+            raise CheckpointError(f"{taken} exists already. Export to another folder.")
     tensors = {key: whole(name).cpu() for key, name in names.items()}
     with transport.failing_together(), explaining_write_errors(folder):
         if not transport.rank:

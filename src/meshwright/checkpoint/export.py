@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from meshwright.checkpoint.conversions import to_hub_format
 from meshwright.checkpoint.lazy import Lazy, Origin, Stored
+from meshwright.checkpoint.pretrained import weight_files
 from meshwright.checkpoint.writing import explaining_write_errors, replace_file
 from meshwright.errors import CheckpointError
 from meshwright.ir.call import TensorType
@@ -42,9 +43,8 @@ def export(
         }
         files = _in_files(types)
         if writes:
+            check_holds_no_model(folder)
             folder.mkdir(parents=True, exist_ok=True)
-            if taken := sorted(folder.glob("model*.safetensors")):
-                raise CheckpointError(f"{taken[0]} exists already. Export to another folder.")
     partials = {name: folder / f"{name}.partial" for name in files}
     held: dict[str, Tensor] = {}
     for file, names in files.items():
@@ -64,6 +64,13 @@ def export(
             _describe(folder, model, types, files, dtype)
             for file, partial in partials.items():
                 os.replace(partial, folder / file)
+
+
+def check_holds_no_model(folder: Path, names: Iterable[str] = ()) -> None:
+    """`names` are the further files that are about to be written."""
+    present = (folder / name for name in ("config.json", "generation_config.json", *names))
+    for taken in (*weight_files(folder), *filter(os.path.lexists, present)):
+        raise CheckpointError(f"{taken} exists already. Export to a new or an empty folder.")
 
 
 def _made(lazy: Lazy, inputs: Mapping[str, Tensor]) -> Tensor:

@@ -12,6 +12,7 @@ from meshwright.layout.placement import Shape
 
 NAME = "checkpoint.json"
 FORMAT, VERSION = "meshwright checkpoint", 1
+LOAD_AN_EARLIER_ONE = " Load an earlier one."
 DATA_FILE = re.compile(r"__\d+_[0-9a-f]{16}\.distcp")
 
 
@@ -66,7 +67,7 @@ def _digest(content: Any) -> str:
 
 
 def damaged(folder: Path, cause: str) -> CheckpointError:
-    return CheckpointError(f"the checkpoint {folder} is damaged: {cause}. Load an earlier one.")
+    return CheckpointError(f"the checkpoint {folder} is damaged: {cause}.{LOAD_AN_EARLIER_ONE}")
 
 
 def read_index(folder: Path) -> Index:
@@ -86,9 +87,9 @@ def read_index(folder: Path) -> Index:
     except OSError as error:
         raise CheckpointError(
             f"{folder} holds no whole checkpoint: {NAME}: {error.strerror}. "
-            "Give a folder that run.save has written."
+            "Give the folder of a checkpoint."
         ) from None
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise damaged(folder, f"{NAME} cannot be read ({error})") from None
     if strange := [name for name in index.files() if not DATA_FILE.fullmatch(name)]:
         raise damaged(folder, f"{strange[0]!r} is not the name of a data file")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -22,6 +23,11 @@ from meshwright.layout.transport import Transport
 
 Location = str | os.PathLike[str]
 _INDEX = "model.safetensors.index.json"
+_WEIGHTS = (
+    *(".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".pdparams"),
+    *(".h5", ".msgpack", ".onnx"),
+)
+_CHECKED_BYTES, _BLOCK = 1 << 30, 1 << 18
 _OTHER_MODEL = "Give the weights of this model, or load them into it before `distribute`."
 
 
@@ -79,6 +85,30 @@ def check_not_quantized(location: Location, model: nn.Module) -> None:
     if any(path.glob("*.safetensors")):
         types = {name: TensorType.of(tensor) for name, tensor in model.state_dict().items()}
         _Files(path).arranged(model, types)
+
+
+def weights_checksum(location: Location) -> int:
+    """Of up to 1 GiB from all over the files of weights, wherever those are kept."""
+    path = _local(location)
+    with _explaining(location):
+        try:
+            files = _files(path)
+        except _NoSafetensors:
+            files = weight_files(path)
+        sizes, total = [file.stat().st_size for file in files], 0
+        for file, size in zip(files, sizes):
+            with file.open("rb") as data:
+                for start in range(0, size, _BLOCK * -(-sum(sizes) // _CHECKED_BYTES) or 1):
+                    data.seek(start)
+                    total = zlib.crc32(data.read(_BLOCK), total)
+    return total if files else zlib.crc32(str(location).encode())
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Also those in formats that we cannot load. Token files are not among them."""
+    files = sorted(folder.iterdir()) if folder.is_dir() else []
+    tokens = {f"{file.stem}.bin".lower() for file in files if file.suffix.lower() == ".idx"}
+    return [f for f in files if (name := f.name.lower()).endswith(_WEIGHTS) and name not in tokens]
 
 
 class _Files:
@@ -145,7 +175,7 @@ class _NoSafetensors(FileNotFoundError):
 def _explaining(location: Location) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError, ValueError, LookupError) as error:
+    except (OSError, SafetensorError, ValueError, LookupError, RecursionError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise (ShardLoadError if isinstance(error, _NoSafetensors) else CheckpointError)(
             f"cannot read the weights {location}: {cause}. "

@@ -1,11 +1,11 @@
 """A run's events as text: a progress bar on a terminal, and plain lines anywhere else."""
 
 import os
+import signal
 import statistics
 import sys
-import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
 
@@ -27,28 +27,6 @@ from meshwright.train.events import (
     Working,
 )
 
-_NOT_SAVED = "no weights were saved, as there was no --out or --save-every"
-_SECONDS_BETWEEN_LINES = 10
-
-
-@contextmanager
-def progress_bar(task: str) -> Iterator[Callable[[int, int], None]]:
-    """On standard error. Call what it gives with the work that is done, and all the work."""
-    if sys.stderr.isatty():
-        with Progress(console=Console(stderr=True), transient=True) as bar:
-            line = bar.add_task(task, total=None)
-            yield lambda done, total: bar.update(line, completed=done, total=total)
-        return
-    shown = time.monotonic()
-
-    def show(done: int, total: int) -> None:
-        nonlocal shown
-        if time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
-            shown = time.monotonic()
-            print(f"{task}: {done / total:.0%}", file=sys.stderr, flush=True)
-
-    yield show
-
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
@@ -62,6 +40,17 @@ def stdout_to_stderr() -> Iterator[None]:
     finally:
         os.dup2(saved, 1)
         os.close(saved)
+
+
+@contextmanager
+def _unless_unread() -> Iterator[None]:
+    """A terminal or a pipe that has closed must not end a run before it has saved."""
+    try:
+        yield
+    except OSError:
+        with open(os.devnull, "wb") as nowhere:
+            for descriptor in 1, 2:
+                os.dup2(nowhere.fileno(), descriptor)
 
 
 class WarningLines:
@@ -87,7 +76,7 @@ class TrainingDisplay:
 
     def __init__(self, config: RunConfig) -> None:
         self._config, self._steps = config, config.steps
-        self._warn = WarningLines()
+        self._warn, self.has_finished = WarningLines(), False
         self._seconds: deque[float] = deque(maxlen=20)
         self._losses: list[float] = []
         self._first_loss: float | None = None
@@ -104,6 +93,10 @@ class TrainingDisplay:
         self._task = self._bar.add_task("", total=config.steps)
 
     def __call__(self, event: Event) -> None:
+        with _unless_unread():
+            self._show(event)
+
+    def _show(self, event: Event) -> None:
         match event:
             case Started():
                 self._line(f"model {event.model}: {event.parameters:,} parameters, {event.weights}")
@@ -127,10 +120,15 @@ class TrainingDisplay:
                 self._warn(event)
             case Finished():
                 self.close()
-                weights = f"checkpoint-{event.saved} is beside them" if event.saved else _NOT_SAVED
-                self._line(f"metrics and their plot are in {event.metrics.parent}; {weights}")
-                if event.stopped:
-                    self._line(f"stopped by SIGTERM; go on with --out {event.metrics.parent}")
+                self._finished(event)
+
+    def _finished(self, event: Finished) -> None:
+        self.has_finished, folder = True, event.metrics.parent
+        weights = f"checkpoint-{event.saved} is beside them" if event.saved else "no weights are"
+        self._line(f"metrics and their plot are in {folder}; {weights}")
+        if event.stopped_by:
+            cause = signal.Signals(event.stopped_by).name
+            self._line(f"stopped by {cause}; go on with `meshwright train {folder}`")
 
     def _stepped(self, event: Stepped) -> None:
         self._seconds.append(event.seconds)
@@ -167,7 +165,8 @@ class TrainingDisplay:
 
     def close(self) -> None:
         if self._bar.live.is_started:
-            self._bar.stop()
+            with _unless_unread():
+                self._bar.stop()
 
     def _progress(self, text: str, step: int | None = None) -> None:
         if self._has_bar:

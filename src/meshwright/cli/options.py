@@ -21,6 +21,8 @@ _FLAGS = {
     "model": "NAME_OR_DIR",
     "tokenizer": "NAME_OR_DIR",
     "data": "PATH",
+    "text_key": "KEY",
+    "data_format": "NAME",
     "mesh": "AXIS=N,...|auto",
     "hardware": "NAME_OR_FILE",
     "mode": "static|dynamic",
@@ -31,6 +33,7 @@ _FLAGS = {
     "lr": "X",
     "seed": "N",
     "out": "DIR",
+    "save": "",
     "save_every": "N",
     "profile": "",
 }
@@ -38,7 +41,8 @@ _FLAGS = {
 _ConfigFile = Annotated[
     Path | None,
     typer.Argument(
-        metavar="CONFIG", help="Our TOML, PaddleNLP's JSON, or a run's folder. Flags win over it."
+        metavar="CONFIG",
+        help="TOML, JSON (ours or PaddleNLP's), or a run's folder. Flags win over it.",
     ),
 ]
 Devices = Annotated[

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -12,6 +13,7 @@ from pydantic_core import to_json
 
 from meshwright.cli.display import WarningLines, stdout_to_stderr
 from meshwright.cli.options import Devices, with_run_options
+from meshwright.errors import InputError
 from meshwright.train.config import RunConfig
 from meshwright.train.events import NoEffect, reporting_warnings
 from meshwright.train.resolving import resolved, with_absolute_paths
@@ -50,6 +52,7 @@ def _plan(
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if request.out is not None:
         check_writable(request.out)
+        _check_unedited(request.out / CONFIG)
     with reporting_warnings(warn), stdout_to_stderr():
         from meshwright.train.preview import preview_run  # This loads torch.
 
@@ -129,4 +132,16 @@ def _save(found: "RunPreview", folder: Path) -> None:
     with explaining_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         replace_file(folder / PAGE, html.encode())
-        replace_file(folder / CONFIG, as_toml(with_absolute_paths(found.config)).encode())
+        replace_file(folder / CONFIG, _sealed(as_toml(with_absolute_paths(found.config)).encode()))
+
+
+def _sealed(config: bytes) -> bytes:
+    return b"# meshwright plan replaces this file only while it is unedited (%08x).\n%b" % (
+        zlib.crc32(config),
+        config,
+    )
+
+
+def _check_unedited(file: Path) -> None:
+    if file.is_file() and _sealed((saved := file.read_bytes()).partition(b"\n")[2]) != saved:
+        raise InputError(f"{file} may hold your edits. Give another --out, or remove that file.")

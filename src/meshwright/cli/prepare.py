@@ -2,16 +2,22 @@
 
 import itertools
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
-from meshwright.cli.display import WarningLines, progress_bar
-from meshwright.data.text import find_files
+from meshwright.cli.display import WarningLines
+from meshwright.cli.options import chosen
+from meshwright.data.folders import find_files
+from meshwright.data.formats import TextFormat
+from meshwright.data.text import TextFiles
 from meshwright.errors import InputError
+from meshwright.limits import check_limit
 from meshwright.models.dit.source import is_dit
+from meshwright.progress import progress_bar
 from meshwright.train.events import reporting_warnings
 
+_FORMATS = get_args(TextFormat)
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
 
 
@@ -24,8 +30,8 @@ def prepare(
         list[Path] | None,
         typer.Argument(
             metavar="PATH...",
-            help="Text, JSON Lines or folders, plain or in gzip. Or a folder that has a folder of "
-            "images for each class.",
+            help="Text, JSON, CSV, Parquet, Arrow or folders of them. Or a folder that has a "
+            "folder of images for each class.",
         ),
     ] = None,
     data: Annotated[
@@ -39,7 +45,11 @@ def prepare(
         str | None, typer.Option(metavar="NAME_OR_DIR", help='A hub name, a folder, or "bytes".')
     ] = None,
     text_key: Annotated[
-        str | None, typer.Option(metavar="KEY", help="Of the text in JSON Lines. Default: text.")
+        str | None, typer.Option(metavar="KEY", help="Or the column, of the text. Default: text.")
+    ] = None,
+    data_format: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help=f"Of {', '.join(_FORMATS)}. Default: as each name says."),
     ] = None,
     append_eos: Annotated[
         bool | None, typer.Option(help="End each document with the end-of-text token. Default: on.")
@@ -58,11 +68,16 @@ def prepare(
     if not paths:
         raise InputError("there is nothing to prepare. Give the path of some text, or of images.")
     of_text = {"--tokenizer": tokenizer, "--text-key": text_key, "--append-eos": append_eos}
+    of_text["--data-format"] = data_format
+    check_limit("--resolution", resolution, "pixels")
     text_flags = [flag for flag, value in of_text.items() if value is not None]
     are_images = is_dit(model) if model else not text_flags and _holds_images(paths[0])
     with reporting_warnings(WarningLines()):
         if not (are_images or (vae, resolution, channels) != (None, None, None)):
-            _text(paths, out.expanduser(), model, tokenizer, text_key or "text", append_eos)
+            kind: Any = data_format and chosen(data_format, "format", _FORMATS)[0]
+            files = [file for path in paths for file in find_files(path, bool(kind))]
+            text = TextFiles(list(dict.fromkeys(files)), text_key or "text", kind or None)
+            _text(text, out.expanduser(), model, tokenizer, append_eos is not False)
         elif text_flags:
             raise InputError(f"{text_flags[0]} is for text, and these are images. Leave it out.")
         elif len(paths) > 1:
@@ -91,35 +106,15 @@ def _images(folder: Path, out: Path, **options: Any) -> None:
 
 
 def _text(
-    paths: list[Path],
-    prefix: Path,
-    model: str | None,
-    tokenizer: str | None,
-    text_key: str,
-    append_eos: bool | None,
+    text: TextFiles, prefix: Path, model: str | None, tokenizer: str | None, append_end: bool
 ) -> None:
     if prefix.is_dir():
         prefix /= "tokens"
     elif prefix.suffix.lower() in (".bin", ".idx"):
         prefix = prefix.with_suffix("")
-    files = [file for path in paths for file in find_files(path)]
+    text.pieces()  # A wrong file is refused at once.
     from meshwright.train.preparing import prepare_tokens  # This loads torch.
 
-    done, size = 0, sum(file.stat().st_size for file in files)
-    with progress_bar("tokenizing") as show:
-
-        def advance(amount: int) -> None:
-            nonlocal done
-            show(done := done + amount, size)
-
-        totals = prepare_tokens(
-            files,
-            prefix,
-            tokenizer=tokenizer,
-            model=model,
-            text_key=text_key,
-            append_end=append_eos is not False,
-            progress=advance,
-        )
+    totals = prepare_tokens(text, prefix, tokenizer=tokenizer, model=model, append_end=append_end)
     print(f"{totals.tokens:,} tokens of {totals.documents:,} documents are in {prefix}.bin")
     print(f"train on them with --data {prefix}")

@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
-from meshwright.cli.display import WarningLines, progress_bar
+from meshwright.cli.display import WarningLines
+from meshwright.limits import check_limit
+from meshwright.progress import progress_bar
 from meshwright.train.events import reporting_warnings
 
 
@@ -39,6 +41,7 @@ def sample(
     ] = None,
 ) -> None:
     """Draw images from a trained DiT, with classifier-free guidance."""
+    check_limit("--per-class", per_class, "images")
     from meshwright.models.dit.images import save_grid  # These load torch.
     from meshwright.models.dit.sampling import usual_guidance
     from meshwright.train.sampling import Trained

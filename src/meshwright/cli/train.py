@@ -6,6 +6,7 @@ from meshwright.cli.display import TrainingDisplay
 from meshwright.cli.options import Devices, with_run_options
 from meshwright.layout.place import Place
 from meshwright.train.config import RunConfig
+from meshwright.train.events import Warned
 from meshwright.train.start import start
 
 
@@ -17,4 +18,9 @@ def train(config: RunConfig, devices: Devices = None) -> None:
         start(config, place, devices, lambda event: None)
         return
     with closing(TrainingDisplay(config)) as display:
-        start(config, place, devices, display)
+        try:
+            start(config, place, devices, display)
+        except (KeyboardInterrupt, SystemExit):
+            if not display.has_finished:
+                display(Warned("stopped without a save. Earlier checkpoints are kept."))
+            raise

@@ -1,4 +1,4 @@
-"""Arrays that one process builds on disk, and that all others map into memory.
+"""Files that one process builds on disk, and that all others map into memory.
 
 An entry is named by all that it depends on, so one that is out of date is never found. The cache
 only saves time and memory: an entry that is damaged, or cannot be written, is built again.
@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,53 +26,74 @@ from meshwright.errors import InputError, MeshwrightWarning
 from meshwright.host import cache_folder
 
 Arrays = list[NDArray[Any]]
+T = TypeVar("T")
 _SUMS = "checksums.json"
 _READ_WHOLE_BYTES = 16 << 20
 _COARSEST_CLOCK_SECONDS = 2
+_ABANDONED_SECONDS = 3600
+
+
+def cached_folder(
+    kind: str, description: object, write: Callable[[Path], None], open: Callable[[Path], T]
+) -> T:
+    """What `open` makes of a folder that `write` has filled. It raises if that is damaged.
+
+    The `repr` of `description` stands for all that `write` depends on.
+    """
+    digest = hashlib.sha256(repr((_code_version(), description)).encode()).hexdigest()
+    entry = cache_folder() / "data" / f"{kind}-{digest[:40]}"
+    if (found := _if_sound(open, entry)) is not None:
+        return found
+    with _first_or_after(entry.with_suffix(".lock")):
+        if (found := _if_sound(open, entry)) is not None:
+            return found
+        try:
+            _write(entry, write, open)
+            return open(entry)
+        except OSError as error:
+            cause = f"cannot write to the cache {entry.parent}: {error.strerror or error}"
+    remedy = "Set MESHWRIGHT_CACHE to a folder with room."
+    message = f"{cause}. So each rank prepares the data for itself. {remedy}"
+    warnings.warn(message, MeshwrightWarning, stacklevel=1)
+    try:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            write(Path(folder))
+            return open(Path(folder))  # What is mapped outlives its name.
+    except OSError:
+        raise InputError(f"{cause}. {remedy}") from None
 
 
 def cached(kind: str, description: object, build: Callable[[], Arrays]) -> Arrays:
-    """What `build` gives, read-only. The `repr` of `description` stands for all its inputs."""
-    digest = hashlib.sha256(repr((_code_version(), description)).encode()).hexdigest()
-    entry = cache_folder() / "data" / f"{kind}-{digest[:40]}"
-    if found := _mapped(entry):
-        return found
-    with _first_or_after(entry.with_suffix(".lock")):
-        if found := _mapped(entry):
-            return found
-        arrays = build()
-        try:
-            _write(entry, arrays)
-        except OSError as error:
-            warnings.warn(
-                f"cannot write to the cache {entry.parent}: {error.strerror or error}. So each "
-                "rank prepares the data in its own memory. Set MESHWRIGHT_CACHE to a folder with "
-                "room.",
-                MeshwrightWarning,
-                stacklevel=1,
-            )
-    return _mapped(entry) or arrays
+    """What `build` gives, read-only."""
+    return cached_folder(kind, description, lambda folder: _save(folder, build()), _mapped)
 
 
 def cached_from(
     files: Sequence[Path], kind: str, description: object, build: Callable[[], Arrays]
 ) -> Arrays:
     """As `cached`, for a `build` that also reads these files."""
-    try:
-        before = _signature(files)
-    except OSError:
-        return build()  # which explains what is wrong with the file
+    return cached_folder_from(files, kind, description, lambda to: _save(to, build()), _mapped)
 
-    def unless_changed() -> Arrays:
-        arrays = build()
+
+def cached_folder_from(
+    files: Sequence[Path],
+    kind: str,
+    description: object,
+    write: Callable[[Path], None],
+    open: Callable[[Path], T],
+) -> T:
+    """As `cached_folder`, for a `write` that also reads these files."""
+    before = _signature(files)
+
+    def unless_changed(folder: Path) -> None:
+        write(folder)
         if _signature(files) != before:
             raise InputError(
                 f"the data at {os.path.commonpath([file.absolute() for file in files])} changed "
                 "while it was read. Start again once it is complete."
             )
-        return arrays
 
-    return cached(kind, (before, description), unless_changed)
+    return cached_folder(kind, (before, description), unless_changed, open)
 
 
 def cached_listing(folders: Sequence[Path], kind: str, build: Callable[[], Arrays]) -> Arrays:
@@ -95,9 +116,14 @@ def _signature(files: Sequence[Path]) -> list[object]:
 
     Unlike the time of modification, that of the last change cannot be set back by a copy.
     """
-    found = [file.stat() for file in files]
-    if sum(each.st_size for each in found) <= _READ_WHOLE_BYTES:
-        return [(file.name, hashlib.sha256(file.read_bytes()).hexdigest()) for file in files]
+    try:
+        found = [file.stat() for file in files]
+        if sum(each.st_size for each in found) <= _READ_WHOLE_BYTES:
+            return [(file.name, hashlib.sha256(file.read_bytes()).hexdigest()) for file in files]
+    except OSError as error:
+        raise InputError(
+            f"cannot read {error.filename}: {error.strerror}. Check the path and its permissions."
+        ) from None
     return list(map(_times, files, found))
 
 
@@ -111,31 +137,45 @@ def _checksums(arrays: Arrays) -> list[list[object]]:
     return [[array.dtype.str, len(array), zlib.crc32(array.data)] for array in arrays]
 
 
-def _mapped(entry: Path) -> Arrays | None:
+def _save(folder: Path, arrays: Arrays) -> None:
+    for index, array in enumerate(arrays):
+        np.save(folder / f"{index}.npy", array, allow_pickle=False)
+    (folder / _SUMS).write_text(json.dumps(_checksums(arrays)), encoding="utf-8")
+
+
+def _mapped(entry: Path) -> Arrays:
+    sums = json.loads((entry / _SUMS).read_bytes())
+    files = (entry / f"{index}.npy" for index in range(len(sums)))
+    arrays = [np.asarray(np.load(file, mmap_mode="r", allow_pickle=False)) for file in files]
+    if _checksums(arrays) != sums:
+        raise OSError(f"{entry} is damaged")
+    return arrays
+
+
+def _if_sound(open: Callable[[Path], T], entry: Path) -> T | None:
     with suppress(Exception):  # NumPy passes on whatever a damaged header raises in its parser
-        sums = json.loads((entry / _SUMS).read_bytes())
-        files = (entry / f"{index}.npy" for index in range(len(sums)))
-        arrays = [np.asarray(np.load(file, mmap_mode="r", allow_pickle=False)) for file in files]
-        if _checksums(arrays) == sums:
-            return arrays
+        return open(entry)
     return None
 
 
-def _write(entry: Path, arrays: Arrays) -> None:
+def _write(entry: Path, write: Callable[[Path], None], open: Callable[[Path], object]) -> None:
     """A sound entry is never replaced, since other hosts may have it mapped."""
     entry.parent.mkdir(parents=True, exist_ok=True)
+    for left in entry.parent.glob("*.partial"):  # by a job that was killed
+        with suppress(OSError):
+            changed = max(path.stat().st_mtime for path in (left, *left.rglob("*")))
+            if time.time() - changed > _ABANDONED_SECONDS:
+                shutil.rmtree(left)
     with tempfile.TemporaryDirectory(".partial", entry.name, entry.parent) as folder:
         partial = Path(folder, "entry")
         partial.mkdir()
-        for index, array in enumerate(arrays):
-            np.save(partial / f"{index}.npy", array, allow_pickle=False)
-        (partial / _SUMS).write_text(json.dumps(_checksums(arrays)), encoding="utf-8")
-        if entry.exists() and not _mapped(entry):
+        write(partial)
+        if entry.exists() and _if_sound(open, entry) is None:
             shutil.rmtree(entry, ignore_errors=True)
         try:
             os.rename(partial, entry)
         except OSError:
-            if not _mapped(entry):
+            if _if_sound(open, entry) is None:
                 raise
 
 

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshwright.data.blends import Blend, share_of
-from meshwright.data.samples import EVERY_ROW, Items, Rows, Sampler, split_samples, spread
+from meshwright.data.samples import EVERY_ROW, Items, Rows, Sampler, Samples, split_samples, spread
 from meshwright.data.token_files import TokenFile, open_token_file
 from meshwright.data.token_samples import TokenSamples, split_ranges
 from meshwright.data.token_sources import Source
+from meshwright.data.token_stream import TokenStream
 from meshwright.errors import InputError
 
 TRAIN, VALIDATION, TEST = range(3)
@@ -59,7 +60,7 @@ class Corpus:
     order: Any = None
 
 
-def from_text(tokens: NDArray[np.integer], request: Request) -> Corpus:
+def from_text(tokens: TokenStream, request: Request) -> Corpus:
     parts = split_samples(tokens, request.seq_len, request.shares)
     held_out: dict[int, Items] = {
         part: _Picked(parts[part], spread(np.arange(len(parts[part])), count or len(parts[part])))
@@ -67,8 +68,8 @@ def from_text(tokens: NDArray[np.integer], request: Request) -> Corpus:
         if len(parts[part])
     }
     sampler = Sampler(parts[TRAIN], request.batch_size, request.seed)
-    checksum = zlib.crc32(parts[TRAIN].astype("<i4", copy=False).ravel().data)
-    return Corpus(parts[TRAIN].size, sampler.batch, held_out, checksum)
+    size = len(parts[TRAIN]) * request.seq_len
+    return Corpus(size, sampler.batch, held_out, tokens.checksum(size))
 
 
 def from_token_files(sources: Sequence[Source], vocabulary: int, request: Request) -> Corpus:
@@ -131,7 +132,7 @@ def from_token_files(sources: Sequence[Source], vocabulary: int, request: Reques
 class _Picked:
     """The rows at some places, which are read only when they are asked for."""
 
-    rows: Rows
+    rows: Samples
     places: NDArray[np.integer]
 
     def __len__(self) -> int:

@@ -17,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from meshwright.data.lines import read_lines
 from meshwright.errors import InputError
+from meshwright.limits import check_nesting
 
 FORMAT, VERSION = "meshwright-features", 1
 _NAME = re.compile(r"imagenet([1-9][0-9]*)(?:_features|_labels|\.partial)")
@@ -67,7 +68,7 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        text = "\n".join(line for _, line in read_lines(path))
+        check_nesting(text := "\n".join(line for _, line in read_lines(path)), path)
         remedy = "Prepare the data again."
         try:
             keys = json.loads(text)

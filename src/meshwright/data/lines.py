@@ -1,63 +1,129 @@
-"""The one place where bytes become text, whichever editor or system saved the file."""
+"""The one place where bytes become text, whichever editor, system or compressor saved the file."""
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from meshwright.errors import InputError
+
+COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
+LONGEST_RECORD = 64_000_000
+"""In characters. A line of JSON or a table's cell is held whole, and plain text is not."""
+CHUNK_CHARACTERS = 1 << 16
 
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
 _ENCODINGS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
 }
-_GZIP = b"\x1f\x8b"
-_UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" leaves of a bad byte
-_REMEDY = "Save it as UTF-8 text, plain or in gzip."
-_LINES_BETWEEN_REPORTS = 256
+_UNDECODED = re.compile("[\0\udc80-\udcff]")  # what "surrogateescape" leaves of a bad byte
+_MARKS = re.compile("^\ufeff+", re.MULTILINE)  # Files joined with `cat` have some in later lines.
+_REMEDY = "Save it as UTF-8 text."
+_LONGEST_CONFIG = 4_000_000
 
 Progress = Callable[[int], object]
 """Is told how many more bytes have been read from the disk."""
 
 
-def read_lines(path: Path, progress: Progress | None = None) -> Iterator[tuple[int, str]]:
-    """Each line with its number from 1, without byte-order marks and line ends."""
-    number = reported = 0
+def _by_pyarrow(codec: str, file: Any) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(file, codec)
+
+
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d(1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": partial(_by_pyarrow, "zstd"),
+    rb"\x04\x22\x4d\x18": partial(_by_pyarrow, "lz4"),
+}
+
+
+class _Reporting(io.FileIO):
+    progress: Progress | None = None
+
+    def readinto(self, buffer: Any) -> Any:
+        count = super().readinto(buffer)
+        if self.progress is not None:
+            self.progress(count or 0)
+        return count
+
+
+@contextmanager
+def opened(path: Path, progress: Progress | None = None) -> Iterator[Any]:
+    """The file's bytes, decompressed. What goes wrong while they are read is an `InputError`."""
     try:
-        with path.open("rb") as raw:
-            data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
-            head = data.peek(4)
-            marked = (name for marks, name in _ENCODINGS.items() if head.startswith(marks))
-            encoding = next(marked, "utf-8")
-            with io.TextIOWrapper(data, encoding, "surrogateescape") as file:
-                for number, line in enumerate(file, start=1):
-                    if "\0" in line:
-                        raise InputError(f"{path}, line {number}, holds a NUL byte. {_REMEDY}")
-                    if _UNDECODED.search(line):
-                        raise InputError(f"{path}, line {number}, is not UTF-8 text. {_REMEDY}")
-                    if progress and number % _LINES_BETWEEN_REPORTS == 0:
-                        progress(raw.tell() - reported)
-                        reported = raw.tell()
-                    # Files joined with `cat` have a mark at the start of later lines too.
-                    yield number, line.removesuffix("\n").lstrip("\ufeff")
-                if progress:
-                    progress(raw.tell() - reported)
-    except UnicodeError as error:
-        raise InputError(f"{path} is not valid {encoding.upper()} text. {_REMEDY}") from error
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise InputError(
-            f"{path} is cut short or damaged after line {number}. Copy it again."
-        ) from error
-    except OSError as error:
-        raise InputError(
-            f"cannot read {path}: {error.strerror}. Check the path and its permissions."
-        ) from error
+        with _Reporting(path) as raw:
+            raw.progress, file = progress, io.BufferedReader(raw, CHUNK_CHARACTERS)
+            found = (make for magic, make in _DECOMPRESSORS.items() if re.match(magic, file.peek()))
+            make = next(found, None)
+            yield file if make is None else io.BufferedReader(make(file), CHUNK_CHARACTERS)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if cause := getattr(error, "strerror", None):
+            raise InputError(
+                f"cannot read {path}: {cause}. Check the path and its permissions."
+            ) from error
+        raise InputError(f"{path} is cut short or damaged. Copy it again.") from error
+
+
+def read_chunks(path: Path, progress: Progress | None = None) -> Generator[str, None, None]:
+    """The text, a little at a time, with "\\n" for every line end and no byte-order marks."""
+    with opened(path, progress) as data:
+        marked = (name for marks, name in _ENCODINGS.items() if data.peek().startswith(marks))
+        encoding, line = next(marked, "utf-8"), 1
+        file = io.TextIOWrapper(data, encoding, "surrogateescape")
+        try:
+            while chunk := file.read(CHUNK_CHARACTERS) + file.readline(CHUNK_CHARACTERS):
+                if bad := _UNDECODED.search(chunk):
+                    fault = "holds a NUL byte" if bad[0] == "\0" else "is not UTF-8 text"
+                    line += chunk.count("\n", 0, bad.start())
+                    raise InputError(f"{path}, line {line}, {fault}. {_REMEDY}")
+                line += chunk.count("\n")
+                yield _MARKS.sub("", chunk) if "\ufeff" in chunk else chunk
+        except UnicodeError as error:
+            raise InputError(f"{path} is not valid {encoding.upper()} text. {_REMEDY}") from error
+
+
+def read_lines(path: Path, progress: Progress | None = None) -> Iterator[tuple[int, str]]:
+    """Each line with its number from 1, and without its end."""
+    number, begun = 0, list[str]()
+    for chunk in read_chunks(path, progress):
+        *lines, rest = chunk.split("\n")
+        if lines:
+            lines[0], begun = "".join([*begun, lines[0]]), []
+        yield from enumerate(lines, number + 1)
+        number += len(lines)
+        begun.append(rest)
+        if sum(map(len, begun)) > LONGEST_RECORD:
+            raise too_long(f"{path}, line {number + 1},")
+    if any(begun):
+        yield number + 1, "".join(begun)
+
+
+def too_long(place: str) -> InputError:
+    return InputError(
+        f"{place} has over {LONGEST_RECORD:,} characters. Divide it, or save that document as a "
+        "plain text file, which may have any length."
+    )
 
 
 def read_text(path: Path) -> str:
-    return "".join(f"{line}\n" for _, line in read_lines(path))
+    """Of a file of settings."""
+    text = ""
+    for chunk in read_chunks(path):
+        if len(text := text + chunk) > _LONGEST_CONFIG:
+            raise InputError(
+                f"{path} has over {_LONGEST_CONFIG:,} characters, so it is no config. "
+                "If it is the data, put --data before it."
+            )
+    return text

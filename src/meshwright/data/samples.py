@@ -1,6 +1,7 @@
 """Fixed-length samples of a token stream, and the order in which they are trained on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -21,7 +22,30 @@ class Items(Protocol):
     def __getitem__(self, items: slice, /) -> Rows: ...
 
 
-def split_samples(tokens: NDArray[np.integer], seq_len: int, shares: Sequence[float]) -> list[Rows]:
+class Tokens(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, part: slice, /) -> NDArray[np.integer]: ...
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Of the rows of `length` into which `tokens` are cut, those with these `numbers`."""
+
+    tokens: Tokens
+    length: int
+    numbers: range
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, places: Iterable[int]) -> Rows:
+        starts = (self.numbers[place] * self.length for place in places)
+        rows = [self.tokens[start : start + self.length] for start in starts]
+        return np.array(rows, np.int64).reshape(-1, self.length)
+
+
+def split_samples(tokens: Tokens, seq_len: int, shares: Sequence[float]) -> list[Samples]:
     """Cut `tokens` into rows, and those into consecutive parts. A part with a share gets a row."""
     count, needed = len(tokens) // seq_len, sum(share > 0 for share in shares)
     if count < needed:
@@ -29,13 +53,13 @@ def split_samples(tokens: NDArray[np.integer], seq_len: int, shares: Sequence[fl
             f"the data holds {len(tokens)} tokens, but a run with samples of {seq_len} needs at "
             f"least {needed * seq_len}. Give more text, or a smaller --seq-len."
         )
-    rows, parts = tokens[: count * seq_len].reshape(count, seq_len), []
+    rows, parts = range(count), []
     for share in reversed(shares):
         needed -= share > 0
         size = min(max(round(count * share / sum(shares)), 1), len(rows) - needed)
         first = len(rows) if not share else len(rows) - size if needed else 0
         rows, part = rows[:first], rows[first:]
-        parts.append(part)
+        parts.append(Samples(tokens, seq_len, part))
     return parts[::-1]
 
 
@@ -50,7 +74,7 @@ class Sampler:
     Each epoch is a permutation of the rows. Batches run on from one epoch into the next.
     """
 
-    def __init__(self, rows: Rows, batch_size: int, seed: int) -> None:
+    def __init__(self, rows: Samples, batch_size: int, seed: int) -> None:
         self._rows = rows
         self._batch_size = batch_size
         self._seed = seed

@@ -1,128 +1,93 @@
-"""Documents from a text file, a JSON Lines file, or a folder of them."""
+"""The documents of some files, in pieces of a size that a tokenizer can take."""
 
-import json
 import os
-import warnings
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from meshwright.data.lines import Progress, read_lines
-from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.data.formats import TextFormat, format_of
+from meshwright.data.lines import Progress, read_chunks
+from meshwright.data.records import read_column
+from meshwright.errors import InputError
+from meshwright.progress import progress_bar
 
-PIECE_CHARACTERS = 1 << 20
-"""What a tokenizer is given at once. Its working memory is many times its input."""
+PIECE_CHARACTERS = 1 << 14
+"""A tokenizer's working memory is many times its input, and each piece goes to one thread."""
 
-_JSON_LINES = (".jsonl", ".ndjson")
-_TAKEN_FROM_FOLDERS = (".txt", ".text", ".md", ".rst", *_JSON_LINES)
-_GIVE_DATA = "Give text, JSON Lines, the prefix of a .bin/.idx pair, or a folder of them."
+_CONTEXT_CHARACTERS = 64
+_CUTS = tuple(map(re.compile, (r"(?s).*\w(?= \w)", r"(?s).*\S\n(?=\S)", r"(?s).*[^\w\s](?=\w)")))
+"""Where tokenizers end a token, the surest first."""
 
 
 class Piece(NamedTuple):
-    """A document, or some lines of a long one."""
+    """A document, or a part of a long one. `context` is the end of the part before it."""
 
     text: str
     is_last: bool = True
+    context: str = ""
 
 
-def read_pieces(
-    files: Sequence[Path], text_key: str = "text", progress: Progress | None = None
-) -> Iterator[Piece]:
-    """A text file is one document, and so is each line of JSON Lines."""
-    empty = True
-    for file in files:
-        lines = ((number, line) for number, line in read_lines(file, progress) if line.strip())
-        documents: Iterable[Iterable[str]] = [(f"{line}\n" for _, line in lines)]
-        if _ending(file) in (*_JSON_LINES, ".json"):
-            texts = _read_json_lines(file, lines, text_key)
-            documents = (_in_lines(text) for text in texts if text.strip())
-        for document in documents:
-            for piece in _pieces(document):
-                empty = False
-                yield piece
-    if empty:
-        where = files[0] if len(files) == 1 else os.path.commonpath([f.absolute() for f in files])
-        raise InputError(f"the data at {where} is empty. Give a file or a folder that holds text.")
+class TextFiles(NamedTuple):
+    """A file of plain text is one document. In any other, each record's `key` is one."""
+
+    files: Sequence[Path]
+    key: str = "text"
+    format: TextFormat | None = None
+
+    def pieces(self, progress: Progress | None = None) -> Iterator[Piece]:
+        documents = (each for file in self.files for each in self._documents(file, progress))
+        pieces = chain.from_iterable(map(in_pieces, documents))
+        if (first := next(pieces, None)) is None:
+            where = os.path.commonpath([file.absolute() for file in self.files])
+            raise InputError(f"the data at {where} is empty. Give a file or a folder of text.")
+        return chain([first], pieces)
+
+    @contextmanager
+    def with_progress(self, task: str) -> Iterator[Iterator[Piece]]:
+        """The pieces, and a bar that follows them."""
+        self.check()
+        done, size = 0, sum(file.stat().st_size for file in self.files)
+
+        def advance(count: int) -> None:
+            nonlocal done
+            show(min(done := done + count, size), size or 1)
+
+        with progress_bar(task) as show:
+            yield self.pieces(advance)
+
+    def check(self) -> None:
+        """Read the start of each file, so that hours of work do not end at a wrong one."""
+        for file in self.files:
+            next(self._documents(file, None), None)
+
+    def _documents(self, file: Path, progress: Progress | None) -> Iterator[Iterable[str]]:
+        kind = format_of(file, self.key, self.format)
+        if kind != "text":
+            yield from ([text] for text in read_column(file, kind, self.key, progress))
+        elif any(map(str.strip, read_chunks(file))):
+            yield _with_last_line_end(read_chunks(file, progress))
 
 
-def _in_lines(text: str) -> list[str]:
-    return text.splitlines(keepends=True) if len(text) > PIECE_CHARACTERS else [text]
+def _with_last_line_end(chunks: Iterable[str]) -> Iterator[str]:
+    chunk = ""
+    for chunk in filter(None, chunks):
+        yield chunk
+    yield "" if chunk.endswith("\n") else "\n"
 
 
-def _pieces(lines: Iterable[str]) -> Iterator[Piece]:
-    held: list[str] = []
-    size = 0
-    for line in lines:
-        if size > PIECE_CHARACTERS:
-            yield Piece("".join(held), is_last=False)
-            held, size = [], 0
-        held.append(line)
-        size += len(line)
-    if held:
-        yield Piece("".join(held))
-
-
-def _ending(file: Path) -> str:
-    return Path(file.name.lower().removesuffix(".gz")).suffix
-
-
-def find_files(path: Path) -> list[Path]:
-    if os.path.isdir(path):
-        return _list_folder(path)
-    if not os.path.exists(path):
-        raise InputError(f"the data at {path} does not exist. {_GIVE_DATA}")
-    if not os.path.isfile(path):
-        raise InputError(f"{path} is a pipe or a device, but every rank reads it. {_GIVE_DATA}")
-    return [path]
-
-
-def _list_folder(folder: Path) -> list[Path]:
-    visible = sorted(
-        file
-        for file in folder.rglob("*")
-        if not file.is_dir() and not any(p.startswith(".") for p in file.relative_to(folder).parts)
-    )
-    taken = [file for file in visible if _ending(file) in _TAKEN_FROM_FOLDERS]
-    left = [file for file in visible if _ending(file) not in _TAKEN_FROM_FOLDERS]
-    endings = ", ".join(_TAKEN_FROM_FOLDERS)
-    if not taken:
-        raise InputError(
-            f"the folder {folder} holds no file that ends in {endings} or .idx. "
-            "Give a text file by its own path."
-        )
-    if left:
-        warnings.warn(
-            f"{len(left)} of the files in {folder} are left out, such as {left[0].name}. "
-            f"Only those that end in {endings} are read.",
-            MeshwrightWarning,
-            stacklevel=2,
-        )
-    return taken
-
-
-def _read_json_lines(file: Path, lines: Iterable[tuple[int, str]], key: str) -> Iterator[str]:
-    remedy = f'Write one object on each line, such as {{"{key}": "..."}}.'
-    for number, line in lines:
-        place = f"{file}, line {number},"
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"{place} is not valid JSON ({error.msg}: column {error.colno}). {remedy}"
-            ) from error
-        if not isinstance(record, dict):
-            raise InputError(f"{place} is not a JSON object. {remedy}")
-        if key not in record:
-            raise InputError(
-                f'{place} has no "{key}". Its keys are {json.dumps(list(record))}. '
-                "Name the one that holds the text with --set text_key=NAME."
-            )
-        if not isinstance(text := record[key], str):
-            raise InputError(f'{place} has a "{key}" that is not a string. {remedy}')
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"{place} holds half of a surrogate pair, {text[error.start]!a}. Remove it."
-            ) from error
-        yield text
+def in_pieces(chunks: Iterable[str]) -> Iterator[Piece]:
+    """The cuts depend on the document alone, and not on the `chunks` in which it comes."""
+    text = context = ""
+    for chunk in chunks:
+        text, start = text + chunk, 0
+        while len(text) - start > PIECE_CHARACTERS:
+            window = text[start : start + PIECE_CHARACTERS]
+            found = (cut.match(window, len(window) // 2) for cut in _CUTS)
+            piece = window[: next((match.end() for match in found if match), None)]
+            yield Piece(piece, False, context)
+            start, context = start + len(piece), piece[-_CONTEXT_CHARACTERS:]
+        text = text[start:]
+    yield Piece(text, True, context)

@@ -1,7 +1,8 @@
 """Writing a `.bin`/`.idx` pair as the tokens come. It has its name only once it is whole."""
 
 import os
-from array import array
+import shutil
+import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,8 @@ from meshwright.errors import InputError
 
 _SMALL_VOCABULARY = 65_500
 _UINT16, _INT32 = 8, 4
+_SEQUENCE_TOKENS = 1 << 18
+"""A longer document becomes several sequences, since a run deals out and shuffles those."""
 
 
 class Totals(NamedTuple):
@@ -21,32 +24,29 @@ class Totals(NamedTuple):
     tokens: int
 
 
+def _code_for(vocabulary: int) -> int:
+    return _UINT16 if vocabulary < _SMALL_VOCABULARY else _INT32
+
+
+def type_for(vocabulary: int) -> str:
+    return TYPES[_code_for(vocabulary)]
+
+
 def write_token_file(
-    prefix: Path, sequences: Iterable[tuple[Sequence[int], bool]], vocabulary: int
+    prefix: Path, pieces: Iterable[tuple[Sequence[int], bool]], vocabulary: int
 ) -> Totals:
-    """Each sequence comes with whether it ends its document."""
-    for _, ending in PAIRS:
+    """Each piece comes with whether it ends its document."""
+    for ending in (ending for pair in PAIRS for ending in pair):
         if os.path.exists(f"{prefix}{ending}"):
             raise InputError(f"{prefix}{ending} exists already. Remove it, or give another --out.")
-    code = _UINT16 if vocabulary < _SMALL_VOCABULARY else _INT32
     partials = [Path(f"{prefix}{ending}.{os.getpid()}.partial") for ending in (".bin", ".idx")]
-    lengths, documents = array("q"), array("q", [0])
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        with partials[0].open("wb") as file:
-            for ids, is_last in sequences:
-                file.write(np.array(ids, TYPES[code]).data)
-                lengths.append(len(ids))
-                if is_last:
-                    documents.append(len(lengths))
-            _flush(file)
-        with partials[1].open("wb") as file:
-            file.write(HEADER.pack(MAGIC, VERSION, code, len(lengths), len(documents)))
-            sizes = np.array(lengths) * np.dtype(TYPES[code]).itemsize
-            file.write(np.array(lengths, "<i4").data)
-            file.write((sizes.cumsum() - sizes).astype("<i8").data)
-            file.write(np.array(documents, "<i8").data)
-            _flush(file)
+        with partials[0].open("wb") as tokens, partials[1].open("wb") as index:
+            totals = _write(pieces, _code_for(vocabulary), tokens, index, prefix.parent)
+            for file in tokens, index:
+                file.flush()
+                os.fsync(file.fileno())
         for partial, ending in zip(partials, (".bin", ".idx")):
             os.replace(partial, f"{prefix}{ending}")
     except OSError as error:
@@ -58,9 +58,35 @@ def write_token_file(
         for partial in partials:
             with suppress(OSError):
                 partial.unlink()
-    return Totals(len(documents) - 1, sum(lengths))
+    return totals
 
 
-def _flush(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
+def _write(
+    pieces: Iterable[tuple[Sequence[int], bool]],
+    code: int,
+    tokens: BinaryIO,
+    index: BinaryIO,
+    spare: Path,
+) -> Totals:
+    """The index has three tables. The later two wait in files in the folder `spare`."""
+    dtype = np.dtype(TYPES[code])
+    sequences = documents = start = length = 0
+    with tempfile.TemporaryFile(dir=spare) as starts, tempfile.TemporaryFile(dir=spare) as firsts:
+        index.seek(HEADER.size)
+        firsts.write(bytes(8))
+        for ids, is_last in pieces:
+            tokens.write(np.array(ids, dtype).data)
+            length += len(ids)
+            if is_last or length >= _SEQUENCE_TOKENS:
+                index.write(length.to_bytes(4, "little"))
+                starts.write((start * dtype.itemsize).to_bytes(8, "little"))
+                sequences, start, length = sequences + 1, start + length, 0
+            if is_last:
+                firsts.write(sequences.to_bytes(8, "little"))
+                documents += 1
+        for table in starts, firsts:
+            table.seek(0)
+            shutil.copyfileobj(table, index)
+    index.seek(0)
+    index.write(HEADER.pack(MAGIC, VERSION, code, sequences, documents + 1))
+    return Totals(documents, start)

@@ -1,12 +1,14 @@
 """Text to token ids."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
+from meshwright.data.text import Piece
+from meshwright.host import count_cores
 
-from meshwright.data.text import PIECE_CHARACTERS, Piece
+_CHARACTERS_FOR_A_CORE, _MOST_CORES = 1 << 17, 16
+_LEAST_CHARACTERS = 64
+"""What a piece counts as, since a short one costs more than its text."""
 
 
 class Tokenizer(Protocol):
@@ -14,33 +16,38 @@ class Tokenizer(Protocol):
     def end_of_text(self) -> int | None:
         """The id that follows each document, if there is one."""
 
-    def encode(self, texts: list[str]) -> Sequence[Sequence[int]]:
-        """The ids of each text, with no special tokens added."""
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """The ids of each text, with no special tokens added. It may use every core."""
 
 
 def encode_pieces(
     pieces: Iterable[Piece], tokenizer: Tokenizer, append_end: bool = True
-) -> Iterator[tuple[Sequence[int], bool]]:
-    """The ids of each piece, and whether it ends its document."""
+) -> Iterator[tuple[list[int], bool]]:
+    """The ids of each piece, and whether it ends its document.
+
+    Some tokenizers begin every text with a space. So a piece is encoded after its context, whose
+    own ids are then dropped.
+    """
     end = [tokenizer.end_of_text] if append_end and tokenizer.end_of_text is not None else []
     for batch in _batches(pieces):
-        for ids, piece in zip(tokenizer.encode([piece.text for piece in batch]), batch):
-            yield [*ids, *end] if piece.is_last else ids, piece.is_last
-
-
-def tokenize(pieces: Iterable[Piece], tokenizer: Tokenizer) -> NDArray[np.int32]:
-    """The documents end to end, each followed by the end-of-text token."""
-    parts = [np.array(ids, np.int32) for ids, _ in encode_pieces(pieces, tokenizer)]
-    return np.concatenate([np.empty(0, np.int32), *parts])
+        contexts = [piece.context for piece in batch if piece.context]
+        encoded = tokenizer.encode([piece.context + piece.text for piece in batch] + contexts)
+        of_contexts = iter(encoded[len(batch) :])
+        for piece, ids in zip(batch, encoded):
+            if piece.context:
+                before = next(of_contexts)
+                is_apart = ids[: len(before)] == before
+                ids = ids[len(before) :] if is_apart else tokenizer.encode([piece.text])[0]
+            yield ids + end if piece.is_last else ids, piece.is_last
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     batch: list[Piece] = []
-    size = 0
+    size, enough = 0, _CHARACTERS_FOR_A_CORE * min(count_cores(), _MOST_CORES)
     for piece in pieces:
         batch.append(piece)
-        size += len(piece.text)
-        if size >= PIECE_CHARACTERS:
+        size += max(len(piece.text), _LEAST_CHARACTERS)
+        if size >= enough:
             yield batch
             batch, size = [], 0
     if batch:

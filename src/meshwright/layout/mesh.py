@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from meshwright.errors import MeshError
+from meshwright.limits import check_limit
 
 AXES = ("pp", "dp", "ep", "cp", "tp")
 """The axes of `init_mesh`, outermost first, so that `tp` ranks are neighbours."""
@@ -113,6 +114,8 @@ def resolve_sizes(sizes: Mapping[str, int], world_size: int | None) -> dict[str,
     asked = format_sizes(named)
     free = [name for name, size in named.items() if size == -1]
     fixed = math.prod(size for size in named.values() if size != -1)
+    check_limit("the number of devices", world_size, "ranks")
+    check_limit(f"the number of ranks in the mesh {asked}", fixed, "ranks")
     if len(free) > 1:
         raise MeshError(f"the mesh {asked} has more than one size of -1. Keep at most one.")
     if free and world_size is None:

@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,14 +12,21 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
+from meshwright.checkpoint.pretrained import weight_files
 from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.limits import check_limit
 from meshwright.models import qwen1
 from meshwright.models.reading import as_input_error
 from meshwright.models.resizing import resized
 from meshwright.models.sizes import SIZES, find_size
 
-# Formats that we cannot load count too: such a folder must fail, not start from fresh weights.
-_WEIGHTS = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".pdparams")
+_LIMITS = {
+    r"(^|_)(n|num)_(\w+_)?layers?$|coder_layers$": "layers",
+    r"(^|_)(n|num)_(\w+_)?heads?$": "heads",
+    r"(^|_)(n|num)_(\w+_)?experts$": "experts",
+    r"(hidden|intermediate)_size$|^(n_embd|d_model|head_dim)$": "width",
+    r"^vocab_size$": "vocabulary",
+}
 _CHOICES = (
     f"Give a hub name, a folder that holds config.json, or a built-in size ({', '.join(SIZES)})."
 )
@@ -73,11 +81,11 @@ def find_model(name: str, pretrained: bool | None = None) -> ModelSource:
     location: str | None = name
     if os.path.isdir(path):
         if not os.path.isfile(path / "config.json"):
-            raise InputError(f"the folder {name} holds no config.json. {_CHOICES}")
+            is_run = any((path / file).exists() for file in ("run.json", "checkpoint.json"))
+            remedy = f"Give what `meshwright export {name} DIR` writes." if is_run else _CHOICES
+            raise InputError(f"the folder {name} holds no config.json. {remedy}")
         location = str(path)
-        names = {file.name.lower() for file in path.iterdir()}
-        tokens = {f"{name[:-4]}.bin" for name in names if name.endswith(".idx")}
-        has_weights = any(name.endswith(_WEIGHTS) for name in names - tokens)
+        has_weights = bool(weight_files(path))  # One that cannot load must not start afresh.
     elif size := find_size(name):
         wanted = name == size.hub_name if pretrained is None else pretrained
         known, location = size.config, size.hub_name if wanted else None
@@ -113,11 +121,21 @@ def _read_config(
         if known is None and file.is_file() and file.read_bytes().startswith(codecs.BOM_UTF8):
             known = json.loads(file.read_bytes())
         values = dict(known or PreTrainedConfig.get_config_dict(location)[0])
+        _check_sizes(name, values)
         if is_qwen1 := values.get("model_type") == "qwen":
             values = qwen1.as_qwen2(name, values)
         if is_qwen1 or known:
             return CONFIG_MAPPING[values["model_type"]].from_dict(values), is_qwen1
         return AutoConfig.from_pretrained(location, trust_remote_code=False), False
+
+
+def _check_sizes(name: str, values: Mapping[str, Any]) -> None:
+    """Before a config is built, which may already make a list with an entry for each layer."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            _check_sizes(name, value)
+        elif kind := next((kind for words, kind in _LIMITS.items() if re.search(words, key)), None):
+            check_limit(f"{key} in the config of {name}", value, kind)
 
 
 def _check_trainable(name: str, config: PreTrainedConfig) -> None:

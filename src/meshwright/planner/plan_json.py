@@ -70,7 +70,7 @@ def load_plan(text: str | bytes) -> Plan:
         return _plan_from(data)
     except InputError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise InputError(
             f"this is not a plan: {cause}. Give the text of Plan.to_json()."

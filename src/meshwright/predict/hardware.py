@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from meshwright.errors import InputError
+from meshwright.limits import MOST, check_nesting
 
 LOCAL = "local"
 VERSION = 1
@@ -33,7 +34,9 @@ class Hardware(BaseModel):
 
     name: str
     device: Annotated[Literal["cuda", "cpu"], BeforeValidator(lambda x: str(x).lower())] = "cuda"
-    devices_per_host: Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)] = 8
+    devices_per_host: Annotated[
+        int, Field(ge=1, le=MOST["ranks"]), BeforeValidator(_no_boolean)
+    ] = 8
 
     memory_gib: _Positive
     usable_memory: _Share = 0.9
@@ -125,7 +128,8 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
         is_wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-        written = tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
+        check_nesting(text := data.decode("utf-16" if is_wide else "utf-8-sig"), path)
+        written = tomllib.loads(text)
     except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
         raise InputError(f"cannot read the hardware file {path}: {error}. Give TOML.") from None
     values: dict[str, Any] = {}

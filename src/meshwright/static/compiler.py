@@ -1,14 +1,18 @@
 """Local graphs as Python functions: compiled by Inductor, or run operation by operation."""
 
+import importlib.util
 import operator
+import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from meshwright._torch import FakeTensorMode, inductor_compile
+from meshwright._torch import FakeTensorMode, has_cpp_compiler, inductor_compile
 from meshwright.errors import MeshwrightError
 from meshwright.ir.call import VIEWS, tensors_in
 from meshwright.ir.kernels import layer_norm_backward
@@ -96,6 +100,16 @@ class Compiler:
                 names[value] = code.call_function(operator.getitem, (results, index))
         code.output(tuple(names[value] for value in graph.outputs))
         return fx.GraphModule({}, code)
+
+
+@cache
+def what_compiling_lacks(device_type: str) -> str:
+    """What Inductor needs for this kind of device, and this host does not have; or ""."""
+    if not has_cpp_compiler():
+        return "a C++ compiler, such as g++"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's headers (python3-dev)"
+    return "Triton" if device_type == "cuda" and importlib.util.find_spec("triton") is None else ""
 
 
 def _compiled(

@@ -1,9 +1,12 @@
 """A run's checkpoints: where it resumes from, and saves that do not hold up its steps."""
 
+import time
 import warnings
 from pathlib import Path
 
 from meshwright.api.dist_model import DistModel
+from meshwright.api.saving import BEGIN_FROM_WEIGHTS
+from meshwright.checkpoint.index import LOAD_AN_EARLIER_ONE
 from meshwright.checkpoint.writing import CheckpointWrite, explaining_write_errors
 from meshwright.errors import CheckpointError, InputError, MeshwrightWarning
 from meshwright.layout.transport import Transport
@@ -13,9 +16,10 @@ from meshwright.train.config import RunConfig
 from meshwright.train.config_files import RunFile, read_run_file
 
 
-def starting_points(config: RunConfig, folder: Path | None) -> list[Path]:
+def starting_points(config: RunConfig, folder: Path | None, last: int | None) -> list[Path]:
     """The checkpoints to try, best first. One from elsewhere gives way to the run's own."""
-    own = list(run_folder.whole_checkpoints(folder).values())[::-1] if folder else []
+    whole = run_folder.whole_checkpoints(folder) if folder else {}
+    own = [path for step, path in reversed(whole.items()) if last is None or step <= last]
     named = config.resume_from
     if named is not None and not is_own(named, folder):
         return own or [named]
@@ -49,12 +53,32 @@ def resume(run: DistModel, candidates: list[Path], weights_only: bool) -> Path |
         try:
             run._saver(weights_only).load(path, {})
         except CheckpointError as error:
+            cause = str(error).removesuffix(LOAD_AN_EARLIER_ONE).removesuffix(BEGIN_FROM_WEIGHTS)
             if path == candidates[-1]:
-                raise
-            warnings.warn(f"{error} Trying the one before it.", MeshwrightWarning, stacklevel=1)
+                raise CheckpointError(cause + _remedy(str(error), path)) from error
+            warnings.warn(f"{cause} Trying the one before it.", MeshwrightWarning, stacklevel=1)
         else:
             return path
     return None
+
+
+def earlier_checkpoint(checkpoint: Path) -> Path | None:
+    found = list(run_folder.whole_checkpoints(checkpoint.parent).values())
+    return found[found.index(checkpoint) - 1] if checkpoint in found[1:] else None
+
+
+def _remedy(message: str, checkpoint: Path) -> str:
+    """The command line's form of what the library advises."""
+    if message.endswith(BEGIN_FROM_WEIGHTS):
+        return (
+            f" To begin a new run from them, give another --out, --set resume_from={checkpoint} "
+            "and --set load_optimizer=false."
+        )
+    if not message.endswith(LOAD_AN_EARLIER_ONE):
+        return ""
+    if earlier := earlier_checkpoint(checkpoint):
+        return f" Take an earlier one, with --set resume_from={earlier}."
+    return " There is no earlier one. Restore it from a copy, or begin anew with another --out."
 
 
 class Saves:
@@ -70,7 +94,11 @@ class Saves:
         self._run, self._config, self._folder, self._transport = run, config, folder, transport
         self.newest = done
         self._pending: CheckpointWrite | None = None
-        self._untidy = False
+        self._untidy, self._since = False, time.monotonic()
+
+    def is_due(self) -> bool:
+        """By this rank's clock."""
+        return 0 < 60 * self._config.save_minutes < time.monotonic() - self._since
 
     def begin(self, step: int) -> bool:
         """False, and nothing is written, if some weight is not finite."""
@@ -82,7 +110,7 @@ class Saves:
             return False
         saver = self._run._saver(weights_only=not self._config.save_optimizer, kept=[AVERAGE])
         self._pending = saver.begin(self._folder / f"checkpoint-{step}", {}, background=True)
-        self.newest = step
+        self.newest, self._since = step, time.monotonic()
         return True
 
     def is_writing(self) -> bool:

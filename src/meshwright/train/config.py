@@ -2,15 +2,18 @@
 
 import math
 import os
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from meshwright.errors import MeshError
+from meshwright.data.formats import TextFormat
+from meshwright.errors import InputError, MeshError
 from meshwright.layout.mesh import searchable
+from meshwright.limits import check_limit
 from meshwright.models.dit.source import is_dit
 from meshwright.predict.hardware import LOCAL
 from meshwright.strategy import Strategy
+from meshwright.train.config_files import RUN_VERSION
 from meshwright.train.values import AnyCase, Count, Location, Name, Names, Real, Whole, lowered
 
 SIZE_KEYS = (
@@ -22,6 +25,17 @@ DIT_KEYS = (
     *("num_classes", "class_dropout_prob", "learn_sigma", "n_kv_heads", "multiple_of"),
     *("ffn_dim_multiplier", "norm_eps", "qk_norm"),
 )
+_LIMITED = {
+    "layers": ("num_hidden_layers", "num_layers"),
+    "heads": ("num_attention_heads", "num_key_value_heads"),
+    "width": ("hidden_size", "intermediate_size"),
+    "vocabulary": ("vocab_size",),
+    "rows": ("batch_size", "rank_batch_size", "eval_batch_size", "rank_eval_batch_size"),
+    "seq_len": ("seq_len",),
+    "steps": ("steps", "eval_batches", "test_batches"),
+    "pixels": ("resolution",),
+    "seconds": ("timeout",),
+}
 
 
 class Auto(NamedTuple):
@@ -36,7 +50,8 @@ class RunConfig(BaseModel):
 
     Users write the fields of `strategy` beside the others, not nested. `no_effect` is no key: it
     has the reason for each key that was written and does nothing. Nor is `auto`: while it is set,
-    `mesh` only gives the job's size and the global batch.
+    `mesh` only gives the job's size and the global batch. Nor is `text_version`: that of the run
+    folder format under which the run began, by whose rules its text is read.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -72,10 +87,13 @@ class RunConfig(BaseModel):
 
     data: Location | None = Field(
         None,
-        description="Text, JSON Lines, token files or a folder of them; a DiT's feature folder. "
-        "Default: Python's language reference.",
+        description="Text, JSON, CSV, Parquet, Arrow, token files or a folder of them; a DiT's "
+        "feature folder. Default: Python's language reference.",
     )
-    text_key: Name = "text"
+    text_key: Name = Field("text", description="The key or the column that holds the text.")
+    data_format: Annotated[TextFormat | None, AnyCase] = Field(
+        None, description="text, json, csv, tsv or unquoted-tsv. Default: as each name says."
+    )
     resolution: Count | None = None
     held_out: Annotated[Real, Field(ge=0, lt=1)] | None = None
     split: tuple[Real, Real, Real] | None = None
@@ -129,9 +147,9 @@ class RunConfig(BaseModel):
     out: Location | None = Field(
         None, description="The folder for the run's files. Default: a new one under runs/."
     )
-    save_every: Count | None = Field(
-        None, description="Save a checkpoint every N steps. With --out, the last step is saved."
-    )
+    save: bool = Field(True, description="Save checkpoints: the last step, and by the clock.")
+    save_every: Count | None = Field(None, description="Also save every N steps.")
+    save_minutes: Real = Field(15, ge=0)
     keep_checkpoints: Whole = Field(2, ge=0)
     save_optimizer: bool = True
     resume_from: Location | None = None
@@ -146,6 +164,16 @@ class RunConfig(BaseModel):
 
     no_effect: dict[str, str] = {}
     auto: Auto | None = Field(None, exclude=True)
+    text_version: int = Field(RUN_VERSION, exclude=True)
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        for kind, keys in _LIMITED.items():
+            for key in keys:
+                check_limit(key, getattr(self, key), kind)
+        if self.save_every and not self.save:
+            raise InputError("save_every is given, and save is false. Keep one.")
+        return self
 
     @field_validator("mesh", mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""The files that hold a config: our TOML, PaddleNLP's JSON, and the run.json of an earlier run."""
+"""The files that hold a config: TOML, JSON (ours or PaddleNLP's), and a run's run.json."""
 
 import json
 import os
@@ -10,9 +10,10 @@ from typing import Any
 
 from meshwright.data.lines import read_text
 from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.limits import check_nesting
 
 TOML_VERSION = 1
-RUN_FILE, RUN_VERSION = "run.json", 1
+RUN_FILE, RUN_VERSION = "run.json", 2
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class ConfigFile:
 
     path: Path
     values: dict[str, Any]
-    is_paddle: bool = False
+    is_json: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,17 +33,26 @@ class RunFile:
         run: What decides the numbers. A run with other values is another run.
         by_steps: What follows from the number of steps, which may change between starts.
         config: The resolved config of the latest start, flat.
+        text_version: The version under which the run began. Version 1 read text by other rules.
+        diverged_at: The step at which the latest start diverged.
     """
 
     run: dict[str, Any]
     by_steps: dict[str, Any]
     config: dict[str, Any]
+    text_version: int = RUN_VERSION
+    diverged_at: int | None = None
 
 
 def read_config_file(path: Path) -> ConfigFile:
-    folder = path.parent if path.name == RUN_FILE and _has_version(path) else path
+    folder = path.parent if path.name == RUN_FILE and _is_run_file(path) else path
     if os.path.isdir(folder):
-        if (saved := read_run_file(folder)) is None:
+        if (saved := read_run_file(folder)) is None and (folder.parent / RUN_FILE).exists():
+            raise InputError(
+                f"{folder} is inside a run's folder. Give {folder.parent}, and for that checkpoint "
+                f"add --set resume_from={folder}."
+            )
+        if saved is None:
             raise InputError(f"the folder {folder} holds no run. Give the --out of one, or a file.")
         return ConfigFile(folder, saved.config | {"out": folder, "overwrite": False})
     text = read_text(path)
@@ -50,10 +60,12 @@ def read_config_file(path: Path) -> ConfigFile:
         values = {key: v for key, v in _parse_json(path, text).items() if v is not None}
         if "patch_size" in values and not values.keys() & {"model", "config_file"}:
             return ConfigFile(path, {"model": str(path)})  # a DiT's own JSON, and no run's
-        return ConfigFile(path, values, is_paddle=True)
+        _check_version(path, values.pop("version", TOML_VERSION), TOML_VERSION)
+        return ConfigFile(path, values, is_json=True)
+    check_nesting(text, path)
     try:
         values = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
     version = values.pop("version", None)
     if version is None:
@@ -67,18 +79,21 @@ def read_run_file(folder: Path) -> RunFile | None:
     if not os.path.exists(path):
         return None
     saved = _parse_json(path, read_text(path))
+    if saved.get("version") == 1:
+        saved |= {"version": 2, "text_version": 1}
     _check_version(path, saved.get("version"), RUN_VERSION)
     try:
         config = dict(saved["config"])
         config |= config.pop("strategy")
         config.pop("no_effect", None)
-        return RunFile(dict(saved["run"]), dict(saved.get("by_steps", {})), config)
+        run, by_steps = dict(saved["run"]), dict(saved.get("by_steps", {}))
+        return RunFile(run, by_steps, config, saved["text_version"], saved.get("diverged_at"))
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error!r}). Give another --out.") from None
 
 
-def _has_version(path: Path) -> bool:
-    return "version" in _parse_json(path, read_text(path))
+def _is_run_file(path: Path) -> bool:
+    return {"version", "config"} <= _parse_json(path, read_text(path)).keys()
 
 
 def _check_version(path: Path, found: Any, wanted: int) -> None:
@@ -100,12 +115,15 @@ def _parse_json(path: Path, text: str) -> dict[str, Any]:
             )
         return values
 
+    check_nesting(text, path)
     try:
         values = json.loads(text, object_pairs_hook=as_dict)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {error.lineno}, is not valid JSON ({error.msg}). Correct that line."
         ) from None
+    except ValueError:
+        raise InputError(f"{path} has a number with thousands of digits. Correct it.") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} is not a JSON object. Give one flat object of keys.")
     return values

@@ -86,11 +86,11 @@ class Warned:
 
 @dataclass(frozen=True)
 class Finished:
-    """`saved` is the step of the newest checkpoint. `stopped` is by SIGTERM, before the end."""
+    """`saved` is the step of the newest checkpoint. `stopped_by` is a signal, or 0."""
 
     metrics: Path
     saved: int | None
-    stopped: bool
+    stopped_by: int
 
 
 _Opening = NoEffect | Chosen | Started | Resumed

@@ -1,44 +1,79 @@
-"""A run's newest checkpoint as a folder of safetensors. One process does it, tensor by tensor."""
+"""A run's checkpoint as a folder of safetensors. One process does it, tensor by tensor."""
 
+import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from meshwright.checkpoint.export import export
+from meshwright.checkpoint.export import check_holds_no_model, export
+from meshwright.checkpoint.index import LOAD_AN_EARLIER_ONE
 from meshwright.checkpoint.reading import Reader
 from meshwright.checkpoint.writing import explaining_write_errors
-from meshwright.errors import InputError
+from meshwright.errors import CheckpointError, InputError
 from meshwright.layout.process_transport import ProcessTransport
+from meshwright.models.companions import copy_companions
+from meshwright.models.sizes import find_size
 from meshwright.train.average import AVERAGE
+from meshwright.train.checkpoints import earlier_checkpoint
 from meshwright.train.config import RunConfig
-from meshwright.train.run_folder import MODEL_FOLDER, whole_checkpoints
+from meshwright.train.config_files import read_run_file
+from meshwright.train.run_folder import MODEL_FOLDER, find_checkpoint
 from meshwright.train.workload import open_workload
 
+_DTYPES = {
+    **dict.fromkeys(("fp32", "float32"), torch.float32),
+    **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
+    **dict.fromkeys(("fp16", "float16"), torch.float16),
+}
 
-def export_run(run_folder: Path, target: Path) -> tuple[int, Path | None]:
-    """Gives the step of the checkpoint, and the folder of the moving average if there is one."""
-    step, checkpoint = newest_checkpoint(run_folder)
-    reader, described = Reader(checkpoint), run_folder / MODEL_FOLDER
-    model = open_workload(
-        RunConfig.model_validate({"model": str(described), "seq_len": 2})
-    ).meta_model()
+
+def export_run(source: Path, target: Path, dtype: str = "fp32") -> tuple[Path, Path | None]:
+    """Gives the checkpoint, and the folder of the moving average if there is one."""
+    if (kind := _DTYPES.get(dtype.strip().lower())) is None:
+        raise InputError(f'--dtype is "{dtype}". Give fp32, bf16 or fp16.')
+    checkpoint, folder = find_checkpoint(source)
+    with tempfile.TemporaryDirectory() as spare:
+        described = shutil.copytree(folder / MODEL_FOLDER, Path(spare, MODEL_FOLDER))
+        _complete(described, folder)
+        try:
+            return checkpoint, _export(Reader(checkpoint), described, target, kind)
+        except CheckpointError as error:
+            if (cause := str(error).removesuffix(LOAD_AN_EARLIER_ONE)) == str(error):
+                raise
+            earlier = earlier_checkpoint(checkpoint)
+            remedy = "There is no earlier one. Restore it from a copy."
+            if earlier:
+                remedy = f"Export an earlier one: meshwright export {earlier} {target}"
+            raise CheckpointError(f"{cause} {remedy}") from error
+
+
+def _complete(described: Path, folder: Path) -> None:
+    """Under version 1, a run kept only the config and the tokenizer of its model."""
+    run = read_run_file(folder)
+    if run is None or run.text_version > 1 or not run.run.get("start from trained weights"):
+        return
+    size = find_size(name := run.config["model"])
+    copy_companions((size and size.hub_name) or name, described, run.config["tokenizer"] is None)
+
+
+def _export(reader: Reader, described: Path, target: Path, dtype: torch.dtype) -> Path | None:
+    config = RunConfig.model_validate({"model": str(described), "seq_len": 2})
+    model = open_workload(config).meta_model()
     plain, averaged = (stored_names(reader, model, average) for average in (False, True))
-    _write(reader, plain, model, described, target)
-    if averaged == plain:
-        return step, None
-    _write(reader, averaged, model, described, target / AVERAGE)
-    return step, target / AVERAGE
-
-
-def newest_checkpoint(run_folder: Path) -> tuple[int, Path]:
-    found = whole_checkpoints(run_folder) if (run_folder / MODEL_FOLDER).is_dir() else {}
-    if not found:
-        raise InputError(
-            f"{run_folder} holds no checkpoint. Give the --out of a run that has saved one."
-        )
-    return max(found.items())
+    exports = {target: plain} | ({} if averaged == plain else {target / AVERAGE: averaged})
+    with explaining_write_errors(target):
+        for folder in exports:
+            check_holds_no_model(folder, os.listdir(described))
+        for folder, names in exports.items():
+            _write(reader, names, model, folder, dtype)
+            for file in described.iterdir():
+                if file.name != "config.json":  # `export` has written it
+                    copy = shutil.copytree if file.is_dir() else shutil.copyfile
+                    copy(file, folder / file.name)
+    return None if averaged == plain else target / AVERAGE
 
 
 def stored_names(reader: Reader, model: nn.Module, average: bool) -> dict[str, str]:
@@ -52,11 +87,19 @@ def stored_names(reader: Reader, model: nn.Module, average: bool) -> dict[str, s
 
 
 def _write(
-    reader: Reader, names: dict[str, str], model: nn.Module, described: Path, target: Path
+    reader: Reader, names: dict[str, str], model: nn.Module, target: Path, dtype: torch.dtype
 ) -> None:
+    """Buffers keep their type, and so do the parameters that transformers never rounds."""
     types = {name: reader.types[stored] for name, stored in names.items()}
-    alone = ProcessTransport(torch.device("cpu"))
-    export(target, model, types, lambda name: reader.whole(names[name]), alone)
-    with explaining_write_errors(target):
-        ignored = shutil.ignore_patterns("config.json")  # `export` has written it
-        shutil.copytree(described, target, ignore=ignored, dirs_exist_ok=True)
+    exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, _ in model.named_parameters():
+        if types[name].dtype.is_floating_point and not any(part in name for part in exact):
+            types[name] = types[name]._replace(dtype=dtype)
+
+    def whole(name: str) -> Tensor:
+        rounded = (tensor := reader.whole(names[name])).to(types[name].dtype)
+        if dtype == torch.float16 and not torch.equal(rounded.isinf(), tensor.isinf()):
+            raise InputError(f"{name} has numbers too large for fp16. Give --dtype bf16.")
+        return rounded
+
+    export(target, model, types, whole, ProcessTransport(torch.device("cpu")))

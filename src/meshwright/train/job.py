@@ -1,12 +1,37 @@
-"""How a job fails."""
+"""How a job fails, or is stopped."""
 
 import signal
+import time
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from meshwright.errors import InputError, MeshwrightError
 
-STOPPED = 128 + signal.SIGTERM
-"""The exit status of a run that SIGTERM has stopped."""
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+"""A job that one of them has stopped exits with 128 plus its number."""
+_ECHO_SECONDS = 0.2
+
+
+@contextmanager
+def on_stop_signals(first: Callable[[int], None], later: Callable[[int], None]) -> Iterator[None]:
+    """A closing terminal or a wrapper may send one signal twice in a row. That counts as one."""
+    since: list[float] = []
+
+    def handle(number: int, frame: object) -> None:
+        if not since:
+            since.append(time.monotonic())
+            first(number)
+        elif time.monotonic() - since[0] > _ECHO_SECONDS:
+            later(number)
+
+    heard = (n for n in STOP_SIGNALS if signal.getsignal(n) != signal.SIG_IGN)  # nohup ignores one
+    previous = {number: signal.signal(number, handle) for number in heard}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 class RunError(MeshwrightError):

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,19 +13,22 @@ import torch
 from torch import nn
 
 from meshwright.data import corpus
-from meshwright.data.cache import cached_from
+from meshwright.data.cache import cached_folder_from
 from meshwright.data.demo import demo_documents
 from meshwright.data.samples import Items, Rows
-from meshwright.data.text import Piece, find_files, read_pieces
+from meshwright.data.text import Piece, TextFiles
 from meshwright.data.token_sources import find_sources
-from meshwright.data.tokens import tokenize
+from meshwright.data.token_stream import TokenStream, write_stream
+from meshwright.data.tokens import encode_pieces
 from meshwright.errors import InputError
 from meshwright.models.causal_lm import as_batch, load_model, meta_model, next_token_loss
+from meshwright.models.companions import copy_companions
 from meshwright.models.source import ModelSource, find_model
 from meshwright.models.tokenizer import PretrainedTokenizer, load_tokenizer, tokenizer_if_any
 from meshwright.train import parts
 from meshwright.train.config import RunConfig
 from meshwright.train.rows import ALL_ROWS, OwnRows
+from meshwright.train.text_files import text_files
 from meshwright.train.workload import Batch, Data, HeldOut, Workload
 
 _HELD_OUT, _SPLIT = 0.05, (949, 50, 1)
@@ -106,6 +110,8 @@ class Language(Workload):
         self.source.config.save_pretrained(folder)
         if isinstance(self._tokenizer, PretrainedTokenizer):
             self._tokenizer.tokenizer.save_pretrained(folder)
+        if self.source.location is not None and not self._config.vocab_size:
+            copy_companions(self.source.location, folder, self._config.tokenizer is None)
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -124,10 +130,10 @@ class Language(Workload):
         else:
             request = _request(config, (1 - _HELD_OUT, _HELD_OUT, 0))
             tokens = self._tokenized_text()
-            if (largest := tokens.max(initial=0)) >= vocabulary:
+            if tokens.largest >= vocabulary:
                 raise InputError(
-                    f"the tokenizer gave the id {largest}, but the model {config.model} has a "
-                    f"vocabulary of {vocabulary}. Name a tokenizer that fits it with --tokenizer."
+                    f"the tokenizer gave the id {tokens.largest}, but the model {config.model} "
+                    f"has a vocabulary of {vocabulary}. Name one that fits it with --tokenizer."
                 )
             found = corpus.from_text(tokens, request)
         for part in request.held_out.keys() - found.held_out.keys():
@@ -142,16 +148,20 @@ class Language(Workload):
         validation, test = map(held_out.get, (corpus.VALIDATION, corpus.TEST))
         return replace(data, validation=validation, test=test)
 
-    def _tokenized_text(self) -> Rows:
+    def _tokenized_text(self) -> TokenStream:
+        """The first rank to come here tokenizes, on all cores. The others wait for it."""
         config, tokenizer = self._config, self._tokenizer
-        files = find_files(config.data) if config.data else []
-        demo = [] if files else list(demo_documents())
+        text = text_files(config) if config.data else TextFiles([])
+        demo = [] if config.data else list(demo_documents())
 
-        def build() -> list[Rows]:
-            pieces = read_pieces(files, config.text_key) if files else map(Piece, demo)
-            return [tokenize(pieces, tokenizer)]
+        def write(folder: Path) -> None:
+            reading = nullcontext(map(Piece, demo)) if demo else text.with_progress("tokenizing")
+            with reading as pieces:
+                encoded = (ids for ids, _ in encode_pieces(pieces, tokenizer))
+                write_stream(folder, encoded, tokenizer.size)
 
-        return cached_from(files, "text", (demo, config.text_key, tokenizer.fingerprint), build)[0]
+        described = demo, config.text_version, text.key, text.format, tokenizer.fingerprint
+        return cached_folder_from(text.files, "text", described, write, TokenStream)
 
     def _batch(self, rows: Rows) -> Batch:
         return as_batch(torch.tensor(rows, dtype=torch.int64), self._config.seq_len)

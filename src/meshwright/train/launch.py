@@ -12,23 +12,25 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
-from types import FrameType
 
 from meshwright.errors import InputError, MeshwrightError
-from meshwright.host import threads_for
+from meshwright.host import memory_bytes, threads_for
 from meshwright.layout.place import LOOPBACK, Place, on_loopback
+from meshwright.limits import MOST
 from meshwright.train.events import Event, Report
-from meshwright.train.job import STOPPED, RunError
+from meshwright.train.job import STOP_SIGNALS, RunError, on_stop_signals
 
 Task = Callable[[Place, Report], None]
 """What each rank does. It is pickled, so it is a module's function or a `partial` of one."""
 
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 0.5
+_PROCESS_BYTES = 400 << 20
+"""A rank's memory once it has imported torch."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,21 @@ def launch(task: Task, world_size: int, report: Report) -> None:
     Raises:
         InputError: A rank raised one.
         RunError: A rank raised anything else, or died.
-        SystemExit: The ranks were stopped by SIGTERM.
+        SystemExit: A signal has stopped the ranks. The first is passed on, so that they can save.
     """
+    check_processes(world_size)
     workers: list[_Worker] = []
-    with _handling_signals(workers):
+
+    def leave(number: int) -> None:
+        raise SystemExit(128 + number)
+
+    def pass_on(number: int) -> None:
+        if len(workers) < world_size:
+            leave(number)
+        for worker in workers:
+            worker.process.send_signal(number)
+
+    with on_stop_signals(pass_on, leave):
         try:
             # Left to itself, torch's store listens on every interface. Rank 0 inherits this one.
             with socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN) as store:
@@ -62,11 +75,19 @@ def launch(task: Task, world_size: int, report: Report) -> None:
             _stop(workers)
 
 
+def check_processes(count: int) -> None:
+    if count > (most := min(MOST["local processes"], max(memory_bytes() // _PROCESS_BYTES, 2))):
+        raise InputError(
+            f"the job has {count:,} ranks, and this machine can start {most} processes at most. "
+            "Give a smaller --mesh or --devices, or start it on several hosts with torchrun. "
+            "`meshwright plan` and `meshwright verify` take a large mesh on one machine."
+        )
+
+
 def _start(task: Task, place: Place, store: socket.socket) -> _Worker:
     host, port = store.getsockname()
     threads = str(threads_for(place.world_size))
     environment = {
-        "RAYON_NUM_THREADS": threads,  # the tokenizer's
         # Or glibc returns each step's memory to the system, and the next step faults it in again.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
@@ -126,8 +147,8 @@ def _receive(pipes: list[Connection]) -> Iterator[Event | MeshwrightError]:
 def _check_alive(workers: list[_Worker]) -> None:
     for worker in workers:
         status = worker.process.poll() or 0
-        if status in (STOPPED, -signal.SIGTERM):
-            raise SystemExit(STOPPED)
+        if (number := -status if status < 0 else status - 128) in STOP_SIGNALS:
+            raise SystemExit(128 + number)
         if status > 0:
             raise RunError(f"rank {worker.rank} exited with status {status}.")
         if status < 0:
@@ -147,28 +168,3 @@ def _stop(workers: list[_Worker]) -> None:
         worker.signal(signal.SIGKILL)
         worker.process.wait()
         worker.pipe.close()
-
-
-@contextmanager
-def _handling_signals(workers: list[_Worker]) -> Iterator[None]:
-    """The first SIGTERM is passed on, so that the ranks can save. Others run the clean-up."""
-    passed_on = False
-
-    def leave(number: int, frame: FrameType | None) -> None:
-        nonlocal passed_on
-        if number != signal.SIGTERM or passed_on or not workers:
-            raise SystemExit(128 + number)
-        passed_on = True
-        for worker in workers:
-            worker.process.send_signal(number)
-
-    previous = {
-        number: signal.signal(number, leave)
-        for number in (signal.SIGTERM, signal.SIGHUP)
-        if signal.getsignal(number) != signal.SIG_IGN  # as nohup leaves it
-    }
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

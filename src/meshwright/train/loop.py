@@ -1,17 +1,18 @@
 """What one rank does, from joining its job to its last step."""
 
+import json
 import math
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import timedelta
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from meshwright.checkpoint.writing import explaining_write_errors
+from meshwright.checkpoint.writing import explaining_write_errors, replace_file
 from meshwright.data.ahead import read_ahead
 from meshwright.errors import InputError
 from meshwright.layout.device_copies import Download, Moment
@@ -23,9 +24,10 @@ from meshwright.train import agreement, meters
 from meshwright.train.average import averaged
 from meshwright.train.checkpoints import Saves
 from meshwright.train.config import RunConfig
+from meshwright.train.config_files import RUN_FILE
 from meshwright.train.evaluation import held_out_loss
 from meshwright.train.events import Evaluated, Finished, Previewed, Report, Stepped, Working
-from meshwright.train.job import STOPPED, RunError
+from meshwright.train.job import RunError, on_stop_signals
 from meshwright.train.metrics import Metrics
 from meshwright.train.opening import Opened, open_run
 from meshwright.train.optimizer import prepare_update
@@ -40,10 +42,10 @@ def train(
     config: RunConfig, place: Place, report: Report, abort: Callable[[RunError], None]
 ) -> None:
     """Carry out a resolved config, and leave the job. `abort` ends it from another thread."""
-    stopped = take_part(config, place, report, abort)
+    stopped_by = take_part(config, place, report, abort)
     leave_job()
-    if stopped:
-        raise SystemExit(STOPPED)
+    if stopped_by:
+        raise SystemExit(128 + stopped_by)
 
 
 def leave_job() -> None:
@@ -62,13 +64,12 @@ def set_up_device(config: RunConfig) -> None:
 
 def take_part(
     config: RunConfig, place: Place, report: Report, abort: Callable[[RunError], None]
-) -> bool:
-    """Gives whether SIGTERM has stopped the run before its end."""
+) -> int:
+    """Gives the signal that has stopped the run before its end, or 0."""
     set_up_device(config)
     # Torch's own limit names no rank, so ours must come first.
     transport = join_job(timedelta(seconds=2 * long_timeout(config.timeout)))
     with ExitStack() as stack:
-        stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         watchdog = stack.enter_context(
             closing(Watchdog(transport, config.timeout, abort, config.out))
         )
@@ -76,7 +77,7 @@ def take_part(
         agreement.agree_on_config(transport, config)
         mesh = init_mesh(**config.mesh)
         opened = open_run(config, mesh, place.local_world_size, report, stack)
-        return _Loop(config, opened, mesh, watchdog, report).run()
+        return _Loop(config, opened, mesh, watchdog, report).run(stack)
 
 
 class _Queued(NamedTuple):
@@ -93,6 +94,7 @@ class _Hosts(NamedTuple):
     """The largest of each over the ranks. `unreadable` is about the next step's batch."""
 
     stop: int
+    save_is_due: int
     writing: int
     unreadable: int
     memory: int
@@ -111,14 +113,16 @@ class _Loop:
         self._run, self._data, self._done = opened.run, opened.data, opened.done
         self._transport, self._watchdog, self._report = mesh._transport, watchdog, report
         self._metrics: Metrics | None = None
-        self._stop_asked, self._ideal_seconds = False, 0.0
+        self._stop_asked, self._ideal_seconds = 0, 0.0
 
-    def run(self) -> bool:
+    def run(self, stack: ExitStack) -> int:
+        """Signals are heard until `stack` closes."""
         config, folder = self._config, self._opened.folder
         if folder is None:
             self._evaluate("validation", self._data.validation)
             self._evaluate("test", self._data.test)
-            return False
+            return 0
+        stopped_by = 0
         with self._transport.failing_together():
             if self._mesh.is_main:
                 board = config.tensorboard_dir or folder / TENSORBOARD
@@ -126,7 +130,8 @@ class _Loop:
         try:
             if not self._done:
                 self._evaluate("validation", self._data.validation)
-            self._train(Saves(self._run, config, folder, self._transport, self._done))
+            saves = Saves(self._run, config, folder, self._transport, self._done)
+            stopped_by = self._train(saves, stack)
             if self._done >= config.steps > self._opened.done:
                 self._evaluate("validation", self._data.validation)
                 self._evaluate("test", self._data.test)
@@ -135,15 +140,15 @@ class _Loop:
         finally:
             if self._metrics is not None:
                 self._metrics.close()
-        stopped = self._done < config.steps
+        stopped_by *= self._done < config.steps
         if self._metrics is not None:
             self._watchdog.expect("the plot", slow=True)
             self._metrics.plot()
             saved = max(whole_checkpoints(folder), default=None)
-            self._report(Finished(folder / METRICS, saved, stopped))
-        return stopped
+            self._report(Finished(folder / METRICS, saved, stopped_by))
+        return stopped_by
 
-    def _train(self, saves: Saves) -> None:
+    def _train(self, saves: Saves, stack: ExitStack) -> int:
         """A GPU is never left idle: a step is read and recorded once the next one is queued."""
         config, first, device = self._config, self._done + 1, self._mesh.device
         steps = range(first, config.steps + 1)
@@ -153,6 +158,7 @@ class _Loop:
         following = next(batches, None)
         self._raise_together(following)
         unread: _Queued | None = None
+        hosts = _Hosts(0, 0, 0, 0, 0)
         for step in steps:
             self._watchdog.expect(f"step {step}", slow=step == first)
             began = Moment(device) if unread is None else unread.numbers.arrival
@@ -163,14 +169,15 @@ class _Loop:
             with self._profiling(step == min(first + _PROFILED_STEP - 1, config.steps)):
                 queued = self._queue(step, batch, began)
             if step == first:  # Until now there was nothing to save.
-                signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stop_asked", True))
+                stack.enter_context(on_stop_signals(self._ask_to_stop, _stop_if_interrupted))
             hosts = _Hosts(*(asked or self._ask_hosts(saves, following))())
             if unread is not None:
                 self._record(unread, hosts, saves)
 
             ends = hosts.stop or hosts.unreadable or step == config.steps
-            saves_last = config.save_every or config.out or hosts.stop or hosts.unreadable
-            is_saved = bool(_is_due(step, config.save_every) or (ends and saves_last))
+            is_saved = config.save and bool(
+                ends or hosts.save_is_due or _is_due(step, config.save_every)
+            )
             is_evaluated = _is_due(step, config.eval_every)
             is_previewed = _is_due(step, config.preview_every)
             if runs_ahead and not (ends or is_saved or is_evaluated or is_previewed):
@@ -179,7 +186,7 @@ class _Loop:
             unread = None
             self._record(queued, hosts, saves, durably=is_saved)
             if is_saved and not saves.begin(step):
-                raise _diverged(step, "its update made weights that are not finite")
+                raise self._diverged(step, "its update made weights that are not finite")
             if ends:
                 break
             if is_evaluated:
@@ -191,12 +198,34 @@ class _Loop:
         saves.finish()
         saves.tidy()
         self._raise_together(following)
+        return hosts.stop
+
+    def _ask_to_stop(self, number: int) -> None:
+        self._stop_asked = number
+        if self._mesh.is_main and self._done < self._config.steps:
+            then = "saving it, and " * self._config.save
+            text = f"\rfinishing this step, {then}stopping. A second Ctrl-C stops at once.\n"
+            with suppress(OSError):  # `print` may be what the signal has interrupted.
+                os.write(1, text.encode())
+
+    def _diverged(self, step: int, cause: str) -> RunError:
+        """Noted in the folder, which then takes a start with a lower learning rate."""
+        folder = self._opened.folder
+        assert folder is not None
+        with self._transport.failing_together(), explaining_write_errors(folder):
+            if self._mesh.is_main:
+                noted = json.loads((folder / RUN_FILE).read_bytes()) | {"diverged_at": step}
+                replace_file(folder / RUN_FILE, json.dumps(noted, indent=2).encode())
+        return RunError(
+            f"the run diverged at step {step}: {cause}. Run `meshwright train {folder}` with a "
+            "lower --lr, or with --clip-grad-norm 1. It goes on from its last sound checkpoint, or "
+            "else from the start."
+        )
 
     def _ask_hosts(self, saves: Saves, following: object) -> Callable[[], list[int]]:
         unreadable, device = isinstance(following, Exception), self._mesh.device
-        own = _Hosts(
-            self._stop_asked, saves.is_writing(), unreadable, meters.peak_memory_bytes(device)
-        )
+        memory = meters.peak_memory_bytes(device)
+        own = _Hosts(self._stop_asked, saves.is_due(), saves.is_writing(), unreadable, memory)
         return self._transport.start_largest(*own)
 
     def _queue(self, step: int, batch: Batch, began: Moment) -> _Queued:
@@ -215,7 +244,7 @@ class _Loop:
         self._watchdog.expect(f"the save after step {step}", slow=True)
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
             saves.finish()
-            raise _diverged(step, f"the loss is {loss:.4g}, the gradient norm {grad_norm:.4g}")
+            raise self._diverged(step, f"the loss is {loss:.4g}, the gradient norm {grad_norm:.4g}")
         if not hosts.writing:
             saves.finish()
             saves.tidy()
@@ -278,8 +307,7 @@ def _is_due(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)
 
 
-def _diverged(step: int, cause: str) -> RunError:
-    return RunError(
-        f"the run diverged at step {step}: {cause}. Its checkpoints are kept. Try a lower --lr, or "
-        "--clip-grad-norm 1."
-    )
+def _stop_if_interrupted(number: int) -> None:
+    """SIGTERM often comes twice, from a scheduler and from the launcher. Only a user sends this."""
+    if number == signal.SIGINT:
+        os._exit(128 + number)

@@ -1,16 +1,17 @@
 """What one rank does before its first step: it agrees with the others, builds, and resumes."""
 
 import time
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from meshwright.api.dist_model import DistModel
 from meshwright.checkpoint.hub import once_a_host
+from meshwright.checkpoint.pretrained import weights_checksum
 from meshwright.checkpoint.writing import explaining_write_errors, replace_file
-from meshwright.errors import InputError
+from meshwright.errors import CheckpointError, InputError
 from meshwright.layout.mesh import format_sizes
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.train import checkpoints, run_folder
@@ -75,16 +76,18 @@ def open_run(
             example = data.batch(1)
     transport.require_alike(ours.run, "Give every host the same model and data.")
 
-    folder, candidates = config.out, []
+    folder, candidates, last = config.out, [], None
     with transport.failing_together():
         if mesh.is_main:
             if config.do_train:
-                folder = _claim(config, ours, stack)
+                if workload.weights is not None:
+                    ours.run[run_folder.STARTING_WEIGHTS] = weights_checksum(workload.weights)
+                folder, last = _claim(config, ours, stack)
             replaced = config.do_train and config.overwrite
-            candidates = checkpoints.starting_points(config, None if replaced else folder)
+            candidates = checkpoints.starting_points(config, None if replaced else folder, last)
     folder, candidates = transport.announce((folder, candidates))
     with transport.failing_together():
-        if config.do_train and folder and (config.out or config.save_every):
+        if config.do_train and folder and config.save:
             _check_shared(folder, transport.rank)
 
     origin = "fresh" if workload.weights is None else "pretrained"
@@ -129,15 +132,22 @@ def _run_file(config: RunConfig, workload: Workload, data: Data) -> RunFile:
         **workload.identity(),
     }
     saved = with_absolute_paths(config).model_dump(mode="json")
-    return RunFile(run, schedule_by_steps(config) | data.by_steps, saved)
+    return RunFile(run, schedule_by_steps(config) | data.by_steps, saved, config.text_version)
 
 
-def _claim(config: RunConfig, ours: RunFile, stack: ExitStack) -> Path:
+def _claim(config: RunConfig, ours: RunFile, stack: ExitStack) -> tuple[Path, int | None]:
+    """The folder, and the last of its steps that may be kept, if not all may."""
     folder = stack.enter_context(run_folder.locked(config.out))
     run_folder.check_folder(folder, config.overwrite)
-    if not config.overwrite:
-        run_folder.check_same_run(folder, ours)
-    return folder
+    if config.overwrite or (theirs := run_folder.earlier_run(folder)) is None:
+        return folder, None
+    key, began_from = run_folder.STARTING_WEIGHTS, theirs.config["model"]
+    if key in ours.run and key not in theirs.run and began_from != ours.config["model"]:
+        with suppress(
+            CheckpointError
+        ):  # Version 1 has only the name, and the model may have moved.
+            theirs.run[key] = weights_checksum(began_from)
+    return folder, run_folder.check_same_run(folder, ours, theirs)
 
 
 def _check_shared(folder: Path, rank: int) -> None:
@@ -158,10 +168,11 @@ def _take_over(
     """Only a run that has come this far changes what the folder holds."""
     if config.overwrite:
         run_folder.set_aside(folder, run_folder.own_files(folder))
-    elif config.resume_from is not None and checkpoints.is_own(config.resume_from, folder):
+    else:  # Later ones are damaged or left behind. They must not push sound ones out.
         found = run_folder.whole_checkpoints(folder)
         run_folder.set_aside(folder, (path for step, path in found.items() if step > done))
-        ours = RunFile(ours.run, ours.by_steps, ours.config | {"resume_from": None})
+    if config.resume_from is not None and checkpoints.is_own(config.resume_from, folder):
+        ours = replace(ours, config=ours.config | {"resume_from": None})
     replace_file(folder / RUN_FILE, run_folder.run_file_bytes(ours))
     if not run_folder.whole_checkpoints(folder):
         workload.describe(folder / run_folder.MODEL_FOLDER)

@@ -1,12 +1,11 @@
 """Text into a `.bin`/`.idx` pair, and images into a feature folder."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from meshwright.data.feature_layout import Manifest
 from meshwright.data.feature_writer import write_features
-from meshwright.data.lines import Progress
-from meshwright.data.text import read_pieces
+from meshwright.data.text import TextFiles
 from meshwright.data.token_writer import Totals, write_token_file
 from meshwright.data.tokens import encode_pieces
 from meshwright.errors import InputError
@@ -19,14 +18,12 @@ from meshwright.train.workload import quiet_libraries
 
 
 def prepare_tokens(
-    files: Sequence[Path],
+    text: TextFiles,
     prefix: Path,
     *,
     tokenizer: str | None,
     model: str | None,
-    text_key: str,
     append_end: bool,
-    progress: Progress,
 ) -> Totals:
     """With no `tokenizer`, that of the `model`."""
     quiet_libraries()
@@ -38,8 +35,8 @@ def prepare_tokens(
         raise InputError("no tokenizer is given. Add --tokenizer NAME_OR_DIR, or --model.")
     if append_end and found.end_of_text is None:
         raise InputError("the tokenizer has no end-of-text token. Give --no-append-eos.")
-    sequences = encode_pieces(read_pieces(files, text_key, progress), found, append_end)
-    return write_token_file(prefix, sequences, found.size)
+    with text.with_progress("tokenizing") as pieces:
+        return write_token_file(prefix, encode_pieces(pieces, found, append_end), found.size)
 
 
 def prepare_images(

@@ -10,11 +10,13 @@ from meshwright.data.token_sources import absolute
 from meshwright.errors import MeshwrightWarning
 from meshwright.layout.mesh import resolve_sizes
 from meshwright.layout.place import Place
+from meshwright.limits import check_limit
 from meshwright.predict.hardware import is_name, named
 from meshwright.train.config import RunConfig
-from meshwright.train.config_files import RunFile
+from meshwright.train.config_files import RUN_VERSION, RunFile, read_run_file
 from meshwright.train.devices import local_mesh
 from meshwright.train.events import Chosen, Report, Working, reporting_warnings
+from meshwright.train.run_folder import earlier_run
 
 
 def resolved(config: RunConfig, devices: int | None, earlier: RunFile | None = None) -> RunConfig:
@@ -42,7 +44,24 @@ def resolved(config: RunConfig, devices: int | None, earlier: RunFile | None = N
             MeshwrightWarning,
             stacklevel=1,
         )
-    return config.model_copy(update=changes)
+    config = config.model_copy(update=changes | {"text_version": _text_version(config, earlier)})
+    for key in "batch_size", "eval_batch_size":
+        check_limit(key, rows := getattr(config, key) or 1, "rows")
+        if not config.is_diffusion:
+            check_limit(f"{key} times seq_len", rows * config.seq_len, "tokens in a step")
+    return config
+
+
+def _text_version(config: RunConfig, earlier: RunFile | None) -> int:
+    """A run reads its text as it began to, also where it is evaluated or goes on elsewhere."""
+    if earlier is not None:
+        return earlier.text_version
+    if config.resume_from is not None and config.load_optimizer:
+        earlier = read_run_file(config.resume_from.parent)
+    elif not config.do_train:
+        earlier = earlier_run(config.out)
+    data = config.data and str(absolute(config.data))
+    return earlier.text_version if earlier and earlier.config.get("data") == data else RUN_VERSION
 
 
 def laid_out(config: RunConfig, place: Place | None, report: Report) -> RunConfig:

@@ -21,6 +21,8 @@ METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
 MODEL_FOLDER, TENSORBOARD, PLOT, PREVIEWS = "model", "tensorboard", "loss.png", "previews"
 LOCK = ".lock"
 _INDEX = "checkpoint.json"
+STARTING_WEIGHTS = "checksum of the starting weights"
+_REMEDIES = ("lr", "min_lr", "warmup_steps", "warmup_ratio", "clip_grad_norm")
 _REMEDY = "Give another folder with --out."
 
 
@@ -89,21 +91,26 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]
     return [key for key in ours if key in theirs and ours[key] != theirs[key]]
 
 
-def check_same_run(folder: Path, ours: RunFile) -> None:
-    if (theirs := earlier_run(folder)) is None:
-        return
-    for key in differences(ours.run, theirs.run):
-        raise InputError(
-            f"{folder} holds a different run: its {key} is {theirs.run[key]!r}, and not "
-            f"{ours.run[key]!r}. Give the options that it began with, or another folder with --out."
-        )
-    if changed := differences(ours.by_steps, theirs.by_steps):
+def check_same_run(folder: Path, ours: RunFile, theirs: RunFile) -> int | None:
+    """A run that has diverged may change its remedies. Then this gives the last step to keep."""
+    changed = differences(ours.run, theirs.run)
+    for key in (key for key in changed if not (theirs.diverged_at and key in _REMEDIES)):
+        fact = f"its {key} is {theirs.run[key]!r}, and not {ours.run[key]!r}"
+        if key == STARTING_WEIGHTS:
+            fact = f"it began from other weights, which were then in {theirs.config['model']}"
+        remedy = f"Go on with `meshwright train {folder}`, or begin anew with another --out."
+        if found := whole_checkpoints(folder):
+            remedy += f" To take its progress along, add --set resume_from={found[max(found)]}."
+        raise InputError(f"{folder} holds a different run: {fact}. {remedy}")
+    if by_steps := differences(ours.by_steps, theirs.by_steps):
         warnings.warn(
             f"the run in {folder} was made for {theirs.config['steps']} steps. From here on it has "
-            f"the {' and the '.join(changed)} of one of {ours.config['steps']}.",
+            f"the {' and the '.join(by_steps)} of one of {ours.config['steps']}.",
             MeshwrightWarning,
             stacklevel=1,
         )
+    # The weights that gave the first loss that is not finite are no place to go on from.
+    return theirs.diverged_at - 2 if changed and theirs.diverged_at else None
 
 
 def run_file_bytes(run: RunFile) -> bytes:
@@ -120,6 +127,26 @@ def whole_checkpoints(folder: Path) -> dict[int, Path]:
     """By step, oldest first. One whose save was cut short has no index."""
     found = numbered_checkpoints(folder)
     return {step: path for step, path in found.items() if (path / _INDEX).exists()}
+
+
+def run_of(checkpoint: Path) -> Path | None:
+    """The folder of the run that saved a checkpoint, which may since have been set aside."""
+    if not (checkpoint / _INDEX).exists():
+        return None
+    above = checkpoint.absolute().parents[:2]
+    return next((folder for folder in above if (folder / MODEL_FOLDER).is_dir()), None)
+
+
+def find_checkpoint(path: Path) -> tuple[Path, Path]:
+    """For a checkpoint, or the newest of a run's folder: that checkpoint, and the run's folder."""
+    found = whole_checkpoints(path)
+    checkpoint = found[max(found)] if found else path
+    if (folder := run_of(checkpoint)) is None:
+        raise InputError(
+            f"{path} holds no checkpoint of a run. Give the --out of a run that has saved one, or "
+            "a checkpoint inside that folder."
+        )
+    return checkpoint, folder
 
 
 def delete_old_checkpoints(folder: Path, newest: int, keep: int) -> None:

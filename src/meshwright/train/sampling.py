@@ -23,8 +23,8 @@ from meshwright.train.average import AVERAGE
 from meshwright.train.config_files import RUN_FILE
 from meshwright.train.devices import one_device
 from meshwright.train.diffusion import FEATURES_FILE
-from meshwright.train.export import newest_checkpoint, stored_names
-from meshwright.train.run_folder import MODEL_FOLDER, whole_checkpoints
+from meshwright.train.export import stored_names
+from meshwright.train.run_folder import MODEL_FOLDER, find_checkpoint, run_of
 
 _SHOWN_CLASSES = 16
 
@@ -51,10 +51,9 @@ class Trained:
     def __init__(self, source: Path) -> None:
         self._checkpoint: Path | None = None
         self._folder = source
-        if (source / RUN_FILE).exists():
-            self._checkpoint, self._folder = newest_checkpoint(source)[1], source / MODEL_FOLDER
-        elif source.absolute() in whole_checkpoints(source.absolute().parent).values():
-            self._checkpoint, self._folder = source, source.absolute().parent / MODEL_FOLDER
+        if (source / RUN_FILE).exists() or run_of(source):
+            self._checkpoint, run = find_checkpoint(source)
+            self._folder = run / MODEL_FOLDER
         if not (self._folder.is_dir() and is_dit(self._folder)):
             raise InputError(
                 f"{source} holds no trained DiT. Give the --out of a run that trained one, one of "

@@ -24,15 +24,16 @@ from meshwright.train.paddle.keys import (
 )
 from meshwright.train.paddle.no_effect import without_effect
 from meshwright.train.paddle.translation import MESH_KEYS, refinements, translate
-from meshwright.train.run_folder import MODEL_FOLDER, whole_checkpoints
+from meshwright.train.run_folder import MODEL_FOLDER, run_of, whole_checkpoints
 from meshwright.train.task_keys import fitted_to_task
 from meshwright.train.values import listed, lowered
 
 STRATEGY_KEYS = typing.get_type_hints(Strategy)
 """The fields of `Strategy`, with their types."""
 
+_NO_KEYS = ("strategy", "no_effect", "auto", "text_version")
 KEYS = (
-    *(key for key in RunConfig.model_fields if key not in ("strategy", "no_effect", "auto")),
+    *(key for key in RunConfig.model_fields if key not in _NO_KEYS),
     *STRATEGY_KEYS,
 )
 
@@ -62,7 +63,7 @@ def load_config(
     merger = _Merger()
     if file is not None:
         file = file if isinstance(file, ConfigFile) else read_config_file(file)
-        if file.is_paddle:
+        if file.is_json and _is_paddle_file(file):
             named = file.values.keys() & {"config_file", "feature_path"}
             merger.take_paddle_defaults(bool(named) or is_dit(str(flags.get("model", ""))))
         merger.add(file.values, f" in {file.path}")
@@ -77,6 +78,8 @@ def load_evaluation_config(
     file: Path | None, flags: Mapping[str, Any], assignments: Iterable[str] = ()
 ) -> RunConfig:
     """A run's folder gives its model and data, and not its layout. New data is evaluated whole."""
+    if file is not None and (run := run_of(file)) is not None:
+        file, flags = run, {"resume_from": file, **flags}
     source = read_config_file(file) if file else ConfigFile(Path(), {})
     values, assignments = dict(source.values), list(assignments)
     if source.path.is_dir() and file is not None:
@@ -88,6 +91,7 @@ def load_evaluation_config(
         values["model"] = str(source.path / MODEL_FOLDER)
         values["tokenizer"] = "bytes" if values.get("tokenizer") == "bytes" else None
     if "data" in flags:
+        values.pop("data_format", None)
         flags = {"split": "0,1", "eval_tokens": 0, **flags}
     config = load_config(dataclasses.replace(source, values=values), flags, assignments)
     return config.model_copy(update={"do_train": False, "do_eval": True, "test_batches": 0})
@@ -158,6 +162,8 @@ class _Merger:
         for key in self._translate(theirs.keys()).keys() & ours.keys():
             if self.origins[key] in theirs:
                 raise InputError(f"{key} and {self.origins[key]} are both given{where}. Keep one.")
+        if lowered(ours.get("save")) in (False, "false") and "save_every" not in ours | theirs:
+            self.values.pop("save_every", None)
         if "mesh" in ours:
             self.auto_axes = fixed_axes(ours["mesh"])
             if self.auto_axes is not None:
@@ -218,6 +224,12 @@ def _is_paddle(key: str, value: Any) -> bool:
     if key == "recompute":  # Ours is a word, and PaddleNLP's a boolean.
         return lowered(value) not in typing.get_args(STRATEGY_KEYS[key])
     return key in PaddleKeys.model_fields
+
+
+def _is_paddle_file(file: ConfigFile) -> bool:
+    """One that names its model by our key is ours, and may hold keys of theirs, as TOML may."""
+    keys = _checked(file.values, f" in {file.path}")
+    return "model" not in keys and any(_is_paddle(key, value) for key, value in keys.items())
 
 
 def _parse_assignment(text: str) -> tuple[str, str | None]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 
 import torch
 from torch import nn
@@ -9,7 +10,7 @@ from torch import nn
 from meshwright.api.dist_model import DistModel
 from meshwright.api.distribute import distribute
 from meshwright.checkpoint.hub import once_a_host
-from meshwright.errors import InputError, ShardLoadError
+from meshwright.errors import CannotFitError, InputError, ShardLoadError
 from meshwright.host import memory_bytes
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.train.config import RunConfig
@@ -28,18 +29,19 @@ def start_run(
         model: nn.Module, weights: str | None
     ) -> tuple[DistModel, torch.optim.Optimizer | None]:
         optimizer = make_optimizer(model, config) if config.do_train else None
-        run = distribute(
-            model,
-            optimizer,
-            example,
-            mesh,
-            forward_fn=workload.forward_fn,
-            loss_fn=workload.loss_fn,
-            strategy=dataclasses.replace(config.strategy, clip_grad_norm=limit),
-            mode=config.mode,
-            weights=weights,
-            hardware=config.hardware,
-        )
+        with warnings.catch_warnings(action="error", category=CannotFitError):
+            run = distribute(
+                model,
+                optimizer,
+                example,
+                mesh,
+                forward_fn=workload.forward_fn,
+                loss_fn=workload.loss_fn,
+                strategy=dataclasses.replace(config.strategy, clip_grad_norm=limit),
+                mode=config.mode,
+                weights=weights,
+                hardware=config.hardware,
+            )
         return run, optimizer
 
     torch.manual_seed(config.seed)

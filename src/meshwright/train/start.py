@@ -8,16 +8,16 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from meshwright.data.features import is_feature_folder
-from meshwright.data.text import find_files, read_pieces
 from meshwright.data.token_sources import find_sources
 from meshwright.errors import InputError
 from meshwright.layout.place import Place
 from meshwright.train.config import RunConfig
 from meshwright.train.events import NoEffect, Report, reporting_warnings
 from meshwright.train.job import RunError, blame
-from meshwright.train.launch import launch
+from meshwright.train.launch import check_processes, launch
 from meshwright.train.resolving import after_restart, laid_out, resolved
 from meshwright.train.run_folder import check_folder, earlier_run
+from meshwright.train.text_files import text_files
 
 T = TypeVar("T")
 
@@ -38,6 +38,8 @@ def start(config: RunConfig, place: Place | None, devices: int | None, report: R
         # These mistakes can be found at once, before any process has loaded torch.
         if config.out is not None and config.do_train and (place is None or place.rank == 0):
             check_folder(config.out, config.overwrite)
+        if place is None:
+            check_processes(math.prod(config.mesh.values()))
         check_data(config)
         config = laid_out(config, place, report)
         if place is None:
@@ -100,8 +102,8 @@ def check_data(config: RunConfig) -> None:
             f"{config.data} holds the features of images, and {config.model} is no DiT. Give "
             "text or token files, or a --model such as dit-s/2."
         )
-    if not find_sources(config.data):
-        next(read_pieces(find_files(config.data), config.text_key))
+    if not find_sources(config.data) and config.text_version > 1:
+        text_files(config).pieces()
 
 
 def _launched_rank(config: RunConfig, place: Place, send: Any) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from meshwright.errors import InputError
 from meshwright.train.config import RunConfig
 
-_OF_LANGUAGE = ("seq_len", "tokenizer", "text_key", "fit_vocabulary")
+_OF_LANGUAGE = ("seq_len", "tokenizer", "text_key", "data_format", "fit_vocabulary")
 _OF_DIFFUSION = ("resolution", "preview_every", "preview_steps", "vae")
 _NOT_IN_A_DIT = {"vocab_size": "num_classes", "intermediate_size": "mlp_ratio"}
 
@@ -29,6 +29,10 @@ def fitted_to_task(config: RunConfig, origins: Mapping[str, str]) -> RunConfig:
     use_ema = diffusion if config.use_ema is None else config.use_ema
     if not use_ema:
         idle["ema_decay"] = "use_ema is false"
+    if not config.save:
+        idle |= dict.fromkeys(
+            ("save_minutes", "keep_checkpoints", "save_optimizer"), "save is false"
+        )
     if not config.tensorboard:
         idle["tensorboard_dir"] = "tensorboard is false"
     defaults = {key: RunConfig.model_fields[key].default for key in idle}

@@ -13,6 +13,8 @@ from meshwright.train.job import blame
 
 
 def main(pipe_descriptor: int, store_descriptor: int | None = None) -> None:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # with no traceback
     place = Place.from_environment()
     assert place is not None
     os.set_inheritable(pipe_descriptor, False)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from meshwright.api.distribute import distribute
+from meshwright.api.distribute import compiled_if_possible, distribute
 from meshwright.api.saving import boxes_of_share
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.errors import InputError
@@ -131,8 +131,9 @@ class _Manual(Contender):
             model = plain_model(case, torch.device("cpu")).model
             check_supported(model, case.batches[0], sizes, case.strategy)
         mesh.get_group(0)  # One process alone has no process group until it asks for one.
+        strategy = compiled_if_possible(case.strategy, mesh._transport)
         self._run = ManualRun(
-            model, case.make_optimizer, case.batches[0], sizes, case.strategy, mesh.device
+            model, case.make_optimizer, case.batches[0], sizes, strategy, mesh.device
         )
 
     def start(self) -> Snapshot:

@@ -8,9 +8,11 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, ClassVar, Self
 
 from meshwright.errors import InputError
+from meshwright.limits import check_limit
 
 FORMAT, VERSION = "meshwright-dit", 1
 _WITHOUT_EFFECT = ("out_channels",)
+_LIMITS = {"num_layers": "layers", "num_attention_heads": "heads", "sample_size": "pixels"}
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -96,6 +98,7 @@ class DiTConfig:
         for field in fields(self):
             value = _read(field.name, getattr(self, field.name), field.type)
             object.__setattr__(self, field.name, value)
+            check_limit(field.name, value, _LIMITS.get(field.name, "width"))
         if self.sample_size % self.patch_size:
             size = self.sample_size
             fitting = ", ".join(str(n) for n in range(1, min(size, 64) + 1) if size % n == 0)

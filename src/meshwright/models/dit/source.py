@@ -73,7 +73,7 @@ def parse(
     except InputError as error:
         changed = " with its overrides" if overrides else ""
         raise InputError(f"{path}{changed}: {error}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from error
 
 

@@ -1,0 +1,69 @@
+"""The model that comes out is the model that went in, and replaces nothing."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from train.in_process import train
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from meshwright.checkpoint.reading import Reader
+from meshwright.errors import InputError
+from meshwright.train.export import export_run
+
+NORM = "model.norm.weight"
+
+
+@pytest.fixture(scope="module")
+def run(tiny_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export")
+    model = shutil.copytree(tiny_folder, folder / "instruct")
+    GenerationConfig(eos_token_id=[1, 7], do_sample=True, temperature=0.6).save_pretrained(model)
+    (model / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    (model / "LICENSE").write_text("Terms")
+    train(model=str(model), steps=2, save_every=1, held_out=0, out=folder / "run")
+    return folder / "run"
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_all_that_belongs_to_the_model_is_carried_over(run, tmp_path, version):
+    run = shutil.copytree(run, tmp_path / "run")
+    if version == 1:
+        for name in "generation_config.json", "LICENSE":
+            (run / "model" / name).unlink()
+        text = (run / "run.json").read_text()
+        (run / "run.json").write_text(text.replace('"version": 2', '"version": 1'))
+    export_run(run, out := tmp_path / "out")
+    generation = AutoModelForCausalLM.from_pretrained(out).generation_config
+    assert (generation.eos_token_id, generation.temperature) == ([1, 7], 0.6)
+    chat = AutoTokenizer.from_pretrained(out).apply_chat_template
+    assert chat([{"role": "user", "content": "Hi"}], tokenize=False) == "Hi!"
+    assert (out / "LICENSE").read_text() == "Terms"
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("fp32", torch.float32), ("BFloat16", torch.bfloat16)])
+def test_any_checkpoint_is_exported_in_the_type_asked_for(run, tmp_path, name, dtype):
+    assert export_run(run / "checkpoint-1", tmp_path, name) == (run / "checkpoint-1", None)
+    expected = Reader(run / "checkpoint-1").whole(f"model.{NORM}").to(dtype)
+    torch.testing.assert_close(
+        load_file(tmp_path / "model.safetensors")[NORM], expected, rtol=0, atol=0
+    )
+    assert AutoModelForCausalLM.from_pretrained(tmp_path, dtype="auto").dtype == dtype
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "config.json", "tokenizer.json", "a.gguf"])
+def test_a_folder_with_a_part_of_another_model_is_left_as_it_is(run, tmp_path, name):
+    (tmp_path / name).write_text("theirs")
+    with pytest.raises(InputError, match=f"{name} exists already"):
+        export_run(run, tmp_path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["theirs"]
+
+
+def test_a_damaged_checkpoint_names_the_command_for_an_earlier_one(run, tmp_path):
+    run, out = shutil.copytree(run, tmp_path / "run"), tmp_path / "out"
+    os.truncate(next((run / "checkpoint-2").glob("__0_*")), 10)
+    with pytest.raises(InputError, match=f"damaged.*meshwright export {run}/checkpoint-1 {out}"):
+        export_run(run, out)
+    assert export_run(run / "checkpoint-1", out)[0].name == "checkpoint-1"
