@@ -445,6 +445,18 @@ def without_dispatch() -> Any:
     return torch._C._DisableTorchDispatch()
 
 
+def allow_lazy_conjugation() -> None:
+    """Call this first in a `__torch_dispatch__` that computes. It lasts until that returns.
+
+    Torch turns these two keys off there, and a kernel's own `conj()` then conjugates nothing.
+    """
+    torch._C._dispatch_tls_set_dispatch_key_excluded(_CONJUGATE, False)
+    torch._C._dispatch_tls_set_dispatch_key_excluded(_NEGATIVE, False)
+
+
+_CONJUGATE, _NEGATIVE = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
+
+
 def without_sole_dispatch_mode() -> Any:
     """For plain tensors. It steps out of the one mode that is on, and stays inside several."""
     is_alone = torch._C._len_torch_dispatch_stack() == 1

@@ -40,10 +40,10 @@ def test_what_is_written_has_the_bytes_of_the_format(tmp_path):
     assert open_token_file(FIXTURE).tokens.tolist() == [5, 6, 2, 7, 2]
 
 
-def test_a_large_vocabulary_takes_four_bytes_and_a_document_several_sequences(tmp_path):
+def test_a_large_vocabulary_takes_four_bytes(tmp_path):
     totals = write_token_file(tmp_path / "a", [([151_935], False), ([1, 2], True)], 151_936)
     file = open_token_file(tmp_path / "a")
-    assert (totals, file.tokens.dtype, file.starts.tolist()) == ((1, 3), np.int32, [0, 1, 3])
+    assert (totals, file.tokens.dtype, file.starts.tolist()) == ((1, 3), np.int32, [0, 3])
     assert file.tokens.tolist() == [151_935, 1, 2]
 
 

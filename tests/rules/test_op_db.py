@@ -36,6 +36,11 @@ def test_a_sample_of_the_operations(workers):
     assert outcomes["right"] > 10 * outcomes["refused"]
 
 
+def test_kernels_that_conjugate_by_themselves(workers):
+    names = ["linalg.lstsq.grad_oriented", "linalg.pinv"]
+    assert check(workers, lambda db: names, dynamic=4, static=1, seed=1)["right"] >= 8
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("part", range(PARTS))

@@ -6,6 +6,7 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import threading
@@ -81,6 +82,7 @@ def _run_module(arguments, environment, kept):
     for low, high in pairwise(edges):
         os.closerange(low + 1, high)
     gc.enable()
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # as a new interpreter does
     atexit._clear()
     _set_environment(environment)
     # These two are read at import.

@@ -174,20 +174,24 @@ def warn_if_too_large(
 ) -> None:
     """Before anything is allocated. A run that would fit with nothing ever freed is not walked."""
     devices, task, graph = len(plan.mesh.ranks), foresight.task, foresight.captured
-    room = calibration.local_memory(device, _ranks_here(devices)) // 2
+    present = calibration.local_memory(device, _ranks_here(devices))
     weights = sum(source.value.type.numel for source in graph.inputs)
     results = sum(value.type.bytes for node in graph.nodes for value in node.outputs)
-    if weights * _MOST_BYTES_FOR_A_WEIGHT + results < (hardware.usable_bytes if hardware else room):
+    room = min(present // 2, hardware.usable_bytes if hardware else present)
+    if weights * _MOST_BYTES_FOR_A_WEIGHT + results < room:
         return
     with warnings.catch_warnings(action="ignore", category=MeshwrightWarning):
         preview = foresight.preview(plan.mesh, task.strategy, plan)
-        unmeasured = hardware or memory_here(devices, device)
-        if (prediction := foresight.predict(preview, unmeasured)).fits:
+        prediction = foresight.predict(preview, memory_here(devices, device))
+        is_hopeless = prediction.peak_memory_bytes > _PAST_DOUBT * present
+        if hardware is not None:
+            there = foresight.predict(preview, hardware)
+            hardware, prediction = (
+                (None, prediction) if is_hopeless and there.fits else (hardware, there)
+            )
+        if prediction.fits:
             return
         del preview
-        is_hopeless = hardware is None and (
-            prediction.peak_memory_bytes > _PAST_DOUBT * unmeasured.memory_gib * 2**30
-        )
         free = {name: getattr(Strategy, name) for name in (*SEARCHED, "sharding_degree")}
         anew = copy.copy(task)
         anew.strategy = dataclasses.replace(task.strategy, **free, pipeline_cuts=())

@@ -23,6 +23,7 @@ class PlainDraws(_torch.TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _torch.allow_lazy_conjugation()
         kwargs = kwargs or {}
         if types == (MeshTensor,) and not _torch.has_dispatch_modes():
             return dispatch.run(func, args, kwargs)  # which saves a second trip through torch

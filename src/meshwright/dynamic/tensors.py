@@ -62,6 +62,7 @@ class MeshTensor(_Base):
     ) -> Any:
         from meshwright.dynamic import dispatch
 
+        _torch.allow_lazy_conjugation()
         return dispatch.run(func, args, kwargs or {})
 
     @property

@@ -274,6 +274,7 @@ class WatchingWrites(_torch.TorchDispatchMode):
         self._state = state
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _torch.allow_lazy_conjugation()
         for tensor in written_by(func, args, kwargs or {}):
             self._state.before_write(tensor)
         return func(*args, **(kwargs or {}))

@@ -63,6 +63,7 @@ class StoredTensor(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """For the few callers that pass `__torch_function__` by, such as `torch.tensor`."""
+        _torch.allow_lazy_conjugation()
         with _torch.without_torch_function():
             return _on_wholes(func, args, kwargs or {}, list(written_by(func, args, kwargs or {})))
 

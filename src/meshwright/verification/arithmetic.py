@@ -27,6 +27,7 @@ class InPieces(_torch.TorchDispatchMode):
         self._count = count
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _torch.allow_lazy_conjugation()
         if func in (aten.mm.default, aten.bmm.default):
             return self._product(func, *args)
         if func is aten.addmm.default and not kwargs:
@@ -68,6 +69,7 @@ class Alone(_torch.TorchDispatchMode):
     """The user's own collectives, in a world of one. The other ranks are not there to answer."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _torch.allow_lazy_conjugation()
         if "c10d" not in func.namespace:
             return func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
