@@ -104,3 +104,13 @@ def test_a_70b_model_on_1024_devices_is_searched_within_4_gib():
     assert answer["parameters"] == 68_976_648_192
     assert answer["fits"] and answer["mesh"].get("tp", 1) <= 8 and 0.3 < answer["mfu"] < 0.7
     assert usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) < 4 * 2**30
+
+
+def test_an_edited_plan_is_never_replaced(tiny_folder, tmp_path):
+    plan = ("plan", "--model", tiny_folder, "--hardware", "h100", "--out", tmp_path)
+    for steps in 7, 8:
+        assert run(*plan, "--steps", steps).returncode == 0
+    file = tmp_path / "plan.toml"
+    file.write_text(edited := file.read_text().replace("steps = 8", "steps = 9"))
+    refused = run(*plan)
+    assert (refused.returncode, file.read_text()) == (2, edited) and "your edits" in refused.stderr

@@ -126,7 +126,7 @@ def test_a_second_signal_does_not_wait_for_a_slow_step(plain, tmp_path):
             time.sleep(0.5)
 
     _, errors, status = stopped(plain, tmp_path, twice)
-    assert (status, checkpoints(tmp_path)) == (130, []) and "stopped without a save" in errors
+    assert (status, checkpoints(tmp_path)) == (130, []) and "stopped without a new save" in errors
 
 
 def test_8a_a_job_killed_halfway_through_a_save_resumes_from_the_one_before(

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import tracemalloc
 import zipfile
 from itertools import groupby
@@ -66,6 +67,7 @@ TEXT_FILES = {
     "titled.csv": table(above=[["Reviews, 2024", "", ""], []], header=("ID", " Text", "")),
     "empty rows.csv": table(between=[[], ["", "", ""], [9, "", 1]]),
     "joined.csv": table(between=[["id", "text", "label"]]),
+    "spaced.csv": re.sub(r"(?m)^(\d|id,text),", r"\1, ", table()).replace("id,", "id, "),
     "a.tsv": table("\t"),
     "table": table("|"),
 }

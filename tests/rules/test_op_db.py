@@ -36,8 +36,8 @@ def test_a_sample_of_the_operations(workers):
     assert outcomes["right"] > 10 * outcomes["refused"]
 
 
-def test_kernels_that_conjugate_by_themselves(workers):
-    names = ["linalg.lstsq.grad_oriented", "linalg.pinv"]
+def test_complex_numbers_and_integers(workers):
+    names = ["linalg.lstsq.grad_oriented", "linalg.pinv", "addmv", "baddbmm"]
     assert check(workers, lambda db: names, dynamic=4, static=1, seed=1)["right"] >= 8
 
 

@@ -128,7 +128,8 @@ class TrainingDisplay:
         self._line(f"metrics and their plot are in {folder}; {weights}")
         if event.stopped_by:
             cause = signal.Signals(event.stopped_by).name
-            self._line(f"stopped by {cause}; go on with `meshwright train {folder}`")
+            advice = f"; go on with `meshwright train {folder}`" if event.saved else ""
+            self._line(f"stopped by {cause}{advice}")
 
     def _stepped(self, event: Stepped) -> None:
         self._seconds.append(event.seconds)

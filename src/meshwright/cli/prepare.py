@@ -9,7 +9,7 @@ import typer
 from meshwright.cli.display import WarningLines
 from meshwright.cli.options import chosen
 from meshwright.data.folders import find_files
-from meshwright.data.formats import TextFormat
+from meshwright.data.formats import TextFormat, named_format
 from meshwright.data.text import TextFiles
 from meshwright.errors import InputError
 from meshwright.limits import check_limit
@@ -88,8 +88,10 @@ def prepare(
 
 
 def _holds_images(folder: Path) -> bool:
-    some = itertools.islice(folder.rglob("*.*"), 100)
-    return any(path.suffix.lower() in _PICTURES for path in some)
+    """A dataset of text may have a picture for its card."""
+    some = list(itertools.islice(folder.rglob("[!.]*.*"), 100))
+    pictures = sum(path.suffix.lower() in _PICTURES for path in some)
+    return pictures > sum(named_format(path) is not None for path in some)
 
 
 def _images(folder: Path, out: Path, **options: Any) -> None:

@@ -22,5 +22,5 @@ def train(config: RunConfig, devices: Devices = None) -> None:
             start(config, place, devices, display)
         except (KeyboardInterrupt, SystemExit):
             if not display.has_finished:
-                display(Warned("stopped without a save. Earlier checkpoints are kept."))
+                display(Warned("stopped without a new save. Whole checkpoints are kept."))
             raise

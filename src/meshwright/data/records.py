@@ -133,7 +133,8 @@ def _streamed_json(file: Path, is_array: bool, key: str, progress: Progress | No
 def _flat_records(events: Iterable[tuple[str, Any]], top: int) -> Iterator[Any]:
     """What lies `top` deep, less what its fields nest. `ijson.items` needs the depth squared."""
     record: Any = None
-    depth, name = 0, ""
+    name: Any = None
+    depth = 0
     for event, value in events:
         opens, closes = event.startswith("start_"), event.startswith("end_")
         value = {} if event == "start_map" else [] if opens else value
@@ -157,7 +158,10 @@ def _table(file: Path, kind: Format, key: str, progress: Progress | None) -> Cel
     position, last = _position(key, names), above
     needed = max((index + 1 for index, name in enumerate(names) if name.strip()), default=0)
     ended = (f"{line}\n" for _, line in islice(read_lines(file, progress), above, None))
-    rows = csv.reader(ended, delimiter=separator, quoting=quoting, strict=True)
+    is_spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
+    rows = csv.reader(
+        ended, delimiter=separator, quoting=quoting, skipinitialspace=is_spaced, strict=True
+    )
     remedy = "Put a cell in quotes if it holds a quote, a separator or a line end, and double the "
     remedy += "quotes inside it."
     try:
@@ -191,8 +195,7 @@ def _header(file: Path, usual: str, key: str, quoting: Any) -> tuple[int, str, l
             if _position(key, names) is not None:
                 return number, separator, names
         names = max(splits.values(), key=len)
-        filled = sum(bool(name.strip()) for name in names)
-        if filled and (first is None or len(first[1]) < 2):
+        if any(map(str.strip, names)) and (first is None or len(first[1]) < 2 <= len(names)):
             first = number, names
     if first is None:
         return 0, usual, []

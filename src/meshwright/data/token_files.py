@@ -59,7 +59,7 @@ class TokenFile:
             raise InputError(
                 f"{self.path} holds the token id {ids[place]}, at position {start + place}, but "
                 f"the model has a vocabulary of {vocabulary}. Give data from the model's own "
-                "tokenizer, or a larger vocab_size."
+                "tokenizer, or for fresh weights --set vocab_size=N."
             )
         return ids
 

@@ -99,7 +99,8 @@ def check_same_run(folder: Path, ours: RunFile, theirs: RunFile) -> int | None:
         if key == STARTING_WEIGHTS:
             fact = f"it began from other weights, which were then in {theirs.config['model']}"
         remedy = f"Go on with `meshwright train {folder}`, or begin anew with another --out."
-        if found := whole_checkpoints(folder):
+        is_of_model = key == STARTING_WEIGHTS or key.startswith(("model's", "start from"))
+        if (found := whole_checkpoints(folder)) and not is_of_model:
             remedy += f" To take its progress along, add --set resume_from={found[max(found)]}."
         raise InputError(f"{folder} holds a different run: {fact}. {remedy}")
     if by_steps := differences(ours.by_steps, theirs.by_steps):

@@ -164,6 +164,8 @@ class _Merger:
                 raise InputError(f"{key} and {self.origins[key]} are both given{where}. Keep one.")
         if lowered(ours.get("save")) in (False, "false") and "save_every" not in ours | theirs:
             self.values.pop("save_every", None)
+        if ours.get("save_every") and "save" not in ours:
+            self.values.pop("save", None)
         if "mesh" in ours:
             self.auto_axes = fixed_axes(ours["mesh"])
             if self.auto_axes is not None:

@@ -101,7 +101,7 @@ class Watchdog:
                 self._abort(
                     RunError(
                         f"the job stalled: {task} has taken over {seconds:g} s. {self._verdict()} "
-                        "If it needs that long, raise the key timeout."
+                        "If it needs that long, raise the key timeout: --set timeout=SECONDS."
                         + f" For torchfrtrace, see {self._traces}."
                         * self._has_nccl
                     )
