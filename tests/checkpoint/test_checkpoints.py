@@ -262,3 +262,22 @@ def test_an_export_gives_the_same_logits_in_transformers(
     torch.testing.assert_close(
         AutoModelForCausalLM.from_pretrained(tmp_path)(**batch).logits, logits
     )
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_weights_that_have_diverged_do_not_replace_a_checkpoint(tmp_path, value):
+    def script(mesh):
+        model = Mlp()
+        run = mw.distribute(
+            model, sgd(model), vectors()[0], mesh, loss_fn=mse, strategy=mw.Strategy(compile=False)
+        )
+        model.blocks[0].up.weight.data[0, 0] = -math.inf  # as in a mask
+        run.save(tmp_path)
+        saved = run.full_state_dict()
+        model.blocks[1].up.weight.data[-1, -1] = value
+        with pytest.raises(mw.InputError, match=r"blocks\.1\.up\.weight.* not finite"):
+            run.save(tmp_path)
+        run.load(tmp_path)
+        torch.testing.assert_close(run.full_state_dict(), saved)
+
+    simulate({"tp": 2}, script)

@@ -50,3 +50,12 @@ def test_a_loop_resumes_on_another_mesh(tmp_path):
     expected = on_one_device(Mlp, vectors(), adamw, mse).weights
     for weights in simulate({"tp": 5}, after):
         assert_tensors_match(weights, expected)
+
+
+def test_a_state_with_nan_does_not_replace_a_checkpoint(tmp_path):
+    mw.save_state_dict({"w": torch.ones(2)}, tmp_path / "good")
+    mw.save_state_dict(diverged := {"w": torch.tensor([1, torch.nan])}, tmp_path / "new")
+    with pytest.raises(mw.InputError, match="w holds NaN"):
+        mw.save_state_dict(diverged, tmp_path / "good")
+    mw.load_state_dict(diverged, tmp_path / "good")
+    assert diverged["w"].tolist() == [1, 1]

@@ -50,7 +50,7 @@ def test_prepare_tokenizes_text_and_json_lines(tiny_folder, tmp_path, capfd):
     assert status == 0 and "of 3 documents" in out
     file, tokenizer = open_token_file(tmp_path / "t"), AutoTokenizer.from_pretrained(tiny_folder)
     found = [file.tokens[a:b].tolist() for a, b in zip(file.starts, file.starts[1:])]
-    texts = tokenizer(["for x in y:\n  pass\n", "one", "two"], add_special_tokens=False)
+    texts = tokenizer(["for x in y:\n\n  pass\n", "one", "two"], add_special_tokens=False)
     assert found == [[*ids, tokenizer.eos_token_id] for ids in texts.input_ids]
 
 

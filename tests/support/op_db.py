@@ -132,7 +132,8 @@ def _cases(op, rng, count, plain_types):
     dtypes = [dtype for dtype in _DTYPES if op.supports_dtype(dtype, "cpu")]
     if not dtypes:
         return
-    dtype = dtypes[0] if plain_types else rng.choice(dtypes[-3:])
+    others = [dtype for dtype in dtypes if not dtype.is_floating_point]
+    dtype = rng.choice(others) if others and not plain_types else dtypes[0]
     trained = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     torch.manual_seed(0)
     samples = []

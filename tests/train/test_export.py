@@ -45,7 +45,7 @@ def test_all_that_belongs_to_the_model_is_carried_over(run, tmp_path, version):
 
 @pytest.mark.parametrize(("name", "dtype"), [("fp32", torch.float32), ("BFloat16", torch.bfloat16)])
 def test_any_checkpoint_is_exported_in_the_type_asked_for(run, tmp_path, name, dtype):
-    assert export_run(run / "checkpoint-1", tmp_path, name) == (run / "checkpoint-1", None)
+    assert export_run(run / "checkpoint-1", tmp_path, name) == (1, None)
     expected = Reader(run / "checkpoint-1").whole(f"model.{NORM}").to(dtype)
     torch.testing.assert_close(
         load_file(tmp_path / "model.safetensors")[NORM], expected, rtol=0, atol=0
@@ -66,4 +66,4 @@ def test_a_damaged_checkpoint_names_the_command_for_an_earlier_one(run, tmp_path
     os.truncate(next((run / "checkpoint-2").glob("__0_*")), 10)
     with pytest.raises(InputError, match=f"damaged.*meshwright export {run}/checkpoint-1 {out}"):
         export_run(run, out)
-    assert export_run(run / "checkpoint-1", out)[0].name == "checkpoint-1"
+    assert export_run(run / "checkpoint-1", out) == (1, None)

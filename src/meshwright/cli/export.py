@@ -21,7 +21,7 @@ def export(
     from meshwright.train.export import export_run
 
     with reporting_warnings(WarningLines()):
-        checkpoint, average = export_run(run_dir.expanduser(), out_dir.expanduser(), dtype)
-    print(f"the weights of {checkpoint} are in {out_dir}")
+        step, average = export_run(run_dir.expanduser(), out_dir.expanduser(), dtype)
+    print(f"the weights after step {step} are in {out_dir}")
     if average is not None:
         print(f"their moving average is in {average}")

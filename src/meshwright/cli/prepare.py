@@ -114,9 +114,13 @@ def _text(
         prefix /= "tokens"
     elif prefix.suffix.lower() in (".bin", ".idx"):
         prefix = prefix.with_suffix("")
+    if not (tokenizer or model):
+        raise InputError("no tokenizer is given. Add --tokenizer NAME_OR_DIR, or --model.")
     text.pieces()  # A wrong file is refused at once.
     from meshwright.train.preparing import prepare_tokens  # This loads torch.
 
-    totals = prepare_tokens(text, prefix, tokenizer=tokenizer, model=model, append_end=append_end)
+    totals = prepare_tokens(
+        text, prefix, tokenizer=tokenizer, model=model or "", append_end=append_end
+    )
     print(f"{totals.tokens:,} tokens of {totals.documents:,} documents are in {prefix}.bin")
     print(f"train on them with --data {prefix}")

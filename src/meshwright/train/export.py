@@ -30,8 +30,8 @@ _DTYPES = {
 }
 
 
-def export_run(source: Path, target: Path, dtype: str = "fp32") -> tuple[Path, Path | None]:
-    """Gives the checkpoint, and the folder of the moving average if there is one."""
+def export_run(source: Path, target: Path, dtype: str = "fp32") -> tuple[int, Path | None]:
+    """Gives the step of the checkpoint, and the folder of the moving average if there is one."""
     if (kind := _DTYPES.get(dtype.strip().lower())) is None:
         raise InputError(f'--dtype is "{dtype}". Give fp32, bf16 or fp16.')
     checkpoint, folder = find_checkpoint(source)
@@ -39,7 +39,8 @@ def export_run(source: Path, target: Path, dtype: str = "fp32") -> tuple[Path, P
         described = shutil.copytree(folder / MODEL_FOLDER, Path(spare, MODEL_FOLDER))
         _complete(described, folder)
         try:
-            return checkpoint, _export(Reader(checkpoint), described, target, kind)
+            step = (reader := Reader(checkpoint)).rest()["counters"]["attempts"]
+            return step, _export(reader, described, target, kind)
         except CheckpointError as error:
             if (cause := str(error).removesuffix(LOAD_AN_EARLIER_ONE)) == str(error):
                 raise

@@ -22,17 +22,12 @@ def prepare_tokens(
     prefix: Path,
     *,
     tokenizer: str | None,
-    model: str | None,
+    model: str,
     append_end: bool,
 ) -> Totals:
     """With no `tokenizer`, that of the `model`."""
     quiet_libraries()
-    if tokenizer is not None:
-        found = named_tokenizer(tokenizer)
-    elif model is not None:
-        found = load_tokenizer(find_model(model), None)
-    else:
-        raise InputError("no tokenizer is given. Add --tokenizer NAME_OR_DIR, or --model.")
+    found = named_tokenizer(tokenizer) if tokenizer else load_tokenizer(find_model(model), None)
     if append_end and found.end_of_text is None:
         raise InputError("the tokenizer has no end-of-text token. Give --no-append-eos.")
     with text.with_progress("tokenizing") as pieces:
