@@ -1,5 +1,10 @@
 """The errors and the warning that meshwright raises. Importing this module does not load torch."""
 
+ONE_ORDER = (
+    "A loop over a set has another order in each process. Loop over sorted(...), or give all ranks "
+    "one order by starting the job with PYTHONHASHSEED=0 in its environment."
+)
+
 
 class MeshwrightError(Exception):
     """The base of every error that meshwright raises on purpose."""

@@ -301,6 +301,23 @@ def test_plain_tensors_that_differ_are_caught_before_any_weight_changes(loss_of,
     simulate({axis: 2}, script)
 
 
+@pytest.mark.parametrize("axis", ["dp", "tp"])
+def test_the_first_validation_is_checked_too(axis):
+    batches = small.vectors(lockstep.FIRST_STEPS + 1)
+    (x, y), expected = batches[0], plain_loop(by_name, batches)
+
+    def script(mesh):
+        model = own_loop(*marked(Heads(by_name), mesh), batches)
+        with torch.no_grad():
+            if axis == "dp" and mesh.is_main:
+                model(x[:1], y[:1]).item()
+            with pytest.raises(BatchError, match="get_eval_dataloader"):
+                model(x + mesh.rank, y).item()
+            return model(x, y).item()
+
+    assert simulate({axis: 2}, script) == pytest.approx([expected(x, y).item()] * 2)
+
+
 def test_pieces_that_are_said_to_be_replicas_are_compared():
     def script(mesh):
         own = torch.full((3,), float(mesh.rank))

@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from meshwright.dynamic import marks
+from meshwright import _torch
+from meshwright.dynamic import lockstep, marks
 from meshwright.dynamic.shards import weight_prices
 from meshwright.dynamic.tensors import MeshTensor, grid_of, layout_of
 from meshwright.errors import ShardingError
+from meshwright.graph.marks import capturing
 from meshwright.layout.placement import Layout
 from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.layout.transport import Transport
@@ -86,7 +89,35 @@ def shard_layer(
         )
     if output_fn is not None:
         layer.register_forward_hook(lambda _, inputs, outputs: output_fn(outputs, process_mesh))
+    if not marks_are_off():
+        FirstValidation(process_mesh).add_to(layer)
     return layer
+
+
+class FirstValidation:
+    """A forward pre-hook. Validation has a loader of its own, which the first steps never see.
+
+    One rank alone may call a replicated model on inputs that stay whole, so that is not checked.
+    """
+
+    def __init__(self, mesh: ProcessMesh, shares_rows: bool = False) -> None:
+        self._whole = Layout.replicated(mesh._grid)
+        self._ranks_for_rows = mesh._grid.sizes.get("dp", 1) if shares_rows else 1
+        self._is_done = len(mesh.process_ids) < mesh._transport.world_size
+
+    def add_to(self, model: nn.Module) -> None:
+        model.register_forward_pre_hook(self, with_kwargs=True, prepend=True)
+
+    def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._is_done or torch.is_grad_enabled() or capturing():
+            return
+        inputs = list(filter(torch.is_tensor, _torch.tree_leaves((args, kwargs))))
+        marked = [t._shards for t in (*inputs, *model.parameters()) if type(t) is MeshTensor]
+        rows = len(inputs[0]) if inputs and inputs[0].ndim > 1 else 0
+        is_split = any(shards.last_piece.layout != self._whole for shards in marked)
+        if marked and (is_split or 1 < self._ranks_for_rows <= rows):
+            self._is_done = True
+            lockstep.of(marked[0].transport).check_again()
 
 
 def _in_rank_0s_order(layer: nn.Module, transport: Transport) -> list[tuple[str, nn.Module]]:

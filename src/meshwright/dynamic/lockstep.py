@@ -19,7 +19,7 @@ from torch import Tensor
 
 from meshwright.dynamic import callsite, plain_inputs
 from meshwright.dynamic.micro import MicroTransport
-from meshwright.errors import BatchError, InputError, MeshwrightWarning, ShardingError
+from meshwright.errors import ONE_ORDER, BatchError, InputError, MeshwrightWarning, ShardingError
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Replicated
 from meshwright.layout.transport import Transport
@@ -34,10 +34,6 @@ _DEFERRABLE: tuple[Deferrable, ...] = ("numbers", "gradients")
 _SUMMARIES_KEPT = 2048
 _ON_THE_HOSTS = 1
 _FAR = 1 << 62
-_ONE_ORDER = (
-    "A loop over a set has another order in each process. Loop over sorted(...), or give all ranks "
-    "one order by starting the job with PYTHONHASHSEED=0 in its environment."
-)
 _of_transport: "weakref.WeakKeyDictionary[Transport, Lockstep]" = weakref.WeakKeyDictionary()
 
 
@@ -85,6 +81,12 @@ class Lockstep:
             self._switch(strict=True)
         self._made += 1
         return hash((self._made, 1))
+
+    def check_again(self) -> None:
+        """The time until the next update counts as one of the first steps."""
+        if not self.is_in_run and not self.is_strict:
+            self._steps_left, self._comparisons = 1, 0
+            self._switch(strict=True)
 
     def _switch(self, strict: bool) -> None:
         if self._transport.world_size == 1:
@@ -160,7 +162,7 @@ class Lockstep:
         if "gradients" in self._put_off - self._put_off_for_good:
             warnings.warn(
                 "the ranks compute their gradients in different orders, so all are reduced after "
-                f"the backward pass, which takes more time and memory. {_ONE_ORDER}",
+                f"the backward pass, which takes more time and memory. {ONE_ORDER}",
                 MeshwrightWarning,
                 stacklevel=1,
             )
@@ -219,13 +221,14 @@ class Lockstep:
             return InputError(
                 f"the ranks have come to exchange different tensors, {callsite.here()} or before. "
                 "Every rank must compute the same from the same plain tensors and numbers, and "
-                f"communicate in one order. {_ONE_ORDER}"
+                f"communicate in one order. {ONE_ORDER}"
             )
         return BatchError(
             f"the plain tensor of shape {list(summary.shape)} at {summary.place} is not the same "
             f"on rank {unlike[0]} as on rank 0. A plain tensor counts as replicated. Give all "
             "ranks one seed and the same global batch, with no DistributedSampler, or make a "
             "distributed tensor of each rank's rows with shard_dataloader or dtensor_from_local. "
-            "transformers.Trainer gives each rank other rows: make its get_train_dataloader return "
-            f"a plain DataLoader. {_ONE_ORDER if self._hashes_differ else ''}".rstrip()
+            "transformers.Trainer gives each rank other rows: make its get_train_dataloader and "
+            "get_eval_dataloader return a plain DataLoader. "
+            f"{ONE_ORDER if self._hashes_differ else ''}".rstrip()
         )

@@ -12,7 +12,14 @@ from torch.optim import Optimizer
 from meshwright import _torch
 from meshwright.dynamic import marks, stages
 from meshwright.dynamic.default_mesh import mesh_or_default
-from meshwright.dynamic.layers import Slot, in_order_of_names, retie, slots, tied_slots
+from meshwright.dynamic.layers import (
+    FirstValidation,
+    Slot,
+    in_order_of_names,
+    retie,
+    slots,
+    tied_slots,
+)
 from meshwright.dynamic.optimizer import shard_optimizer
 from meshwright.dynamic.placements import Replicate, Shard
 from meshwright.dynamic.sharding import ShardingStage1, ShardingStage2, ShardingStage3
@@ -70,6 +77,7 @@ def parallelize(
             module.register_forward_pre_hook(_Entry(home), with_kwargs=True, prepend=True)
     for module, style in styles:
         style.add_hooks(module, homes[module])
+    FirstValidation(mesh, shares_rows=True).add_to(model)
     if optimizer is not None:
         _rebind(optimizer, {before[slot.path]: slot.tensor for slot in slots(model)})
         shard_optimizer(optimizer, sharding)
