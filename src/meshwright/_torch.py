@@ -413,6 +413,7 @@ def without_torch_function() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+is_mask_left_aligned = torch._nested_tensor_from_mask_left_aligned
 set_grad_enabled = torch._C._set_grad_enabled
 with_torch_function = torch._C._EnableTorchFunction
 """It undoes `without_function_modes`."""
@@ -473,6 +474,11 @@ def on_plain_tensors() -> Iterator[None]:
     """Inside, no mode sees an operation, and any tensor may be written to, whoever made it."""
     with torch.inference_mode(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
+
+
+def with_python_dispatch() -> Any:
+    """`torch.tensor` switches it off while it reads the numbers of a list."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False)
 
 
 def without_autocast() -> Any:

@@ -278,6 +278,21 @@ def test_one_rank_of_the_mesh_may_read_and_print_a_loss_alone():
     assert simulate({"dp": 2}, script) == [("15.0", 15.0, True), None]
 
 
+def test_distributed_numbers_make_a_tensor_and_what_needs_raw_memory_is_refused():
+    def numbers(x):
+        return [torch.tensor([each, each]) for each in (x.sum(), x.argmax(), x.max() > 0)]
+
+    def script(mesh):
+        x = mw.shard_tensor(plain, mesh, [mw.Shard(0)])
+        torch.testing.assert_close(numbers(x), numbers(plain))
+        for action in (lambda: x.apply_(abs), x.share_memory_, x.to_sparse, x.__dlpack__):
+            with pytest.raises(mw.InputError, match="unshard_dtensor"):
+                action()
+
+    plain = torch.arange(6.0)
+    simulate({"dp": 2}, script)
+
+
 def test_inference_mode_and_autocast_match_one_device():
     def script(mesh):
         torch.manual_seed(0)

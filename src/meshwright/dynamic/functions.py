@@ -3,7 +3,8 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +12,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from meshwright import _torch
-from meshwright.dynamic import lineage, linear, marks, micro, operands, rebinding
+from meshwright.dynamic import callsite, lineage, linear, marks, micro, operands, rebinding
 from meshwright.dynamic.context import Eager
 from meshwright.dynamic.scope import scope_of
 from meshwright.dynamic.tensors import MeshTensor
-from meshwright.errors import MeshwrightWarning
+from meshwright.errors import MeshwrightWarning, UnsupportedError
 from meshwright.graph.attention import unfused_attention
 from meshwright.graph.strideless import STRIDELESS
 from meshwright.ir.call import TensorType
@@ -119,7 +120,26 @@ def _require_gradient(tensor: MeshTensor, requires_grad: bool = True) -> Tensor:
     return tensor
 
 
+def _as_number(convert: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    with _torch.with_python_dispatch():
+        return convert(tensor)
+
+
+def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
+    raise UnsupportedError(
+        f"`{name}` {callsite.here()} needs a plain tensor, and gets a distributed one. Give it "
+        "`unshard_dtensor(tensor)`."
+    )
+
+
+_CONVERSIONS = ("__bool__", "__int__", "__index__", "__float__", "__complex__")
+_ONLY_FOR_PLAIN = (
+    *("apply_", "map_", "map2_", "share_memory_", "__dlpack__"),
+    *(name for name in dir(Tensor) if name.startswith("to_sparse")),
+)
 _REPLACED: dict[Any, Callable[..., Any]] = {
+    **{getattr(Tensor, name): partial(_as_number, getattr(Tensor, name)) for name in _CONVERSIONS},
+    **{getattr(Tensor, name): partial(_refuse, name) for name in _ONLY_FOR_PLAIN},
     F.linear: linear.linear,
     F.scaled_dot_product_attention: _attention,
     Tensor.data.__set__: rebinding.set_data,  # type: ignore[attr-defined]
