@@ -292,6 +292,37 @@ def test_a_read_or_a_write_on_one_rank_alone_raises_on_all(workers):
     assert found == [pytest.approx(expected, rel=1e-5)] * 4
 
 
+def rate_in_a_tensor(optimizer, rank):
+    optimizer.param_groups[0]["lr"] = torch.tensor(0.1 + rank)
+
+
+def members_of_groups(optimizer, rank):
+    optimizer.add_param_group({"params": optimizer.param_groups[0]["params"].pop(rank), "lr": 1})
+
+
+def factor_of_a_weight(optimizer, rank):
+    optimizer.param_groups[0]["params"][0].data.mul_(1 + rank)
+
+
+def limit_in_a_hook(optimizer, rank):
+    parameters = optimizer.param_groups[0]["params"]
+    optimizer.register_step_pre_hook(lambda *_: clip_grad_value_(parameters, 0.01 + rank))
+
+
+@pytest.mark.parametrize(
+    "change", [rate_in_a_tensor, members_of_groups, factor_of_a_weight, limit_in_a_hook]
+)
+def test_ranks_that_would_update_by_different_numbers_are_stopped(change):
+    def script(mesh):
+        run = step_on(mesh, "static", {})(model := Mlp(), optimizer := sgd(model))
+        change(optimizer, mesh.rank)
+        with pytest.raises(mw.InputError, match="every rank"):
+            run(vectors()[0])
+        assert not run.steps
+
+    simulate({"dp": 2}, script)
+
+
 def test_dynamic_mode_refuses_to_read_a_buffer_that_was_a_view_of_a_parameter():
     def script(mesh):
         model = Mlp()
@@ -301,6 +332,16 @@ def test_dynamic_mode_refuses_to_read_a_buffer_that_was_a_view_of_a_parameter():
             run(vectors()[0])
 
     simulate({"dp": 2}, script)
+
+
+def test_a_weight_with_a_parametrization_can_be_read():
+    def script(start):
+        model = Mlp()
+        up = nn.utils.parametrizations.weight_norm(model.blocks[0].up)
+        start(model, sgd(model))(vectors()[0])
+        return copies("item", [up.weight])
+
+    assert_as_on_one_device(script, {"tp": 2}, {}, "static")
 
 
 def test_what_shards_cannot_do_is_refused():

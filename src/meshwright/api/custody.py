@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from meshwright.api.batch import Part
 from meshwright.api.task import Task
@@ -85,7 +86,8 @@ class Custody:
                 self._store.fill(name, self._store.share(name), sources[name])
             else:
                 self._take(name, parameter)
-        for state in task.optimizer.state.values() if task.optimizer is not None else ():
+        states = task.optimizer.state if task.optimizer is not None else {}
+        for state in (states[p] for p in task.parameters.values() if p in states):
             for key, entry in state.items():
                 if isinstance(entry, Tensor) and entry.ndim and not entry.is_meta:
                     state[key] = self._from_rank_0(entry, entry.dtype)
@@ -102,10 +104,16 @@ class Custody:
 
     def _hook(self) -> list[Any]:
         hooks = []
-        for module in self._task.model.modules():
+        modules = list(self._task.model.modules())
+        # Reading a weight that has a parametrization calls these.
+        readers = {
+            m for each in modules if type(each) is ParametrizationList for m in each.modules()
+        }
+        for module in modules:
             if any(True for _ in module.parameters()):
                 vars(module)[_GUARD] = self._guard
-                hooks.append(module.register_forward_pre_hook(self._guard, prepend=True))
+                if module not in readers:
+                    hooks.append(module.register_forward_pre_hook(self._guard, prepend=True))
                 hooks.append(module.register_state_dict_pre_hook(self._guard))
                 hooks.append(module.register_load_state_dict_pre_hook(self._guard))
         return hooks
@@ -156,12 +164,15 @@ class Custody:
         return self._store.whole(name, self._store.share(name))
 
     def full_state_dict(self, keep: bool) -> dict[str, Any]:
+        def kept(tensor: Tensor) -> Tensor:
+            return tensor.cpu() if keep else tensor.new_empty(0)
+
         def copied(name: str, tensor: Tensor) -> Tensor:
-            found = self._whole(name) if name in self._task.shapes else tensor.detach().clone()
-            return found.cpu() if keep else found.new_empty(0)
+            return wholes[name] if name in wholes else kept(tensor.detach().clone())
 
         model = self._task.model
         self._updater.access.agree("gather the weights")
+        wholes = {name: kept(self._whole(name)) for name in self._task.shapes}
         with self.unguarded(), standing_in(model, copied), leaving_no_trace(model):
             return dict(model.state_dict()) if keep else {}
 

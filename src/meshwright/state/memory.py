@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright._torch import write_count
-from meshwright.errors import InputError
+from meshwright.errors import ONE_ORDER, InputError
 from meshwright.layout.transport import Collective, digest
 from meshwright.state.store import Store
 
@@ -23,6 +23,7 @@ class Access:
     Attributes:
         edited: The parameters that have been written to since the weights in use were refreshed.
         edits: How many writes there have been since then, to any of the tensors.
+        operands: A hash of the Python numbers in those that each rank made to its own share.
         in_step: Dynamic mode is running the model.
         repeat_last: Takes part in the passes of a call that other ranks have already begun.
     """
@@ -30,7 +31,7 @@ class Access:
     def __init__(self, store: Store) -> None:
         self.store, self.transport = store, store.transport
         self.edited: set[str] = set()
-        self.edits = 0
+        self.edits = self.operands = 0
         self.in_step = False
         self.repeat_last: Callable[[], None] = lambda: None
         self._given: dict[str, tuple[Tensor, int]] = {}
@@ -49,8 +50,12 @@ class Access:
             with self.transport.failing_together():
                 raise InputError(
                     f"rank {self.transport.rank} is about to {action}, and another rank is not. "
-                    f"{_ON_EVERY_RANK}"
+                    f"{_ON_EVERY_RANK} {ONE_ORDER}"
                 )
+
+    def history(self) -> str:
+        """The writes, for the ranks to compare."""
+        return f"{self.edits} times, by the numbers #{self.operands % (1 << 32):08x}"
 
     def note_copy(self, label: str, original: Tensor | None) -> None:
         """On one device, `label` would now share its memory with `original`."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn, optim
 from meshwright import _torch
 from meshwright.errors import InputError, MeshwrightWarning, UnsupportedError
 from meshwright.graph.python_state import leaving_no_trace
-from meshwright.layout.transport import Collective
+from meshwright.layout.transport import Collective, digest
 from meshwright.state.fusing import fused
 from meshwright.state.memory import Access
 from meshwright.state.optimizer_state import OptimizerState
@@ -123,6 +123,7 @@ class Updater:
         self.before_step: Callable[[], None] = lambda: None
         self.last_used: Collection[str] = ()
         self._swaps: dict[int, Tensor] = {}
+        self._digests: dict[int, int] = {}
         self._updated: set[str] = set()
 
     def _enter_whole(self, names: Iterable[str]) -> list[str]:
@@ -165,6 +166,7 @@ class Updater:
             # `.data` has a version counter of its own, and not that of the flat buffer.
             handle = self.handles[name] = nn.Parameter(data.data, parameter.requires_grad)
             self._swaps |= {id(parameter): handle, id(handle): parameter}
+            self._digests[id(parameter)] = digest(name)
             if optimizer is not None:
                 _convert(optimizer, optimizer.state.get(parameter, {}), data)
         self._state = OptimizerState(self.access, parameters, self.handles, self.whole)
@@ -215,8 +217,11 @@ class Updater:
         """What must be alike on all ranks before a step, beside the batch and the model."""
         self.access.look_for_writes()
         groups = self.optimizer.param_groups if self.optimizer is not None else ()
-        plain = [{k: v for k, v in g.items() if isinstance(v, int | float | tuple)} for g in groups]
-        edits = f", and weights changed in place {self.access.edits} times"
+        plain = [_settings(group) for group in groups]
+        for settings, group in zip(plain, groups if len(groups) > 1 else ()):
+            members = sum(self._digests.get(id(parameter), 0) for parameter in group["params"])
+            settings["params"] = f"#{members % (1 << 32):08x}"
+        edits = f", and weights changed in place {self.access.history()}"
         return f"{plain}{edits if self.is_stale() else ''}"
 
     def is_stale(self) -> bool:
@@ -252,7 +257,7 @@ class Updater:
 
     def _refresh(self, names: Iterable[str]) -> None:
         self.store.refresh(names)
-        self.access.edited, self.access.edits = set(), 0
+        self.access.edited, self.access.edits, self.access.operands = set(), 0, 0
 
     def update(self, used: Collection[str]) -> None:
         """One step for the parameters that some rank used. Their reductions have been begun."""
@@ -283,7 +288,7 @@ class Updater:
     def _end_users_code(self, action: str) -> None:
         """A hook may have begun an exchange on one rank alone."""
         if self.optimizer is not None and has_users_code(self.optimizer):
-            self.access.agree(f"{action}, after {self.access.edits} writes")
+            self.access.agree(f"{action}, after writing {self.access.history()}")
             self.access.look_for_writes()
 
     @contextmanager
@@ -371,6 +376,15 @@ class Updater:
         elif self.good_steps % _GROWTH_INTERVAL == 0:
             self.loss_scale *= 2
         return not overflowed
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A rate may be a tensor. One on a GPU is not waited for."""
+    return {
+        key: item.tolist() if isinstance(item, Tensor) else item
+        for key, item in group.items()
+        if isinstance(item, int | float | tuple) or (isinstance(item, Tensor) and item.is_cpu)
+    }
 
 
 def _convert(optimizer: optim.Optimizer, state: dict[str, Any], weight: Tensor) -> None:

@@ -20,6 +20,7 @@ from meshwright import _torch
 from meshwright.errors import CaptureError, InputError, UnsupportedError
 from meshwright.graph.marks import capturing
 from meshwright.graph.python_state import written_by
+from meshwright.layout.transport import digest
 from meshwright.state.memory import Memory
 
 MEMORY, GRADIENT, _IS_HELD = "_meshwright_memory", "_meshwright_gradient", "_meshwright_is_held"
@@ -321,8 +322,8 @@ def _on_shares(func: Any, first: Tensor, args: Any, kwargs: dict[str, Any]) -> A
     """An elementwise update in place, from numbers and from tensors that are laid out alike."""
     if not _is_elementwise_update(getattr(func, "__name__", "")):
         return NotImplemented
-    memory = memory_of(first)
-    for tensor in filter(torch.is_tensor, _torch.tree_leaves((args, kwargs))):
+    memory, leaves = memory_of(first), _torch.tree_leaves((args, kwargs))
+    for tensor in filter(torch.is_tensor, leaves):
         is_alike = shows_all(tensor, memory.name) and memory_of(tensor).access is memory.access
         is_number = type(tensor) is Tensor and not tensor.ndim
         if not (is_alike or is_number) or (tensor.requires_grad and torch.is_grad_enabled()):
@@ -332,6 +333,8 @@ def _on_shares(func: Any, first: Tensor, args: Any, kwargs: dict[str, Any]) -> A
     )
     with _unseen():
         memory.note_write()
+        numbers = [float(leaf) for leaf in leaves if isinstance(leaf, int | float)]
+        memory.access.operands += digest((memory.label, numbers))
         func(*given, **options)
     return args[0]
 
