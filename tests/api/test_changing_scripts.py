@@ -1,6 +1,7 @@
 """Each call is the script as it stands then, in both modes."""
 
 import copy
+import functools
 import random
 from types import SimpleNamespace
 
@@ -346,6 +347,12 @@ def tensor_outside_changed_in_place(script):
     script.extra = extra
 
 
+@among(CHANGES, KEEPING)
+def table_in_an_lru_cache(script):
+    table = functools.lru_cache(lambda size: {"angles": torch.arange(float(size)).cos()})
+    script.model[1] = Scaled(lambda module, x: (x + table(32)["angles"]).tanh())
+
+
 @among(KEEPING)
 def buffer_replaced(script):
     def centred(module, x):
@@ -531,7 +538,7 @@ def test_a_field_of_the_config_and_hidden_states_at_new_lengths(mode):
     torch.testing.assert_close(simulate({"dp": 1}, script)[0], expected)
 
 
-def started(script, mesh, mode):
+def started(script, mesh, mode, **strategy):
     return mw.distribute(
         script.model,
         script.optimizer,
@@ -539,7 +546,7 @@ def started(script, mesh, mode):
         mesh,
         loss_fn=script.loss_fn,
         forward_fn=lambda model, batch: model(batch[0]),
-        strategy=mw.Strategy(compile=False),
+        strategy=mw.Strategy(compile=False, **strategy),
         mode=mode,
     )
 
@@ -589,6 +596,81 @@ def test_the_usual_validation_loop_changes_nothing(mode, without_gradients):
         assert steps == 3
         torch.testing.assert_close(losses, expected)
         assert_tensors_match(weights, plain.model.state_dict())
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "dynamic", "micro_batches": 2}])
+def test_inference_mode_takes_no_step_and_its_tensors_can_be_written_to(options, tmp_path):
+    def script(mesh):
+        def extra(output):
+            for total in own.seen:
+                total += output.detach().sum()
+            return 0
+
+        (own := new_script()).extra = extra
+        own.optimizer.param_groups[0]["momentum"] = 0.9
+        run = started(own, mesh, **{"mode": "static"} | options)
+        run(rows()[0])
+        with torch.inference_mode(), torch.enable_grad():
+            own.seen.append(torch.ones(()))
+            run(rows()[1])
+            run.save(tmp_path)
+            run.load(tmp_path)
+        return own.seen.pop().clone(), run(rows()[1]), run.steps
+
+    trained(plain := new_script(), rows(1))
+    output = plain.model(rows()[1][0]).detach()
+    expected = 1 + output.sum(), plain.loss_fn(output, rows()[1]), 2
+    torch.testing.assert_close(simulate({"dp": 2}, script), [expected] * 2)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_torchs_encoder_is_validated_on_padded_rows(mode):
+    class Encoder(nn.TransformerEncoder):
+        def forward(self, x):
+            padded = (torch.arange(4) > 2).expand(8, 4)
+            return super().forward(x.view(8, 4, 8), None, padded)[:, :3].mean(1)
+
+    def change(script):
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        script.model[2] = Encoder(layer, 1).eval()
+
+    with torch.no_grad():
+        found = simulate({"dp": 1}, lambda mesh: trained(new_script(change), rows(1), mesh, mode))
+    torch.testing.assert_close(found[0].losses, trained(new_script(change), rows(1)).losses)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_write_to_the_batch_reaches_the_callers_tensor(mode):
+    def script(mesh=None):
+        def loss_fn(output, batch):
+            batch[1].lerp_(output.detach(), 0.5)
+            batch[2].add_(1)
+            return F.mse_loss(output, batch[1]) * batch[2].clone()
+
+        (own := new_script()).loss_fn = loss_fn
+        batch = (*(tensor.clone() for tensor in rows()[0]), torch.zeros(()))
+        return trained(own, [batch] * 3, mesh, mode, micro_batches=2).losses, batch
+
+    torch.testing.assert_close(simulate({"dp": 2}, script), [script()] * 2)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_tensor_of_the_model_may_be_dropped(mode, tmp_path):
+    def change(script):
+        script.model.append(Scaled())
+        script.model[3].scale, script.model.unused = torch.full((8,), 2.0), torch.ones(2)
+
+    def script(mesh):
+        run = started(own := new_script(change), mesh, mode)
+        own.model[3].scale = None
+        del own.model.unused
+        run.save(tmp_path)
+        with run.gathered():
+            pass
+        return run(rows()[0])
+
+    expected = trained(new_script(), rows(1)).losses[0]
+    torch.testing.assert_close(simulate({"dp": 2}, script), [expected] * 2)
 
 
 def test_without_gradients_dropout_follows_the_model_and_draws_anew():

@@ -96,3 +96,67 @@ def test_the_plan_of_one_order_serves_another(tmp_path, monkeypatch):
     second = branch_by_name(NAMES[::-1])
     assert first[0] != second[0]
     torch.testing.assert_close(first[1], second[1])
+
+
+class Registered(nn.Module):
+    """Its modules and buffers are registered in `order`."""
+
+    def __init__(self, order):
+        super().__init__()
+        heads = {name: nn.Linear(32, 32) for name in NAMES}
+        self.heads = nn.ModuleDict({name: heads[name] for name in order})
+        for name in order:
+            self.register_buffer(name, torch.full((32,), NAMES.index(name) / 4))
+
+    def forward(self, x):
+        return JOINS["by name"]({n: self.heads[n](x).tanh() + getattr(self, n) for n in NAMES})
+
+
+@pytest.mark.parametrize(("mode", "sizes"), [("static", {"dp": 2}), ("dynamic", {"tp": 2})])
+def test_the_order_in_which_modules_were_registered_does_not_matter(mode, sizes):
+    def script(order):
+        own = new_script(lambda script: script.model.__setitem__(1, Registered(order)))
+        own.optimizer.param_groups[0]["momentum"] = 0.9
+        trained(own, rows(1))
+        return own
+
+    def on_mesh(mesh):
+        own = script(NAMES[::-1] if mesh.rank else NAMES)
+        return trained(own, rows(2), mesh, mode, sharding_stage=int("dp" in sizes))
+
+    expected = trained(script(NAMES), rows(2))
+    for found in simulate(sizes, on_mesh):
+        torch.testing.assert_close(found.losses, expected.losses)
+        torch.testing.assert_close(dict(found.weights), dict(expected.weights))
+
+
+@pytest.mark.parametrize("mode", ["static", "dynamic"])
+def test_outputs_may_come_in_any_order_only_under_their_names(mode):
+    def heads():
+        torch.manual_seed(0)
+        return nn.ModuleDict({name: nn.Linear(8, 8) for name in NAMES})
+
+    def script(mesh):
+        def forward(model, batch):
+            found = {name: model[name](batch["x"]) for name in NAMES[:: -1 if mesh.rank else 1]}
+            return list(found.values()) if batch["as_list"] else found
+
+        batch = {"x": x, "as_list": False}
+        options = {"forward_fn": forward, "loss_fn": lambda output, _: output["a"].mean()}
+        strategy = mw.Strategy(compile=False)
+        run = mw.distribute(heads(), None, batch, mesh, mode=mode, strategy=strategy, **options)
+        torch.testing.assert_close(run.predict()(batch), {n: m(x) for n, m in heads().items()})
+        with pytest.raises(mw.InputError, match=r"sorted\(...\)"):
+            run(batch | {"as_list": True})
+
+    x = rows()[0][0]
+    simulate({"dp": 2}, script)
+
+
+def test_a_batch_whose_keys_come_in_another_order_is_told_the_remedy():
+    def script(mesh):
+        batch = dict.fromkeys(NAMES[:: -1 if mesh.rank else 1], torch.ones(2, 8))
+        with pytest.raises(mw.InputError, match=r"different calls.*sorted\(...\)"):
+            mw.distribute(nn.Linear(8, 8), None, batch, mesh)
+
+    simulate({"dp": 2}, script)

@@ -2,6 +2,7 @@
 
 import enum
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from meshwright._torch import on_plain_tensors
 from meshwright.api.trees import Leaf, Named, map_leaves
 from meshwright.errors import BatchError
 from meshwright.ir.call import TensorType
@@ -116,6 +118,12 @@ class Batch:
 
     def has_rows(self, name: str) -> bool:
         return self.parts[name].shape[:1] == (self.rows,)
+
+    def write(self, values: Mapping[str, Tensor]) -> None:
+        """Pass on to the caller's tensors what the step has written to them."""
+        for name in self.parts.keys() & values.keys():
+            with on_plain_tensors():
+                self.parts[name].local.copy_(values[name])
 
     def outline(self) -> str:
         """What the ranks must agree about, beside the tensors' numbers."""

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from meshwright.api.batch import Part
 from meshwright.api.call import Call
 from meshwright.api.engine import Reading
-from meshwright.errors import BatchError, InputError
+from meshwright.errors import ONE_ORDER, BatchError, InputError
 from meshwright.layout.checksums import checksum
 from meshwright.layout.transport import Transport, digest
 
@@ -142,12 +142,13 @@ def _difference(first: _View, rank: int, theirs: _View) -> InputError:
         return BatchError(
             f"the ranks make different calls. Rank 0: {first.outline}. Rank {rank}: "
             f"{theirs.outline}. Give every rank the same global batch, or its own rows through "
-            "run.shard_batch."
+            f"run.shard_batch.{_if_reordered(first.outline, theirs.outline)}"
         )
     if theirs.optimizer != first.optimizer:
         return InputError(
             f"the optimizer has {first.optimizer} on rank 0, and {theirs.optimizer} on rank "
             f"{rank}. Make each change, such as a scheduler's step, on every rank."
+            f"{_if_reordered(first.optimizer, theirs.optimizer)}"
         )
     if theirs.program != first.program:
         return computes_otherwise(rank)
@@ -162,11 +163,15 @@ def _difference(first: _View, rank: int, theirs: _View) -> InputError:
     )
 
 
+def _if_reordered(first: str, theirs: str) -> str:
+    return f" {ONE_ORDER}" if sorted(first) == sorted(theirs) else ""
+
+
 def computes_otherwise(rank: int) -> InputError:
     return InputError(
         f"the model or the loss computes something else on rank {rank} than on rank 0. It may "
         "differ in an attribute, in train or eval mode, or in which parameters are trained. Write "
-        "both for one device, and make each change on every rank."
+        f"both for one device, and make each change on every rank. {ONE_ORDER}"
     )
 
 
@@ -174,5 +179,5 @@ def reads_otherwise(rank: int) -> InputError:
     return InputError(
         "a number or a tensor from outside the model, which the model or the loss reads, differs "
         f"between ranks 0 and {rank}. Make it alike on all, with one seed for what is random, or "
-        "register it as a buffer."
+        f"register it as a buffer. {ONE_ORDER}"
     )

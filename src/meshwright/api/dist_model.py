@@ -65,7 +65,8 @@ class DistModel:
         Keywords go to `loss_fn`. Under `torch.no_grad()` there is no step.
         """
         self._require_shards("be called")
-        is_loss_only = self._mode == "train" and not torch.is_grad_enabled()
+        has_gradients = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        is_loss_only = self._mode == "train" and not has_gradients
         with torch.inference_mode(False), self._engine.calling():
             agreement = self._agreement("no_grad" if is_loss_only else self._mode, batch, scalars)
             call = agreement.call(self._engine.repeat_last)
@@ -179,6 +180,7 @@ class DistModel:
         self._require_shards("give its state")
         return sharded_state(self._task, self._updater)
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load what `state_dict` gave on the same rank of a run with the same layout."""
@@ -195,6 +197,7 @@ class DistModel:
         """
         self._saver().begin(Path(dir), extra or {}).finish()
 
+    @torch.inference_mode(False)
     def load(
         self, dir: str | os.PathLike[str], extra: Mapping[str, Stateful] | None = None
     ) -> None:

@@ -1,7 +1,6 @@
 """Dynamic mode: every call runs the model's own code, on weights in the layouts of the Plan."""
 
 import math
-import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,10 +25,11 @@ from meshwright.dynamic.randomness import Draws, rank_0s_host_generators
 from meshwright.dynamic.recompute import recomputing
 from meshwright.dynamic.scope import Scope, entered
 from meshwright.dynamic.shards import Piece
-from meshwright.dynamic.tensors import MeshTensor, copy_in, plain_copy, wrap
+from meshwright.dynamic.tensors import MeshTensor, copy_in, plain_copy, shards_of, wrap
 from meshwright.dynamic.traffic import Log
 from meshwright.dynamic.turns import DIFFERENT_PATHS, Turns, timetable
 from meshwright.dynamic.weights import Weights, copies_of
+from meshwright.dynamic.whole import job_mesh
 from meshwright.errors import BatchError, InputError, MeshwrightWarning, UnsupportedError
 from meshwright.graph.experts import routing_experts
 from meshwright.graph.graph import Graph
@@ -51,12 +51,16 @@ _Left = Tensor | tuple[Piece, Shape]
 
 @dataclass
 class _Pass:
-    """What one micro-batch leaves behind. `parameters` are the ids of those it was lent."""
+    """What one micro-batch leaves behind. `parameters` are the ids of those it was lent.
+
+    `written` are the plain tensors of the batch that it has changed in place.
+    """
 
     checks: list[tuple[str, Tensor]] = field(default_factory=list)
     results: dict[str, _Left] = field(default_factory=dict)
     parameters: set[int] = field(default_factory=set)
     nesting: Any = None
+    written: dict[str, _Left] = field(default_factory=dict)
 
 
 class DynamicEngine(Engine):
@@ -124,8 +128,10 @@ class DynamicEngine(Engine):
                     task.put(name, self._whole([_left_of(buffer)]))
             # Metrics and outputs may have been listed from a set.
             results = dict.fromkeys(passes[0].results, torch.empty(0))
-            for name in sorted(results, key=lambda name: re.sub(r"^output \d+", "", name)):
+            for name in sorted(results):
                 results[name] = self._whole([done.results[name] for done in passes])
+            for name in passes[0].written:
+                call.batch.write({name: self._whole([done.written[name] for done in passes])})
         if weights.writes.commit():
             self._updater.reload()
         self._calls[call.mode] += 1
@@ -161,6 +167,8 @@ class DynamicEngine(Engine):
         if isinstance(transport, MicroTransport):
             scope.states.append(state)
         scope.draws.begin(self._updater.attempts)
+        plain = {name: part for name, part in call.batch.parts.items() if part.layout is None}
+        writes = {name: _writes_to(inputs[name]) for name in plain}
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(training))
             stack.enter_context(torch.autocast(device, enabled=False))
@@ -182,11 +190,19 @@ class DynamicEngine(Engine):
                     ]
                 self._originals.refuse_parameters_among(reached)
             weights.writes.collect(lent, task.tensor, transport)
+            written = {
+                name: inputs[name]
+                for name, part in plain.items()
+                if _writes_to(inputs[name]) != writes[name] and inputs[name].shape == part.shape
+            }
+            buffers = {name: task.tensor(name) for name in task.buffers}
+            _announce_gathers(results | buffers | written)
             return _Pass(
                 scope.checks,
                 {name: _left_of(result) for name, result in results.items()},
                 set(map(id, lent.values())),
                 nesting,
+                {name: _left_of(tensor) for name, tensor in written.items()},
             )
 
     def _hand_over_hooks(self, lent: Mapping[str, Tensor], weights: Weights) -> None:
@@ -321,6 +337,19 @@ def _share_of(tensor: Tensor, rows: Split | None, transport: MicroTransport) -> 
     own = copy_in(whole, transport.lift(layout, rows or REPLICATED), transport)
     recipes.note_input(own, whole)
     return own
+
+
+def _writes_to(tensor: Tensor) -> int:
+    is_distributed = isinstance(tensor, MeshTensor)
+    return shards_of(tensor).changes if is_distributed else _torch.write_count(tensor)
+
+
+def _announce_gathers(tensors: Mapping[str, Tensor]) -> None:
+    """They come after the ranks' last comparison, and must join pieces of the same tensors."""
+    for _, tensor in sorted(tensors.items()):
+        if isinstance(tensor, MeshTensor):
+            layout = tensor._shards.layout
+            tensor._shards.meet(layout, Layout.replicated(job_mesh(tensor._shards.transport)))
 
 
 def _left_of(tensor: Tensor) -> _Left:

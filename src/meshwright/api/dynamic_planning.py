@@ -46,6 +46,7 @@ def plan_dynamically(
 
     That rank also gets the capture, if there is one.
     """
+    task.take_order_of_rank_0(transport)
     if given is not None:
         return given, None
     plan = captured = None

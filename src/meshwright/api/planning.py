@@ -113,6 +113,7 @@ def trace_example(
                 before = host_generators()
                 step, _ = trace_call(task, call, traces, on_start)
                 task.draws_on_host = host_generators() != before
+            step.clear_caches()
             return call, step
         except CaptureError as error:
             missed = error.__cause__.args[0] if isinstance(error.__cause__, KeyError) else None

@@ -50,6 +50,7 @@ def prepare_together(
     task: Task, mesh: Mesh, step: Step, rows: int, known: Plan | None, transport: Transport
 ) -> tuple[Prepared, Plan]:
     """Rank 0 solves, since ties could break differently elsewhere."""
+    task.take_order_of_rank_0(transport)
     captured, plan = _graph_of_rank_0(step, transport), None
     with transport.failing_together():
         prepared = arranged(task, mesh, captured, rows, known.parameters if known else {})
@@ -244,6 +245,7 @@ class StaticEngine(Engine):
             self._store.finish_sums()
             raise
         step.deliver(outputs["update"])
+        call.batch.write(outputs["update"])
         return Outcome(outputs["result"], nesting, used)
 
 

@@ -30,6 +30,7 @@ from meshwright.graph.stand_ins import setting_slots, tensor_slots
 from meshwright.graph.structure import Structure
 from meshwright.ir.call import TensorType
 from meshwright.layout.placement import REPLICATED, Layout
+from meshwright.layout.transport import Transport
 from meshwright.state.buckets import ParameterTypes
 from meshwright.strategy import Strategy
 
@@ -67,7 +68,7 @@ class Task:
         self.data_axis, self.cuts_blocks, self.draws_on_host = "dp", True, False
         self.slots = tensor_slots(model)
         self.parameters: dict[str, nn.Parameter] = dict(model.named_parameters())
-        self.buffers = [name for name in self.slots if name not in self.parameters]
+        self._buffers = [name for name in self.slots if name not in self.parameters]
         if lazy := [n for n in self.slots if nn.parameter.is_lazy(self.tensor(n))]:
             raise InputError(f"{lazy[0]} has no shape yet. Call the model once, to give it one.")
         parts = {name: Part.of(parameter) for name, parameter in self.parameters.items()}
@@ -110,6 +111,19 @@ class Task:
 
         self.loose = {name: mark for name, mark in marks.items() if binds_no_mesh(mark)}
         self.marks = {name: mark for name, mark in marks.items() if name not in self.loose}
+
+    def take_order_of_rank_0(self, transport: Transport) -> None:
+        """Modules that were registered in a loop over a set have another order on each rank."""
+        parameters, self._buffers = transport.announce((list(self.parameters), self._buffers))
+        self.parameters = {name: self.parameters[name] for name in parameters}
+        self.shapes = {name: self.shapes[name] for name in parameters}
+        self.types = {name: self.types[name] for name in parameters}
+
+    @property
+    def buffers(self) -> list[str]:
+        """The model's other tensors, less those that have been deleted or set to None."""
+        places = ((name, *self.slots[name][0]) for name in self._buffers)
+        return [name for name, table, key in places if isinstance(table.get(key), Tensor)]
 
     def tensor(self, name: str) -> Tensor:
         table, key = self.slots[name][0]
@@ -177,8 +191,8 @@ class Task:
         """
         values = hash(repr([table.get(key) for table, key in self._settings]))
         change = self._changes.setdefault(values, len(self._changes))
-        modes = [table[key] for table, key in self._settings if key == "training"]
-        buffers = [isinstance(self.tensor(n), Tensor) and self.buffer_type(n) for n in self.buffers]
+        modes = sorted((path, module.training) for path, module in self.structure.named)
+        buffers = [(name, self.buffer_type(name)) for name in sorted(self.buffers)]
         return repr((change, modes, buffers, sorted(self.trained())))
 
     def subject(self, call: Call) -> Subject:
@@ -189,16 +203,20 @@ class Task:
             for name, shape in self.shapes.items()
         }
         state.update({name: state[name]._replace(mark=mark) for name, mark in self.marks.items()})
-        for name in self.buffers:
-            if isinstance(self.tensor(name), Tensor):
-                state[name] = Spec("buffer", self.buffer_type(name))
+        state |= {name: Spec("buffer", self.buffer_type(name)) for name in self.buffers}
         arguments = {
             name: Spec(
-                "batch", part.type, False, batch.has_rows(name), name in batch.unpadded, part.mark
+                "batch",
+                part.type,
+                rows=batch.has_rows(name),
+                ones=name in batch.unpadded,
+                mark=part.mark,
+                is_callers=part.layout is None,
             )
             for name, part in batch.parts.items()
         }
         arguments |= {name: Spec("scalar", TensorType.of(t)) for name, t in call.scalars.items()}
+        state = {name: state[name] for name in self.slots if name in state}
         return Subject(state, arguments, call.mode == "train", partial(casts, self.strategy, "cpu"))
 
     def _keywords(self) -> list[inspect.Parameter]:
@@ -289,7 +307,9 @@ def _named_outputs(output: Any) -> tuple[dict[str, Tensor], Any]:
     def enter(path: str, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf if isinstance(leaf, bool | int | float | str) else None
-        name = f"output {len(tensors)} {path}".strip()
+        name = f"output {path}".strip()
+        while name in tensors:
+            name += "'"
         tensors[name] = leaf
         return Named(name)
 

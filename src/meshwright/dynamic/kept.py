@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -68,6 +69,9 @@ class KeptParameters(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         options = {name: self._replaced(item) for name, item in (kwargs or {}).items()}
+        if not torch.is_grad_enabled() and _writes_to_inference_tensor(func, args, options):
+            with torch.inference_mode():  # The run has left its caller's inference mode.
+                return func(*map(self._replaced, args), **options)
         return func(*map(self._replaced, args), **options)
 
     def _replaced(self, item: Any) -> Any:
@@ -79,3 +83,11 @@ class KeptParameters(TorchFunctionMode):
                 "and that would not follow the training. Read the parameter from its module."
             )
         return self._replacements.get(id(item), item)
+
+
+def _writes_to_inference_tensor(func: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    in_place = name.startswith(("__i", "__setitem")) or name[-1:] == "_" != name[-2:-1]
+    target = args[0] if args and (in_place or kwargs.get("inplace")) else kwargs.get("out")
+    targets = target if isinstance(target, list | tuple) else [target]
+    return any(type(each) is Tensor and each.is_inference() for each in targets)

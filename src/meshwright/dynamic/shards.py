@@ -103,6 +103,11 @@ class Shards:
         self._recipe = recipe and (recipe, self.root._changes)
 
     @property
+    def changes(self) -> int:
+        """How often its memory has been written to."""
+        return self.root._changes
+
+    @property
     def label(self) -> int:
         """What the ranks compare before they exchange this value."""
         return lineage.total(self.lineage, self.root.edits)

@@ -20,7 +20,7 @@ from meshwright.graph.graph import Graph
 from meshwright.graph.interpreter import Interpreter, Subject
 from meshwright.graph.originals import Originals, memory_of
 from meshwright.graph.origins import own_file
-from meshwright.graph.proxy import Proxy
+from meshwright.graph.proxy import Proxy, clear_caches_of_proxies
 from meshwright.graph.python_state import leaving_no_trace
 from meshwright.graph.stand_ins import Slot, tensor_slots
 from meshwright.graph.structure import Structure
@@ -65,6 +65,12 @@ class Step:
     def undo(self) -> None:
         """For a step that has failed."""
         _drop_proxies(self._modules)
+        self.clear_caches()
+
+    def clear_caches(self) -> None:
+        """For a step that is not going to be computed."""
+        if self._kept:
+            clear_caches_of_proxies()
 
 
 def trace_step(
@@ -105,7 +111,8 @@ def trace_step(
                 originals.refuse_aliases_in(captured.graph, inputs)
             _refuse_shared_writes(captured, inputs)
     except BaseException:
-        tracer.let_go()
+        if tracer.let_go():
+            clear_caches_of_proxies()
         _drop_proxies(modules)
         raise
     tracer.cursor.keep()
@@ -116,7 +123,9 @@ def trace_step(
 def capture(model: nn.Module, subject: Subject, run: Run) -> Graph:
     """The graph of one step. The model is left as it was."""
     with leaving_no_trace(model):
-        return trace_step(Traces(), Structure(model), tensor_slots(model), subject, run).graph
+        step = trace_step(Traces(), Structure(model), tensor_slots(model), subject, run)
+    step.clear_caches()
+    return step.graph
 
 
 @contextmanager

@@ -25,6 +25,7 @@ class Spec(NamedTuple):
         trained: For a parameter, whether its gradient is wanted.
         rows: For part of a batch, whether dimension 0 counts the rows.
         ones: For part of a batch, that it holds nothing but ones.
+        is_callers: For part of a batch, that a write to it must reach the caller's tensor.
     """
 
     kind: InputKind
@@ -33,6 +34,7 @@ class Spec(NamedTuple):
     rows: bool = False
     ones: bool = False
     mark: Layout | None = None
+    is_callers: bool = False
 
 
 @dataclass(frozen=True, eq=False)

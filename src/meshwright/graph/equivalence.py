@@ -84,13 +84,16 @@ def order_free_digest(graph: Graph) -> int:
     """Equal for graphs that make the same calls on the same inputs, in whatever order.
 
     The views of the backward pass are left out, since they say where each part of a `cat` lay.
+    Each rank reads what it is handed by its own order, so that must be computed alike.
     """
     calls = (n.call for n in graph.nodes if n.phase == "forward" or n.call.op not in VIEWS)
     kept = [o for o in graph.outputs if o.kind == "update" and o.name.startswith("kept ")]
-    hashes = value_hashes(graph) if len(kept) > 1 else {}
+    results = [o for o in graph.outputs if o.kind == "result" and o.name != "loss"]
+    handed = [o for each in (kept, results) for o in each if len(each) > 1 or o.value.shape]
+    hashes = value_hashes(graph) if handed else {}
     return _hash(
         sorted(call.key for call in calls),
         sorted(repr(_label(source)) for source in graph.inputs),
         sorted((o.kind, o.name) for o in graph.outputs if o.kind != "check"),
-        sorted((o.name, hashes.get(o.value, 0)) for o in kept),
+        sorted((o.name, hashes[o.value]) for o in handed),
     )

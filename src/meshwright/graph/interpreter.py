@@ -322,6 +322,10 @@ class Interpreter:
                 outputs.append(Output("update", names[reference], recorder.value_of(fake)))
         with_history = frozenset(r for r in names if self._objects[r.index].requires_grad)
         written = {o.name for o in outputs if o.kind == "update"} - {*names.values(), *replaced}
+        for name, (fake, start) in self._inputs.items():
+            spec, end = self._subject.arguments.get(name), recorder.value_of(fake)
+            if spec and spec.is_callers and end is not start and end.type == start.type:
+                outputs.append(Output("update", name, end))
         outputs += (*self._gradients, *recorder.checks)
         constants = {n: t for n, t in recorder.constants.items() if n not in self._outsiders}
         graph = Graph(tuple(tape.inputs), (), tuple(outputs), constants).rebuilt(tape.nodes)

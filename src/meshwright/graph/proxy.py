@@ -1,8 +1,11 @@
 """The tensors that a step's Python computes with in static mode. They have no numbers."""
 
+import gc
 import sys
 import weakref
 from collections.abc import Mapping
+from functools import lru_cache
+from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -14,6 +17,9 @@ from meshwright.graph.trace import Meta, Ref
 
 _CPU = torch.device("cpu")
 _OURS = ("_meta", "_owner", "_fate", "_is_used_once")
+_CACHE: Any = type(lru_cache(print))
+_CACHE_DEPTH = 5
+_CODE = (type, ModuleType, FunctionType)
 _HAD_HISTORY = "_meshwright_had_history"
 
 
@@ -27,7 +33,10 @@ class Proxy(_torch.FakeTensor):
 
     _meta: Meta
     _owner: "Proxies | None"
-    _fate = "which did not finish. Compute it anew"
+    _fate = (
+        "which did not finish, or from the example batch. Compute it anew, or call the model once "
+        "before `distribute`"
+    )
 
     def become(self, tensor: Tensor, had_history: bool) -> None:
         """Turn into that plain tensor, for all who hold this object."""
@@ -104,6 +113,17 @@ class Proxies:
             free[reference]._owner = None
             held[reference] = weakref.ref(free.pop(reference))
         return {reference: weak for reference, weak in held.items() if weak() is not None}
+
+
+def clear_caches_of_proxies() -> None:
+    """For proxies that will get no numbers. No snapshot can look into an `lru_cache`."""
+    for cache in [item for item in gc.get_objects() if type(item) is _CACHE]:
+        items = gc.get_referents(cache) if cache.cache_info().currsize else []
+        for _ in range(_CACHE_DEPTH):
+            if any(type(item) is Proxy for item in items):
+                cache.cache_clear()
+                break
+            items = gc.get_referents(*(item for item in items if type(item) not in _CODE))
 
 
 def had_history(tensor: Tensor) -> bool:

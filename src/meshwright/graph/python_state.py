@@ -58,7 +58,7 @@ class PythonState:
             if reached or memory in self._unwritten:
                 self._written.add(memory)
                 flat = tensor.data.as_strided([memory.nbytes() // tensor.itemsize], [1], 0)
-                numbers = State(flat.clone, flat.copy_)
+                numbers = State(flat.clone, torch.inference_mode(flat.is_inference())(flat.copy_))
                 self._contents[numbers] = numbers.read()
 
     def with_numbers(self) -> "PythonState":

@@ -20,7 +20,8 @@ class Structure:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.modules = model, list(model.modules())
-        for path, module in model.named_modules():
+        self.named = list(model.named_modules())
+        for path, module in self.named:
             if isinstance(module, ScriptModule):
                 raise InputError(
                     f"{path or 'the model'} is a TorchScript module, whose weights cannot be "

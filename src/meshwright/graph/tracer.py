@@ -314,6 +314,10 @@ class Tracer(TorchFunctionMode):
         with self:
             return _torch.without_override_check(func)(*args, **(kwargs or {}))
 
+    def _is_not_aligned(self, func: Any, args: Any, kwargs: Any) -> bool:
+        """`nn.TransformerEncoder` reads its mask in eval mode, for a path that no mode takes."""
+        return False
+
     def _read(self, func: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(args[0], Proxy) or id(args[0]) in self._refs:
             return _ASK
@@ -351,6 +355,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     Tensor.register_hook: Tracer._register_hook,
     Tensor.register_post_accumulate_grad_hook: Tracer._register_late_hook,
     nn.functional.triplet_margin_with_distance_loss: Tracer._opened,
+    _torch.is_mask_left_aligned: Tracer._is_not_aligned,
 }
 """Calls that are not plain requests. A handler gives `_ASK` to make one after all."""
 
