@@ -94,6 +94,7 @@ def test_each_run_of_a_verification_has_its_own_history_of_the_loss():
 
     def loss_fn(output, batch):
         calls.append(None)
+        batch[1].mul_(2)
         return mse(output, batch) * len(calls) * decay.mul_(0.9) / next(steps) ** 2
 
     report = mw.verify(Mlp, sgd, vectors(), {"dp": 2}, loss_fn=loss_fn, mode="dynamic")

@@ -11,6 +11,7 @@ import torch
 from torch import nn, optim
 
 from meshwright.api.task import ForwardFunction, LossFunction
+from meshwright.api.trees import map_leaves
 from meshwright.graph.python_state import Branch, PythonState
 from meshwright.planner.plan import Plan
 from meshwright.strategy import Strategy
@@ -42,6 +43,12 @@ class Case:
     def functions(self) -> tuple[object, ...]:
         """Those that every run shares, and with them whatever they count or remember."""
         return self.make_model, self.make_whole, self.loss_fn, self.forward_fn
+
+    def batch(self, step: int) -> Any:
+        """A copy, since a step may write to it. Steps count from 1."""
+        return map_leaves(
+            self.batches[step - 1], lambda _, x: x.clone() if isinstance(x, torch.Tensor) else x
+        )
 
     def branch(self) -> Branch:
         """A history of the functions' state for one run alone."""

@@ -94,7 +94,7 @@ class _Ours(Contender):
         updates, scale = run.steps, run.loss_scale
         case.before_update(self._optimizer, updates + 1)
         case.seed_generators(step)
-        loss = run(case.batches[step - 1])
+        loss = run(case.batch(step))
         gradients, self._gradients = self._gradients, {}
         assert run.grad_norm is not None
         return Snapshot(
@@ -142,7 +142,7 @@ class _Manual(Contender):
     def step(self, step: int) -> Snapshot:
         run = self._run
         self._case.before_update(run.optimizer, step)
-        loss = run(self._case.batches[step - 1])
+        loss = run(self._case.batch(step))
         assert run.grad_norm is not None
         return Snapshot(
             _wholes(run.weights()),

@@ -171,7 +171,7 @@ class OneDevice:
 
     def _pass(self, step: int, variant: Variant, scale: float) -> Pass:
         task, device, order = self._task, self._transport.device, []
-        call = Call.of("train", self._case.batches[step - 1], {}, task.real)
+        call = Call.of("train", self._case.batch(step), {}, task.real)
         inputs = {name: self._input(part) for name, part in call.parts().items()}
         with ExitStack() as stack:
             stack.enter_context(self._weights_in_use(variant.nudge))
