@@ -820,3 +820,30 @@ def test_scripts_that_change_at_random(seed):
     sizes = [{"dp": 2}, {"tp": 2}, {"pp": 2}, {"dp": 2}][seed % 4]
     for mode in MODES:
         check_script(random_edits(seed), sizes, mode, rows(10), micro_batches=1 + seed % 4 // 2)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_buffer_that_the_ranks_change_differently_is_refused(mode):
+    def script(mesh):
+        def change(own):
+            own.model.append(Scaled())
+            own.model[3].scale = torch.ones(8)
+            own.before = at(4, lambda: own.model[3].scale.add_(mesh.rank))
+
+        with pytest.raises(mw.InputError, match="a buffer that the loop has changed differs"):
+            trained(new_script(change), rows(), mesh, mode)
+
+    simulate({"dp": 2}, script)
+
+
+def test_a_run_may_be_made_under_inference_mode():
+    def script(mesh):
+        own, strategy = new_script(), mw.Strategy(compile=False, sharding_stage=1)
+        options = {"loss_fn": own.loss_fn, "forward_fn": lambda model, batch: model(batch[0])}
+        batch = rows()[0]
+        with torch.inference_mode():
+            run = mw.distribute(own.model, own.optimizer, batch, mesh, strategy=strategy, **options)
+        return torch.stack([run(batch) for batch in rows(2)])
+
+    expected = trained(new_script(), rows(2)).losses
+    torch.testing.assert_close(simulate({"dp": 2}, script), [expected] * 2)

@@ -281,3 +281,41 @@ def test_weights_that_have_diverged_do_not_replace_a_checkpoint(tmp_path, value)
         torch.testing.assert_close(run.full_state_dict(), saved)
 
     simulate({"tp": 2}, script)
+
+
+class Remembering(torch.nn.Module):
+    def __init__(self, names):
+        super().__init__()
+        layers = {name: torch.nn.Linear(8, 8) for name in "ab"}
+        self.layers = torch.nn.ModuleDict({name: layers[name] for name in names})
+        self.register_buffer("centre", None)
+        self.register_buffer("history", torch.zeros(1))
+
+    def forward(self, x):
+        y = self.layers["b"](self.layers["a"](x).tanh())
+        mean = y.detach().mean(0)
+        self.centre = mean if self.centre is None else (self.centre + mean) / 2
+        self.history = torch.cat([self.history, mean[:1]])
+        return (y - self.centre + self.history.sum()).square().mean()
+
+
+@pytest.mark.parametrize("mode", ["static", "dynamic"])
+def test_late_buffers_and_another_order_of_parameters_are_resumed(tmp_path, mode):
+    x = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+
+    def script(mesh):
+        def started(names):
+            model, strategy = Remembering(names), mw.Strategy(compile=False, sharding_stage=1)
+            return mw.distribute(model, adamw(model), x, mesh, strategy=strategy, mode=mode)
+
+        run = started("ab")
+        run.save(tmp_path / "start")
+        first = [run(x) for _ in range(2)]
+        run.save(tmp_path / "later")
+        again = started("ba")
+        again.load(tmp_path / "later")
+        torch.testing.assert_close(*([each(x) for _ in range(2)] for each in (run, again)))
+        run.load(tmp_path / "start")
+        torch.testing.assert_close([run(x) for _ in range(2)], first)
+
+    simulate({"dp": 2}, script)

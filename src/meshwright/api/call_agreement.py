@@ -177,7 +177,7 @@ def computes_otherwise(rank: int) -> InputError:
 
 def reads_otherwise(rank: int) -> InputError:
     return InputError(
-        "a number or a tensor from outside the model, which the model or the loss reads, differs "
-        f"between ranks 0 and {rank}. Make it alike on all, with one seed for what is random, or "
-        f"register it as a buffer. {ONE_ORDER}"
+        "a number, a tensor from outside the model, or a buffer that the loop has changed differs "
+        f"between ranks 0 and {rank}. Make it alike on all, with one seed for what is random. A "
+        f"buffer that is set before `distribute` gets rank 0's numbers. {ONE_ORDER}"
     )

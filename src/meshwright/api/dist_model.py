@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshwright._torch import write_count
 from meshwright.api.batch import from_local_rows
 from meshwright.api.call import Call, Mode
 from meshwright.api.call_agreement import Agreement, with_spread_masks, with_unpadded
@@ -57,7 +58,7 @@ class DistModel:
         if task.optimizer is not None:
             trained = [task.parameters[name] for name in task.trained()]
             note_parameters(trained, task.parameters.values())
-        self._lent = False
+        self._lent, self._buffer_marks = False, self._marks_of_buffers()
 
     def __call__(self, /, *batch: Any, **scalars: Any) -> Any:
         """One optimizer step on one global batch; or its loss alone, or its outputs.
@@ -74,6 +75,7 @@ class DistModel:
             if self._updater.is_stale():
                 self._updater.follow_edits()
             outcome = self._engine.run(call, agreement.confirm)
+            self._buffer_marks = self._marks_of_buffers()
         if call.mode == "predict":
             self.metrics = {}
             return filled(outcome.nesting, outcome.results)
@@ -90,6 +92,8 @@ class DistModel:
         """An error of this rank's is held back, so that all ranks raise it."""
         request: Call | Exception
         reading, optimizer = Reading(""), ""
+        changes = self._marks_of_buffers().items() - self._buffer_marks.items()
+        edited = {name: self._task.tensor(name) for name, _ in changes}
         try:
             self._task.follow_structure()
             check_autocast(self._task.strategy, self._transport.device.type)
@@ -106,10 +110,18 @@ class DistModel:
                 reading = self._engine.read(request)
             except Exception as error:
                 request = error
-        reading = reading._replace(repeats=reading.repeats and not self._updater.is_stale())
+        reading = reading._replace(
+            inputs={**reading.inputs, **edited},
+            repeats=reading.repeats and not self._updater.is_stale(),
+        )
         return Agreement(
             request, reading, optimizer, self._calls < _THOROUGH_CALLS, self._transport
         )
+
+    def _marks_of_buffers(self) -> dict[str, tuple[int, int]]:
+        """They change when the loop edits a buffer, which the ranks must then compare."""
+        buffers = {name: self._task.tensor(name) for name in self._task.buffers}
+        return {n: (id(t), 0 if t.is_inference() else write_count(t)) for n, t in buffers.items()}
 
     def train(self) -> "DistModel":
         """Later calls take a step. Each module is in the mode that its own `training` flag says."""

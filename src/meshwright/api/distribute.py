@@ -120,6 +120,7 @@ def _one_batch(arguments: tuple[Any, ...], mode: Mode) -> Any:
     return arguments[0]
 
 
+@torch.inference_mode(False)
 def start_run(
     task: Task,
     example: Any,

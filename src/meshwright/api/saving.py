@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from meshwright._torch import tree_map_only
+from meshwright.api.batch import Part
+from meshwright.api.changed_buffers import changed_buffers, put_buffers
 from meshwright.api.coalescing import coalesced_boxes, is_coalesced
 from meshwright.api.replicas import find_drift
 from meshwright.api.sharded_state import COUNTERS
@@ -18,6 +20,7 @@ from meshwright.api.task import Task
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.checkpoint.reading import Reader
 from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, Written
+from meshwright.dynamic.marks import unshard_dtensor
 from meshwright.errors import CheckpointError, DriftError
 from meshwright.ir.call import TensorType
 from meshwright.ir.products import processor
@@ -135,8 +138,11 @@ class Saver:
         following = transport.announce({k: v for _, each in reports for k, v in each.items()})
         weights = [((name, None), self._store.share(name).dtype) for name in task.shapes]
         tensors = self._shared_out([*weights, *following.items()], states) | tensors
-        for name in task.buffers:
-            buffer = task.tensor(name)
+        changed = changed_buffers(task)
+        for name, buffer in ({name: task.tensor(name) for name in task.buffers} | changed).items():
+            if buffer is None:
+                continue
+            buffer = buffer if Part.of(buffer).layout is None else unshard_dtensor(buffer)
             boxes = whole_box(buffer) if transport.rank == 0 else []
             tensors[f"model.{name}"] = Written(TensorType.of(buffer), boxes)
         rest = {
@@ -146,6 +152,7 @@ class Saver:
             "groups": self._groups(),
             "state": outlines,
             "extra": extra_states,
+            "changed buffers": list(changed),
         }
         write = CheckpointWrite(folder, tensors, rest, transport, background and drift is None)
         if drift is not None:
@@ -198,23 +205,28 @@ class Saver:
             _check_extra(extra)
             reader = Reader(folder)
             rest = reader.rest()
-            self._check_fit(reader, rest, extra)
+            changed = {*changed_buffers(task), *rest.get("changed buffers", ())}
+            self._check_fit(reader, rest, extra, changed)
+        buffers = [name for name in task.buffers if name not in changed]
         self._updater.make_ready(() if self._weights_only else rest["state"])
         ours = {name: self._store.share(name) for name in task.shapes}
-        ours |= {name: task.tensor(name).detach() for name in task.buffers}
+        ours |= {name: task.tensor(name).detach() for name in buffers}
         with self._transport.failing_together():
             read = {
                 name: torch.empty(t.shape, dtype=t.dtype, device="cpu") for name, t in ours.items()
             }
             targets = {f"model.{name}": self._boxes(name, read[name]) for name in task.shapes}
-            targets |= {f"model.{name}": whole_box(read[name]) for name in task.buffers}
+            targets |= {f"model.{name}": whole_box(read[name]) for name in buffers}
             optimizer_state = self._blank_optimizer_state(reader, rest, targets)
             for name, boxes in targets.items():
                 reader.fill(name, boxes)
+            saved = (name for name in changed if f"model.{name}" in reader.types)
+            others = {n: reader.whole(f"model.{n}").to(self._transport.device) for n in saved}
         del targets
         with self._transport.failing_together():
             for name, tensor in ours.items():
                 tensor.detach().copy_(read.pop(name))
+            put_buffers(task, sorted(changed), others)
             if self._optimizer is not None and optimizer_state is not None:
                 self._optimizer.load_state_dict(optimizer_state)
         for name in () if self._weights_only else COUNTERS:
@@ -229,14 +241,16 @@ class Saver:
         own = [processor(), self._transport.device.type, self._task.strategy.precision]
         return self._transport.announce(own)
 
-    def _check_fit(self, reader: Reader, rest: Any, extra: Mapping[str, Stateful]) -> None:
+    def _check_fit(
+        self, reader: Reader, rest: Any, extra: Mapping[str, Stateful], changed: Collection[str]
+    ) -> None:
         task, where = self._task, f"the checkpoint {reader.folder}"
         if "counters" not in rest:
             raise CheckpointError(f"{where} is from save_state_dict. Read it with load_state_dict.")
         ours = {**task.shapes, **{name: tuple(task.tensor(name).shape) for name in task.buffers}}
         saved = {n[6:]: t.shape for n, t in reader.types.items() if n.startswith("model.")}
         for name in (*ours, *saved):
-            if ours.get(name) != saved.get(name):
+            if ours.get(name) != saved.get(name) and name not in changed:
                 raise CheckpointError(
                     f"{where} is of another model: the shape of {name} is {saved.get(name)} there "
                     f"and {ours.get(name)} here. Build the model as it was built then."
@@ -252,7 +266,7 @@ class Saver:
             )
         if groups is not None and (
             rest["optimizer"] != type(self._optimizer).__name__
-            or [g["params"] for g in groups] != [g["params"] for g in rest["groups"]]
+            or [{*g["params"]} for g in groups] != [{*g["params"]} for g in rest["groups"]]
         ):
             raise CheckpointError(
                 f"{where} is of another optimizer ({rest['optimizer']}), or of other parameter "
@@ -263,9 +277,9 @@ class Saver:
         self, reader: Reader, rest: Any, targets: dict[str, list[Box]]
     ) -> dict[str, Any] | None:
         """The optimizer's state for this rank, with its tensors entered in `targets`."""
-        if self._optimizer is None:
+        if (own := self._groups()) is None:
             return None
-        numbers = {name: i for i, name in enumerate(n for g in rest["groups"] for n in g["params"])}
+        numbers = {name: i for i, name in enumerate(n for g in own for n in g["params"])}
         states = {}
         for name, outline in rest["state"].items():
             handle = self._updater.handles[name]
@@ -280,7 +294,10 @@ class Saver:
                 else:
                     state[key] = torch.empty(shape, dtype=dtype, device="cpu")
                     targets[stored] = whole_box(state[key])
-        groups = [{**g, "params": [numbers[name] for name in g["params"]]} for g in rest["groups"]]
+        groups = [
+            {**saved, "params": [numbers[name] for name in group["params"]]}
+            for saved, group in zip(rest["groups"], own)
+        ]
         return {"state": states, "param_groups": groups}
 
 

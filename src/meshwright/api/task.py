@@ -43,6 +43,7 @@ class Task:
 
     Attributes:
         parameters: The tensors that the optimizer may hold, by name.
+        first_buffers: The shapes that the model's other tensors had at the start.
         loose: Marks that are replicated across the stages. They say how a parameter is placed on
             the stages that read it, and not which those are.
         trains_all: With no optimizer at hand, take every parameter that requires a gradient.
@@ -71,6 +72,7 @@ class Task:
         self._buffers = [name for name in self.slots if name not in self.parameters]
         if lazy := [n for n in self.slots if nn.parameter.is_lazy(self.tensor(n))]:
             raise InputError(f"{lazy[0]} has no shape yet. Call the model once, to give it one.")
+        self.first_buffers = {name: self.tensor(name).shape for name in self._buffers}
         parts = {name: Part.of(parameter) for name, parameter in self.parameters.items()}
         self.shapes = {name: part.shape for name, part in parts.items()}
         self.set_marks({name: part.layout for name, part in parts.items() if part.layout})
