@@ -29,11 +29,17 @@ def base(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("keys", "saved"),
-    [({}, [3]), ({"save_minutes": 1e-9, "keep_checkpoints": 0}, [1, 2, 3]), ({"save": False}, [])],
+    [
+        ({}, [5]),
+        ({"save": False}, []),
+        ({"save_minutes": 1e-9}, [4, 5]),
+        ({"save_minutes": 1e-9, "save_every": 3}, [3, 5]),
+        ({"save_minutes": 1e-9, "save_every": 2, "keep_checkpoints": 0}, [2, 4, 5]),
+    ],
 )
 def test_a_run_saves_its_last_step_and_by_the_clock(base, tmp_path, monkeypatch, keys, saved):
     monkeypatch.chdir(tmp_path)
-    train(**base, steps=3, **keys)
+    train(**base, steps=5, **keys)
     (folder,) = (tmp_path / "runs").iterdir()
     assert checkpoints(folder) == saved
 

@@ -94,14 +94,17 @@ class Saves:
         self._run, self._config, self._folder, self._transport = run, config, folder, transport
         self.newest = done
         self._pending: CheckpointWrite | None = None
-        self._untidy, self._since = False, time.monotonic()
+        self._untidy, self._since, self._passing = False, time.monotonic(), set[int]()
 
     def is_due(self) -> bool:
         """By this rank's clock."""
         return 0 < 60 * self._config.save_minutes < time.monotonic() - self._since
 
-    def begin(self, step: int) -> bool:
-        """False, and nothing is written, if some weight is not finite."""
+    def begin(self, step: int, by_clock: bool) -> bool:
+        """False, and nothing is written, if some weight is not finite.
+
+        A save `by_clock` alone must neither push out those that were asked for, nor pile up.
+        """
         self.finish()
         self.tidy()
         store = self._run._updater.store
@@ -111,6 +114,8 @@ class Saves:
         saver = self._run._saver(weights_only=not self._config.save_optimizer, kept=[AVERAGE])
         self._pending = saver.begin(self._folder / f"checkpoint-{step}", {}, background=True)
         self.newest, self._since = step, time.monotonic()
+        if by_clock and (self._config.save_every or not self._config.keep_checkpoints):
+            self._passing.add(step)
         return True
 
     def is_writing(self) -> bool:
@@ -127,5 +132,5 @@ class Saves:
         if self._untidy and self._transport.rank == 0:
             with explaining_write_errors(self._folder):
                 keep = self._config.keep_checkpoints
-                run_folder.delete_old_checkpoints(self._folder, self.newest, keep)
+                run_folder.delete_old_checkpoints(self._folder, self.newest, keep, self._passing)
         self._untidy = False

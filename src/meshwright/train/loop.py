@@ -175,9 +175,8 @@ class _Loop:
                 self._record(unread, hosts, saves)
 
             ends = hosts.stop or hosts.unreadable or step == config.steps
-            is_saved = config.save and bool(
-                ends or hosts.save_is_due or _is_due(step, config.save_every)
-            )
+            is_asked = bool(ends or _is_due(step, config.save_every))
+            is_saved = config.save and (is_asked or bool(hosts.save_is_due))
             is_evaluated = _is_due(step, config.eval_every)
             is_previewed = _is_due(step, config.preview_every)
             if runs_ahead and not (ends or is_saved or is_evaluated or is_previewed):
@@ -185,7 +184,7 @@ class _Loop:
                 continue
             unread = None
             self._record(queued, hosts, saves, durably=is_saved)
-            if is_saved and not saves.begin(step):
+            if is_saved and not saves.begin(step, by_clock=not is_asked):
                 raise self._diverged(step, "its update made weights that are not finite")
             if ends:
                 break

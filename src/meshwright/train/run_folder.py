@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -150,9 +150,10 @@ def find_checkpoint(path: Path) -> tuple[Path, Path]:
     return checkpoint, folder
 
 
-def delete_old_checkpoints(folder: Path, newest: int, keep: int) -> None:
-    """With `keep` 0, only those go that were never whole."""
-    kept = [step for step in whole_checkpoints(folder) if step <= newest][-keep:]
+def delete_old_checkpoints(folder: Path, newest: int, keep: int, passing: Container[int]) -> None:
+    """With `keep` 0, only those go that were never whole. The `passing` ones do not count."""
+    whole = whole_checkpoints(folder)
+    kept = [step for step in whole if step <= newest and step not in passing][-keep:]
     for step, path in numbered_checkpoints(folder).items():
         if step < newest and step not in kept:
             (path / _INDEX).unlink(missing_ok=True)
