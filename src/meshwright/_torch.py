@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -537,26 +537,30 @@ the random state, `context_fn`, the determinism check, `debug` and `early_stop`.
 StopRecomputation = torch.utils.checkpoint._StopRecomputationError
 
 
+_CHECKPOINT = "_checkpoint_without_reentrant_generator" + "_impl" * (torch.__version__ >= "2.14")
+_own_checkpoint = getattr(torch.utils.checkpoint, _CHECKPOINT)
+
+
 @contextmanager
 def intercepting_autograd(current: Callable[[], Any]) -> Iterator[None]:
     """No mode sees `Function.apply` or `checkpoint`. Inside, they go to `current()`, if not None.
 
     That has the methods `apply(cls, *args)` and `checkpoint`, which is like `begin_checkpoint`.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction
 
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if (handler := current()) is None or torch._C._are_functorch_transforms_active():
-            return super(base, cls).apply(*args, **kwargs)
-        return handler.apply(cls, *args, **kwargs)
+    def checkpoint(*args: Any, **options: Any) -> Any:
+        if (handler := current()) is None:
+            return _own_checkpoint(*args, **options)
+        if not _CHECKPOINT.endswith("_impl"):
+            return handler.checkpoint(*args, **options)
+        names = "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop"
+        return handler.checkpoint(args[0], *map(options.get, names), *args[1], **args[2])
 
-    def checkpoint(*args: Any, **kwargs: Any) -> Any:
-        return (begin_checkpoint if current() is None else current().checkpoint)(*args, **kwargs)
-
+    metaclass: Any = torch.autograd.function.FunctionMeta
     with _INTERCEPTING:
         if not _interceptions:
-            base.apply = classmethod(apply)
-            torch.utils.checkpoint._checkpoint_without_reentrant_generator = checkpoint
+            metaclass.__getattribute__ = _diverting_forward(current)
+            setattr(torch.utils.checkpoint, _CHECKPOINT, checkpoint)
         _interceptions.append(None)
     try:
         yield
@@ -564,8 +568,36 @@ def intercepting_autograd(current: Callable[[], Any]) -> Iterator[None]:
         with _INTERCEPTING:
             _interceptions.pop()
             if not _interceptions:
-                del base.apply
-                torch.utils.checkpoint._checkpoint_without_reentrant_generator = begin_checkpoint
+                del metaclass.__getattribute__
+                setattr(torch.utils.checkpoint, _CHECKPOINT, _own_checkpoint)
+
+
+def _diverting_forward(current: Callable[[], Any]) -> Callable[[type, str], Any]:
+    """`apply` is C++, and is often bound at import, so no patch of it would be seen.
+
+    But it asks the class for `_backward_cls`, for `setup_context`, and then for `forward`.
+    """
+    applying = threading.local()
+
+    def attribute(cls: type, name: str) -> Any:
+        if name == "_backward_cls" and not torch._C._are_functorch_transforms_active():
+            applying.cls, applying.has_grad = current() and cls, torch.is_grad_enabled()
+        elif getattr(applying, "cls", None) is cls and name == "setup_context":
+            return torch.autograd.function._SingleLevelFunction.setup_context
+        elif getattr(applying, "cls", None) is cls and name == "forward":
+            applying.cls = None
+            return partial(forward, cls, applying.has_grad)
+        return type.__getattribute__(cls, name)
+
+    def forward(cls: type, has_grad: bool, ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch.set_grad_enabled(has_grad):
+            result = current().apply(cls, *args, **kwargs)
+        outputs = filter(torch.is_tensor, result if isinstance(result, tuple) else (result,))
+        # Or torch would give a detached view of an input that was changed in place.
+        ctx.mark_dirty(*(output for output in outputs if any(output is arg for arg in args)))
+        return result
+
+    return attribute
 
 
 def in_backward() -> bool:

@@ -96,6 +96,26 @@ def gradient_reversal(script):
     annealed(script, lambda x, strength: Reversed.apply(x.tanh(), strength))
 
 
+class ScaledInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(x, gate, factor=2.0):
+        return x.mul_(factor), gate + 1
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.mark_dirty(inputs[0])
+        ctx.factor = inputs[2]
+
+    @staticmethod
+    def backward(ctx, of_x, of_gate):
+        return of_x / ctx.factor, 3 * of_gate, None
+
+
+@among(CHANGES)
+def function_bound_before_the_run(script, apply=ScaledInPlace.apply):
+    with_a_gate(script, lambda x, gate: torch.mul(*apply(x.sin() + 1, gate)) / 16)
+
+
 @among(CHANGES, ANNEALED)
 def hook_on_an_activation(script):
     def hooked(x, scale):

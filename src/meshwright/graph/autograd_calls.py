@@ -4,6 +4,7 @@ Each is a callback of the step. The trace says when autograd called it, and with
 in every step although autograd does not.
 """
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -16,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from meshwright import _torch
 from meshwright.errors import CaptureError
 from meshwright.graph.interpreter import Interpreter
+from meshwright.graph.proxy import use_once
 from meshwright.graph.trace import Ref, current_flags, with_flags
 
 if TYPE_CHECKING:
@@ -70,12 +72,16 @@ class _Context(torch.autograd.function.FunctionCtx):
 def apply(tracer: "Tracer", function: Any, *args: Any, **kwargs: Any) -> Any:
     """`function.apply(*args)`. Of its arguments, the trace has only the tensors."""
     ctx, given = _Context(), []
+    takes_context = function.setup_context is torch.autograd.Function.setup_context
+    if not takes_context:
+        (bound := inspect.signature(function.forward).bind(*args, **kwargs)).apply_defaults()
+        args, kwargs = bound.args, bound.kwargs
     positions = [index for index, item in enumerate(args) if isinstance(item, Tensor)]
 
     def forward(needs: tuple[bool, ...]) -> Any:
         wanted = dict(zip(positions, needs))
         ctx.needs_input_grad = tuple(wanted.get(index, False) for index in range(len(args)))
-        if function.setup_context is torch.autograd.Function.setup_context:
+        if takes_context:
             output = function.forward(ctx, *args, **kwargs)
         else:
             function.setup_context(ctx, args, output := function.forward(*args, **kwargs))
@@ -99,6 +105,7 @@ def apply(tracer: "Tracer", function: Any, *args: Any, **kwargs: Any) -> Any:
     callbacks = tracer.callback(forward), tracer.callback(backward)
     name = function.__name__
     tensors = tracer.call(Interpreter.apply, (name, *callbacks, *(args[i] for i in positions)))
+    use_once(tensors)
     if not isinstance(output := given.pop(), tuple):
         return output if tensors[0] is None else tensors[0]
     return tuple(item if tensor is None else tensor for item, tensor in zip(output, tensors))

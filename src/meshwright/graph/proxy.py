@@ -3,7 +3,7 @@
 import gc
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
@@ -124,6 +124,13 @@ def clear_caches_of_proxies() -> None:
                 cache.cache_clear()
                 break
             items = gc.get_referents(*(item for item in items if type(item) not in _CODE))
+
+
+def use_once(items: Iterable[Any]) -> None:
+    """For proxies that torch's own autograd may now give a history. No later step gets them."""
+    for item in items:
+        if isinstance(item, Proxy):
+            vars(item)["_is_used_once"] = True
 
 
 def had_history(tensor: Tensor) -> bool:

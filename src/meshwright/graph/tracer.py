@@ -18,7 +18,7 @@ from meshwright.errors import CaptureError
 from meshwright.graph import autograd_calls
 from meshwright.graph.interpreter import Interpreter, Subject
 from meshwright.graph.numbers import FORMS
-from meshwright.graph.proxy import Proxy, had_history
+from meshwright.graph.proxy import Proxy, had_history, use_once
 from meshwright.graph.structure import Structure
 from meshwright.graph.trace import (
     PLAIN,
@@ -383,7 +383,5 @@ class _Below(_torch.TorchDispatchMode):
         result = self._tracer.call(func, args, kwargs)
         if func is torch.ops.aten.detach.default:
             self._tracer.detached.append(result)
-        for leaf in _torch.tree_leaves(result):
-            if isinstance(leaf, Proxy):  # Autograd may now give it a history, so it is used once.
-                vars(leaf)["_is_used_once"] = True
+        use_once(_torch.tree_leaves(result))
         return result
