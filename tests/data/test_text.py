@@ -65,11 +65,15 @@ TEXT_FILES = {
     "semicolons.csv": table(";", above=[["sep="]]),
     "tabs.csv": table("\t"),
     "titled.csv": table(above=[["Reviews, 2024", "", ""], []], header=("ID", " Text", "")),
+    "title above.csv": table(above=[["Reviews", "2024"]]),
     "empty rows.csv": table(between=[[], ["", "", ""], [9, "", 1]]),
     "joined.csv": table(between=[["id", "text", "label"]]),
     "spaced.csv": re.sub(r"(?m)^(\d|id,text),", r"\1, ", table()).replace("id,", "id, "),
     "a.tsv": table("\t"),
     "table": table("|"),
+    "pandas.dat": table(header=("Unnamed: 0", "text", "star rating")),
+    "excel.dat": table(";", above=[["sep=", ""]]),
+    "column.dat": "text\n" + "".join('"{}"\n'.format(d.replace('"', '""')) for d in DOCUMENTS),
 }
 BINARY_FILES = {
     "a.parquet": columnar(lambda table, out: parquet.write_table(table, out, row_group_size=2)),
@@ -163,6 +167,7 @@ def test_the_readme_of_a_manual_is_a_part_of_it(tmp_path):
         ({}, "holds no file"),
         ({"README.md": "r", "wiki_00": "a"}, "holds no file.*--data-format"),
         ({"a.jsonl": JSON_LINES, "a.jsonl.gz": b""}, "the same data twice"),
+        ({"a-0-of-1.csv": table(), "a-0-of-2.csv": table()}, "the same data twice"),
         ({"a.csv": table(), "a.parquet": b""}, "the same data twice"),
     ],
 )
@@ -213,6 +218,8 @@ BAD_FILES = [
     ("a.json", json.dumps(RECORDS)[:-1], "not valid JSON after record 4"),
     ("a.json", json.dumps({"data": RECORDS}, indent=1), 'has no "text".*data'),
     ("a.csv", "id,body\n1,a\n", 'in line 1, has no "text".*body'),
+    ("a.csv", "id,body,kind\n1,a,text\n2,b,code\n", 'in line 1, has no "text".*body'),
+    ("a.csv", ",body,kind\n\n1,,code\n\n2,b,text\n", 'in line 1, has no "text".*body'),
     ("a.csv", "text,text\na,b\n", 'has "text" twice'),
     ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3, has 3 cells"),
     ("a.csv", "text,id\na,1\nb\nc,2\n", "line 3, has 1 cells"),
@@ -273,3 +280,16 @@ def test_the_demo_text_repeats_no_paragraph():
     paragraphs = [p for document in demo_documents() for p in document.split("\n\n")]
     assert len(set(paragraphs)) == len(paragraphs)
     assert sum(map(len, paragraphs)) > 200_000
+
+
+def test_the_papers_of_a_dataset_are_no_data(tmp_path):
+    papers = dict.fromkeys(("README_zh.md", "DATASHEET.md", "requirements.txt"), "About")
+    shards = dict.fromkeys(("a-0-of-2.csv", "a-1-of-2.csv", "license_texts.csv"), table())
+    with pytest.warns(MeshwrightWarning, match="3 of the files"):
+        assert [file.name for file in find_files(write(tmp_path, papers | shards))] == [*shards]
+
+
+@pytest.mark.parametrize("start", ["Text", "Text, sound and pictures", "A long text, or none"])
+def test_prose_that_begins_with_the_name_of_the_column_is_prose(tmp_path, start):
+    file = write(tmp_path, {"a.txt": f"{start}\nMore.\n"}) / "a.txt"
+    assert [piece[0] for piece in TextFiles([file]).pieces()] == [f"{start}\nMore.\n"]

@@ -15,7 +15,12 @@ _BOOKKEEPING = re.compile(
     r"(dataset_(infos?|dict)|dataset-metadata|state|config)\.json|cache-\w+\.arrow|.*\.lock"
     r"|_success|_(common_)?metadata|thumbs\.db|desktop\.ini|~\$.*"
 )
-_ABOUT = re.compile(r"(readme|licen[cs]e|copying|notice|changelog|citation)\b")
+_ABOUT = re.compile(
+    r"(readme|licen[cs]e|copying|notice|changelog|citation)\b"
+    r"|(readme_\w+|licen[cs]e_[a-z]+|contributing|code_of_conduct|datasheet|data(set)?[-_]?card"
+    r"|requirements|checksums?|(md5|sha\d+)sums?)\.(md|rst|txt)$"
+)
+_SHARD = re.compile(r"(.*)-\d+-of-(\d+)")
 _PROSE = (".md", ".rst")
 _TRAIN, _HELD_OUT = (
     re.compile(rf"(^|[-._ \d/])({words})[-._ \d/]")
@@ -82,10 +87,14 @@ def _walk(folder: Path) -> Iterator[Path]:
 def _refuse_copies(files: Sequence[Path]) -> None:
     """Such as `a.jsonl` beside `a.jsonl.gz` or `a.parquet`. Held-out text would be trained on."""
     first: dict[object, Path] = {}
+    shards: dict[object, tuple[Path, str]] = {}
     for file in files:
         bare = file.with_suffix("") if file.suffix.lower() in COMPRESSED else file
         is_table = ENDINGS.get(bare.suffix.lower(), "text") != "text"
         other = first.setdefault((bare.with_suffix(""),) if is_table else bare, file)
+        if shard := _SHARD.match(file.name):  # A save with another number leaves the old shards.
+            begun, count = shards.setdefault((file.parent, shard[1]), (file, shard[2]))
+            other = other if count == shard[2] else begun
         if other != file:
             raise InputError(
                 f"{other} and {file.name} seem to be the same data twice. Give one by its own "

@@ -35,6 +35,7 @@ _REFUSED = {
     rb"version https://git-lfs": "a pointer of Git LFS, and not the data. Run `git lfs pull`",
 }
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"(\\.|[^"\\\n])*+"\s*[,\]]')
+_LONGEST_HEADER = 1000
 _NAME = r' *"?[^\W\d][\w.-]*"? *'
 _HEADER = re.compile(rf"\s*({_NAME})?(?P<between>[{SEPARATORS}]){_NAME}((?P=between){_NAME})*\n")
 
@@ -78,6 +79,12 @@ def format_of(file: Path, key: str, given: TextFormat | None) -> Format:
 def _seeming_format(start: str, key: str) -> Format:
     if _JSON.match(start):
         return "json"
+    first = start.lstrip().partition("\n")[0]
+    first = first if len(first) < _LONGEST_HEADER else ""
+    cell = rf'(^|[{SEPARATORS}])"?(?i:{re.escape(key)})"?([{SEPARATORS}](?! )|$)'
+    is_labelled = re.search(cell, first) and re.search(f"[{SEPARATORS}]", first)
+    if is_labelled or re.fullmatch(f'"?{re.escape(key)}"?|sep=.', first):
+        return "tsv" if "\t" in first else "csv"
     if header := _HEADER.match(start):
         between, rows = header["between"], start[header.end() :].split("\n")[:-1]
         names = [name.strip('" \n').lower() for name in header[0].split(between)]

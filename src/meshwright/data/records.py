@@ -186,14 +186,18 @@ def _table(file: Path, kind: Format, key: str, progress: Progress | None) -> Cel
 def _header(file: Path, usual: str, key: str, quoting: Any) -> tuple[int, str, list[str]]:
     """Its line, the separator and the names. Empty rows and titles may stand above it."""
     first = None
+    widths: set[tuple[str, int]] = set()
     for number, line in islice(read_lines(file), _LINES_ABOVE_A_HEADER):
         splits = {
             separator: next(csv.reader([line], delimiter=separator, quoting=quoting))
             for separator in usual + SEPARATORS
         }
         for separator, names in splits.items():
-            if _position(key, names) is not None:
+            # Below a row as wide, this is no header, but a row in which some cell is that word.
+            if _position(key, names) is not None and (separator, len(names)) not in widths:
                 return number, separator, names
+            if sum(bool(name.strip()) for name in names) > 1:
+                widths.add((separator, len(names)))
         names = max(splits.values(), key=len)
         if any(map(str.strip, names)) and (first is None or len(first[1]) < 2 <= len(names)):
             first = number, names
