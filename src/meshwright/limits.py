@@ -7,6 +7,7 @@ from meshwright.errors import InputError
 
 MOST = {
     "ranks": 1 << 18,
+    "axis": 1 << 10,
     "local processes": 256,
     "micro_batches": 1 << 13,
     "virtual_stages": 1 << 7,

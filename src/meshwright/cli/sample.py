@@ -49,6 +49,7 @@ def sample(
     with reporting_warnings(WarningLines()), progress_bar("sampling") as show:
         trained = Trained(source.expanduser())
         row = trained.labels([word.strip() for word in classes.split(",") if word.strip()])
+        check_limit("the number of classes times --per-class", len(row) * per_class, "images")
         guidance = usual_guidance(trained.config) if guidance is None else guidance
         samples = trained.sample(
             row * per_class,

@@ -25,6 +25,8 @@ def resolved(config: RunConfig, devices: int | None, earlier: RunFile | None = N
     mesh = (
         resolve_sizes(config.mesh, devices) if devices else local_mesh(config.mesh, config.device)
     )
+    for axis in (axis for axis in mesh if axis != "dp"):
+        check_limit(f"{axis} in the mesh", mesh[axis], "axis")
     ranks, before = mesh.get("dp", 1) * mesh.get("ep", 1), earlier.config if earlier else {}
     changes: dict[str, Any] = {"mesh": mesh}
     for key in "batch_size", "eval_batch_size":
