@@ -4,6 +4,7 @@ import copy
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -96,10 +97,16 @@ def _in_files(types: Mapping[str, TensorType]) -> dict[str, list[str]]:
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """The file gets the rights of any new one. safetensors lets only its owner read it."""
+    path.touch()
+    mode = path.stat().st_mode
     try:
         save_file(tensors, path, {"format": "pt"})
     except SafetensorError as error:
+        path.unlink(missing_ok=True)
         raise OSError(str(error)) from error
+    with suppress(PermissionError):  # Some mounts have no rights to set.
+        path.chmod(mode)
 
 
 def _describe(

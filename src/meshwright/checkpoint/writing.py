@@ -1,5 +1,6 @@
 """Writing a checkpoint. It exists once its index has replaced the old one, and not before."""
 
+import errno
 import io
 import os
 import pickle
@@ -217,7 +218,8 @@ def explaining_write_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        is_path = error.errno in (errno.EEXIST, errno.ENOTDIR, errno.EACCES, errno.EROFS)
+        remedy = "Give another folder." if is_path else "Free some space, or give another folder."
         raise CheckpointError(
-            f"cannot write to {folder}: {error.strerror or error}. Free some space, or give "
-            "another folder."
+            f"cannot write to {folder}: {error.strerror or error}. {remedy}"
         ) from error

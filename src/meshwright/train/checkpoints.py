@@ -32,6 +32,18 @@ def starting_points(config: RunConfig, folder: Path | None, last: int | None) ->
     return found
 
 
+def check_same_start(named: Path | None, folder: Path, theirs: RunFile) -> None:
+    """Only the checkpoint that the run began from may give way to its own."""
+    if named is None or is_own(named, folder) or not run_folder.whole_checkpoints(folder):
+        return
+    before = theirs.config.get("resume_from")
+    if before is None or Path(before).resolve() != named.resolve():
+        raise InputError(
+            f"{folder} has its own checkpoints, so it would not go on from {named}. For that, "
+            f"give another --out. Or go on with `meshwright train {folder}`."
+        )
+
+
 def is_own(checkpoint: Path, folder: Path | None) -> bool:
     return folder is not None and checkpoint.resolve().parent == folder.resolve()
 

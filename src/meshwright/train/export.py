@@ -36,8 +36,8 @@ def export_run(source: Path, target: Path, dtype: str = "fp32") -> tuple[int, Pa
         raise InputError(f'--dtype is "{dtype}". Give fp32, bf16 or fp16.')
     checkpoint, folder = find_checkpoint(source)
     with tempfile.TemporaryDirectory() as spare:
-        described = shutil.copytree(folder / MODEL_FOLDER, Path(spare, MODEL_FOLDER))
-        _complete(described, folder)
+        _complete(described := Path(spare), folder)
+        shutil.copytree(folder / MODEL_FOLDER, described, dirs_exist_ok=True)
         try:
             step = (reader := Reader(checkpoint)).rest()["counters"]["attempts"]
             return step, _export(reader, described, target, kind)
@@ -64,16 +64,20 @@ def _export(reader: Reader, described: Path, target: Path, dtype: torch.dtype) -
     config = RunConfig.model_validate({"model": str(described), "seq_len": 2})
     model = open_workload(config).meta_model()
     plain, averaged = (stored_names(reader, model, average) for average in (False, True))
-    exports = {target: plain} | ({} if averaged == plain else {target / AVERAGE: averaged})
+    exports = {"": plain} | ({} if averaged == plain else {AVERAGE: averaged})
     with explaining_write_errors(target):
-        for folder in exports:
-            check_holds_no_model(folder, os.listdir(described))
-        for folder, names in exports.items():
-            _write(reader, names, model, folder, dtype)
-            for file in described.iterdir():
-                if file.name != "config.json":  # `export` has written it
-                    copy = shutil.copytree if file.is_dir() else shutil.copyfile
-                    copy(file, folder / file.name)
+        check_holds_no_model(target, [*os.listdir(described), *filter(None, exports)])
+        target.mkdir(parents=True, exist_ok=True)
+        # A part of an export would pass for a model, and be in the way of the next attempt.
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target) as staged:
+            for part, names in exports.items():
+                _write(reader, names, model, folder := Path(staged, part), dtype)
+                for file in described.iterdir():
+                    if file.name != "config.json":  # `export` has written it
+                        copy = shutil.copytree if file.is_dir() else shutil.copyfile
+                        copy(file, folder / file.name)
+            for name in os.listdir(staged):
+                Path(staged, name).rename(target / name)
     return None if averaged == plain else target / AVERAGE
 
 

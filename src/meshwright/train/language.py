@@ -108,10 +108,11 @@ class Language(Workload):
 
     def describe(self, folder: Path) -> None:
         self.source.config.save_pretrained(folder)
-        if isinstance(self._tokenizer, PretrainedTokenizer):
+        if has_tokenizer := isinstance(self._tokenizer, PretrainedTokenizer):
             self._tokenizer.tokenizer.save_pretrained(folder)
         if self.source.location is not None and not self._config.vocab_size:
-            copy_companions(self.source.location, folder, self._config.tokenizer is None)
+            is_own = has_tokenizer and self._config.tokenizer is None
+            copy_companions(self.source.location, folder, is_own)
 
     @cached_property
     def _tokenizer(self) -> Any:

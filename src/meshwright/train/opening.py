@@ -1,5 +1,6 @@
 """What one rank does before its first step: it agrees with the others, builds, and resumes."""
 
+import tempfile
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -147,7 +148,9 @@ def _claim(config: RunConfig, ours: RunFile, stack: ExitStack) -> tuple[Path, in
             CheckpointError
         ):  # Version 1 has only the name, and the model may have moved.
             theirs.run[key] = weights_checksum(began_from)
-    return folder, run_folder.check_same_run(folder, ours, theirs)
+    last = run_folder.check_same_run(folder, ours, theirs)
+    checkpoints.check_same_start(config.resume_from, folder, theirs)
+    return folder, last
 
 
 def _check_shared(folder: Path, rank: int) -> None:
@@ -175,4 +178,9 @@ def _take_over(
         ours = replace(ours, config=ours.config | {"resume_from": None})
     replace_file(folder / RUN_FILE, run_folder.run_file_bytes(ours))
     if not run_folder.whole_checkpoints(folder):
-        workload.describe(folder / run_folder.MODEL_FOLDER)
+        # An earlier start that took no step may have described another model.
+        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as spare:
+            workload.describe(new := Path(spare, "new"))
+            if (old := folder / run_folder.MODEL_FOLDER).exists():
+                old.rename(Path(spare, "old"))
+            new.rename(old)
