@@ -2,7 +2,10 @@
 
 import os
 import shutil
+import signal
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,12 +13,14 @@ from data.test_text import DOCUMENTS, columnar, table, write
 from models.folders import write_config
 from pyarrow import parquet
 from safetensors.torch import load_file, save_file
+from support import forks
 from train.in_process import checkpoints, configured, logged, on_rank, train, warned
 
 from meshwright.errors import InputError
 from meshwright.train import optimizer
 from meshwright.train.events import Evaluated, Resumed
-from meshwright.train.job import RunError
+from meshwright.train.job import RunError, on_stop_signals
+from meshwright.train.loop import _Loop
 from meshwright.train.settings import load_evaluation_config
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -73,6 +78,41 @@ def test_after_divergence_the_same_folder_takes_a_lower_rate(
         train(file=tmp_path, lr=1e-5)
 
 
+def test_the_advice_after_divergence_fits_the_run(base, tmp_path):
+    keys = {"lr": 1e30, "min_lr": 1e29, "lr_schedule": "cosine", "clip_grad_norm": 1}
+    with pytest.raises(RunError, match=r"lower --lr and --set min_lr=0\. It"):
+        train(**base, **keys, steps=4, out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("first", "in_torchrun", "exits"),
+    [(signal.SIGINT, True, [130]), (signal.SIGINT, False, []), (signal.SIGTERM, True, [])],
+)
+def test_torchrun_s_form_of_a_second_ctrl_c_stops_at_once(monkeypatch, first, in_torchrun, exits):
+    monkeypatch.setattr(torch.distributed, "is_torchelastic_launched", lambda: in_torchrun)
+    monkeypatch.setattr(os, "_exit", (found := []).append)
+    _Loop._stop_if_interrupted(SimpleNamespace(_stop_asked=first), signal.SIGTERM)
+    assert found == exits
+
+
+def hang_ups_heard(closes):
+    terminal, ours = os.openpty()
+    os.dup2(ours, 0)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    heard = []
+    with on_stop_signals(heard.append, heard.append):
+        if closes:
+            os.close(terminal)
+        for _ in range(2):
+            signal.raise_signal(signal.SIGHUP)
+            time.sleep(0.25)
+    return len(heard)
+
+
+def test_a_shell_that_is_slow_to_end_does_not_cut_the_save_short():
+    assert forks.call(lambda: [hang_ups_heard(closes) for closes in (True, False)]) == [1, 2]
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_other_starting_weights_are_refused_and_moved_ones_are_not(tiny_folder, tmp_path, version):
     keys = {"held_out": 0, "out": tmp_path / "run"}
@@ -88,6 +128,15 @@ def test_other_starting_weights_are_refused_and_moved_ones_are_not(tiny_folder, 
     with pytest.raises(InputError, match=f"other weights, which were then in {tiny_folder}"):
         train(model=str(other), steps=2, **keys)
     assert Resumed(1, tmp_path / "run/checkpoint-1") in train(model=str(moved), steps=2, **keys)
+
+
+def test_a_used_folder_does_not_pass_over_another_starting_checkpoint(base, tmp_path):
+    train(**base, steps=2, save_every=1, out=tmp_path / "a")
+    keys = {**base, "load_optimizer": False, "out": tmp_path / "b"}
+    train(**keys, steps=1, resume_from=tmp_path / "a/checkpoint-1")
+    with pytest.raises(InputError, match=r"own checkpoints.*a/checkpoint-2"):
+        train(**keys, steps=2, resume_from=tmp_path / "a/checkpoint-2")
+    assert Resumed(1, tmp_path / "b/checkpoint-1") in train(file=tmp_path / "b", steps=2)
 
 
 def test_every_format_gives_the_same_losses(base, tmp_path):

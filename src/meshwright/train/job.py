@@ -1,5 +1,6 @@
 """How a job fails, or is stopped."""
 
+import os
 import signal
 import time
 import traceback
@@ -15,14 +16,19 @@ _ECHO_SECONDS = 0.2
 
 @contextmanager
 def on_stop_signals(first: Callable[[int], None], later: Callable[[int], None]) -> Iterator[None]:
-    """A closing terminal or a wrapper may send one signal twice in a row. That counts as one."""
+    """A wrapper may send one signal twice in a row. That counts as one.
+
+    So do the two of a terminal that has closed: the shell's, and the system's when the shell ends.
+    """
     since: list[float] = []
+    terminals = list(filter(os.isatty, range(3)))
 
     def handle(number: int, frame: object) -> None:
+        has_closed = number == signal.SIGHUP and not all(map(os.isatty, terminals))
         if not since:
             since.append(time.monotonic())
             first(number)
-        elif time.monotonic() - since[0] > _ECHO_SECONDS:
+        elif time.monotonic() - since[0] > _ECHO_SECONDS and not has_closed:
             later(number)
 
     heard = (n for n in STOP_SIGNALS if signal.getsignal(n) != signal.SIG_IGN)  # nohup ignores one

@@ -169,7 +169,7 @@ class _Loop:
             with self._profiling(step == min(first + _PROFILED_STEP - 1, config.steps)):
                 queued = self._queue(step, batch, began)
             if step == first:  # Until now there was nothing to save.
-                stack.enter_context(on_stop_signals(self._ask_to_stop, _stop_if_interrupted))
+                stack.enter_context(on_stop_signals(self._ask_to_stop, self._stop_if_interrupted))
             hosts = _Hosts(*(asked or self._ask_hosts(saves, following))())
             if unread is not None:
                 self._record(unread, hosts, saves)
@@ -207,6 +207,13 @@ class _Loop:
             with suppress(OSError):  # `print` may be what the signal has interrupted.
                 os.write(1, text.encode())
 
+    def _stop_if_interrupted(self, number: int) -> None:
+        """SIGTERM often comes twice, from a scheduler and from the launcher. Only a user sends
+        SIGINT, and torchrun passes the second on as SIGTERM."""
+        is_passed_on = self._stop_asked == signal.SIGINT and number == signal.SIGTERM
+        if number == signal.SIGINT or (is_passed_on and dist.is_torchelastic_launched()):
+            os._exit(128 + signal.SIGINT)
+
     def _diverged(self, step: int, cause: str) -> RunError:
         """Noted in the folder, which then takes a start with a lower learning rate."""
         folder = self._opened.folder
@@ -215,10 +222,13 @@ class _Loop:
             if self._mesh.is_main:
                 noted = json.loads((folder / RUN_FILE).read_bytes()) | {"diverged_at": step}
                 replace_file(folder / RUN_FILE, json.dumps(noted, indent=2).encode())
+        config = self._config
+        floor = " and --set min_lr=0" * bool(config.min_lr and config.lr_schedule != "constant")
+        clip = ", or with --clip-grad-norm 1" * ((config.strategy.clip_grad_norm or math.inf) > 1)
         return RunError(
             f"the run diverged at step {step}: {cause}. Run `meshwright train {folder}` with a "
-            "lower --lr, or with --clip-grad-norm 1. It goes on from its last sound checkpoint, or "
-            "else from the start."
+            f"lower --lr{floor}{clip}. It goes on from its last sound checkpoint, or else from the "
+            "start."
         )
 
     def _ask_hosts(self, saves: Saves, following: object) -> Callable[[], list[int]]:
@@ -304,9 +314,3 @@ class _Loop:
 
 def _is_due(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)
-
-
-def _stop_if_interrupted(number: int) -> None:
-    """SIGTERM often comes twice, from a scheduler and from the launcher. Only a user sends this."""
-    if number == signal.SIGINT:
-        os._exit(128 + number)
