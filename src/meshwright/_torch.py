@@ -575,27 +575,36 @@ def intercepting_autograd(current: Callable[[], Any]) -> Iterator[None]:
 def _diverting_forward(current: Callable[[], Any]) -> Callable[[type, str], Any]:
     """`apply` is C++, and is often bound at import, so no patch of it would be seen.
 
-    But it asks the class for `_backward_cls`, for `setup_context`, and then for `forward`.
+    But it asks the class for `_backward_cls`, then for `forward`, and after calling that for
+    `setup_context`, if the class has its own.
     """
     applying = threading.local()
 
     def attribute(cls: type, name: str) -> Any:
         if name == "_backward_cls" and not torch._C._are_functorch_transforms_active():
-            applying.cls, applying.has_grad = current() and cls, torch.is_grad_enabled()
-        elif getattr(applying, "cls", None) is cls and name == "setup_context":
-            return torch.autograd.function._SingleLevelFunction.setup_context
-        elif getattr(applying, "cls", None) is cls and name == "forward":
-            applying.cls = None
-            return partial(forward, cls, applying.has_grad)
+            applying.next, applying.has_grad = (
+                (current() and cls, "forward"),
+                torch.is_grad_enabled(),
+            )
+        elif getattr(applying, "next", None) == (cls, name):
+            applying.next = None
+            return partial(forward, cls, applying.has_grad) if name == "forward" else mark_dirty
         return type.__getattribute__(cls, name)
 
-    def forward(cls: type, has_grad: bool, ctx: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(cls: Any, has_grad: bool, *args: Any, **kwargs: Any) -> Any:
+        takes_context = cls.setup_context is torch.autograd.Function.setup_context
         with torch.set_grad_enabled(has_grad):
-            result = current().apply(cls, *args, **kwargs)
-        outputs = filter(torch.is_tensor, result if isinstance(result, tuple) else (result,))
-        # Or torch would give a detached view of an input that was changed in place.
-        ctx.mark_dirty(*(output for output in outputs if any(output is arg for arg in args)))
+            result = current().apply(cls, *args[takes_context:], **kwargs)
+        if takes_context:
+            mark_dirty(args[0], args[1:], result)
+        else:
+            applying.next = cls, "setup_context"
         return result
+
+    def mark_dirty(ctx: Any, inputs: Sequence[Any], result: Any) -> None:
+        """Or torch would give a detached view of an input that was changed in place."""
+        outputs = filter(torch.is_tensor, result if isinstance(result, tuple) else (result,))
+        ctx.mark_dirty(*(output for output in outputs if any(output is x for x in inputs)))
 
     return attribute
 

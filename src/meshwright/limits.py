@@ -9,6 +9,7 @@ MOST = {
     "ranks": 1 << 18,
     "axis": 1 << 10,
     "local processes": 256,
+    "simulated ranks": 512,
     "micro_batches": 1 << 13,
     "virtual_stages": 1 << 7,
     "rows": 1 << 20,

@@ -33,6 +33,7 @@ CASES = {
     f"verify {LLAMA} --mesh tp=100000": "tp in the mesh is",
     f"plan {LLAMA} --mesh auto,cp=100000": "cp in the mesh is",
     f"plan {LLAMA} --mesh pp=-1 --devices 100000": "pp in the mesh is",
+    f"verify {LLAMA} --mesh tp=1024": "ranks to simulate",
     f"plan {LLAMA} --devices {BILLION}": "the number of devices is",
     f"train {LLAMA} --micro-batches {BILLION}": "micro_batches is",
     f"plan {LLAMA} --virtual-stages {BILLION}": "virtual_stages is",

@@ -4,7 +4,6 @@ Each is a callback of the step. The trace says when autograd called it, and with
 in every step although autograd does not.
 """
 
-import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -72,16 +71,12 @@ class _Context(torch.autograd.function.FunctionCtx):
 def apply(tracer: "Tracer", function: Any, *args: Any, **kwargs: Any) -> Any:
     """`function.apply(*args)`. Of its arguments, the trace has only the tensors."""
     ctx, given = _Context(), []
-    takes_context = function.setup_context is torch.autograd.Function.setup_context
-    if not takes_context:
-        (bound := inspect.signature(function.forward).bind(*args, **kwargs)).apply_defaults()
-        args, kwargs = bound.args, bound.kwargs
     positions = [index for index, item in enumerate(args) if isinstance(item, Tensor)]
 
     def forward(needs: tuple[bool, ...]) -> Any:
         wanted = dict(zip(positions, needs))
         ctx.needs_input_grad = tuple(wanted.get(index, False) for index in range(len(args)))
-        if takes_context:
+        if function.setup_context is torch.autograd.Function.setup_context:
             output = function.forward(ctx, *args, **kwargs)
         else:
             function.setup_context(ctx, args, output := function.forward(*args, **kwargs))

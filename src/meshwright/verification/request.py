@@ -12,6 +12,7 @@ from meshwright.errors import InputError
 from meshwright.host import memory_bytes
 from meshwright.layout.mesh import format_sizes
 from meshwright.layout.place import Place
+from meshwright.limits import check_limit
 from meshwright.train.config import RunConfig
 from meshwright.train.devices import count_gpus
 from meshwright.train.events import NoEffect
@@ -88,6 +89,9 @@ def carry_out(
     check_data(config)
     request = dataclasses.replace(request, config=config)
     request = request if place else _on_this_machine(request)
+    if request.simulate:
+        ranks = math.prod(request.config.mesh.values())
+        check_limit("the number of ranks to simulate, once dp is shrunk,", ranks, "simulated ranks")
     processes = 1 if request.simulate else math.prod(config.mesh.values())
     return result_of_job(partial(_on_rank, request), request.config, place, processes, report)
 
