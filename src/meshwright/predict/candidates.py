@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from meshwright.layout.mesh import AXES
+from meshwright.limits import MOST
 from meshwright.program import schedules
 from meshwright.strategy import SEARCHED, Strategy
 
@@ -105,7 +106,7 @@ class Space:
             return [1]
         sizes = {2**power for power in range(share.bit_length())}
         sizes |= {size for size in _divisors(share) if size <= 8 or share // size <= 8}
-        return sorted({math.ceil(share / size) for size in sizes})
+        return sorted({min(math.ceil(share / size), MOST["micro_batches"]) for size in sizes})
 
     def _pipelines(self, pp: int) -> list[tuple[str, int]]:
         own = self.strategy
