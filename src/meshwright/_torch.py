@@ -202,6 +202,17 @@ def scoped_library(namespace: str, kind: str) -> Any:
     return torch.library._scoped_library(namespace, kind)
 
 
+@cache
+def own_the_fake_device_guard() -> None:
+    """Call this before a thread that ends sooner than this one may enter a fake mode.
+
+    Where a CUDA build of torch 2.11 finds no GPU, the first fake mode installs a device guard that
+    ends with its thread, and the next one crashes.
+    """
+    with on_plain_tensors(), FakeTensorMode():
+        pass
+
+
 def has_cpp_compiler() -> bool:
     """Whether Inductor finds one that runs. Torch has no public way to ask."""
     from torch._inductor.cpp_builder import get_cpp_compiler

@@ -14,6 +14,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from meshwright import _torch
+
 T = TypeVar("T")
 _TASKS = "/proc/self/task"
 _POLL_SECONDS, _GRACE_SECONDS = 1e-5, 0.2
@@ -35,6 +37,7 @@ def start(work: Callable[[], T]) -> Callable[[], T]:
         except BaseException as error:
             errors.append(error)
 
+    _torch.own_the_fake_device_guard()
     # As a daemon, it does not keep the process alive after Ctrl-C has ended the wait.
     thread = threading.Thread(target=body, daemon=True)
     thread.start()

@@ -19,7 +19,6 @@ import torch
 from torch import Tensor
 
 from meshwright import threads
-from meshwright._torch import FakeTensorMode
 from meshwright.errors import DeadlockError
 from meshwright.graph.python_state import Branch, PythonState
 from meshwright.layout.mesh import Mesh, resolve_sizes
@@ -63,10 +62,6 @@ def simulate(
         finally:
             network.finish(rank)
 
-    # Where a CUDA build of torch 2.11 finds no GPU, the first fake mode installs a device guard
-    # that ends with its thread, and the next one crashes. So this thread goes first.
-    with FakeTensorMode():
-        pass
     for wait in [threads.start(partial(run, rank)) for rank in grid.ranks]:
         wait()
     if errors:
