@@ -181,7 +181,7 @@ class DistModel:
             with self._custody.gathered() as model:
                 yield model
         finally:
-            self._lent = False
+            self._lent, self._buffer_marks = False, self._marks_of_buffers()
 
     def _require_shards(self, action: str) -> None:
         if self._lent:

@@ -112,7 +112,7 @@ class Saves:
         """By this rank's clock."""
         return 0 < 60 * self._config.save_minutes < time.monotonic() - self._since
 
-    def begin(self, step: int, by_clock: bool) -> bool:
+    def begin(self, step: int, by_clock: bool = False) -> bool:
         """False, and nothing is written, if some weight is not finite.
 
         A save `by_clock` alone must neither push out those that were asked for, nor pile up.
