@@ -37,6 +37,7 @@ def test_the_host_may_reuse_a_tensor_as_soon_as_its_upload_has_begun():
 
 def test_inductor_may_not_choose_its_kernels_by_their_time(monkeypatch):
     asked = []
+    monkeypatch.setattr("meshwright.api.distribute.what_compiling_lacks", lambda _: "")
     monkeypatch.setattr(compiler, "inductor_compile", lambda m, _, own: asked.append(own) or m)
     options = {"loss_fn": mse, "compile": True}
     simulate({"dp": 1}, lambda mesh: on_mesh(mesh, Mlp, vectors(1), **options), device="cuda")

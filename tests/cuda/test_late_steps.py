@@ -33,7 +33,7 @@ def during_step(monkeypatch, step, act):
 def test_sigterm_saves_the_next_step_and_the_run_goes_on(start, tmp_path, monkeypatch):
     start("whole")
     during_step(monkeypatch, 3, lambda loss: os.kill(os.getpid(), signal.SIGTERM) or loss)
-    assert start("stopped")[-1].stopped and checkpoints(tmp_path / "stopped") == [4]
+    assert start("stopped")[-1].stopped_by and checkpoints(tmp_path / "stopped") == [4]
     start("stopped")
     assert logged(tmp_path / "stopped") == pytest.approx(logged(tmp_path / "whole"), rel=1e-5)
 
