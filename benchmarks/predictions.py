@@ -21,7 +21,7 @@ from meshwright.bench import gauges
 from meshwright.bench.entrants import enter
 from meshwright.bench.request import LLAMA
 from meshwright.ir.text import format_table
-from meshwright.layout.process_mesh import init_mesh
+from meshwright.job.process_mesh import init_mesh
 from meshwright.predict.memory import Setting
 from meshwright.predict.timeline import walk
 from meshwright.train.launch import launch

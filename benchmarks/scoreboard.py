@@ -45,7 +45,7 @@ def one_device(architecture):
 
 
 def matrix_work(program, buckets):
-    from meshwright.ir.work import multiply_adds
+    from meshwright.ir.flops import multiply_adds
     from meshwright.program.program import Accumulate, Compute
 
     total, shapes_of = 0, {n: m.shape for bucket in buckets for n, m in bucket.members.items()}
@@ -62,7 +62,7 @@ def on_a_mesh(sizes, make_model, batches, expected, whole):
     from support.compare import assert_same_run, on_mesh
 
     from meshwright.errors import MeshwrightError
-    from meshwright.static.simulator import simulate
+    from meshwright.job.simulator import simulate
 
     def script(mesh):
         def look(run):

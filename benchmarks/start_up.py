@@ -45,8 +45,8 @@ def on_rank(keys, rank, size, folder, announced):
     os.environ["MESHWRIGHT_CACHE"] = str(folder / "cache")
     from synthetic_peers import SyntheticPeers
 
-    from meshwright.layout.place import Place
-    from meshwright.static.executor import Executor
+    from meshwright.job.launcher import Place
+    from meshwright.runtime.executor import Executor
     from meshwright.train import loop
     from meshwright.train.events import Stepped
     from meshwright.train.resolving import resolved

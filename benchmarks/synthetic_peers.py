@@ -17,14 +17,15 @@ import torch
 import torch.distributed
 
 from meshwright.api import planning
-from meshwright.api.coalescing import CHUNK_BYTES, is_coalesced
+from meshwright.api.state.coalescing import CHUNK_BYTES, is_coalesced
+from meshwright.backends.cuda import flat_collectives
 from meshwright.checkpoint import writing
 from meshwright.checkpoint.index import Chunk, Entry
-from meshwright.layout import flat_collectives, process_groups, process_transport
+from meshwright.compiler.partition import Partitioner
+from meshwright.job import process_groups, process_transport
 from meshwright.layout.placement import Split
-from meshwright.program.matching import Channel, Summary, summarise
-from meshwright.static.compiler import Compiler
-from meshwright.static.partition import Partitioner
+from meshwright.program.deadlock import Channel, Summary, summarise
+from meshwright.runtime.inductor import Compiler
 
 adam = sys.modules["torch.optim.adam"]
 META = torch.device("meta")

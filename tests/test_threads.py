@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 import meshwright as mw
 from meshwright import threads
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and pins to a core")
 

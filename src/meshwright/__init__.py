@@ -12,19 +12,23 @@ if TYPE_CHECKING:
     from meshwright.api.search import search
     from meshwright.api.state_dicts import load_state_dict, save_state_dict
     from meshwright.api.to_static import to_static
-    from meshwright.dynamic.default_mesh import get_mesh, set_mesh
+    from meshwright.capture.loss import Mean
     from meshwright.dynamic.gradients import clip_grad_norm_
-    from meshwright.dynamic.layers import shard_layer
-    from meshwright.dynamic.loader import shard_dataloader
     from meshwright.dynamic.local import dtensor_from_local, dtensor_to_local
-    from meshwright.dynamic.local_map import local_map
     from meshwright.dynamic.marks import dtensor_from_fn, reshard, shard_tensor, unshard_dtensor
-    from meshwright.dynamic.optimizer import shard_optimizer, shard_scaler
-    from meshwright.dynamic.parallelize import parallelize
-    from meshwright.dynamic.picture import draw_layout
     from meshwright.dynamic.placements import Partial, Replicate, SegmentedShard, Shard
-    from meshwright.dynamic.sharding import ShardingStage1, ShardingStage2, ShardingStage3
-    from meshwright.dynamic.styles import (
+    from meshwright.job.process_mesh import ProcessMesh, init_mesh
+    from meshwright.planner.plan import Plan
+    from meshwright.semi_auto.default_mesh import get_mesh, set_mesh
+    from meshwright.semi_auto.draw_layout import draw_layout
+    from meshwright.semi_auto.layers import shard_layer
+    from meshwright.semi_auto.loader import shard_dataloader
+    from meshwright.semi_auto.local_map import local_map
+    from meshwright.semi_auto.optimizer import shard_optimizer, shard_scaler
+    from meshwright.semi_auto.parallelize import parallelize
+    from meshwright.semi_auto.record_collectives import record_collectives
+    from meshwright.semi_auto.sharding_stages import ShardingStage1, ShardingStage2, ShardingStage3
+    from meshwright.semi_auto.styles import (
         ColWiseParallel,
         PrepareLayerInput,
         PrepareLayerOutput,
@@ -35,10 +39,6 @@ if TYPE_CHECKING:
         SequenceParallelEnd,
         SplitPoint,
     )
-    from meshwright.dynamic.traffic import record_collectives
-    from meshwright.graph.loss import Mean
-    from meshwright.layout.process_mesh import ProcessMesh, init_mesh
-    from meshwright.planner.plan import Plan
     from meshwright.verification.verify import verify
 
 __all__ = [
@@ -101,43 +101,43 @@ _HOMES = {
     "verify": "verification.verify",
     "save_state_dict": "api.state_dicts",
     "load_state_dict": "api.state_dicts",
-    "Mean": "graph.loss",
-    "ProcessMesh": "layout.process_mesh",
-    "init_mesh": "layout.process_mesh",
+    "Mean": "capture.loss",
+    "ProcessMesh": "job.process_mesh",
+    "init_mesh": "job.process_mesh",
     "Plan": "planner.plan",
-    "get_mesh": "dynamic.default_mesh",
-    "set_mesh": "dynamic.default_mesh",
+    "get_mesh": "semi_auto.default_mesh",
+    "set_mesh": "semi_auto.default_mesh",
     "clip_grad_norm_": "dynamic.gradients",
-    "shard_layer": "dynamic.layers",
-    "shard_dataloader": "dynamic.loader",
+    "shard_layer": "semi_auto.layers",
+    "shard_dataloader": "semi_auto.loader",
     "dtensor_from_local": "dynamic.local",
     "dtensor_to_local": "dynamic.local",
-    "local_map": "dynamic.local_map",
+    "local_map": "semi_auto.local_map",
     "dtensor_from_fn": "dynamic.marks",
     "reshard": "dynamic.marks",
     "shard_tensor": "dynamic.marks",
     "unshard_dtensor": "dynamic.marks",
-    "shard_optimizer": "dynamic.optimizer",
-    "shard_scaler": "dynamic.optimizer",
-    "parallelize": "dynamic.parallelize",
-    "draw_layout": "dynamic.picture",
+    "shard_optimizer": "semi_auto.optimizer",
+    "shard_scaler": "semi_auto.optimizer",
+    "parallelize": "semi_auto.parallelize",
+    "draw_layout": "semi_auto.draw_layout",
     "Partial": "dynamic.placements",
     "Replicate": "dynamic.placements",
     "SegmentedShard": "dynamic.placements",
     "Shard": "dynamic.placements",
-    "ShardingStage1": "dynamic.sharding",
-    "ShardingStage2": "dynamic.sharding",
-    "ShardingStage3": "dynamic.sharding",
-    "ColWiseParallel": "dynamic.styles",
-    "PrepareLayerInput": "dynamic.styles",
-    "PrepareLayerOutput": "dynamic.styles",
-    "RowWiseParallel": "dynamic.styles",
-    "SequenceParallelBegin": "dynamic.styles",
-    "SequenceParallelDisable": "dynamic.styles",
-    "SequenceParallelEnable": "dynamic.styles",
-    "SequenceParallelEnd": "dynamic.styles",
-    "SplitPoint": "dynamic.styles",
-    "record_collectives": "dynamic.traffic",
+    "ShardingStage1": "semi_auto.sharding_stages",
+    "ShardingStage2": "semi_auto.sharding_stages",
+    "ShardingStage3": "semi_auto.sharding_stages",
+    "ColWiseParallel": "semi_auto.styles",
+    "PrepareLayerInput": "semi_auto.styles",
+    "PrepareLayerOutput": "semi_auto.styles",
+    "RowWiseParallel": "semi_auto.styles",
+    "SequenceParallelBegin": "semi_auto.styles",
+    "SequenceParallelDisable": "semi_auto.styles",
+    "SequenceParallelEnable": "semi_auto.styles",
+    "SequenceParallelEnd": "semi_auto.styles",
+    "SplitPoint": "semi_auto.styles",
+    "record_collectives": "semi_auto.record_collectives",
 }
 
 

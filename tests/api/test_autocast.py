@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 from meshwright import _torch
-from meshwright.graph import autocast
-from meshwright.graph.precision import mixed_precision
+from meshwright.backends.cpu import autocast
+from meshwright.capture.precision import mixed_precision
+from meshwright.job.simulator import simulate
 from meshwright.manual.precision import with_cudas_table
-from meshwright.static.simulator import simulate
 
 MODES = pytest.mark.parametrize("mode", ["static", "dynamic"])
 TYPES = pytest.mark.parametrize("low", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 MODES = ["static", "dynamic"]

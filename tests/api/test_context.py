@@ -10,7 +10,7 @@ from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
 from meshwright.api.preview import Foresight
-from meshwright.api.task import Task
+from meshwright.api.specification import Task
 from meshwright.layout.mesh import Mesh
 from meshwright.predict.hardware import named
 

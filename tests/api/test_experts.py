@@ -15,10 +15,10 @@ import meshwright as mw
 from meshwright.api.preview import preview
 from meshwright.errors import ShardingError
 from meshwright.ir.experts import routed_mm
+from meshwright.job.simulator import simulate
 from meshwright.layout.mesh import Mesh
 from meshwright.program.text import Traffic
-from meshwright.static import compiler
-from meshwright.static.simulator import simulate
+from meshwright.runtime import inductor
 
 SLOW = pytest.mark.slow
 BATCHES = [token_batch(ragged=True), token_batch(5, seed=1, padded=True)]
@@ -118,7 +118,7 @@ def test_a_rank_with_no_rows_still_serves_its_experts(rows):
 
 
 def test_rows_travel_twice_in_each_pass_however_much_lies_between(monkeypatch):
-    monkeypatch.setattr(compiler, "is_worth_compiling", lambda graph: False)
+    monkeypatch.setattr(inductor, "is_worth_compiling", lambda graph: False)
 
     def look(run):
         return [(e.phase, e.bytes) for e in run.collectives() if e.kind == "all_to_all"]

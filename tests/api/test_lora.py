@@ -9,7 +9,7 @@ from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
 from meshwright.errors import CheckpointError
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 BATCHES = [token_batch(ragged=True, seed=seed) for seed in range(2)]
 

@@ -20,8 +20,8 @@ from torch import nn
 
 import meshwright as mw
 from meshwright import Replicate, Shard
+from meshwright.job.simulator import simulate
 from meshwright.layout.mesh import Mesh
-from meshwright.static.simulator import simulate
 
 
 class Odd(Mlp):

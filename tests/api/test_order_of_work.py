@@ -7,7 +7,7 @@ from support.scripts import new_script, rows, trained
 from torch import nn
 
 import meshwright as mw
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 pytestmark = pytest.mark.own_captures
 NAMES = ["a", "b", "c"]

@@ -15,7 +15,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import meshwright as mw
 from meshwright.errors import UnsupportedError
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is not known to treat each element")
 

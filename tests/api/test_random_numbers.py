@@ -9,8 +9,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import meshwright as mw
+from meshwright.job.simulator import simulate
 from meshwright.layout import random
-from meshwright.static.simulator import simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore:attention with dropout")
 LAYOUTS = [

@@ -8,7 +8,7 @@ from support.zoo import tiny_model, token_batch
 from torch import nn
 
 import meshwright as mw
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 pytestmark = pytest.mark.own_captures
 

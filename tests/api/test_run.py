@@ -15,8 +15,8 @@ from support.zoo import tiny_model, token_batch
 from torch import nn
 
 import meshwright as mw
-from meshwright.graph.interpreter import Interpreter
-from meshwright.static.simulator import simulate
+from meshwright.capture.interpreter import Interpreter
+from meshwright.job.simulator import simulate
 
 GRID = {"dp": 2, "tp": 2}
 

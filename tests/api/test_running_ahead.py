@@ -6,7 +6,7 @@ from support.compare import assert_tensors_match, on_one_device, sgd
 from support.small import Mlp, mse, start, vectors
 
 import meshwright as mw
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 BATCHES = vectors(6)
 SIZES, STRATEGY = {"pp": 2, "dp": 2}, {"sharding_stage": 3, "micro_batches": 2}

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import meshwright as mw
 from meshwright import Partial, Replicate, Shard
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 
 def next_token_loss(output, labels):

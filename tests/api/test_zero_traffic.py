@@ -17,10 +17,10 @@ from support.compare import (
 from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
+from meshwright.job.simulator import simulate
 from meshwright.predict import calibration
-from meshwright.state import buckets
-from meshwright.state.storage import Storage
-from meshwright.static.simulator import simulate
+from meshwright.runtime import buckets
+from meshwright.runtime.storage import Storage
 
 MODES = pytest.mark.parametrize("mode", ["static", "dynamic"])
 BATCHES = [token_batch(8, 12, seed, ragged=True) for seed in range(2)]
@@ -161,7 +161,7 @@ def test_a_state_from_when_zero_sharded_over_dp_alone_loads(sizes, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(buckets, "peer_axes", uncached := buckets.peer_axes.__wrapped__)
-        patch.setattr("meshwright.state.store.peer_axes", uncached)
+        patch.setattr("meshwright.runtime.store.peer_axes", uncached)
         for axis in "EXPERT_AXIS", "CONTEXT_AXIS":
             patch.setattr(buckets, axis, "dp")
         saved = simulate(sizes, save)

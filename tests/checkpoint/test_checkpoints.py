@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM
 import meshwright as mw
 from meshwright.checkpoint import export
 from meshwright.checkpoint.boxes import boxes_of
+from meshwright.job.simulator import simulate
 from meshwright.layout import cuts, pieces
-from meshwright.static.simulator import simulate
 
 VERSION_1 = Path(__file__).parent.parent / "fixtures" / "checkpoint-v1"
 

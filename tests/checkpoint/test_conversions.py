@@ -17,12 +17,12 @@ from meshwright.checkpoint import export, pretrained
 from meshwright.checkpoint.lazy import Origin, trace
 from meshwright.errors import CheckpointError, ShardLoadError
 from meshwright.ir.call import TensorType
+from meshwright.job.process_transport import ProcessTransport
+from meshwright.job.simulator import simulate
 from meshwright.layout import cuts, pieces
 from meshwright.layout.placement import whole
-from meshwright.layout.process_transport import ProcessTransport
 from meshwright.models.causal_lm import load_model
 from meshwright.models.source import find_model
-from meshwright.static.simulator import simulate
 from meshwright.train.setup import start_run
 from meshwright.train.workload import open_workload
 

@@ -7,11 +7,11 @@ import torch
 from support.compare import adamw
 from support.small import start, vectors
 
-from meshwright.api import coalescing
+from meshwright.api.state import coalescing
 from meshwright.checkpoint.index import read_index
 from meshwright.checkpoint.reading import Reader
 from meshwright.errors import DriftError
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 
 def saved_tensors(folder):

@@ -11,7 +11,7 @@ from support.zoo import tiny_config, tiny_model, token_batch
 from transformers import AutoModelForCausalLM
 
 import meshwright as mw
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 
 @pytest.mark.parametrize(

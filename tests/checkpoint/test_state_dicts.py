@@ -6,7 +6,7 @@ from support.compare import adamw, assert_tensors_match, on_one_device
 from support.small import Mlp, mse, vectors
 
 import meshwright as mw
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 
 def marked(mesh, dim, seed=0):

@@ -6,11 +6,11 @@ import pytest
 import torch
 from cli.harness import run
 
+from meshwright.backends.cpu import matmul
 from meshwright.bench import gauges
 from meshwright.bench.request import load_request
 from meshwright.bench.results import Lane, Results, Timing
 from meshwright.bench.stock_kernels import lending
-from meshwright.ir import products
 from meshwright.train.resolving import resolved
 
 SMALL = ("--steps", 2, "--seq-len", 16, "--no-compile")
@@ -71,8 +71,8 @@ def test_memory_is_counted_in_tensors():
     ("kernel", "dtype"), [("widened", torch.bfloat16), ("onednn", torch.float32)]
 )
 def test_stock_pytorch_gets_our_kernel_for_a_while(kernel, dtype, monkeypatch):
-    calls, true = [], products.wide_product
-    monkeypatch.setattr(products, "wide_product", lambda *a: calls.append(a) or true(*a))
+    calls, true = [], matmul.wide_product
+    monkeypatch.setattr(matmul, "wide_product", lambda *a: calls.append(a) or true(*a))
     layer, x = torch.nn.Linear(128, 128, dtype=dtype), torch.randn(2, 1, 64, 128, dtype=dtype)
 
     def gradient():

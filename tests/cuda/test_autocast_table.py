@@ -5,8 +5,8 @@ import torch
 from support.autocast_cases import CASES, LOW, Cases, operands, results_on
 
 from meshwright import _torch
-from meshwright.graph import autocast
-from meshwright.static.simulator import simulate
+from meshwright.backends.cpu import autocast
+from meshwright.job.simulator import simulate
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore::meshwright.MeshwrightWarning")]
 TYPES = pytest.mark.parametrize("low", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

@@ -10,7 +10,7 @@ from support.cuda import only_emulated
 from support.small import Mlp, mse, start, vectors
 
 from meshwright.ir.call import Call
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 pytestmark = pytest.mark.cuda
 

@@ -13,9 +13,9 @@ from support.zoo import tiny_model, token_batch
 from train.in_process import checkpoints, logged, train, warned
 
 import meshwright as mw
+from meshwright.backends.cuda.async_copies import Download
 from meshwright.dynamic.lockstep import FIRST_STEPS
-from meshwright.layout.device_copies import Download
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 pytestmark = pytest.mark.cuda
 DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop"), 0.1)

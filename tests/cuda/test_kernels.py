@@ -6,10 +6,10 @@ from support.compare import distance, on_mesh
 from support.small import Mlp, mse, vectors
 
 from meshwright._torch import assert_on_device
-from meshwright.ir.products import product_into
-from meshwright.layout.device_copies import Download, upload
-from meshwright.static import compiler
-from meshwright.static.simulator import simulate
+from meshwright.backends.cpu.matmul import product_into
+from meshwright.backends.cuda.async_copies import Download, upload
+from meshwright.job.simulator import simulate
+from meshwright.runtime import inductor
 
 pytestmark = pytest.mark.cuda
 
@@ -38,7 +38,7 @@ def test_the_host_may_reuse_a_tensor_as_soon_as_its_upload_has_begun():
 def test_inductor_may_not_choose_its_kernels_by_their_time(monkeypatch):
     asked = []
     monkeypatch.setattr("meshwright.api.distribute.what_compiling_lacks", lambda _: "")
-    monkeypatch.setattr(compiler, "inductor_compile", lambda m, _, own: asked.append(own) or m)
+    monkeypatch.setattr(inductor, "inductor_compile", lambda m, _, own: asked.append(own) or m)
     options = {"loss_fn": mse, "compile": True}
     simulate({"dp": 1}, lambda mesh: on_mesh(mesh, Mlp, vectors(1), **options), device="cuda")
     assert asked and all(own["deterministic"] for own in asked)

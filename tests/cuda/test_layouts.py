@@ -23,8 +23,8 @@ from support.marked import batches as marked_batches
 from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
+from meshwright.job.simulator import simulate
 from meshwright.predict import calibration
-from meshwright.static.simulator import simulate
 
 pytestmark = pytest.mark.cuda
 MODES = pytest.mark.parametrize("mode", ["static", "dynamic"])

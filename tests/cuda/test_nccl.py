@@ -15,8 +15,8 @@ from support.small import Mlp, mse, start, vectors
 from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
-from meshwright.layout.process_transport import join_job
-from meshwright.layout.transport import Collective
+from meshwright.comm.transport import Collective
+from meshwright.job.process_transport import join_job
 from meshwright.train.launch import launch
 from meshwright.train.watchdog import Watchdog
 

@@ -11,7 +11,7 @@ from support.compare import check, on_mesh, on_one_device
 from support.diffusion import DIFFUSION, latent_batch, tiny_dit
 from support.zoo import tiny_model, token_batch
 
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 pytestmark = pytest.mark.triton
 MODELS = {

@@ -15,7 +15,7 @@ from torch import nn
 import meshwright as mw
 from meshwright.dynamic import lockstep
 from meshwright.errors import BatchError
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshwright.MeshwrightWarning")
 NAMES = ("left", "middle", "right")

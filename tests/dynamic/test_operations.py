@@ -9,7 +9,7 @@ from support.eager import assert_same, mesh_of, random_placements, whole
 from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshwright.MeshwrightWarning")
 

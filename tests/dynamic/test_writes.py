@@ -11,7 +11,7 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.dynamic.tensors import MeshTensor
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshwright.MeshwrightWarning")
 

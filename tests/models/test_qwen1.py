@@ -11,9 +11,9 @@ from support.small import EAGER
 
 import meshwright as mw
 from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.job.simulator import simulate
 from meshwright.models.causal_lm import meta_model
 from meshwright.models.source import find_model
-from meshwright.static.simulator import simulate
 
 WIDTH, HEADS, MLP, VOCABULARY, BASE = 32, 4, 48, 67, 500
 CONFIG = {

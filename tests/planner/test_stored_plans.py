@@ -9,8 +9,8 @@ from support.compare import sgd
 from support.small import EAGER, Mlp, mse, start, vectors
 
 import meshwright as mw
+from meshwright.job.simulator import simulate
 from meshwright.planner import planning
-from meshwright.static.simulator import simulate
 
 VERSION_1 = (Path(__file__).parent.parent / "fixtures" / "plan-v1.json").read_text()
 SIZES = {"pp": 2, "tp": 2}

@@ -11,10 +11,10 @@ from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
 from meshwright.api.preview import Foresight
-from meshwright.api.task import Task
+from meshwright.api.specification import Task
 from meshwright.layout.mesh import Mesh
 from meshwright.predict.hardware import named
-from meshwright.state.optimizer import states_per_weight
+from meshwright.runtime.optimizer import states_per_weight
 
 CPU = named("h100").model_copy(update={"name": "local", "device": "cpu"})
 SLOW = pytest.mark.slow

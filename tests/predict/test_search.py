@@ -11,13 +11,13 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.api.preview import Foresight
-from meshwright.api.task import Task
+from meshwright.api.specification import Task
 from meshwright.errors import InputError, MeshwrightWarning
 from meshwright.ir.node import structure
+from meshwright.job.simulator import simulate
 from meshwright.layout.mesh import Mesh
 from meshwright.predict.folding import folded
 from meshwright.predict.hardware import named
-from meshwright.static.simulator import simulate
 
 WIDTH, ROWS = 4096, 4096
 

@@ -7,7 +7,7 @@ from support.small import Mlp, mse, vectors
 
 import meshwright as mw
 from meshwright.api.preview import Foresight
-from meshwright.api.task import Task
+from meshwright.api.specification import Task
 from meshwright.layout.mesh import Mesh
 from meshwright.predict.hardware import Hardware
 from meshwright.predict.rates import exchange_seconds

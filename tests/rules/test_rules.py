@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from meshwright.graph import marks
-from meshwright.graph.capture import capture
-from meshwright.graph.captured import Spec
-from meshwright.graph.interpreter import Subject
+from meshwright.capture import marks
+from meshwright.capture.capture import capture
+from meshwright.capture.captured import Spec
+from meshwright.capture.interpreter import Subject
 from meshwright.ir import call as calls
 from meshwright.ir.call import TensorType
 from meshwright.ir.experts import routed_mm

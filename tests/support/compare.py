@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 import meshwright as mw
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 
 @dataclass

@@ -50,7 +50,7 @@ def _on_rank(script, devices, place, send):
         # NCCL lets ranks share a GPU only if it takes them for separate hosts. They then use
         # its network code, over the loopback interface.
         os.environ.update(NCCL_HOSTID=f"host of rank {place.rank}", NCCL_NET="Socket")
-    from meshwright.layout.process_transport import join_job
+    from meshwright.job.process_transport import join_job
     from meshwright.train.loop import leave_job
 
     for name, case in cloudpickle.loads(script).items():
@@ -61,6 +61,6 @@ def _on_rank(script, devices, place, send):
 
 
 def join(place, send):
-    from meshwright.layout.process_transport import join_job
+    from meshwright.job.process_transport import join_job
 
     join_job()

@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
-from meshwright.graph.capture import capture
-from meshwright.graph.captured import Spec
-from meshwright.graph.interpreter import Subject
-from meshwright.graph.stand_ins import tensor_slots
+from meshwright.capture.capture import capture
+from meshwright.capture.captured import Spec
+from meshwright.capture.interpreter import Subject
+from meshwright.introspection.tensor_swap import tensor_slots
 from meshwright.ir.call import TensorType
 
 CPU = torch.device("cpu")

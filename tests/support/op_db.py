@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 import meshwright as mw
 from meshwright.errors import CaptureError, UnsupportedError
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 from support import shared_captures
 from support.eager import random_placements, whole
 

@@ -5,10 +5,10 @@ import random
 
 import torch
 
+from meshwright.comm.redistribute import relayout
 from meshwright.layout import cuts, pieces
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Pending, Split
-from meshwright.layout.routes import relayout
 
 
 def random_mesh(rng, world):

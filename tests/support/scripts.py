@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import meshwright as mw
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 
 from .compare import assert_tensors_match
 

@@ -12,13 +12,14 @@ def between_simulated_ranks():
     A number that differs between ranks then looks like one that changes, and the ranks' graphs
     have one order. So tests of those are marked `own_captures`.
     """
-    from meshwright.api import initialiser, planning
-    from meshwright.static import simulator
+    from meshwright.api import planning
+    from meshwright.api.state import initialization
+    from meshwright.job import simulator
 
     shared = {}
     trace_call, of_initialiser, network = (
         planning.trace_call,
-        initialiser._captured,
+        initialization._captured,
         simulator._Network,
     )
 
@@ -48,7 +49,7 @@ def between_simulated_ranks():
 
     with (
         mock.patch.object(planning, "trace_call", trace_example),
-        mock.patch.object(initialiser, "_captured", capture_initialiser),
+        mock.patch.object(initialization, "_captured", capture_initialiser),
         mock.patch.object(simulator, "_Network", new_network),
     ):
         yield

@@ -4,7 +4,7 @@ import math
 import warnings
 
 from meshwright.errors import MeshwrightError, MeshwrightWarning
-from meshwright.layout.place import Place
+from meshwright.job.launcher import Place
 from meshwright.train.events import Warned, reporting_warnings
 from meshwright.train.loop import take_part
 from meshwright.train.metrics import read_records

@@ -70,7 +70,7 @@ def die_while_saving(config, step, place, report):
 
 
 def stall(how, culprit, place, report):
-    from meshwright.layout.process_transport import join_job
+    from meshwright.job.process_transport import join_job
     from meshwright.train.watchdog import Watchdog
 
     transport = join_job()

@@ -183,7 +183,7 @@ def test_a_run_that_cannot_fit_is_refused_with_the_layout_that_would(base, tmp_p
 def test_with_no_compiler_the_run_says_so_and_is_not_compiled(base, tmp_path, monkeypatch):
     from torch._inductor import config
 
-    from meshwright.static.compiler import what_compiling_lacks
+    from meshwright.runtime.inductor import what_compiling_lacks
 
     monkeypatch.setattr(
         "meshwright.api.distribute.what_compiling_lacks", what_compiling_lacks.__wrapped__

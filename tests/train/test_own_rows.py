@@ -15,7 +15,7 @@ from meshwright.data.features import Features
 from meshwright.data.samples import Sampler
 from meshwright.data.token_samples import TokenSamples
 from meshwright.errors import DriftError, InputError
-from meshwright.static.simulator import simulate
+from meshwright.job.simulator import simulate
 from meshwright.train.checkpoints import Saves
 from meshwright.train.evaluation import held_out_loss
 from meshwright.train.opening import open_run

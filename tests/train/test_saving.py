@@ -17,7 +17,7 @@ from meshwright.checkpoint import writing
 from meshwright.checkpoint.reading import Reader
 from meshwright.data import token_files
 from meshwright.errors import InputError
-from meshwright.layout.place import Place
+from meshwright.job.launcher import Place
 from meshwright.train import run_folder
 from meshwright.train.events import Resumed, Stepped
 from meshwright.train.job import RunError

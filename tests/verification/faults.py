@@ -15,13 +15,13 @@ from torch import nn
 import meshwright as mw
 from meshwright.api.batch import Part
 from meshwright.ir.kernels import KERNELS
+from meshwright.job import simulator
 from meshwright.layout.placement import extent
-from meshwright.state import buckets
-from meshwright.state.optimizer import Updater
-from meshwright.state.storage import Storage
-from meshwright.state.store import Store
-from meshwright.static import simulator
-from meshwright.static.executor import Executor
+from meshwright.runtime import buckets
+from meshwright.runtime.executor import Executor
+from meshwright.runtime.optimizer import Updater
+from meshwright.runtime.storage import Storage
+from meshwright.runtime.store import Store
 
 FAULTS = {}
 

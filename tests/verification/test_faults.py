@@ -8,7 +8,7 @@ from torch import nn
 from verification.faults import FAULTS, wrap
 
 import meshwright as mw
-from meshwright.state.optimizer import Updater
+from meshwright.runtime.optimizer import Updater
 
 PRECISIONS = pytest.mark.parametrize(
     "precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)]

@@ -12,17 +12,17 @@ from torch import Tensor, nn
 
 from meshwright._torch import on_plain_tensors
 from meshwright.api.trees import Leaf, Named, map_leaves
+from meshwright.backends.cuda.async_copies import upload
+from meshwright.comm.checksums import checksum
+from meshwright.comm.redistribute import relayout
+from meshwright.comm.transport import Transport, digest
 from meshwright.errors import BatchError
 from meshwright.ir.call import TensorType
 from meshwright.layout import pieces
-from meshwright.layout.checksums import checksum
-from meshwright.layout.device_copies import upload
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Shape
-from meshwright.layout.routes import relayout
-from meshwright.layout.transport import Transport, digest
 from meshwright.planner.axis import DATA_AXES
-from meshwright.state.stored_tensors import StoredTensor
+from meshwright.runtime.stored_tensors import StoredTensor
 
 _PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype)
 

@@ -16,9 +16,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from meshwright.api.batch import Part
 from meshwright.api.call import Call
 from meshwright.api.engine import Reading
+from meshwright.comm.checksums import checksum
+from meshwright.comm.transport import Transport, digest
 from meshwright.errors import ONE_ORDER, BatchError, InputError
-from meshwright.layout.checksums import checksum
-from meshwright.layout.transport import Transport, digest
 
 _ALWAYS_COMPARED_BYTES = 1 << 20
 _FIRST_CHECKSUMS = WeakIdKeyDictionary()

@@ -14,18 +14,18 @@ from meshwright._torch import write_count
 from meshwright.api.batch import from_local_rows
 from meshwright.api.call import Call, Mode
 from meshwright.api.call_agreement import Agreement, with_spread_masks, with_unpadded
-from meshwright.api.custody import Custody
 from meshwright.api.engine import Engine, Reading
-from meshwright.api.other_optimizers import note_parameters, updating
-from meshwright.api.saving import Saver, Stateful
-from meshwright.api.sharded_state import restore, sharded_state
-from meshwright.api.task import Task
+from meshwright.api.specification import Task
+from meshwright.api.state.binding import Custody
+from meshwright.api.state.other_optimizers import note_parameters, updating
+from meshwright.api.state.saving import Saver, Stateful
+from meshwright.api.state.sharded_state import restore, sharded_state
 from meshwright.api.trees import filled
+from meshwright.capture.precision import check_autocast
 from meshwright.errors import InputError, MeshwrightError
-from meshwright.graph.precision import check_autocast
 from meshwright.planner.plan import Plan
 from meshwright.program.text import Traffic
-from meshwright.state.optimizer import Updater
+from meshwright.runtime.optimizer import Updater
 
 _THOROUGH_CALLS = 3
 

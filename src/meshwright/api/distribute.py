@@ -12,32 +12,32 @@ from torch import nn
 from meshwright.api import planning
 from meshwright.api.call import MODES, Mode
 from meshwright.api.call_agreement import Agreement, with_spread_masks, with_unpadded
-from meshwright.api.custody import Custody, check_free
 from meshwright.api.dist_model import DistModel
-from meshwright.api.dynamic_engine import DynamicEngine
-from meshwright.api.dynamic_planning import plan_dynamically, room_to_stay_unsharded
+from meshwright.api.dynamic_mode.engine import DynamicEngine
+from meshwright.api.dynamic_mode.planning import plan_dynamically, room_to_stay_unsharded
 from meshwright.api.engine import Reading
-from meshwright.api.initialiser import starting_values
 from meshwright.api.kernel_choice import choose_kernel
 from meshwright.api.precision_advice import warn_of_fp32
 from meshwright.api.preview import Foresight
 from meshwright.api.search import memory_here, warn_if_too_large
-from meshwright.api.static_engine import StaticEngine, prepare_together
-from meshwright.api.task import ForwardFunction, LossFunction, Task
+from meshwright.api.specification import ForwardFunction, LossFunction, Task
+from meshwright.api.state.binding import Custody, check_free
+from meshwright.api.state.initialization import starting_values
+from meshwright.api.static_mode import StaticEngine, prepare_together
+from meshwright.capture.trie import Traces
 from meshwright.checkpoint.pretrained import locate_weights
-from meshwright.dynamic.optimizer import sharding_of
+from meshwright.comm.transport import Transport
 from meshwright.errors import InputError, MeshError, MeshwrightWarning
-from meshwright.graph.trie import Traces
 from meshwright.ir.call import TensorType
+from meshwright.job.process_mesh import ProcessMesh
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.process_mesh import ProcessMesh
-from meshwright.layout.transport import Transport
 from meshwright.planner.plan import Plan
 from meshwright.predict.hardware import LOCAL, named
-from meshwright.state.buckets import Sharding
-from meshwright.state.optimizer import Updater, check_optimizer
-from meshwright.state.store import Store
-from meshwright.static.compiler import what_compiling_lacks
+from meshwright.runtime.buckets import Sharding
+from meshwright.runtime.inductor import what_compiling_lacks
+from meshwright.runtime.optimizer import Updater, check_optimizer
+from meshwright.runtime.store import Store
+from meshwright.semi_auto.optimizer import sharding_of
 from meshwright.strategy import Strategy
 
 

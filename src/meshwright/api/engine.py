@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from meshwright.api.call import Call
-from meshwright.graph.graph import Graph
+from meshwright.ir.graph import Graph
 from meshwright.program.program import Program
 from meshwright.program.text import Traffic
 

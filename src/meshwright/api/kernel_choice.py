@@ -6,10 +6,10 @@ from functools import cache
 
 import torch
 
-from meshwright.graph.precision import LOW_TYPES
+from meshwright.backends.cpu import matmul
+from meshwright.capture.precision import LOW_TYPES
+from meshwright.comm.transport import Transport
 from meshwright.host import cache_folder
-from meshwright.ir import products
-from meshwright.layout.transport import Transport
 from meshwright.planner.cache import write_entry
 from meshwright.strategy import Strategy
 
@@ -25,11 +25,11 @@ def choose_kernel(strategy: Strategy, transport: Transport) -> str:
 @cache
 def kernel_of_this_machine(dtype: torch.dtype) -> str:
     """Kept on disk, so that two runs on one machine round alike."""
-    question = f"{products.processor()} {torch.__version__} {dtype}"
+    question = f"{matmul.processor()} {torch.__version__} {dtype}"
     path = cache_folder() / "kernels" / hashlib.sha256(question.encode()).hexdigest()[:16]
     with suppress(OSError, ValueError):
-        if (kernel := path.read_text()) in products.candidates(dtype):
+        if (kernel := path.read_text()) in matmul.candidates(dtype):
             return kernel
-    kernel = products.fastest(dtype)
+    kernel = matmul.fastest(dtype)
     write_entry(path, kernel)
     return kernel

@@ -11,7 +11,12 @@ import torch
 from torch import Tensor
 
 from meshwright.api.call import Call, Mode
-from meshwright.api.task import Task
+from meshwright.api.specification import Task
+from meshwright.capture.capture import Step, trace_step
+from meshwright.capture.marks import mesh_of_mark
+from meshwright.capture.precision import check_op_names
+from meshwright.capture.recording.recorder import Recorder
+from meshwright.capture.trie import Traces
 from meshwright.dynamic.randomness import host_generators
 from meshwright.errors import (
     CaptureError,
@@ -21,23 +26,18 @@ from meshwright.errors import (
     ShardingError,
     UnsupportedError,
 )
-from meshwright.graph.capture import Step, trace_step
-from meshwright.graph.graph import Graph
-from meshwright.graph.marks import mesh_of_mark
-from meshwright.graph.origins import repeated_modules
-from meshwright.graph.precision import check_op_names
-from meshwright.graph.python_state import leaving_no_trace
-from meshwright.graph.recorder import Recorder
-from meshwright.graph.trie import Traces
+from meshwright.introspection.origins import repeated_modules
+from meshwright.introspection.python_state import leaving_no_trace
+from meshwright.ir.graph import Graph
 from meshwright.layout.mesh import Mesh
-from meshwright.planner import homes
-from meshwright.planner.dealing import deal, warn_of_undivided_weights
+from meshwright.planner import parameter_meshes
 from meshwright.planner.micro_batches import RowsCoupledError, in_micro_batches, micro_cut
 from meshwright.planner.plan import ParameterPlan, Plan
 from meshwright.planner.planning import Request, data_axes, fits, make_plan, warn_of_missing_rules
+from meshwright.planner.stage_partition import deal, warn_of_undivided_weights
 from meshwright.planner.stages import by_marks, staged
 from meshwright.program import schedules
-from meshwright.state.buckets import Bucket, Sharding, make_buckets
+from meshwright.runtime.buckets import Bucket, Sharding, make_buckets
 from meshwright.strategy import Strategy
 
 
@@ -158,7 +158,7 @@ def _in_stages(
     strategy = task.strategy
     pins = (mesh_of_mark(node.call) for node in graph.nodes)
     marked = any(pins) or any(i.mark for i in graph.inputs if i.kind == "parameter")
-    layers = homes.layers(mesh) if mesh.names[:1] == ("pp",) else []
+    layers = parameter_meshes.layers(mesh) if mesh.names[:1] == ("pp",) else []
     if not marked and mesh.names != ("all",):
         # Where a batch happens to lie does not decide where an unmarked model runs.
         inputs = (

@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from meshwright.api.task import Task
+from meshwright.api.specification import Task
 from meshwright.errors import MeshwrightWarning
 from meshwright.predict.hardware import BUILT_IN
 

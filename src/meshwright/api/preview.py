@@ -10,12 +10,13 @@ from torch import nn
 
 from meshwright.api import planning
 from meshwright.api.kernel_choice import kernel_of_this_machine
-from meshwright.api.task import ForwardFunction, LossFunction, Task
+from meshwright.api.specification import ForwardFunction, LossFunction, Task
+from meshwright.backends.cpu.matmul import serves
+from meshwright.capture.precision import LOW_TYPES
+from meshwright.capture.trie import Traces
+from meshwright.compiler.partition import Partitioner
 from meshwright.errors import CaptureError, UnsupportedError
-from meshwright.graph.graph import Graph
-from meshwright.graph.precision import LOW_TYPES
-from meshwright.graph.trie import Traces
-from meshwright.ir.products import serves
+from meshwright.ir.graph import Graph
 from meshwright.layout.mesh import Mesh
 from meshwright.planner.plan import Plan, model_flops
 from meshwright.predict.hardware import LOCAL, Hardware
@@ -24,9 +25,8 @@ from meshwright.predict.prediction import Prediction
 from meshwright.predict.timeline import Rank, walk
 from meshwright.program.program import Program
 from meshwright.program.text import Traffic
-from meshwright.state.buckets import Sharding
-from meshwright.state.optimizer import states_per_weight
-from meshwright.static.partition import Partitioner
+from meshwright.runtime.buckets import Sharding
+from meshwright.runtime.optimizer import states_per_weight
 from meshwright.strategy import Strategy
 
 

@@ -13,12 +13,12 @@ from torch import nn
 
 from meshwright.api.kernel_choice import kernel_of_this_machine
 from meshwright.api.preview import Foresight, Preview
-from meshwright.api.task import ForwardFunction, LossFunction, Task
+from meshwright.api.specification import ForwardFunction, LossFunction, Task
 from meshwright.errors import CannotFitError, InputError, MeshwrightWarning, ShardingError
+from meshwright.job.launcher import Place
+from meshwright.job.process_groups import local_device
+from meshwright.job.process_transport import job_size, join_job
 from meshwright.layout.mesh import AXES, Mesh, searchable
-from meshwright.layout.place import Place
-from meshwright.layout.process_groups import local_device
-from meshwright.layout.process_transport import job_size, join_job
 from meshwright.limits import check_limit
 from meshwright.planner.plan import Plan
 from meshwright.predict import calibration
@@ -27,7 +27,7 @@ from meshwright.predict.hardware import LOCAL, Hardware, named
 from meshwright.predict.prediction import Prediction
 from meshwright.predict.probes import Probes
 from meshwright.predict.search import Search, Searcher
-from meshwright.state.optimizer import check_optimizer, is_elementwise
+from meshwright.runtime.optimizer import check_optimizer, is_elementwise
 from meshwright.strategy import SEARCHED, Strategy
 
 _NODES_TO_PARTITION = 40_000

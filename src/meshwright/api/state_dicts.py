@@ -12,12 +12,12 @@ from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.checkpoint.index import NAME
 from meshwright.checkpoint.reading import Reader
 from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, Written
+from meshwright.comm.transport import Transport
 from meshwright.dynamic.tensors import MeshTensor, layout_of, local_in, shards_of, wrap
 from meshwright.errors import CheckpointError
 from meshwright.ir.call import TensorType
+from meshwright.job.process_transport import join_job
 from meshwright.layout.placement import Layout
-from meshwright.layout.process_transport import join_job
-from meshwright.layout.transport import Transport
 
 
 def save_state_dict(state_dict: Mapping[Any, Any], path: str | os.PathLike[str]) -> None:

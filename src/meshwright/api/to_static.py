@@ -12,17 +12,17 @@ from meshwright.api.batch import Batch
 from meshwright.api.call import MODES, Mode
 from meshwright.api.dist_model import DistModel
 from meshwright.api.distribute import start_run
-from meshwright.api.task import Task
-from meshwright.dynamic.default_mesh import get_mesh
-from meshwright.dynamic.loader import first_batch
-from meshwright.dynamic.optimizer import release, sharding_of
+from meshwright.api.specification import Task
 from meshwright.dynamic.tensors import MeshTensor, mesh_of
 from meshwright.errors import InputError
+from meshwright.job.process_transport import join_job
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Split
-from meshwright.layout.process_transport import join_job
-from meshwright.planner import homes
-from meshwright.state.buckets import Sharding
+from meshwright.planner import parameter_meshes
+from meshwright.runtime.buckets import Sharding
+from meshwright.semi_auto.default_mesh import get_mesh
+from meshwright.semi_auto.loader import first_batch
+from meshwright.semi_auto.optimizer import release, sharding_of
 from meshwright.strategy import Strategy
 
 
@@ -145,7 +145,7 @@ def _with_labels(loss: Callable[..., Any]) -> Callable[..., Any]:
 def _job_mesh(meshes: list[Mesh], world_size: int) -> Mesh:
     """A mesh of every rank, on which results are delivered."""
     distinct = list(dict.fromkeys(meshes))
-    options = [*distinct, homes.stacked(distinct)] if distinct else []
+    options = [*distinct, parameter_meshes.stacked(distinct)] if distinct else []
     whole = (mesh for mesh in options if mesh is not None and len(mesh.ranks) == world_size)
     return next(whole, Mesh.of({"all" if distinct else "dp": world_size}))
 

@@ -14,8 +14,8 @@ from meshwright.api.distribute import distribute
 from meshwright.api.kernel_choice import choose_kernel
 from meshwright.bench.results import SILENT, STOCK
 from meshwright.bench.stock_kernels import lending
-from meshwright.layout.process_mesh import ProcessMesh
-from meshwright.layout.transport import Collective, Pieces, Transport, Wait
+from meshwright.comm.transport import Collective, Pieces, Transport, Wait
+from meshwright.job.process_mesh import ProcessMesh
 from meshwright.manual.run import ManualRun, check_supported
 from meshwright.planner.plan import Plan
 from meshwright.train.config import RunConfig

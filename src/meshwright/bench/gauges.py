@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshwright.layout.neighbours import Neighbours
+from meshwright.backends.cpu.shared_memory import Neighbours
 
 _SAMPLE_SECONDS = 2e-4
 _ELEMENT_BYTES = {

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from meshwright.api.distribute import compiled_if_possible
+from meshwright.backends.cpu.matmul import processor
 from meshwright.bench import gauges
 from meshwright.bench.entrants import Entrant, enter
 from meshwright.bench.request import Request
 from meshwright.bench.results import SILENT, STOCK, Lane, Racing, Results, Timing
+from meshwright.comm.transport import Transport
 from meshwright.errors import InputError, UnsupportedError
-from meshwright.ir.products import processor
-from meshwright.layout.process_mesh import init_mesh
-from meshwright.layout.process_transport import join_job
-from meshwright.layout.transport import Transport
+from meshwright.job.process_mesh import init_mesh
+from meshwright.job.process_transport import join_job
 from meshwright.planner.plan import model_flops
 from meshwright.train import meters
 from meshwright.train.config import RunConfig

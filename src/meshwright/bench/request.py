@@ -10,7 +10,7 @@ from typing import Any
 
 from meshwright.bench.results import CONTENDERS, Results
 from meshwright.errors import InputError
-from meshwright.layout.place import Place
+from meshwright.job.launcher import Place
 from meshwright.train.config import RunConfig
 from meshwright.train.events import NoEffect
 from meshwright.train.resolving import laid_out, resolved

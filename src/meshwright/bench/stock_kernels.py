@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from meshwright._torch import scoped_library
-from meshwright.ir import attention, products
+from meshwright.backends.cpu import matmul
+from meshwright.ir import attention
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
@@ -38,25 +39,25 @@ def _with_stock(
 
 
 def _mm(kernel: str, stock: Any, a: Tensor, b: Tensor, **options: Any) -> Tensor:
-    if not products.is_ours(kernel, a, b):
+    if not matmul.is_ours(kernel, a, b):
         return stock(a, b, **options)
-    result = products.wide_product(kernel, a, b)
+    result = matmul.wide_product(kernel, a, b)
     return options["out"].copy_(result) if options else result.to(a.dtype)
 
 
 def _addmm(kernel: str, stock: Any, bias: Tensor, a: Tensor, b: Tensor, **options: Any) -> Tensor:
-    if options.keys() - {"out"} or not products.is_ours(kernel, a, b):
+    if options.keys() - {"out"} or not matmul.is_ours(kernel, a, b):
         return stock(bias, a, b, **options)
-    result = products.wide_product(kernel, a, b).add_(bias)
+    result = matmul.wide_product(kernel, a, b).add_(bias)
     return options["out"].copy_(result) if options else result.to(a.dtype)
 
 
 def _attention(kernel: str, stock: Any, *args: Any, **kwargs: Any) -> Any:
-    widens = args[0].dtype.itemsize == 2 and products.serves(kernel, args[0].dtype)
-    return products.in_fp32(stock, *args, **kwargs) if widens else stock(*args, **kwargs)
+    widens = args[0].dtype.itemsize == 2 and matmul.serves(kernel, args[0].dtype)
+    return matmul.in_fp32(stock, *args, **kwargs) if widens else stock(*args, **kwargs)
 
 
 def _attention_backward(kernel: str, stock: Any, *args: Any, **kwargs: Any) -> Any:
     if attention.is_better_in_fp32(args[1]):
-        return products.in_fp32(stock, *args, **kwargs)
+        return matmul.in_fp32(stock, *args, **kwargs)
     return _attention(kernel, stock, *args, **kwargs)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from meshwright.checkpoint.export import save_tensors
 from meshwright.checkpoint.writing import explaining_write_errors
+from meshwright.comm.transport import Transport
 from meshwright.errors import CheckpointError
 from meshwright.ir.call import TensorType
-from meshwright.layout.transport import Transport
 
 _WEIGHTS = "adapter_model.safetensors"
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from meshwright.checkpoint.lazy import Lazy, Stored, trace
 from meshwright.errors import CheckpointError, MeshwrightWarning, ShardLoadError
-from meshwright.graph.stand_ins import standing_in
+from meshwright.introspection.tensor_swap import standing_in
 from meshwright.ir.call import TensorType
 from meshwright.layout.placement import Shape
 

@@ -17,9 +17,9 @@ from meshwright.checkpoint.conversions import to_hub_format
 from meshwright.checkpoint.lazy import Lazy, Origin, Stored
 from meshwright.checkpoint.pretrained import weight_files
 from meshwright.checkpoint.writing import explaining_write_errors, replace_file
+from meshwright.comm.transport import Transport
 from meshwright.errors import CheckpointError
 from meshwright.ir.call import TensorType
-from meshwright.layout.transport import Transport
 
 FILE_BYTES = 2 << 30
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from meshwright.layout.transport import Transport
+from meshwright.comm.transport import Transport
 
 T = TypeVar("T")
 

@@ -16,10 +16,10 @@ from meshwright.checkpoint.conversions import from_hub_format
 from meshwright.checkpoint.foreign_names import Place, foreign_places
 from meshwright.checkpoint.hub import once_a_host
 from meshwright.checkpoint.lazy import Lazy, Origin, Permuted, Selected, Stored
+from meshwright.comm.transport import Transport
 from meshwright.errors import CheckpointError, ShardLoadError
 from meshwright.ir.call import TensorType
 from meshwright.layout.placement import Region, Shape
-from meshwright.layout.transport import Transport
 
 Location = str | os.PathLike[str]
 _INDEX = "model.safetensors.index.json"

@@ -18,9 +18,9 @@ import torch
 from meshwright._torch import checkpoint_metadata
 from meshwright.checkpoint.boxes import Box
 from meshwright.checkpoint.index import DATA_FILE, NAME, Chunk, Entry, Index, Record
+from meshwright.comm.transport import Transport
 from meshwright.errors import CheckpointError
 from meshwright.ir.call import TensorType
-from meshwright.layout.transport import Transport
 
 TENSOR = "<tensor>"
 """Stands, in an outline among the `rest`, for a tensor that is saved by itself."""

@@ -10,7 +10,7 @@ from meshwright.bench.request import LANES, Request, carry_out, load_request
 from meshwright.bench.results import CONTENDERS, Racing
 from meshwright.cli.display import WarningLines, stdout_to_stderr
 from meshwright.cli.options import Devices, chosen, with_run_options
-from meshwright.layout.place import Place
+from meshwright.job.launcher import Place
 from meshwright.train.events import reporting_warnings
 
 

@@ -10,7 +10,7 @@ import typer
 
 from meshwright.cli.display import TrainingDisplay
 from meshwright.cli.options import Devices, with_run_options
-from meshwright.layout.place import Place
+from meshwright.job.launcher import Place
 from meshwright.train.config import RunConfig
 from meshwright.train.events import Evaluated, Event
 from meshwright.train.settings import load_evaluation_config

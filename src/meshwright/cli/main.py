@@ -19,7 +19,7 @@ from meshwright.cli.sample import sample
 from meshwright.cli.train import train
 from meshwright.cli.verify import verify
 from meshwright.errors import InputError, MeshwrightError
-from meshwright.layout.place import Place
+from meshwright.job.launcher import Place
 from meshwright.version import VERSION
 
 FAILED = 1

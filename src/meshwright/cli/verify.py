@@ -10,7 +10,7 @@ import typer
 from meshwright.cli.display import WarningLines, stdout_to_stderr
 from meshwright.cli.options import Devices, chosen, with_run_options
 from meshwright.errors import InputError
-from meshwright.layout.place import Place
+from meshwright.job.launcher import Place
 from meshwright.train.events import reporting_warnings
 from meshwright.train.run_folder import check_writable
 from meshwright.verification.findings import RUNS

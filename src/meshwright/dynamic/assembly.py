@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from meshwright.comm.redistribute import relayout
+from meshwright.comm.transport import Collective, Transport
 from meshwright.dynamic.placements import (
     Partial,
     Placements,
@@ -22,8 +24,6 @@ from meshwright.errors import ShardingError
 from meshwright.layout import cuts, pieces
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Pending, Region, Shape, Split, extent
-from meshwright.layout.routes import relayout
-from meshwright.layout.transport import Collective, Transport
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from meshwright.comm.redistribute import relayout
 from meshwright.dynamic import lockstep, whole
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, copy_in, layout_of, plain_copy, shards_of
 from meshwright.errors import InputError
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Pending, Split
-from meshwright.layout.routes import relayout
 
 BUCKET_BYTES = 32 << 20
 

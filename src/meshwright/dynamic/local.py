@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from meshwright.dynamic import lineage, lockstep, micro
+from meshwright.capture import marks as captured
+from meshwright.comm.transport import Transport
+from meshwright.dynamic import lineage, lockstep, micro_batches
 from meshwright.dynamic.assembly import Assembly, Sketch
 from meshwright.dynamic.placements import Placements, to_layout
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, grid_of, name_of, shards_of
 from meshwright.errors import CaptureError, ShardingError
-from meshwright.graph import marks as captured
+from meshwright.job.process_mesh import ProcessMesh
+from meshwright.job.unmarked import on_one_device
 from meshwright.layout.placement import REPLICATED, Layout, Pending, Split
-from meshwright.layout.process_mesh import ProcessMesh
-from meshwright.layout.transport import Transport
-from meshwright.layout.unmarked import on_one_device
 
 
 @on_one_device()
@@ -72,7 +72,7 @@ def dtensor_to_local(
 
 
 def _refuse_capture(call: str) -> None:
-    micro.refuse(call)
+    micro_batches.refuse(call)
     if captured.capturing():
         raise CaptureError(
             f"{call} cannot be part of a static program, which is recorded in global shapes. "

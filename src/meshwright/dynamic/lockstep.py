@@ -17,12 +17,13 @@ from typing import Literal
 
 from torch import Tensor
 
-from meshwright.dynamic import callsite, plain_inputs
-from meshwright.dynamic.micro import MicroTransport
+from meshwright.comm.transport import Transport
+from meshwright.dynamic import plain_inputs
+from meshwright.dynamic.micro_batches import MicroTransport
 from meshwright.errors import ONE_ORDER, BatchError, InputError, MeshwrightWarning, ShardingError
+from meshwright.introspection import callsite
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Replicated
-from meshwright.layout.transport import Transport
 
 Deferrable = Literal["numbers", "gradients"]
 """Exchanges that may as well wait: the sums of single numbers, and those of gradients."""

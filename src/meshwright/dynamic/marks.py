@@ -11,7 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from meshwright.dynamic import callsite, lockstep, micro, whole
+from meshwright.capture import marks as captured
+from meshwright.comm.redistribute import relayout
+from meshwright.comm.transport import Transport
+from meshwright.dynamic import lockstep, micro_batches, whole
 from meshwright.dynamic.placements import Placements, to_layout
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import (
@@ -25,13 +28,11 @@ from meshwright.dynamic.tensors import (
     wrap,
 )
 from meshwright.errors import ShardingError
-from meshwright.graph import marks as captured
+from meshwright.introspection import callsite
+from meshwright.job.process_mesh import ProcessMesh
+from meshwright.job.unmarked import on_one_device
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Shape, Split
-from meshwright.layout.process_mesh import ProcessMesh
-from meshwright.layout.routes import relayout
-from meshwright.layout.transport import Transport
-from meshwright.layout.unmarked import on_one_device
 
 
 def _plain_tensor(
@@ -174,8 +175,12 @@ def move(tensor: Tensor, layout: Layout, transport: Transport) -> Tensor:
     """`reshard`, to a layout."""
     if captured.capturing():
         return captured.pin(tensor, layout)
-    if (running := micro.running()) is not None:
-        shared = micro.placement_of(layout_of(tensor)) if isinstance(tensor, MeshTensor) else None
+    if (running := micro_batches.running()) is not None:
+        shared = (
+            micro_batches.placement_of(layout_of(tensor))
+            if isinstance(tensor, MeshTensor)
+            else None
+        )
         layout, transport = running.lift(layout, shared or REPLICATED), running
     if isinstance(tensor, MeshTensor | DTensor):
         if layout_of(tensor) == layout:
@@ -190,7 +195,7 @@ def carried_over(layout: Layout, mesh: Mesh, shape: Shape) -> Layout:
     own = dict(zip(layout.mesh.sizes.items(), layout.reduced().placements))
     dims = {name: p.dim for (name, _), p in own.items() if isinstance(p, Split)}
     wanted = (own.get(axis, dims.get(axis[0], REPLICATED)) for axis in mesh.sizes.items())
-    return micro.placed_like(Layout.chunked(mesh, shape, tuple(wanted)), layout)
+    return micro_batches.placed_like(Layout.chunked(mesh, shape, tuple(wanted)), layout)
 
 
 @on_one_device()
@@ -218,8 +223,8 @@ class _Move(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         current = layout_of(gradient) if isinstance(gradient, MeshTensor) else None
         source = ctx.source
-        if source and current and micro.placement_of(source) == REPLICATED:
-            source = micro.placed_like(source, current)
+        if source and current and micro_batches.placement_of(source) == REPLICATED:
+            source = micro_batches.placed_like(source, current)
         if current != source:
             gradient = _Move.apply(gradient, source, ctx.transport)
         return gradient, None, None

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.dynamic import callsite
+from meshwright.introspection import callsite
 
 _MOST_READ = 1 << 18
 _DIRECTIONS = 3

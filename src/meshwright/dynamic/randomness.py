@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import _torch
-from meshwright.dynamic import callsite, lineage, lockstep
+from meshwright.comm.transport import Transport
+from meshwright.dynamic import lineage, lockstep
+from meshwright.introspection import callsite
 from meshwright.layout.random import draw_key
-from meshwright.layout.transport import Transport
 
 _KEYS_KEPT = 1 << 16
 _recent: "weakref.WeakKeyDictionary[Transport, OrderedDict[int, int]]" = weakref.WeakKeyDictionary()

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from meshwright.comm.transport import Transport
 from meshwright.dynamic.randomness import Draws
 from meshwright.dynamic.shards import Piece
-from meshwright.graph.python_state import PythonState
+from meshwright.introspection.python_state import PythonState
 from meshwright.ir.call import Call
 from meshwright.layout.placement import Layout, Shape
-from meshwright.layout.transport import Transport
 
 
 @dataclass(frozen=True)

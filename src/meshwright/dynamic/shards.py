@@ -18,13 +18,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.dynamic import lineage, lockstep, micro
-from meshwright.dynamic.micro import MicroTransport, placement_of
+from meshwright.comm.redistribute import hop_groups, relayout, route
+from meshwright.comm.transport import Transport, digest
+from meshwright.dynamic import lineage, lockstep, micro_batches
+from meshwright.dynamic.micro_batches import MicroTransport, placement_of
 from meshwright.errors import ShardingError
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Pending, Replicated, Shape, Split
-from meshwright.layout.routes import hop_groups, relayout, route
-from meshwright.layout.transport import Transport, digest
 
 COPIES_KEPT = 2
 """How many of a mesh's latest gathered tensors are kept for their next reader."""
@@ -285,8 +285,8 @@ def _communicates(source: Layout, target: Layout) -> bool:
 @lru_cache(maxsize=4096)
 def _exchange(source: Layout, target: Layout) -> tuple[int, Mesh | None] | None:
     """A hash of a move's exchanges, and the mesh that they stay within. None if it has none."""
-    if micro.has_axis(source.mesh):
-        source, target = micro.real_layout(source), micro.real_layout(target)
+    if micro_batches.has_axis(source.mesh):
+        source, target = micro_batches.real_layout(source), micro_batches.real_layout(target)
     found: list[object] = []
     for hop in route(source, target):
         ranks = hop.source.mesh.ranks, hop.target.mesh.ranks

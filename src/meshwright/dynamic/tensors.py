@@ -10,16 +10,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from meshwright import _torch
+from meshwright.comm.transport import Transport
 from meshwright.dynamic import lineage, whole
 from meshwright.dynamic.placements import Placements, SegmentedShard, to_placements
 from meshwright.dynamic.shards import Piece, Shards, shares_memory
 from meshwright.errors import ShardingError, UnsupportedError
+from meshwright.job.process_mesh import ProcessMesh
+from meshwright.job.process_transport import ProcessTransport, join_job
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Shape
-from meshwright.layout.process_mesh import ProcessMesh
-from meshwright.layout.process_transport import ProcessTransport, join_job
-from meshwright.layout.transport import Transport
-from meshwright.state.stored_tensors import StoredTensor
+from meshwright.runtime.stored_tensors import StoredTensor
 
 if TYPE_CHECKING:
     _Base = DTensor
@@ -50,7 +50,7 @@ class MeshTensor(_Base):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        from meshwright.dynamic import functions
+        from meshwright.dynamic.ops import functions
 
         if len(types) > 1 and any(issubclass(kind, StoredTensor) for kind in types):
             return NotImplemented
@@ -60,7 +60,7 @@ class MeshTensor(_Base):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        from meshwright.dynamic import dispatch
+        from meshwright.dynamic.ops import dispatch
 
         _torch.allow_lazy_conjugation()
         return dispatch.run(func, args, kwargs or {})
@@ -165,9 +165,9 @@ class MeshTensor(_Base):
 
 def _hand_over(tensor: Tensor, value: Tensor) -> None:
     if isinstance(value, MeshTensor) and not isinstance(tensor, MeshTensor):
-        from meshwright.dynamic import rebinding
+        from meshwright.dynamic.ops import set_data
 
-        rebinding.hand_over(tensor, value)
+        set_data.hand_over(tensor, value)
 
 
 _torch.before_taking_as_data(_hand_over)

@@ -4,15 +4,15 @@ import zlib
 
 from torch import Tensor
 
+from meshwright.comm.redistribute import relayout
+from meshwright.comm.transport import Transport
 from meshwright.dynamic import lockstep
-from meshwright.dynamic.micro import MicroTransport
+from meshwright.dynamic.micro_batches import MicroTransport
 from meshwright.dynamic.shards import Piece, Shards, shares_memory
 from meshwright.errors import MeshError
 from meshwright.layout import pieces
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Pending
-from meshwright.layout.routes import relayout
-from meshwright.layout.transport import Transport
 
 
 def job_mesh(transport: Transport) -> Mesh:

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from meshwright.ir.products import in_fp32
+from meshwright.backends.cpu.matmul import in_fp32
 from meshwright.layout.cuts import Runs
 
 aten = torch.ops.aten

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.ir import products
+from meshwright.backends.cpu import matmul
 from meshwright.ir.kernels import KERNELS
 from meshwright.layout.placement import Shape
 
@@ -122,7 +122,7 @@ class Call:
         """`kernel` is a name from `products`."""
         if kernel == "aten" or not self.inputs:
             return self.target
-        return products.replacement(kernel, self.name, self.inputs[0].dtype, self.target)
+        return matmul.replacement(kernel, self.name, self.inputs[0].dtype, self.target)
 
     def evaluate(
         self, tensors: Sequence[Tensor], device: torch.device, kernel: str = "aten"

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from meshwright.errors import ShardingError
-from meshwright.graph.graph import Input
 from meshwright.ir.call import Call
+from meshwright.ir.graph import Input
 from meshwright.ir.kernels import PIN
 from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.layout import cuts

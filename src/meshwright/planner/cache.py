@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.errors import InputError
-from meshwright.graph.equivalence import value_hashes
-from meshwright.graph.graph import Graph
 from meshwright.host import cache_folder
+from meshwright.ir.equivalence import value_hashes
+from meshwright.ir.graph import Graph
 from meshwright.planner.plan import Plan
 
 

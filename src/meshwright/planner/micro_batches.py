@@ -12,9 +12,9 @@ A gradient that would need a complete sum means that the rows are coupled.
 
 from dataclasses import replace
 
-from meshwright.graph.graph import Graph, Output
 from meshwright.ir import call as calls
 from meshwright.ir.call import FIRST, Call
+from meshwright.ir.graph import Graph, Output
 from meshwright.ir.kernels import COLLECT, SELECT
 from meshwright.ir.node import Node, Value, producers, run_order
 from meshwright.layout import cuts

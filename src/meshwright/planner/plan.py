@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from meshwright.comm.redistribute import route
 from meshwright.errors import InputError
+from meshwright.ir.flops import multiply_adds
 from meshwright.ir.text import format_table
-from meshwright.ir.work import multiply_adds
 from meshwright.layout.cuts import merged
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Shape, describe
-from meshwright.layout.routes import route
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from meshwright.capture.marks import mesh_of_mark
 from meshwright.errors import MeshwrightWarning
-from meshwright.graph.graph import Graph, Input
-from meshwright.graph.marks import mesh_of_mark
+from meshwright.ir.graph import Graph, Input
 from meshwright.ir.node import Node, Value
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, SUMMED, Layout, Shape, Split
-from meshwright.planner import cache, homes
+from meshwright.planner import cache, parameter_meshes
 from meshwright.planner.axis import DATA_AXES, AxisPlanner, pinned_layouts, placement_on
 from meshwright.planner.plan import OperationPlan, ParameterPlan, Plan
 from meshwright.planner.problem import Problem, Unit
@@ -77,7 +77,7 @@ def fits(plan: Plan, graph: Graph) -> bool:
     for source, layout in zip(graph.inputs, plan.inputs):
         if source.kind == "parameter" and source.mesh is not None:
             stored = plan.parameters[source.name].stored
-            if layout != homes.seen_from(stored, source.mesh, source.name):
+            if layout != parameter_meshes.seen_from(stored, source.mesh, source.name):
                 return False
     for call, mesh, operation in {
         (node.call, node.mesh, operation) for node, operation in zip(graph.nodes, plan.operations)
@@ -130,14 +130,19 @@ class _Planner:
             stored, gradient = fixed.stored, fixed.gradient
         elif name in self.request.marks:
             return self.request.marks[name], None
-        elif len(meshes := self.meshes[name]) > 1 and homes.stacked(meshes) is None:
-            stored, gradient = homes.on_all(meshes, REPLICATED), homes.on_all(meshes, SUMMED)
+        elif len(meshes := self.meshes[name]) > 1 and parameter_meshes.stacked(meshes) is None:
+            stored, gradient = (
+                parameter_meshes.on_all(meshes, REPLICATED),
+                parameter_meshes.on_all(meshes, SUMMED),
+            )
         elif mark := self.request.loose.get(name):
             found = (placement_on(mark, *axis) or REPLICATED for axis in mesh.sizes.items())
             return Layout(mesh, tuple(found)), None
         else:
             return None, None
-        return homes.seen_from(stored, mesh, name), homes.seen_from(gradient, mesh, name)
+        return parameter_meshes.seen_from(stored, mesh, name), parameter_meshes.seen_from(
+            gradient, mesh, name
+        )
 
     def plan(self) -> Plan:
         graph, problem = self.graph, self.problem
@@ -207,11 +212,14 @@ class _Planner:
             reason = "no axis but a data axis can divide the work that uses it"
         else:
             reason = "splitting it would save no matrix work"
-        if len(meshes) > 1 and (home := homes.stacked(meshes)):
+        if len(meshes) > 1 and (home := parameter_meshes.stacked(meshes)):
             stored = Layout(home, (REPLICATED, *stored.placements))
             gradient = Layout(home, (SUMMED, *gradient.placements))
         elif len(meshes) > 1:
-            stored, gradient = homes.on_all(meshes, REPLICATED), homes.on_all(meshes, SUMMED)
+            stored, gradient = (
+                parameter_meshes.on_all(meshes, REPLICATED),
+                parameter_meshes.on_all(meshes, SUMMED),
+            )
         if len(meshes) > 1:
             reason += "; each stage that reads it keeps a copy"
         return ParameterPlan(shape, stored, gradient, stage, reason)

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from meshwright.graph.graph import Graph, Input
 from meshwright.ir.call import TensorType
 from meshwright.ir.experts import ROUTED_MM
+from meshwright.ir.graph import Graph, Input
 from meshwright.ir.node import Node, Value, structure
 from meshwright.layout.mesh import Mesh
 from meshwright.rules.rule import Choice, Rule

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from meshwright.capture.captured import LOSS_SCALE
+from meshwright.capture.marks import mesh_of_mark
 from meshwright.errors import ShardingError
-from meshwright.graph.captured import LOSS_SCALE
-from meshwright.graph.graph import Graph, Input, Output
-from meshwright.graph.marks import mesh_of_mark
 from meshwright.ir.call import CAST, FIRST, VIEWS, identity
+from meshwright.ir.graph import Graph, Input, Output
 from meshwright.ir.kernels import PIN, PIN_GRADIENT
 from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.ir.node import Node, Origin, Value, depending_on, needed_for, producers, run_order
 from meshwright.layout.mesh import Mesh
-from meshwright.planner.homes import can_train
+from meshwright.planner.parameter_meshes import can_train
 from meshwright.planner.plan import ParameterPlan
 
 

@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 
 from meshwright import host
+from meshwright.backends.cpu import matmul
+from meshwright.backends.cpu.ring_buffer import RING_BYTES, Link
+from meshwright.backends.cpu.shared_memory import Neighbours
+from meshwright.comm.transport import Collective
 from meshwright.host import cache_folder
-from meshwright.ir import attention, products
-from meshwright.ir.work import multiply_adds
-from meshwright.layout.links import RING_BYTES, Link
-from meshwright.layout.neighbours import Neighbours
-from meshwright.layout.transport import Collective
+from meshwright.ir import attention
+from meshwright.ir.flops import multiply_adds
 from meshwright.planner.cache import write_entry
 from meshwright.predict.hardware import BUILT_IN, LOCAL, Hardware
 from meshwright.predict.rates import visible_share
@@ -53,7 +54,7 @@ def with_local_memory(device: torch.device, ranks: int) -> Hardware:
 def local(device: torch.device, ranks: int, kernels: Callable[[torch.dtype], str]) -> Hardware:
     """For `ranks` on this host. `kernels` gives the matrix kernel that a CPU uses for a type."""
     threads = host.threads_for(ranks)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else products.processor()
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else matmul.processor()
     side_by_side = max(min(ranks, host.count_cores() // threads), 1)
     question = f"{name} {torch.__version__} {threads} {side_by_side} {torch.cuda.device_count()}"
     path = cache_folder() / "hardware" / hashlib.sha256(question.encode()).hexdigest()[:16]
@@ -194,14 +195,14 @@ def _gate(operands: Iterator[Tensor], result: Tensor) -> None:
 
 
 def _layer(kernel: str, x: Tensor, weights: Iterator[Tensor]) -> None:
-    y = products.product(kernel, x, next(weights).t())
-    products.product(kernel, y, next(weights))
-    products.product(kernel, y.t(), x)
+    y = matmul.product(kernel, x, next(weights).t())
+    matmul.product(kernel, y, next(weights))
+    matmul.product(kernel, y.t(), x)
 
 
 def _attend(kernel: str, q: Tensor) -> None:
-    forward = products.replacement(kernel, "attention", q.dtype, attention.forward)
-    backward = products.replacement(kernel, "attention_backward", q.dtype, attention.backward)
+    forward = matmul.replacement(kernel, "attention", q.dtype, attention.forward)
+    backward = matmul.replacement(kernel, "attention_backward", q.dtype, attention.backward)
     backward(q, q, q, q, *forward(q, q, q, None, True, 0.1), None, True, 0.1)
 
 

@@ -7,7 +7,7 @@ After:   embed  0           4  head  ...  4'          0'
 from dataclasses import replace
 from itertools import groupby
 
-from meshwright.graph.graph import Graph
+from meshwright.ir.graph import Graph
 from meshwright.ir.node import Node, Value, structure
 
 

@@ -11,11 +11,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright.compiler.min_cut import is_free
 from meshwright.ir.call import VIEWS, Call
+from meshwright.ir.flops import multiply_adds
 from meshwright.ir.node import Node, Value
-from meshwright.ir.work import multiply_adds
 from meshwright.program.program import LocalGraph
-from meshwright.static.saved_values import is_free
 
 Strides = tuple[int, ...] | None
 """None for those of a contiguous tensor."""

@@ -10,8 +10,8 @@ from meshwright.predict.graphs import GraphCost, Strides, graph_cost
 from meshwright.predict.hardware import Hardware
 from meshwright.program import program as code
 from meshwright.program.program import Program, Step
-from meshwright.state.buckets import Bucket
-from meshwright.static.compiler import is_worth_compiling
+from meshwright.runtime.buckets import Bucket
+from meshwright.runtime.inductor import is_worth_compiling
 
 _COMFORTABLE = 0.75
 

@@ -7,12 +7,13 @@ from functools import cache
 
 import numpy as np
 
-from meshwright.graph.graph import Graph
+from meshwright.compiler.partition import partition
 from meshwright.ir.call import CAST, VIEWS
 from meshwright.ir.experts import ROUTED_MM
+from meshwright.ir.graph import Graph
 from meshwright.ir.node import Node, Value
 from meshwright.layout.mesh import Mesh
-from meshwright.planner import dealing
+from meshwright.planner import stage_partition
 from meshwright.planner.micro_batches import RowsCoupledError, in_micro_batches, micro_cut
 from meshwright.planner.plan import Plan
 from meshwright.planner.planning import Request, make_plan
@@ -22,8 +23,7 @@ from meshwright.predict.hardware import Hardware
 from meshwright.predict.memory import Setting
 from meshwright.predict.timeline import Rank, Trace, walk
 from meshwright.program.program import Accumulate, Compute, Program, Reduce
-from meshwright.state.buckets import ParameterTypes, Sharding, make_buckets
-from meshwright.static.partition import partition
+from meshwright.runtime.buckets import ParameterTypes, Sharding, make_buckets
 from meshwright.strategy import Strategy
 
 _MANY_ROWS = 8
@@ -74,10 +74,10 @@ class Probes:
         self.hardware, self.setting = hardware, setting
         self._short, stand_ins = folded(graph)
         starts = strategy.pipeline_cuts
-        runs = dealing.runs_of(graph, starts)
-        self._named = dealing.at_named_starts(runs, starts) if starts else None
-        self.most_stages = len(starts) + 1 if starts else dealing.most_stages(runs)
-        self._work = dealing.work_of(runs)
+        runs = stage_partition.runs_of(graph, starts)
+        self._named = stage_partition.at_named_starts(runs, starts) if starts else None
+        self.most_stages = len(starts) + 1 if starts else stage_partition.most_stages(runs)
+        self._work = stage_partition.work_of(runs)
         blocks = [run[0].origin.block for run in runs]
         totals = defaultdict[str, float](float)
         for block, work in zip(blocks, self._work):
@@ -106,7 +106,7 @@ class Probes:
 
     def _stages(self, count: int) -> np.ndarray:
         """The stage of each run."""
-        return np.array((count > 1 and self._named) or dealing.balanced(self._work, count))
+        return np.array((count > 1 and self._named) or stage_partition.balanced(self._work, count))
 
     def _costs(self, tp: int, recompute: str, rows: float) -> Costs:
         """A part of a row stands for that of its sequence."""

@@ -18,7 +18,7 @@ from meshwright.predict.hardware import Hardware
 from meshwright.predict.memory import Ledger, Memory, Setting
 from meshwright.program import program as code
 from meshwright.program.program import Program
-from meshwright.state.buckets import Bucket
+from meshwright.runtime.buckets import Bucket
 
 STAGES = "stages"
 """The axis of a transfer."""

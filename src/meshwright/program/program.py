@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import torch
 
+from meshwright.comm.transport import Collective
 from meshwright.ir.call import Call, TensorType
 from meshwright.ir.node import Node, Origin, Value, structure
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Reduction, Region, Shape
-from meshwright.layout.transport import Collective
 
 Slots = tuple[int, ...]
 

@@ -4,7 +4,7 @@ import importlib.metadata
 import zlib
 from pathlib import Path
 
-from meshwright.layout.transport import Transport
+from meshwright.comm.transport import Transport
 from meshwright.train.config import RunConfig
 from meshwright.version import VERSION
 

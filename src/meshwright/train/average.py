@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, optim
 
 from meshwright.api.dist_model import DistModel
-from meshwright.state.optimizer import EXTRA_STATES
-from meshwright.state.step_hooks import on_shares
+from meshwright.runtime.optimizer import EXTRA_STATES
+from meshwright.runtime.step_hooks import on_shares
 
 AVERAGE = "ema"
 DECAY = "ema_decay"

@@ -5,11 +5,11 @@ import warnings
 from pathlib import Path
 
 from meshwright.api.dist_model import DistModel
-from meshwright.api.saving import BEGIN_FROM_WEIGHTS
+from meshwright.api.state.saving import BEGIN_FROM_WEIGHTS
 from meshwright.checkpoint.index import LOAD_AN_EARLIER_ONE
 from meshwright.checkpoint.writing import CheckpointWrite, explaining_write_errors
+from meshwright.comm.transport import Transport
 from meshwright.errors import CheckpointError, InputError, MeshwrightWarning
-from meshwright.layout.transport import Transport
 from meshwright.train import run_folder
 from meshwright.train.average import AVERAGE
 from meshwright.train.config import RunConfig

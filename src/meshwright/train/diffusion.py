@@ -18,7 +18,7 @@ from meshwright.data.corpus import TEST, TRAIN, VALIDATION
 from meshwright.data.feature_layout import Manifest
 from meshwright.data.features import Arrays, FeatureBatches, Features
 from meshwright.errors import InputError, MeshwrightWarning
-from meshwright.layout.process_mesh import ProcessMesh
+from meshwright.job.process_mesh import ProcessMesh
 from meshwright.models.dit.build import build_model, load_weights
 from meshwright.models.dit.config import DiTConfig
 from meshwright.models.dit.images import check_pixels, save_grid, to_images

@@ -13,7 +13,7 @@ from meshwright.checkpoint.index import LOAD_AN_EARLIER_ONE
 from meshwright.checkpoint.reading import Reader
 from meshwright.checkpoint.writing import explaining_write_errors
 from meshwright.errors import CheckpointError, InputError
-from meshwright.layout.process_transport import ProcessTransport
+from meshwright.job.process_transport import ProcessTransport
 from meshwright.models.companions import copy_companions
 from meshwright.models.sizes import find_size
 from meshwright.train.average import AVERAGE

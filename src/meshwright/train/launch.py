@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection, wait
 
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.host import memory_bytes, threads_for
-from meshwright.layout.place import LOOPBACK, Place, on_loopback
+from meshwright.job.launcher import LOOPBACK, Place, on_loopback
 from meshwright.limits import MOST
 from meshwright.train.events import Event, Report
 from meshwright.train.job import STOP_SIGNALS, RunError, on_stop_signals

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from meshwright.backends.cuda.async_copies import Download, Moment
 from meshwright.checkpoint.writing import explaining_write_errors, replace_file
 from meshwright.data.ahead import read_ahead
 from meshwright.errors import InputError
-from meshwright.layout.device_copies import Download, Moment
-from meshwright.layout.place import Place
-from meshwright.layout.process_mesh import ProcessMesh, init_mesh
-from meshwright.layout.process_transport import join_job
+from meshwright.job.launcher import Place
+from meshwright.job.process_mesh import ProcessMesh, init_mesh
+from meshwright.job.process_transport import join_job
 from meshwright.planner.plan import model_flops
 from meshwright.train import agreement, meters
 from meshwright.train.average import averaged

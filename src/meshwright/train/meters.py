@@ -8,8 +8,8 @@ from functools import cache
 
 import torch
 
-from meshwright.graph.precision import LOW_TYPES
-from meshwright.ir import products
+from meshwright.backends.cpu import matmul
+from meshwright.capture.precision import LOW_TYPES
 from meshwright.train.config import RunConfig
 
 _DENSE_16_BIT_TFLOPS = {
@@ -40,14 +40,14 @@ def peak_flops(config: RunConfig, device: torch.device) -> float:
 @cache
 def _measured_flops(dtype: torch.dtype, device: torch.device) -> float:
     """The kernels take turns for long enough to outlast a busy moment, and a cold first call."""
-    kernels = products.candidates(dtype) if device.type == "cpu" else ["aten"]
+    kernels = matmul.candidates(dtype) if device.type == "cpu" else ["aten"]
     side, best, rounds = 4096 if device.type == "cuda" else 512, math.inf, 0
     matrix = torch.full((side, side), 1 / side, dtype=dtype, device=device)
     end = time.perf_counter() + _MEASURING_SECONDS
     while rounds < 2 or time.perf_counter() < end:
         for kernel in kernels:
             began = time.perf_counter()
-            float(products.product(kernel, matrix, matrix)[0, 0])
+            float(matmul.product(kernel, matrix, matrix)[0, 0])
             best = min(best, time.perf_counter() - began)
         rounds += 1
     return 2 * side**3 / best

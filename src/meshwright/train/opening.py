@@ -13,8 +13,8 @@ from meshwright.checkpoint.hub import once_a_host
 from meshwright.checkpoint.pretrained import weights_checksum
 from meshwright.checkpoint.writing import explaining_write_errors, replace_file
 from meshwright.errors import CheckpointError, InputError
+from meshwright.job.process_mesh import ProcessMesh
 from meshwright.layout.mesh import format_sizes
-from meshwright.layout.process_mesh import ProcessMesh
 from meshwright.train import checkpoints, run_folder
 from meshwright.train.average import drop_average
 from meshwright.train.config import RunConfig

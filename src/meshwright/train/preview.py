@@ -6,9 +6,9 @@ from datetime import timedelta
 
 from meshwright.api.preview import Foresight, Preview, check_layout
 from meshwright.api.search import best_layout, measured
-from meshwright.api.task import Task
+from meshwright.api.specification import Task
+from meshwright.job.process_transport import join_job
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.process_transport import join_job
 from meshwright.planner.plan import Plan
 from meshwright.predict.hardware import named
 from meshwright.predict.search import Search

@@ -8,8 +8,8 @@ from typing import Any
 
 from meshwright.data.token_sources import absolute
 from meshwright.errors import MeshwrightWarning
+from meshwright.job.launcher import Place
 from meshwright.layout.mesh import resolve_sizes
-from meshwright.layout.place import Place
 from meshwright.limits import check_limit
 from meshwright.predict.hardware import is_name, named
 from meshwright.train.config import RunConfig

@@ -12,7 +12,7 @@ from meshwright.api.distribute import distribute
 from meshwright.checkpoint.hub import once_a_host
 from meshwright.errors import CannotFitError, InputError, ShardLoadError
 from meshwright.host import memory_bytes
-from meshwright.layout.process_mesh import ProcessMesh
+from meshwright.job.process_mesh import ProcessMesh
 from meshwright.train.config import RunConfig
 from meshwright.train.optimizer import make_optimizer
 from meshwright.train.workload import Batch, Workload, count_parameters, uses_hub

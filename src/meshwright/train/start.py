@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 from meshwright.data.features import is_feature_folder
 from meshwright.data.token_sources import find_sources
 from meshwright.errors import InputError
-from meshwright.layout.place import Place
+from meshwright.job.launcher import Place
 from meshwright.train.config import RunConfig
 from meshwright.train.events import NoEffect, Report, reporting_warnings
 from meshwright.train.job import RunError, blame

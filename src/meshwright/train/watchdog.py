@@ -25,8 +25,10 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from meshwright._torch import has_unfinished_nccl_work, nccl_flight_record
-from meshwright.layout import device_copies, neighbours, process_transport
-from meshwright.layout.transport import Transport
+from meshwright.backends.cpu import shared_memory
+from meshwright.backends.cuda import async_copies
+from meshwright.comm.transport import Transport
+from meshwright.job import process_transport
 from meshwright.train.job import RunError
 
 _LONG_SECONDS = 3600.0
@@ -35,7 +37,7 @@ _SILENT_SECONDS = 20.0
 _GONE = b"done"
 _WAITING_IN = (
     os.path.dirname(dist.__file__),
-    *(module.__file__ or "?" for module in (process_transport, neighbours, device_copies)),
+    *(module.__file__ or "?" for module in (process_transport, shared_memory, async_copies)),
 )
 _TRACES = "nccl-traces"
 _NAMED = 8

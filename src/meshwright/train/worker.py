@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from meshwright.layout.place import Place
+from meshwright.job.launcher import Place
 from meshwright.train.events import reporting_warnings
 from meshwright.train.job import blame
 
@@ -23,7 +23,7 @@ def main(pipe_descriptor: int, store_descriptor: int | None = None) -> None:
     lifeline = threading.Thread(target=_end_with_launcher, args=(pipe,), daemon=True)
     lifeline.start()
     try:
-        from meshwright.layout.process_groups import serve_store  # This loads torch.
+        from meshwright.job.process_groups import serve_store  # This loads torch.
 
         _store = None if store_descriptor is None else serve_store(store_descriptor)
         with reporting_warnings(pipe.send):

@@ -11,8 +11,8 @@ from typing import Any
 from torch import nn
 
 from meshwright.api.dist_model import DistModel
-from meshwright.api.task import ForwardFunction, LossFunction
-from meshwright.layout.process_mesh import ProcessMesh
+from meshwright.api.specification import ForwardFunction, LossFunction
+from meshwright.job.process_mesh import ProcessMesh
 from meshwright.models.sizes import find_size
 from meshwright.train.config import RunConfig
 from meshwright.train.rows import ALL_ROWS, OwnRows

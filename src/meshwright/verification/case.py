@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import nn, optim
 
-from meshwright.api.task import ForwardFunction, LossFunction
+from meshwright.api.specification import ForwardFunction, LossFunction
 from meshwright.api.trees import map_leaves
-from meshwright.graph.python_state import Branch, PythonState
+from meshwright.introspection.python_state import Branch, PythonState
 from meshwright.planner.plan import Plan
 from meshwright.strategy import Strategy
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from meshwright.dynamic.default_mesh import get_mesh, set_mesh
 from meshwright.errors import CaptureError, InputError, MeshwrightWarning, UnsupportedError
-from meshwright.layout.process_mesh import ProcessMesh
+from meshwright.job.process_mesh import ProcessMesh
 from meshwright.planner.plan import Plan
+from meshwright.semi_auto.default_mesh import get_mesh, set_mesh
 from meshwright.verification.case import Case
 from meshwright.verification.contenders import open_contender
 from meshwright.verification.findings import ONE_DEVICE, Difference, RunRecord

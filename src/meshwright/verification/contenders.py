@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from meshwright.api.distribute import compiled_if_possible, distribute
-from meshwright.api.saving import boxes_of_share
+from meshwright.api.state.saving import boxes_of_share
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.errors import InputError
-from meshwright.graph.holders import has_memory
-from meshwright.layout.process_mesh import ProcessMesh
+from meshwright.introspection.reachable import has_memory
+from meshwright.job.process_mesh import ProcessMesh
 from meshwright.planner.plan import Plan
 from meshwright.verification.case import Case
 from meshwright.verification.one_device import plain_model

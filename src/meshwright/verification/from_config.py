@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from meshwright.errors import ShardLoadError
-from meshwright.layout.process_mesh import init_mesh
+from meshwright.job.process_mesh import init_mesh
 from meshwright.planner.plan import Plan
 from meshwright.train.config import RunConfig
 from meshwright.train.optimizer import make_optimizer, prepare_update

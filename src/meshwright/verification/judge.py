@@ -20,7 +20,7 @@ from torch import Tensor
 
 from meshwright.checkpoint.boxes import whole_box
 from meshwright.errors import InputError
-from meshwright.layout.process_mesh import ProcessMesh
+from meshwright.job.process_mesh import ProcessMesh
 from meshwright.planner.plan import Plan
 from meshwright.verification import places
 from meshwright.verification.case import Case

@@ -13,19 +13,19 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshwright.api.batch import Part
 from meshwright.api.call import Call
-from meshwright.api.initialiser import starting_values
-from meshwright.api.task import Task
-from meshwright.dynamic.plain_draws import PlainDraws
+from meshwright.api.specification import Task
+from meshwright.api.state.initialization import starting_values
+from meshwright.capture.precision import LOW_TYPES, widened
+from meshwright.comm.transport import Transport
+from meshwright.dynamic.ops.plain_random import PlainDraws
 from meshwright.dynamic.randomness import Draws
 from meshwright.dynamic.scope import Scope, entered
 from meshwright.errors import InputError, MeshwrightWarning
-from meshwright.graph.experts import routing_experts
-from meshwright.graph.precision import LOW_TYPES, widened
-from meshwright.graph.python_state import WatchingWrites, rewindable
+from meshwright.introspection.python_state import WatchingWrites, rewindable
+from meshwright.job.process_transport import job_size
+from meshwright.job.unmarked import unmarked
 from meshwright.layout.placement import whole
-from meshwright.layout.process_transport import job_size
-from meshwright.layout.transport import Transport
-from meshwright.layout.unmarked import unmarked
+from meshwright.rules.decompositions.experts import routing_experts
 from meshwright.strategy import Strategy
 from meshwright.verification.arithmetic import Alone, InPieces, widening
 from meshwright.verification.case import Case

@@ -10,8 +10,8 @@ from typing import Any
 
 from meshwright.errors import InputError
 from meshwright.host import memory_bytes
+from meshwright.job.launcher import Place
 from meshwright.layout.mesh import format_sizes
-from meshwright.layout.place import Place
 from meshwright.limits import check_limit
 from meshwright.train.config import RunConfig
 from meshwright.train.devices import count_gpus

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from meshwright.api.task import call_model
+from meshwright.api.specification import call_model
 from meshwright.api.trees import map_leaves
-from meshwright.graph.loss import default_loss, loss_and_metrics
+from meshwright.capture.loss import default_loss, loss_and_metrics
 from meshwright.verification.case import Case
 
 _MARK = "\0"

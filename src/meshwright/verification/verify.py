@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn, optim
 
 from meshwright.api.batch import Batch
-from meshwright.api.task import ForwardFunction, LossFunction
+from meshwright.api.specification import ForwardFunction, LossFunction
 from meshwright.errors import BatchError, InputError, MeshError
-from meshwright.graph.python_state import rewindable
-from meshwright.layout.process_mesh import ProcessMesh
+from meshwright.introspection.python_state import rewindable
+from meshwright.job.process_mesh import ProcessMesh
+from meshwright.job.simulator import simulate
 from meshwright.planner.plan import Plan
-from meshwright.static.simulator import simulate
 from meshwright.strategy import Strategy
 from meshwright.verification.case import Case
 from meshwright.verification.comparison import Progress, compare

@@ -1,0 +1,276 @@
+"""A store's weights as distributed tensors for one step, and their gradients on the way back."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshwright import _torch
+from meshwright.api.dynamic_mode.parameter_references import stand_for
+from meshwright.api.dynamic_mode.weight_writes import WeightWrites
+from meshwright.api.dynamic_mode.wrapping import wrapping_forward
+from meshwright.comm.redistribute import relayout
+from meshwright.comm.transport import Transport
+from meshwright.dynamic import lineage, lockstep
+from meshwright.dynamic import micro_batches as micro
+from meshwright.dynamic.gathered_weights import Fetched
+from meshwright.dynamic.shards import Piece
+from meshwright.dynamic.tensors import MeshTensor, local_in, wrap
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.placement import SUMMED, Layout, Shape
+from meshwright.planner import parameter_meshes
+from meshwright.planner.plan import Plan
+from meshwright.runtime.storage import Storage
+from meshwright.runtime.store import Store
+from meshwright.semi_auto.record_collectives import Log
+
+Copies = Mapping[str, Mapping[tuple[nn.Module, str], Mesh]]
+"""For a parameter that several stages hold: the stage of each module that has it, under a key."""
+
+
+def copies_of(model: nn.Module, plan: Plan) -> Copies:
+    readers: dict[tuple[str, Shape], set[Mesh]] = {}
+    for path, operation in zip(plan.modules, plan.operations):
+        for shape, layout in zip(operation.shapes, operation.inputs):
+            readers.setdefault((path, shape), set()).add(layout.mesh)
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    found: dict[str, dict[tuple[nn.Module, str], Mesh]] = {}
+    for path, module in model.named_modules():
+        for key, parameter in module._parameters.items():
+            if parameter is None or any(True for _ in module.children()):
+                continue
+            planned = plan.parameters[name := names[id(parameter)]]
+            home, stages = planned.stored.mesh, readers.get((path, planned.shape), set())
+            on_each = home.names[:1] == ("pp",) and planned.gradient.placements[0] == SUMMED
+            if on_each and len(stages) == 1 and stages <= set(parameter_meshes.layers(home)):
+                found.setdefault(name, {})[module, key] = next(iter(stages))
+    return found
+
+
+class Weights:
+    """Every rank runs the same code on global tensors, so all use the same parameters.
+
+    Attributes:
+        unsharded: What ZeRO shards stays whole from one micro-batch to the next.
+        writes: What the model's code writes to them.
+        used: The parameters that have had a gradient.
+        unfrozen: Those that were frozen when the step began, and have had one all the same.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        parameters: Mapping[str, Tensor],
+        trained: Collection[str],
+        log: Log,
+        copies: Copies,
+        micro_batches: int,
+        unsharded: bool,
+        recomputes: bool,
+    ) -> None:
+        self.unsharded, self.writes = unsharded, WeightWrites(store, copies, recomputes)
+        self._store, self._transport, self._log = store, store.transport, log
+        self._parameters, self._trained = parameters, trained
+        self.copies, self._micro_batches = copies, micro_batches
+        self._blocks: dict[str, list[Storage]] = {}
+        for storage in store.storages:
+            if storage.bucket.stage == 3:
+                self._blocks.setdefault(storage.bucket.label, []).append(storage)
+        self._lockstep = lockstep.of(self._transport)
+        self._present: list[str] = []
+        self._finished: Counter[Storage] = Counter()
+        self._unsent: set[Storage] = set()
+        self._scattered: dict[Storage, None] = {}
+        self._late: list[tuple[str, Tensor, Layout]] = []
+        self.used: set[str] = set()
+        self.unfrozen: set[str] = set()
+
+    @contextmanager
+    def lent(self, transport: Transport) -> Iterator[dict[str, Tensor]]:
+        """The parameters for one micro-batch, or with the real transport for the whole batch.
+
+        While a module runs, it has its own stage's copy of a weight that is tied across stages.
+        So no other stage works on that, and its gradient stays there until the step ends.
+        """
+        awaited: dict[Storage, set[tuple[str, Mesh]]] = {}
+        parameters = {}
+        with ExitStack() as stack:
+            for name, plan in self._store.plans.items():
+                copies = self.copies.get(name, {})
+                meshes = set(copies.values()) or {plan.stored.mesh}
+                on = {
+                    mesh: self._parameter(name, mesh, transport, awaited, stack)
+                    for mesh in {plan.stored.mesh, *meshes}
+                }
+                parameters[name] = on[plan.stored.mesh]
+                if name in self._trained:
+                    storage = self._store.storage_of[name]
+                    awaited.setdefault(storage, set()).update((name, mesh) for mesh in meshes)
+                for (module, key), mesh in copies.items():
+                    with_copy = partial(_with_parameter, module, key, on[mesh])
+                    stack.enter_context(wrapping_forward(module, with_copy))
+            yield parameters
+
+    def _parameter(
+        self,
+        name: str,
+        mesh: Mesh,
+        transport: Transport,
+        awaited: Mapping[Storage, set[Any]],
+        stack: ExitStack,
+    ) -> Tensor:
+        plan, storage = self._store.plans[name], self._store.storage_of[name]
+        layout = micro.lifted(parameter_meshes.seen_from(plan.stored, mesh, name), transport)
+        nothing = storage.master.new_empty(0, dtype=storage.bucket.types.compute)
+        if self._transport.rank not in mesh:
+            tensor = wrap(nothing, plan.shape, layout, transport)
+        elif storage.bucket.stage == 3:
+            fetch = partial(self._fetch, name)
+            tensor = MeshTensor(Fetched(fetch, Piece(nothing, layout), plan.shape, transport))
+        else:
+            tensor = wrap(storage.weight(name), plan.shape, layout, transport)
+        tensor._shards.lineage = lineage.named(name)
+        if self._store.sharding.stage == 3:
+            tensor._shards.block = lineage.named(f"block {storage.bucket.label}")
+        self.writes.watch(name, tensor._shards)
+        own = self._parameters[name]
+        with _torch.without_function_modes():
+            parameter = nn.Parameter(tensor, own.requires_grad)
+        stack.callback(self._pass_on_flag, name, parameter, parameter.requires_grad)
+        if parameter.requires_grad:
+            take = partial(self._take_gradient, name, mesh, transport, awaited)
+            # Left on, the hook would keep this step alive: Python's collector cannot see it.
+            stack.enter_context(parameter.register_post_accumulate_grad_hook(take))
+        stand_for(parameter, own)
+        return parameter
+
+    def _pass_on_flag(self, name: str, parameter: Tensor, required_grad: bool) -> None:
+        """A step that freezes a parameter, or unfreezes it, does so for the later ones too."""
+        if parameter.requires_grad != required_grad:
+            with _torch.without_function_modes():
+                self._parameters[name].requires_grad_(parameter.requires_grad)
+        if not required_grad and parameter.grad is not None:
+            self.unfrozen.add(name)
+
+    def _fetch(self, name: str) -> Tensor:
+        """Two blocks are in memory: the one in use, and the next in the direction of the pass."""
+        storage = self._store.storage_of[name]
+        label = storage.bucket.label
+        if self._present[:1] != [label]:
+            labels = list(self._blocks)
+            ahead = labels.index(label) + (-1 if _torch.in_backward() else 1)
+            ahead = min(abs(ahead), 2 * (len(labels) - 1) - ahead)  # the pass turns at either end
+            kept = self._present if self.unsharded else []
+            self._hold(list(dict.fromkeys([label, labels[ahead], *kept])))
+        return storage.weight(name)
+
+    def _hold(self, labels: list[str]) -> None:
+        for label in (label for label in self._present if label not in labels):
+            for storage in self._blocks[label]:
+                storage.release()
+        for label in (label for label in labels if label not in self._present):
+            with self._log.labelled("weights", label):
+                for storage in self._blocks[label]:
+                    storage.gather()
+        self._present = labels
+
+    @torch.no_grad()
+    def _take_gradient(
+        self,
+        name: str,
+        mesh: Mesh,
+        transport: Transport,
+        awaited: Mapping[Storage, set[Any]],
+        parameter: Tensor,
+    ) -> None:
+        """A bucket's exchange begins with its last gradient, while the backward pass goes on."""
+        storage, inside = self._store.storage_of[name], self._transport.rank in mesh
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is None or name not in self._trained:
+            return
+        layout = parameter_meshes.seen_from(self._store.plans[name].gradient, mesh, name)
+        with self._log.labelled("gradients", name):
+            term = local_in(gradient, micro.lifted(layout, transport, SUMMED), transport)
+        self.used.add(name)
+        if self._finished[storage] == self._micro_batches:
+            # A nested backward pass, as a reentrant checkpoint makes, or a use outside the module.
+            self._late.append((name, term, layout))
+            return
+        if inside:
+            storage.accumulate(name, term)
+        self._unsent.add(storage)
+        if (name, mesh) in awaited[storage]:
+            awaited[storage].remove((name, mesh))
+            if not awaited[storage]:
+                self._finished[storage] += 1
+                self._send_if_due(storage)
+
+    def _send_if_due(self, storage: Storage) -> None:
+        """All ranks meet here, though a bucket has its ZeRO stage only on those that hold it."""
+        is_last = self._finished[storage] == self._micro_batches
+        if is_last or (self._store.sharding.stage >= 2 and not self.unsharded):
+            name = lineage.named(next(iter(storage.bucket.members)))
+            may_begin = self._lockstep.meet(name, kind="gradients")
+            if may_begin and (is_last or storage.bucket.stage >= 2):
+                self._send(storage)
+
+    def _send(self, storage: Storage) -> None:
+        self._unsent.remove(storage)
+        with self._log.labelled("gradients", storage.bucket.label):
+            if storage.bucket.stage:
+                self._store.scatter(storage)
+            elif len(storage.bucket.copies) > 1:
+                storage.reduce()
+        if storage.bucket.stage:  # This scatter has seen those of other blocks to their end.
+            self._reduce_shards(
+                other
+                for other in self._scattered
+                if other.bucket.label != storage.bucket.label
+                and self._finished[other] == self._micro_batches
+                # Ranks of another stage do not come here, so they would begin it at another time.
+                and all(rank in storage.bucket.mesh for rank in other.bucket.copies)
+            )
+            self._scattered[storage] = None
+
+    def _reduce_shards(self, storages: Iterable[Storage]) -> None:
+        for storage in list(storages):
+            del self._scattered[storage]
+            if len(storage.bucket.copies) > 1:
+                with self._log.labelled("gradients", storage.bucket.label):
+                    storage.reduce()
+
+    def finish_gradients(self) -> None:
+        """Begin every exchange that is left."""
+        for storage in self._store.storages_of(self.used):
+            if storage in self._unsent:
+                self._send(storage)
+        self._reduce_shards(s for s in self._store.storages if s in self._scattered)
+        for name, term, layout in sorted(self._late, key=lambda late: late[0]):
+            plan = self._store.plans[name]
+            total = relayout(term, plan.shape, layout, plan.stored, self._transport)
+            start, stop = self._store.storage_of[name].owned_range(name)
+            if start < stop:
+                self._store.gradient(name).view(-1).add_(total.reshape(-1)[start:stop])
+
+    def release(self) -> None:
+        self._hold([])
+
+
+def _with_parameter(
+    module: nn.Module,
+    key: str,
+    parameter: Any,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    own, module._parameters[key] = module._parameters[key], parameter
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        module._parameters[key] = own

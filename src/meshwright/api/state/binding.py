@@ -1,0 +1,238 @@
+"""Taking a model's weights into a store, and lending the model back whole."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from meshwright.api.batch import Part
+from meshwright.api.specification import Task
+from meshwright.capture.marks import capturing
+from meshwright.checkpoint.adapters import export_adapter, is_adapted
+from meshwright.checkpoint.export import export
+from meshwright.errors import InputError, MeshwrightError
+from meshwright.introspection.python_state import leaving_no_trace
+from meshwright.introspection.tensor_swap import standing_in
+from meshwright.ir.call import TensorType
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.placement import Layout, whole
+from meshwright.runtime.earlier_views import VIEW_OF, earlier_views
+from meshwright.runtime.optimizer import Updater
+from meshwright.runtime.parameters import as_plain, bind, bind_view
+from meshwright.runtime.store import Source
+from meshwright.runtime.stored_tensors import StoredParameter
+from meshwright.runtime.whole_tensors import Access
+
+_GUARD = "_meshwright_guard"
+
+
+class _Guard:
+    """A hook that stops a model whose parameters are shards from being called, saved or loaded.
+
+    A copy of the model has whole parameters, and a guard with no `access`, which stops nothing.
+    """
+
+    def __init__(self, access: Access | None = None) -> None:
+        self.access = access
+
+    def __call__(self, *_: Any) -> None:
+        if self.access is not None and not self.access.in_step and not capturing():
+            raise MeshwrightError(
+                "this model belongs to a run, and holds only this rank's shards. Call the run, "
+                "or use the model inside `with run.gathered() as model:`."
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Guard, ()
+
+
+def check_free(model: nn.Module) -> None:
+    if any(vars(module).get(_GUARD, _Guard()).access for module in model.modules()):
+        raise InputError(
+            "this model already belongs to a run. Build it again, and load run.full_state_dict()."
+        )
+
+
+def _bind(parameter: Tensor, name: str, access: Access) -> None:
+    if Part.of(parameter).layout is None:
+        bind(parameter, name, access, None)
+        return
+    from meshwright.api.state.marked_parameters import StoredMeshTensor
+
+    bind(parameter, name, access, StoredMeshTensor)
+    del vars(parameter)["_shards"]
+
+
+class Custody:
+    """Fills the store from rank 0's weights, the marked tensors, or the given sources."""
+
+    def __init__(self, task: Task, updater: Updater, sources: Mapping[str, Source]) -> None:
+        self._task, self._updater, self._store = task, updater, updater.store
+        self._transport = self._store.transport
+        self._everywhere = Layout.replicated(Mesh.of({"all": self._transport.world_size}))
+        views = list(earlier_views({name: task.parameters[name] for name in task.trained()}))
+        buffers = {id(task.tensor(name)): name for name in task.buffers}
+        for name in task.buffers:
+            buffer = task.tensor(name)
+            if name in sources:
+                buffer = sources[name](whole(tuple(buffer.shape))).clone()
+            self._take_buffer(name, buffer)
+        for name, parameter in task.parameters.items():
+            if name in sources:
+                self._store.fill(name, self._store.share(name), sources[name])
+            else:
+                self._take(name, parameter)
+        states = task.optimizer.state if task.optimizer is not None else {}
+        for state in (states[p] for p in task.parameters.values() if p in states):
+            for key, entry in state.items():
+                if isinstance(entry, Tensor) and entry.ndim and not entry.is_meta:
+                    state[key] = self._from_rank_0(entry, entry.dtype)
+        updater.adopt(task.parameters)
+        for name, parameter in task.parameters.items():
+            _bind(parameter, name, updater.access)
+        for view in views:
+            if id(view.tensor) in buffers:
+                vars(task.tensor(buffers[id(view.tensor)]))[VIEW_OF] = view.name
+            else:
+                bind_view(view, cast(StoredParameter, task.parameters[view.name]))
+        self._guard = _Guard(updater.access)
+        self._hooks = self._hook()
+
+    def _hook(self) -> list[Any]:
+        hooks = []
+        modules = list(self._task.model.modules())
+        # Reading a weight that has a parametrization calls these.
+        readers = {
+            m for each in modules if type(each) is ParametrizationList for m in each.modules()
+        }
+        for module in modules:
+            if any(True for _ in module.parameters()):
+                vars(module)[_GUARD] = self._guard
+                if module not in readers:
+                    hooks.append(module.register_forward_pre_hook(self._guard, prepend=True))
+                hooks.append(module.register_state_dict_pre_hook(self._guard))
+                hooks.append(module.register_load_state_dict_pre_hook(self._guard))
+        return hooks
+
+    def _from_rank_0(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        part, transport = Part.of(tensor), self._transport
+        if part.layout is not None:
+            return part.in_layout(self._everywhere, transport).to(dtype, copy=True)
+        copy = part.local.to(transport.device, dtype, copy=transport.rank != 0).contiguous()
+        transport.broadcast(copy)
+        return copy
+
+    def _take_buffer(self, name: str, values: Tensor) -> None:
+        """It stays the same object, and in the same memory, where it can."""
+        buffer = self._task.tensor(name)
+        new = self._from_rank_0(values, self._task.buffer_type(name).dtype)
+        is_plain = type(buffer) is Tensor and buffer.layout == torch.strided
+        if not is_plain or buffer.is_meta or buffer.requires_grad or buffer.is_inference():
+            self._task.put(name, new)
+        elif (buffer.dtype, buffer.device) == (new.dtype, new.device) and buffer.is_contiguous():
+            buffer.data.copy_(new)
+        else:
+            buffer.data = new
+
+    def _take(self, name: str, parameter: Tensor) -> None:
+        store, part = self._store, Part.of(parameter)
+        share = store.share(name)
+        if part.layout is None:
+            store.fill_from_whole(name, share, self._from_rank_0(parameter, share.dtype))
+        else:
+            local = part.in_layout(store.plans[name].stored, self._transport)
+            start, stop = store.storage_of[name].owned_range(name)
+            share.view(-1).copy_(local.reshape(-1)[start:stop])
+
+    @contextmanager
+    def unguarded(self) -> Iterator[None]:
+        """Without the hooks, so that a copy made of the model is a plain model."""
+        for hook in self._hooks:
+            hook.remove()
+        for module in self._task.model.modules():
+            vars(module).pop(_GUARD, None)
+        try:
+            yield
+        finally:
+            self._hooks = self._hook()
+
+    def _whole(self, name: str) -> Tensor:
+        return self._store.whole(name, self._store.share(name))
+
+    def full_state_dict(self, keep: bool) -> dict[str, Any]:
+        def kept(tensor: Tensor) -> Tensor:
+            return tensor.cpu() if keep else tensor.new_empty(0)
+
+        def copied(name: str, tensor: Tensor) -> Tensor:
+            return wholes[name] if name in wholes else kept(tensor.detach().clone())
+
+        model = self._task.model
+        self._updater.access.agree("gather the weights")
+        wholes = {name: kept(self._whole(name)) for name in self._task.shapes}
+        with self.unguarded(), standing_in(model, copied), leaving_no_trace(model):
+            return dict(model.state_dict()) if keep else {}
+
+    def export(self, folder: Path) -> None:
+        """A tied weight is written once."""
+        task = self._task
+        self._updater.access.agree("export the weights")
+        with self.unguarded(), leaving_no_trace(task.model):
+            saved = task.model.state_dict(keep_vars=True)
+        types = {
+            name: TensorType(shape, task.types[name].master) for name, shape in task.shapes.items()
+        }
+        types |= {name: task.buffer_type(name) for name in task.buffers if name in saved}
+
+        def dense(name: str) -> Tensor:
+            return self._whole(name) if name in task.shapes else task.tensor(name).contiguous()
+
+        if is_adapted(task.model):
+            with self.unguarded():  # PEFT asks some modules for the keys of their state
+                export_adapter(folder, task.model, types, task.trained(), dense, self._transport)
+        else:
+            export(folder, task.model, types, dense, self._transport)
+
+    @contextmanager
+    def gathered(self) -> Iterator[nn.Module]:
+        """Rank 0's weights at the end are kept. A call of `eval`, made to generate, is not."""
+        task = self._task
+        self._updater.access.agree("gather the model")
+        wholes = {
+            name: nn.Parameter(self._whole(name), parameter.requires_grad)
+            for name, parameter in task.parameters.items()
+        }
+        unmarked = {
+            p: wholes[n] for n, p in task.parameters.items() if isinstance(p, StoredParameter)
+        }
+        for name, parameter in task.parameters.items():
+            task.put(name, parameter if parameter in unmarked else wholes[name])
+        try:
+            with as_plain(unmarked):
+                with self.unguarded(), task.keeping_modes():
+                    yield task.model
+                self._take_back()
+        finally:
+            for name, parameter in task.parameters.items():
+                task.put(name, parameter)
+
+    def _take_back(self) -> None:
+        task = self._task
+        with self._transport.failing_together():
+            shapes = {name: tuple(p.shape) for name, p in task.model.named_parameters()}
+            for name in (*shapes, *task.shapes):
+                if shapes.get(name) != task.shapes.get(name):
+                    raise InputError(
+                        f"inside run.gathered(), the shape of {name} went from "
+                        f"{task.shapes.get(name)} to {shapes.get(name)}, so the run keeps its old "
+                        "weights. Change the model's structure before `distribute`."
+                    )
+        for name in task.shapes:
+            self._take(name, task.tensor(name))
+            task.parameters[name].requires_grad_(task.tensor(name).requires_grad)
+        for name in task.buffers:
+            self._take_buffer(name, task.tensor(name))
+        self._updater.reload()

@@ -1,0 +1,260 @@
+"""Static mode: each call's Python runs on proxies, and a Program computes what it did.
+
+A Program is planned and partitioned once for each graph, and then replayed.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright._torch import assert_on_device
+from meshwright.api.batch import Part
+from meshwright.api.call import Call, Mode
+from meshwright.api.call_agreement import computes_otherwise, reads_otherwise
+from meshwright.api.engine import Engine, Outcome, Reading
+from meshwright.api.planning import Prepared, arranged, plan_for, trace_call
+from meshwright.api.preview import may_stay_unsharded, setting_of
+from meshwright.api.specification import Task
+from meshwright.capture.capture import Step
+from meshwright.capture.captured import LOSS_SCALE
+from meshwright.capture.trie import Traces
+from meshwright.comm.checksums import checksum
+from meshwright.comm.transport import Transport, digest
+from meshwright.compiler.partition import Partitioner
+from meshwright.dynamic.randomness import rank_0s_host_generators
+from meshwright.errors import BatchError, InputError, MeshwrightWarning
+from meshwright.ir.graph import Graph
+from meshwright.ir.local_function import LOCAL_MAP
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.random import draw_key
+from meshwright.planner.plan import Plan
+from meshwright.predict.hardware import Hardware
+from meshwright.predict.memory import has_room
+from meshwright.program.program import Port, Program
+from meshwright.program.text import Traffic
+from meshwright.runtime.executor import Executor
+from meshwright.runtime.inductor import Compiler
+from meshwright.runtime.optimizer import Updater
+from meshwright.runtime.warm_up import compile_ahead
+
+_CAPTURES_BEFORE_WARNING = 8
+_CAPTURES_KEPT = 64
+
+
+def prepare_together(
+    task: Task, mesh: Mesh, step: Step, rows: int, known: Plan | None, transport: Transport
+) -> tuple[Prepared, Plan]:
+    """Rank 0 solves, since ties could break differently elsewhere."""
+    task.take_order_of_rank_0(transport)
+    captured, plan = _graph_of_rank_0(step, transport), None
+    with transport.failing_together():
+        prepared = arranged(task, mesh, captured, rows, known.parameters if known else {})
+        if transport.rank == 0:
+            plan = plan_for(task, mesh, prepared.graph, known)
+    text = transport.announce(plan.to_json() if plan and transport.world_size > 1 else "")
+    return prepared, plan or Plan.from_json(text)
+
+
+def _graph_of_rank_0(step: Step, transport: Transport) -> Graph:
+    """The ranks' graphs may differ in the order of their work, and in nothing else."""
+    captured = step.captured
+    if transport.world_size == 1:
+        return captured.graph
+    parts = {name: Part.of(step.inputs[name]) for name in sorted(captured.outsiders)}
+    outsiders = [checksum(part.local) for part in parts.values() if part.layout is None]
+    if found := transport.disagreement((captured.likeness, outsiders)):
+        first, rank, theirs = found
+        raise (computes_otherwise if theirs[0][0] != first[0][0] else reads_otherwise)(rank)
+    if transport.same_everywhere(digest(captured.identity)):
+        return captured.graph
+    if any(node.call.op == LOCAL_MAP for node in captured.graph.nodes):
+        raise InputError(
+            "the ranks do the model's work in different orders, and it has a local_map. Loop over "
+            "`sorted(names)` and not over a set, or give every rank the same PYTHONHASHSEED."
+        )
+    return transport.announce(captured.graph)
+
+
+@dataclass(eq=False)
+class _Entry:
+    number: int
+    prepared: Prepared
+    executor: Executor
+    has_run: bool = False
+
+
+class _LastCall(NamedTuple):
+    """It keeps its `inputs`, since made-up ones may divide by zero or index out of range."""
+
+    mode: Mode
+    entry: _Entry
+    inputs: list[Part]
+    local_functions: list[Callable[..., Any]]
+
+
+class StaticEngine(Engine):
+    """Of `hardware`, only the memory counts."""
+
+    def __init__(
+        self, task: Task, plan: Plan, updater: Updater, hardware: Hardware, traces: Traces
+    ) -> None:
+        self._task, self._plan, self._updater, self._hardware = task, plan, updater, hardware
+        self._traces = traces
+        self._read: tuple[Step, Any] | None = None
+        self._last: _LastCall | None = None
+        self._store, self._transport = updater.store, updater.store.transport
+        compiles = task.strategy.compile and self._transport.compiles
+        self.compiler = Compiler(self._transport.device, compiles)
+        self.captures = 0
+        self._entries: dict[tuple[object, ...], _Entry] = {}
+
+    def _program(self, prepared: Prepared, plan: Plan) -> Program:
+        task, transport, hardware = self._task, self._transport, self._hardware
+        buckets = [storage.bucket for storage in self._store.storages]
+        unsharded, lacks_room = (
+            may_stay_unsharded(task.strategy, self._store.sharding, plan.mesh),
+            0,
+        )
+        with transport.failing_together():
+            partitioner = Partitioner(prepared.graph, plan, prepared.stages, task.strategy)
+            program = partitioner.program(buckets, transport.rank, unsharded)
+            if unsharded:
+                setting = setting_of(task, task.strategy, hardware)
+                lacks_room = not has_room(program, buckets, setting, hardware)
+        if unsharded and transport.largest(lacks_room)[0]:
+            return partitioner.program(buckets, transport.rank)
+        return program
+
+    def install(self, call: Call, step: Step, prepared: Prepared, plan: Plan) -> None:
+        executor = Executor(self._program(prepared, plan), self._store, self.compiler)
+        self._entries[_key(call, step)] = _Entry(self.captures, prepared, executor)
+        self.captures += 1
+        if len(self._entries) > _CAPTURES_KEPT:
+            del self._entries[next(iter(self._entries))]
+        if self.captures == _CAPTURES_BEFORE_WARNING:
+            cause = (
+                f"for {call.outline()}. Each new shape costs one. Pad batches to a few lengths"
+                if step.departure is None
+                else f"since it did something new in {step.departure}. If a number changes "
+                "there, change it less often, or compute with it as a tensor"
+            )
+            warnings.warn(
+                f"the model has been captured {self.captures} times, last {cause}.",
+                MeshwrightWarning,
+                stacklevel=1,
+            )
+
+    def _entry(self, call: Call, step: Step) -> _Entry:
+        key, task, plan = _key(call, step), self._task, self._plan
+        if key not in self._entries:
+            found = prepare_together(task, plan.mesh, step, call.batch.rows, plan, self._transport)
+            self.install(call, step, *found)
+        self._entries[key] = self._entries.pop(key)  # the last used is the last to be dropped
+        return self._entries[key]
+
+    def compiled(self) -> tuple[Graph, Program]:
+        entry = next(reversed(self._entries.values()))
+        return entry.prepared.captured, entry.executor.program
+
+    def traffic(self) -> Traffic:
+        return Traffic.of(self.compiled()[1])
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        draws = self._task.draws_on_host
+        try:
+            with rank_0s_host_generators(self._transport) if draws else nullcontext():
+                yield
+        except BaseException:
+            if self._read is not None:
+                self._read[0].undo()
+            raise
+        finally:
+            self._read = None
+
+    def read(self, call: Call) -> Reading:
+        trained = self._task.trained()
+        step, _ = self._read = trace_call(self._task, call, self._traces)
+        self._task.refuse_unfrozen(self._task.shapes.keys() - trained)
+        captured, entry = step.captured, self._entries.get(_key(call, step))
+        inputs = {name: step.inputs[name] for name in (*captured.outsiders, *captured.numbers)}
+        if entry is None:
+            return Reading(captured.likeness[0], inputs)
+        return Reading(entry.number, inputs, self._last is not None and self._last.entry is entry)
+
+    def repeat_last(self) -> None:
+        assert self._last is not None
+        self._traces.local_functions = self._last.local_functions
+        self._execute(self._last.mode, self._last.entry, self._last.inputs)
+        self._store.finish_sums()
+
+    def _execute(
+        self, mode: Mode, entry: _Entry, parts: list[Part]
+    ) -> tuple[list[Tensor], frozenset[str]]:
+        program, transport = entry.executor.program, self._transport
+        if mode == "train":
+            self._store.begin_step()
+        # On one stage of CPUs there is nothing to gain, and the walk takes time.
+        is_worth_it = transport.device.type == "cuda" or entry.prepared.stages > 1
+        if not entry.has_run and self.compiler.compiles and is_worth_it:
+            with transport.failing_together():
+                compile_ahead(program, self.compiler)
+        entry.has_run = True
+        pieces = [
+            part.in_layout(port.layout, transport) for port, part in zip(program.inputs, parts)
+        ]
+        return entry.executor.run(
+            {port.slot: t for port, t in zip(program.inputs, pieces) if port.slot is not None}
+        )
+
+    def run(self, call: Call, confirm: Callable[[], None]) -> Outcome:
+        assert self._read is not None
+        (step, nesting), updater = self._read, self._updater
+        self.compiler.kernel = updater.kernel
+        entry, parts = self._entry(call, step), call.parts()
+        program, seed = entry.executor.program, updater.seed + call.sample
+
+        def source(port: Port) -> Part:
+            if port.kind == "random":
+                key = draw_key(seed, updater.attempts, port.name)
+                return Part.of(torch.tensor(key, device="cpu"))
+            if port.name == LOSS_SCALE:
+                scale = updater.loss_scale
+                return Part.of(torch.tensor(scale, dtype=port.type.dtype, device="cpu"))
+            is_given = port.kind in ("batch", "scalar") and port.name in parts
+            return parts[port.name] if is_given else Part.of(step.inputs[port.name])
+
+        inputs = list(map(source, program.inputs))
+        self._last = None  # Its batch makes room for this one's activations.
+        tensors, used = self._execute(call.mode, entry, inputs)
+        self._last = _LastCall(call.mode, entry, inputs, self._traces.local_functions)
+        outputs: dict[str, dict[str, Tensor]] = {"check": {}, "update": {}, "result": {}}
+        try:
+            confirm()
+            for port, tensor in zip(program.outputs, tensors):
+                if port.kind == "check":
+                    _check(tensor, port.name)
+                # It may be a view of a weight or a buffer.
+                outputs[port.kind][port.name] = tensor.clone()
+        except Exception:
+            self._store.finish_sums()
+            raise
+        step.deliver(outputs["update"])
+        call.batch.write(outputs["update"])
+        return Outcome(outputs["result"], nesting, used)
+
+
+def _check(violations: Tensor, message: str) -> None:
+    if violations.is_cuda:
+        assert_on_device(violations == 0, message)
+    elif violations.item():
+        raise BatchError(message)
+
+
+def _key(call: Call, step: Step) -> tuple[object, ...]:
+    return call.batch.rows, step.captured.identity

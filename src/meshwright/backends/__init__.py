@@ -1,0 +1,1 @@
+"""What serves only one kind of device."""

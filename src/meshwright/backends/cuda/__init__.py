@@ -1,0 +1,1 @@
+"""What serves only NVIDIA GPUs."""

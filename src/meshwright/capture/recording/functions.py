@@ -1,0 +1,57 @@
+"""What a capture must catch above autograd, because the dispatcher shows it too late or never."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from meshwright._torch import is_all_true, without_override_check
+from meshwright.capture.recording.attention import KeptAttention
+from meshwright.capture.recording.recorder import Recorder
+from meshwright.capture.recording.strideless import STRIDELESS
+
+_OPENED = {F.multi_head_attention_forward: without_override_check(F.multi_head_attention_forward)}
+"""Functions that call attention themselves."""
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._replaced: dict[Any, Callable[..., Any]] = {
+            F.scaled_dot_product_attention: KeptAttention(recorder),
+            Tensor.data.__set__: recorder.set_data,  # type: ignore[attr-defined]
+            **STRIDELESS,
+            torch.lstm: _lstm,
+            is_all_true: partial(_validate, recorder),
+        }
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _OPENED:
+            with self:
+                return _OPENED[func](*args, **kwargs)
+        return self._replaced.get(func, func)(*args, **kwargs)
+
+
+def _validate(recorder: Recorder, valid: Tensor) -> Tensor:
+    """The capture takes the arguments as valid, and each step checks that they are."""
+    recorder.require_none(
+        ~valid, "a value is outside what a distribution or a check allows. Look for NaN in it."
+    )
+    return torch.ones((), dtype=torch.bool, device=valid.device)
+
+
+def _lstm(*args: Any, **kwargs: Any) -> Any:
+    """Step by step, from matrix products. The fused layer runs on a CPU only, and undivided."""
+    backend: Any = torch.backends.mkldnn
+    enabled, backend.enabled = backend.enabled, False
+    try:
+        return torch.lstm(*args, **kwargs)
+    finally:
+        backend.enabled = enabled

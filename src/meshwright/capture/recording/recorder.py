@@ -1,0 +1,351 @@
+"""The dispatch mode that writes a model's operations onto a tape, as it runs on fake tensors."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright._torch import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    composite_kernel,
+    is_only_composite,
+    outside_dispatch_modes,
+    tree_leaves,
+    tree_map_only,
+)
+from meshwright.capture.recording.constants import Known
+from meshwright.capture.recording.tape import Tape
+from meshwright.errors import CaptureError
+from meshwright.introspection.origins import Origins
+from meshwright.ir import call as calls
+from meshwright.ir.call import DEVICE, Call, Operand, TensorType, tensors_in
+from meshwright.ir.graph import Output
+from meshwright.ir.node import Value
+from meshwright.rules.decompositions.table import decomposition_of
+from meshwright.rules.decompositions.views import VIEW_NAMES, canonical_views
+
+_CPU = torch.device("cpu")
+_IGNORED_OPTIONS = ("layout", "pin_memory", "memory_format", "non_blocking")
+_IN_NUMBERS = {
+    "aten._conj.default": "aten._conj_physical.default",
+    "aten._neg_view.default": "aten.neg.default",
+    "aten.view.dtype": "mw.view_as_type",
+    "aten.view_as_complex.default": "mw.view_as_complex",
+}
+"""Views that rest on a tensor's flags or strides, which are not part of a value."""
+_active = threading.local()
+
+
+def active_recorder() -> "Recorder | None":
+    """The recorder of the capture that this thread is in, if any."""
+    return getattr(_active, "recorder", None)
+
+
+class Recorder(TorchDispatchMode):
+    """Sits below autograd, so it sees the backward pass as plain operations too.
+
+    It is also the `Context` of the decompositions. `draw_number` counts the random operations, and
+    gives an earlier one's number to one that repeats it.
+
+    Attributes:
+        state_ids: The ids of the model's real tensors.
+    """
+
+    def __init__(self, origins: Origins, draw_number: Callable[[], int]) -> None:
+        super().__init__()
+        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.tape = Tape(origins)
+        self.known = Known(self.tape)
+        self.constants: dict[str, Tensor] = {}
+        self.checks: list[Output] = []
+        self.state_ids: Container[int] = ()
+        self._draw_number = draw_number
+        self._outsiders: dict[int, tuple[Tensor, Tensor]] = {}
+        self._keys: dict[int, Tensor] = {}
+        self._draws: Counter[str] = Counter()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        _active.recorder = self
+        try:
+            with self.fake_mode, self:
+                yield
+        finally:
+            _active.recorder = None
+            # Autograd's nodes point back here, in a cycle that Python's collector cannot see.
+            self.tape.forget_tensors()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func.namespace in ("prim", "profiler") or _name(func).startswith(("sym_", "is_")):
+            return func(*args, **kwargs)
+        self.tape.origins.update()
+        if func is torch.ops.aten.lift_fresh.default and not self.tape.knows(args[0]):
+            return self._literal(args[0])
+        if func.namespace in ("c10d", "_c10d_functional"):
+            raise CaptureError("it calls torch.distributed itself. Write it for one device")
+        if kwargs.get("layout") not in (None, torch.strided):
+            raise CaptureError("it makes a sparse tensor. Use a dense one (sparse=False)")
+        if "device" in kwargs:
+            kwargs["device"] = _CPU
+        args = tuple(map(self._faked, args))
+        kwargs = {name: self._faked(item) for name, item in kwargs.items()}
+
+        if _name(func).rstrip("_") in VIEW_NAMES and func is not torch.ops.aten.view.dtype:
+            return self._view(func, args, kwargs)
+        if _name(func).startswith("as_strided"):
+            raise CaptureError(
+                "it calls `as_strided`, whose result depends on how memory is laid out. "
+                "Use reshape, slices or unfold"
+            )
+        if func is torch.ops.aten.clone.default or func is torch.ops.aten._to_copy.default:
+            return self._copy(func, args, kwargs)
+        with self:
+            result = self._decomposed(func, args, kwargs)
+        if result is not NotImplemented:
+            return result
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise CaptureError(
+                f"`{_name(func)}` draws random numbers that would depend on the mesh. "
+                "Build them from rand, randn, randint or bernoulli"
+            )
+        return self._plain(func, args, kwargs)
+
+    def _decomposed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result by way of simpler operations, or NotImplemented."""
+        decomposition = decomposition_of(func)
+        if decomposition is not None:
+            result = decomposition(self, *args, **kwargs)
+            if result is not NotImplemented:
+                mutates = func._schema.is_mutable
+                return result if mutates else self._as_new(result, func, args, kwargs)
+        if func._schema.is_mutable:
+            return self._mutation(func, args, kwargs)
+        return composite_kernel(func, args, kwargs) if is_only_composite(func) else NotImplemented
+
+    def _as_new(self, result: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A decomposition's result, in new tensors with the strides that the operation gives.
+
+        Strides decide whether a later `view` works, and whether a `reshape` shares its memory.
+        """
+        results = models = result if isinstance(result, tuple | list) else [result]
+        tensors = (t for t in tree_leaves((args, result)) if isinstance(t, Tensor))
+        # The shape rule of a grouped product refuses all types but bf16.
+        if _name(func) != "_grouped_mm" and not all(tensor.is_contiguous() for tensor in tensors):
+            with outside_dispatch_modes(), self.fake_mode, suppress(DynamicOutputShapeException):
+                models = tree_leaves(func(*args, **kwargs))
+
+        def new(tensor: Tensor, model: Tensor | None) -> Tensor:
+            fits = model is not None and TensorType.of(model) == TensorType.of(tensor)
+            return self.tensor_of(self.value_of(tensor), like=model if fits else tensor)
+
+        made = [None if t is None else new(t, model) for t, model in zip(results, models)]
+        return tuple(made) if isinstance(result, tuple | list) else made[0]
+
+    def _copy(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Strides and devices are not part of a value, so only a change of type is a node."""
+        result, value = func(*args, **kwargs), self.tape.read(args[0])
+        if result.dtype != value.type.dtype:
+            types = (value.type,), (TensorType.of(result),)
+            cast = Call(calls.CAST, (calls.FIRST,), {"dtype": result.dtype}, *types)
+            (value,) = self.tape.emit(cast, [value])
+        self.tape.bind(result, value)
+        return result
+
+    def _view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        source = self.tape.read(args[0]).type
+        result = func(*args, **kwargs)
+        rest = [
+            args[position] if position < len(args) else kwargs.get(a.name, a.default_value)
+            for position, a in enumerate(func._schema.arguments)
+        ]
+        results = tensors_in(result)
+        types = list(map(TensorType.of, results))
+        chains = canonical_views(_name(func).rstrip("_"), source, rest[1:], types)
+        for tensor, views in zip(results, chains):
+            self.tape.bind_view(tensor, args[0], views)
+        return result
+
+    def _mutation(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """`x.op_(...)` and `op(..., out=x)` become `op(...)` and a write."""
+        name = _name(func)
+        if name.startswith("__i"):
+            name = "__" + name[3:]
+        elif not name.endswith("__"):
+            name = name.removesuffix("_")
+        pure = getattr(getattr(torch.ops, func.namespace), name, None)
+        target = kwargs.pop("out", args[0])
+        written = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+        if pure is not None and written in (["self"], ["out"]) and isinstance(target, Tensor):
+            result = pure(*args, **kwargs) if name != _name(func) or written == ["out"] else None
+            if result is not None and result.shape == target.shape:
+                return self.assign(target, result)
+            if result is not None and written == ["out"] and not target.numel():
+                with outside_dispatch_modes(), self.fake_mode:
+                    target.resize_(result.shape)
+                self.tape.bind(target, self.value_of(result.to(target.dtype)))
+                return target
+        raise CaptureError(
+            f"`{_name(func)}` changes a tensor in a way that cannot be followed. "
+            "Compute a new tensor instead"
+        )
+
+    def _plain(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        options = {k: v for k, v in kwargs.items() if k not in _IGNORED_OPTIONS}
+        if any(argument.name == "device" for argument in func._schema.arguments):
+            options["device"] = DEVICE
+        try:
+            if torch.Tag.data_dependent_output in func.tags:
+                raise DataDependentOutputException(func)
+            result = func(*args, **kwargs)
+        except (DataDependentOutputException, DynamicOutputShapeException):
+            return self._folded(func, args, kwargs)
+        results = tensors_in(result)
+        if not all(isinstance(item, Tensor) for item in results):
+            raise CaptureError(f"`{_name(func)}` gives something other than tensors. Leave it out")
+        op = _IN_NUMBERS.get(str(func), str(func))
+        call, inputs = self._call(op, args, options, list(map(TensorType.of, results)))
+        if func.is_view:
+            self.tape.bind_view(result, args[0], [call])
+        else:
+            for tensor, value in zip(results, self.tape.emit(call, inputs)):
+                self.tape.bind(tensor, value)
+        return result
+
+    def _folded(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An operation that needs the numbers themselves."""
+
+        def numbers(tensor: Tensor) -> Tensor:
+            known = self.numbers(tensor)
+            if known is not None:
+                return known
+            if torch.Tag.data_dependent_output in func.tags:
+                raise CaptureError(
+                    "it reads the value of a tensor (an `if`, `.item()` or the like), so its path "
+                    'depends on the data. Use mode="dynamic", or write it with torch.where'
+                )
+            raise CaptureError(
+                f"the shape that `{_name(func)}` gives depends on the data. "
+                'Use mode="dynamic", or multiply by a mask instead of selecting with it'
+            )
+
+        args, kwargs = tree_map_only(Tensor, numbers, (args, kwargs))
+        with outside_dispatch_modes():
+            result = func(*args, **kwargs)
+        return tree_map_only(Tensor, self._literal, result)
+
+    def _call(
+        self, op: str, args: Any, kwargs: dict[str, Any], results: Sequence[TensorType]
+    ) -> tuple[Call, list[Value]]:
+        inputs: list[Value] = []
+
+        def frozen(item: Any) -> Any:
+            if isinstance(item, Tensor):
+                inputs.append(self.tape.read(self._faked(item)))
+                return Operand(len(inputs) - 1)
+            return tuple(map(frozen, item)) if isinstance(item, tuple | list) else item
+
+        args, kwargs = frozen(args), {name: frozen(item) for name, item in kwargs.items()}
+        return Call(op, args, kwargs, tuple(v.type for v in inputs), tuple(results)), inputs
+
+    def _faked(self, item: Any) -> Any:
+        """A real tensor that one of torch's functions brings along becomes a constant."""
+        if isinstance(item, list | tuple):
+            return type(item)(map(self._faked, item))
+        if not isinstance(item, Tensor) or self.tape.knows(item):
+            return item
+        if isinstance(item, FakeTensor):
+            raise CaptureError(
+                "it uses a tensor that it kept from an earlier call. "
+                "Compute it anew, or register it as a buffer"
+            )
+        if id(item) not in self._outsiders:
+            self._outsiders[id(item)] = (item, self._constant(item))
+        return self._outsiders[id(item)][1]
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        name = str(len(self.constants))
+        self.constants[name] = tensor
+        fake = self.blank(TensorType.of(tensor))
+        self.tape.add_input("constant", name, fake)
+        return fake
+
+    def _literal(self, tensor: Tensor) -> Tensor:
+        """A tensor that the model wrote out in numbers."""
+        with outside_dispatch_modes():
+            numbers = tensor.detach().to(_CPU, copy=True)
+            first = numbers.flatten()[0].item() if numbers.numel() == 1 else 0
+        if numbers.numel() <= 1:
+            return self.tensor_of(self.tape.emit(calls.full(TensorType.of(tensor), first), [])[0])
+        fake = self._constant(numbers)
+        self.known.add(self.tape.read(fake), numbers)
+        return fake
+
+    def blank(self, type: TensorType) -> Tensor:
+        """A fake tensor that is not on the tape yet."""
+        with outside_dispatch_modes(), self.fake_mode:
+            return torch.empty(type.shape, dtype=type.dtype, device=_CPU)
+
+    def tensor_of(self, value: Value, like: Tensor | None = None) -> Tensor:
+        """A new fake tensor that holds `value`, with its dimensions in the order of `like`."""
+        with outside_dispatch_modes():
+            tensor = self.blank(value.type) if like is None else torch.empty_like(like)
+        self.tape.bind(tensor, value)
+        return tensor
+
+    def set_data(self, tensor: Tensor, source: Tensor) -> None:
+        """`tensor.data = source`, which never reaches the dispatcher."""
+        tensor, source = self._faked(tensor), self._faked(source)
+        tensor.data = source
+        self.tape.bind_view(tensor, source, [])
+
+    def value_of(self, tensor: Tensor) -> Value:
+        return self.tape.read(self._faked(tensor))
+
+    def numbers(self, tensor: Tensor) -> Tensor | None:
+        return self.known(self.value_of(tensor))
+
+    def emit(self, op: str, args: Sequence[Any], results: Sequence[TensorType]) -> list[Tensor]:
+        self.tape.origins.update()
+        return list(map(self.tensor_of, self.tape.emit(*self._call(op, tuple(args), {}, results))))
+
+    def assign(self, target: Tensor, source: Tensor) -> Tensor:
+        source = source.to(target.dtype).expand(target.shape)
+        self.tape.write(target, self.value_of(source))
+        return target
+
+    def require_none(self, violations: Tensor, message: str) -> None:
+        known = self.numbers(violations)
+        if known is None:
+            where = self.tape.origins.current()[0]
+            count = self.value_of(violations.sum())
+            self.checks.append(Output("check", f"in {where}, {message}", count))
+            return
+        with outside_dispatch_modes():
+            if known.any():
+                raise CaptureError(message.rstrip("."))
+
+    def random_key(self) -> Tensor:
+        token = self._draw_number()
+        if token not in self._keys:
+            module = self.tape.origins.module
+            self._keys[token] = self.blank(TensorType((), torch.int64))
+            self.tape.add_input("random", f"{module}#{self._draws[module]}", self._keys[token])
+            self._draws[module] += 1
+        return self._keys[token]
+
+
+@cache
+def _name(func: Any) -> str:
+    return str(func).split(".")[1]

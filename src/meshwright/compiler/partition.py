@@ -1,0 +1,245 @@
+"""From a graph and its Plan to the Program of one rank."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+
+from meshwright.compiler import passes
+from meshwright.compiler.expert_dispatch import with_dispatch
+from meshwright.compiler.lowering import Localiser, Shared, Uses
+from meshwright.compiler.redistributions import EXCHANGE, ROUTE, Placed, hop_of, is_transfer, place
+from meshwright.compiler.segments import rounds
+from meshwright.compiler.weight_traffic import with_weight_traffic
+from meshwright.ir.graph import Graph, blocks_of
+from meshwright.ir.kernels import COLLECT
+from meshwright.ir.node import Node, Phase, Value
+from meshwright.layout import cuts
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.placement import Split
+from meshwright.planner.plan import Plan
+from meshwright.program import schedules
+from meshwright.program.program import Collect, Instruction, Port, Program, Step
+from meshwright.program.schedules import Task
+from meshwright.runtime.buckets import Bucket
+from meshwright.strategy import Strategy
+
+Place = tuple[Phase, int]
+"""A phase and a stage."""
+_ONCE = ("before", "after")
+
+
+def partition(
+    graph: Graph, plan: Plan, stages: int, buckets: Sequence[Bucket], strategy: Strategy, rank: int
+) -> Program:
+    return Partitioner(graph, plan, stages, strategy).program(buckets, rank)
+
+
+def _after_passes(placed: Placed, stages: int, strategy: Strategy) -> Placed:
+    """The order of the passes is this function."""
+    placed = passes.recompute(placed, strategy.recompute)
+    if strategy.compile and strategy.recompute == "none":
+        placed = passes.keep_less(placed)
+    if stages > 1 and schedules.splits_backward(strategy):
+        placed = passes.defer_weight_gradients(placed)
+    return with_dispatch(placed)
+
+
+def _place(node: Node) -> Place:
+    return node.phase, node.stage
+
+
+_Event = tuple[Task, Node | None, bool]
+"""A task's work, or else one of its transfers, with whether that is awaited or begun."""
+
+
+class Partitioner:
+    """All that the ranks' Programs have in common."""
+
+    def __init__(self, graph: Graph, plan: Plan, stages: int, strategy: Strategy) -> None:
+        self.placed = placed = _after_passes(place(graph, plan), stages, strategy)
+        self.uses, self._meshes = Uses(placed), {node.mesh for node in graph.nodes}
+        where: dict[Value, Place] = {v: _place(n) for n in placed.nodes for v in n.outputs}
+        self.work: dict[Place, list[Node]] = {}
+        self.collects: dict[Place, list[Node]] = {}
+        self._transfers: dict[Place, list[Node]] = {}
+        self._arrivals: dict[Value, Place] = {}
+        self._needs: dict[Place, set[Place]] = {}
+        for node in (node for node in placed.nodes if node not in self.uses.lazy):
+            here = _place(node)
+            if node.call.op == COLLECT:
+                here = where[node.outputs[0]] = where[node.inputs[0]]
+                self.collects.setdefault(here, []).append(node)
+            elif is_transfer(node):
+                self._transfers.setdefault(here, []).append(node)
+            else:
+                self.work.setdefault(here, []).append(node)
+            sources = {where[value] for value in self.uses.lazy.roots(node) if value in where}
+            self._needs.setdefault(here, set()).update(sources - {here})
+            self._arrivals.update(dict.fromkeys(node.inputs, here))
+        both = (*self.work.items(), *self.collects.items())
+        self._places = {(here, node.mesh) for here, nodes in both for node in nodes}
+        self._axes = frozenset(_axes_in_use(placed))
+        self.models = _like_micro_batches(placed)
+        self._begins = self._timeline(schedules.lanes(strategy, stages))
+
+    def program(self, buckets: Sequence[Bucket], rank: int, unsharded: bool = False) -> Program:
+        """With `unsharded`, what ZeRO shards stays whole from one micro-batch to the next."""
+        builder = _Builder(self, rank)
+        inputs = builder.input_ports()
+        tasks = [builder.steps(*event) for event in self._events(rank)]
+        trained = frozenset(o.name for o in self.placed.outputs if o.kind == "gradient")
+        steps = with_weight_traffic(tasks, buckets, trained, self._meshes, unsharded)
+        outputs = builder.output_ports()
+        kept = {port.slot for port in outputs}
+        return Program(rank, inputs, _with_frees(steps, kept), outputs, self._axes)
+
+    def _timeline(self, lanes: list[list[Task]]) -> dict[Task, int]:
+        count, known = self.placed.micro_batches, self._needs
+        lanes = [
+            [t for t in lane if t[:2] in known and t.micro is not None and t.micro < count]
+            for lane in lanes
+        ]
+        first, last = ([Task(*p, None) for p in known if p[0] == phase] for phase in _ONCE)
+
+        def needs(task: Task) -> list[Task]:
+            return [Task(*p, task.micro) for p in known[task[:2]] if p[0] not in _ONCE]
+
+        middle = schedules.timeline(lanes, needs)
+        end = max(middle.values(), default=0) + 1
+        begins = {task: i - len(first) for i, task in enumerate(first)} | middle
+        return begins | {task: end + i for i, task in enumerate(sorted(last))}
+
+    def _events(self, rank: int) -> list[_Event]:
+        """Those that concern this rank, in the order of the timeline that all ranks share."""
+        working = {here for here, mesh in self._places if mesh and rank in mesh}
+        links = {
+            here: [
+                n for n in nodes if rank in hop_of(n).source.mesh or rank in hop_of(n).target.mesh
+            ]
+            for here, nodes in self._transfers.items()
+        }
+        # Within a tick: begin transfers, await what is needed, work, and see off what was sent.
+        events: list[tuple[int, int, Task, Node | None]] = []
+        for task, tick in self._begins.items():
+            if task[:2] in working:
+                events.append((tick, 2, task, None))
+            for node in links.get(task[:2], ()):
+                target = self._arrivals[node.outputs[0]]
+                micro = None if target[0] in _ONCE else task.micro or 0
+                due = self._begins[Task(*target, micro)]
+                receiving = rank in hop_of(node).target.mesh
+                events += [(tick + 1, 0, task, node), (due, 1 if receiving else 3, task, node)]
+        events.sort(key=lambda event: event[:2])
+        return [(task, link, kind > 0) for _, kind, task, link in events]
+
+
+def _axes_in_use(placed: Placed) -> Iterator[tuple[Mesh, int]]:
+    for node in placed.nodes:
+        if node.call.op == ROUTE:
+            yield placed.layouts[node.inputs[0]].mesh, node.call.args[1]
+        elif node.call.op == EXCHANGE and (axis := hop_of(node).axis) is not None:
+            yield hop_of(node).source.mesh, axis
+
+
+def _like_micro_batches(placed: Placed) -> list[int]:
+    """For each micro-batch, the first whose rows fall on the ranks as its own do."""
+    patterns = {
+        (value.micro.cut, other.cut, ranks)
+        for value, layout in placed.layouts.items()
+        if isinstance(value.micro, Split)
+        for other, ranks in ((value.micro, 0), *zip(layout.placements, layout.mesh.shape))
+        if isinstance(other, Split) and other.dim == value.micro.dim
+    }
+
+    def likeness(micro: int) -> Iterator[Hashable]:
+        for cut, other, ranks in patterns:
+            size = math.lcm(cuts.period(cut), cuts.period(other))
+            below = cuts.counter(cuts.held(cut, size, micro))
+            yield tuple(cuts.count(cuts.held((segment,), segment[0], micro)) for segment in cut)
+            for index in range(ranks):
+                yield cuts.merged((below(a), below(b)) for a, b in cuts.held(other, size, index))
+
+    first: dict[Hashable, int] = {}
+    return [first.setdefault(tuple(likeness(i)), i) for i in range(placed.micro_batches)]
+
+
+class _Builder:
+    """One rank's instructions. Micro-batches that are alike share theirs."""
+
+    def __init__(self, common: Partitioner, rank: int) -> None:
+        self.common, self.placed, self.rank = common, common.placed, rank
+        self.shared = Shared(common.placed, common.uses, rank)
+        self.localisers = {m: Localiser(self.shared, m) for m in (None, *set(common.models))}
+        self.bodies: dict[tuple[Localiser, Place], list[Instruction]] = {}
+        self.links: dict[tuple[Localiser, Node], tuple[Instruction, ...]] = {}
+
+    def input_ports(self) -> tuple[Port, ...]:
+        ports = []
+        for source in self.placed.inputs:
+            if source.kind != "parameter":
+                layout, slot = self.placed.layouts[source.value], None
+                if self.rank in layout.mesh:
+                    (slot,) = self.shared.slots[source.value] = self.shared.fresh()
+                ports.append(Port(source.kind, source.name, source.value.type, layout, slot))
+        return tuple(ports)
+
+    def output_ports(self) -> tuple[Port, ...]:
+        return tuple(
+            Port(
+                o.kind,
+                o.name,
+                o.value.type,
+                self.placed.layouts[o.value],
+                *self.shared.slots[o.value],
+            )
+            for o in self.placed.outputs
+            if o.kind != "gradient"
+        )
+
+    def steps(self, task: Task, link: Node | None, awaits: bool) -> list[Step]:
+        micro = task.micro if self.placed.micro_batches > 1 else None
+        localiser = self.localisers[None if micro is None else self.common.models[micro]]
+        if link is None:
+            return [Step(micro, each) for each in self._body(localiser, task[:2])]
+        return [Step(micro, each) for each in self._link(localiser, link)[awaits : 1 + awaits]]
+
+    def _body(self, localiser: Localiser, here: Place) -> list[Instruction]:
+        if (localiser, here) not in self.bodies:
+            work = self._mine(self.common.work.get(here, []))
+            blocks = [(b.name, rounds(b.nodes, self.shared.lazy)) for b in blocks_of(work)]
+            body = localiser.body(blocks)
+            body += [
+                localiser.collect(node) for node in self._mine(self.common.collects.get(here, []))
+            ]
+            self.bodies[localiser, here] = body
+        return self.bodies[localiser, here]
+
+    def _mine(self, nodes: list[Node]) -> list[Node]:
+        return [node for node in nodes if node.mesh is not None and self.rank in node.mesh]
+
+    def _link(self, localiser: Localiser, node: Node) -> tuple[Instruction, ...]:
+        if (localiser, node) not in self.links:
+            if localiser.move(node).collective is None:
+                localiser.pass_on(node)
+                self.links[localiser, node] = ()
+            else:
+                self.links[localiser, node] = localiser.start([node])
+        return self.links[localiser, node]
+
+
+def _with_frees(steps: Sequence[Step], kept: set[int | None]) -> tuple[Step, ...]:
+    """Free each slot after the last instruction that touches it."""
+    of_micro = {
+        slot
+        for micro, instruction, _ in steps
+        if micro is not None and not isinstance(instruction, Collect)
+        for slot in instruction.writes
+    }
+    seen: set[tuple[int | None, int | None]] = {(None, slot) for slot in kept}
+    found = []
+    for micro, instruction, _ in reversed(steps):
+        touched = {
+            (micro if s in of_micro else None, s) for s in instruction.reads + instruction.writes
+        }
+        found.append(Step(micro, instruction, tuple(slot for _, slot in touched - seen)))
+        seen |= touched
+    return tuple(reversed(found))

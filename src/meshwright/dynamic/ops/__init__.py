@@ -1,0 +1,1 @@
+"""What each of torch's operations does when an operand is a distributed tensor."""

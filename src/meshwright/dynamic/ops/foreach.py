@@ -1,0 +1,101 @@
+"""The operations on lists of tensors that optimizers and `GradScaler` use."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.dynamic import lockstep
+from meshwright.dynamic.gradients import settle_together
+from meshwright.dynamic.ops import operands
+from meshwright.dynamic.ops.eager import Eager
+from meshwright.dynamic.ops.fallback import on_whole_tensors, written_arguments
+from meshwright.dynamic.shards import Piece, Shards
+from meshwright.dynamic.tensors import MeshTensor, local_in, plain_copy
+
+_FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+
+
+def is_list_operation(name: str) -> bool:
+    return name.startswith("_foreach_") or name in _FUSED_STEPS
+
+
+def for_each(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """One position of the lists at a time, since each may have a mesh of its own."""
+    if func is torch.ops.aten._foreach_norm.Scalar:
+        order, dtype = (*args[1:], 2)[0], (*args[2:], kwargs.get("dtype"))[0]
+        return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in args[0]]
+    count, results = len(args[0]), list[Tensor]()
+    for index in range(count):
+        row = [_at(item, index, count) for item in args]
+        results += _one_position(func, row, kwargs) or []
+    return results if func._schema.returns else None
+
+
+def _at(item: Any, index: int, count: int) -> Any:
+    is_column = isinstance(item, list) or (isinstance(item, Tensor) and item.shape == (count,))
+    return item[index : index + 1] if is_column else item
+
+
+def _one_position(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    first, tensors = args[0][0], operands.tensors_among(args, kwargs)
+    lead = operands.first_distributed(tensors)
+    if lead is None:
+        return func(*args, **kwargs)
+    context = Eager(lead.transport, lead)
+    shapes = {tensor.shape for tensor in tensors if tensor.ndim}
+    if not (_is_elementwise(func) and isinstance(first, MeshTensor) and shapes == {first.shape}):
+        return on_whole_tensors(context, func, args, kwargs)
+
+    written = operands.tensors_among(written_arguments(func, args, kwargs), {})
+    for tensor in written:
+        if isinstance(tensor, MeshTensor):
+            tensor._shards.settle()
+    layout, transport = lead.layout.reduced(), lead.transport
+    # Fused kernels read their operands' memory in order, whatever the strides.
+    locals_ = {
+        id(t): local_in(t, layout, transport).contiguous() if t.ndim else plain_copy(t)
+        for t in tensors
+    }
+    given, options = operands.mapped(lambda tensor: locals_[id(tensor)], (args, kwargs))
+    results = func(*given, **options)
+
+    def distributed(local: Tensor) -> MeshTensor:
+        return MeshTensor(Shards(Piece(local, layout), lead.shape, transport))
+
+    for tensor in written:
+        local = locals_[id(tensor)]
+        if isinstance(tensor, MeshTensor) and not tensor.ndim:
+            context.assign(tensor, local)
+        elif isinstance(tensor, MeshTensor) and tensor._shards.layout == layout:
+            tensor._shards.write(Piece(local, layout))
+        elif tensor.ndim:
+            context.assign(tensor, distributed(local.clone()))
+    return operands.mapped(distributed, results)
+
+
+@cache
+def _is_elementwise(func: Any) -> bool:
+    name = str(func).split(".")[1]
+    single = name.removeprefix("_foreach_").removesuffix("_")
+    if name in _FUSED_STEPS or single in ("zero", "copy"):
+        return True
+    packet = getattr(torch.ops.aten, single, None)
+    return packet is not None and any(
+        torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads()
+    )
+
+
+def unscale(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Unscale the gradients, and tell every rank of the job if any rank has met an overflow."""
+    gradients, found, inverse = args
+    distributed = [tensor._shards for tensor in gradients if isinstance(tensor, MeshTensor)]
+    settle_together(distributed)  # finite terms may have an infinite sum
+    locals_ = [t._local_tensor if isinstance(t, MeshTensor) else t for t in gradients]
+    if filled := [local for local in locals_ if local.numel()]:
+        func(filled, found, inverse)
+    for shards in distributed:
+        shards.written()
+    if not lockstep.same_everywhere(int(found != 0), distributed[0].transport):
+        found.fill_(1)

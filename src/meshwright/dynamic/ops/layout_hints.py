@@ -1,0 +1,69 @@
+"""The layout that a result should have, where its operands leave that open.
+
+A gradient is best laid out as the tensor that it belongs to, which some backward operations are not
+given. A hope is followed only where it needs no communication, and never changes a value.
+"""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from meshwright import _torch
+from meshwright.comm.transport import Transport
+from meshwright.dynamic.scope import scope_of
+from meshwright.dynamic.shards import Shards
+from meshwright.dynamic.tensors import MeshTensor
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.placement import Layout, Shape
+
+Hope = tuple[Shape, Layout]
+_SLICES_KEPT = 1 << 14
+_hope: ContextVar[Hope | None] = ContextVar("hope", default=None)
+_sliced: "weakref.WeakKeyDictionary[Transport, OrderedDict[int, Hope]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _slices_of(transport: Transport) -> OrderedDict[int, Hope]:
+    """A run's notes end with its pass. In a loop of the user's own, the latest are kept."""
+    scope = scope_of(transport)
+    return scope.sliced if scope else _sliced.setdefault(transport, OrderedDict())
+
+
+def note_slice(base: Shards) -> None:
+    """Call this in the forward pass, so that a fused projection gets its segments back."""
+    by_node = _slices_of(base.transport)
+    by_node[_torch.next_autograd_node_number() - 1] = (base.shape, base.layout)
+    if len(by_node) > _SLICES_KEPT:
+        by_node.popitem(last=False)
+
+
+@contextmanager
+def during(name: str, args: Any, transport: Transport) -> Iterator[None]:
+    """For the decomposition of the operation `name`."""
+    hope, model = _hope.get(), None
+    if name == "slice_backward":
+        hope = _slices_of(transport).get(_torch.autograd_node_number())
+    elif name == "embedding_dense_backward":
+        model = _torch.leaf_in_backward()
+    elif name.startswith("nll_loss"):  # or else each rank would compare labels with all classes
+        model = args["backward" in name]
+    if isinstance(model, MeshTensor):
+        hope = (model._shards.shape, model._shards.layout)
+    token = _hope.set(hope)
+    try:
+        yield
+    finally:
+        _hope.reset(token)
+
+
+def is_any() -> bool:
+    return _hope.get() is not None
+
+
+def for_result(mesh: Mesh, shape: Shape) -> Layout | None:
+    hope = _hope.get()
+    return hope[1] if hope is not None and (hope[0], hope[1].mesh) == (shape, mesh) else None

@@ -1,1 +1,0 @@
-"""Capture: one forward and backward pass of a model, in global shapes, cut into blocks."""

@@ -1,0 +1,1 @@
+"""Looking into the user's model and Python: its modules, its call stack and its mutable state."""

@@ -1,0 +1,67 @@
+"""Which module and which line of the user's code is running, read off the Python stack."""
+
+import os
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+from torch import nn
+
+from meshwright.introspection.origins import running_modules as running_modules
+
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.join(os.path.dirname(os.__file__), "contextlib.py"),
+)
+_MODULE_CALL = nn.Module._call_impl.__code__
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def source_line() -> str:
+    """`file:line` of the innermost code that is neither torch's nor ours."""
+    for frame in _frames():
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return ""
+
+
+class Paths:
+    """The names of the modules in `model`, or by default in the outermost one that is running."""
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self._fixed = model is not None
+        self._paths: dict[int, str] = {}
+        self._models: list[nn.Module] = []  # held, so that their ids are not used again
+        if model is not None:
+            self._learn(model)
+
+    def _learn(self, model: nn.Module) -> None:
+        self._models.append(model)
+        self._paths.update({id(module): path for path, module in model.named_modules()})
+
+    def running(self) -> str:
+        """The name of the innermost running module that has one."""
+        for frame in _frames():
+            if frame.f_code is _MODULE_CALL:
+                module = id(frame.f_locals["self"])
+                if module not in self._paths and not self._fixed:
+                    outermost = running_modules()[0]
+                    if id(outermost) not in self._paths:
+                        self._learn(outermost)
+                if module in self._paths:
+                    return self._paths[module]
+        return ""
+
+
+def here() -> str:
+    """The place, for an error message."""
+    path, line = Paths().running(), source_line()
+    return f"in {path} ({line})" if path else f"at {line}"

@@ -1,0 +1,141 @@
+"""Which module, block and source line is running while the model is captured."""
+
+import os
+import sys
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import accumulate
+from types import FrameType
+
+import torch
+from torch import nn
+
+from meshwright._torch import autograd_node_number, next_autograd_node_number
+from meshwright.ir.node import Origin, Phase
+
+_MODULE_CALL = nn.Module._call_impl.__code__
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_MACHINERY = (
+    os.path.dirname(torch.__file__) + os.sep,
+    *(
+        os.path.join(_PACKAGE, part)
+        for part in (
+            "capture",
+            "introspection",
+            "rules",
+            "backends",
+            "api",
+            "dynamic",
+            "semi_auto",
+            "ir",
+            "_torch",
+        )
+    ),
+    "<",  # code that Python generated, such as a dataclass's __init__
+)
+
+
+def repeated_modules(model: nn.Module) -> list[str]:
+    """The paths of the outermost repeated modules: a model's layers.
+
+    Such a module has parts and weights, and sits in a `ModuleList`, or in another container
+    beside one of its own class.
+    """
+
+    def search(module: nn.Module, prefix: str) -> Iterator[str]:
+        kinds = [type(child) for child in module.children()]
+        is_container = isinstance(module, nn.Sequential | nn.ModuleDict)
+        for name, child in module.named_children():
+            repeats = isinstance(module, nn.ModuleList) or (
+                is_container and kinds.count(type(child)) > 1
+            )
+            is_called = not isinstance(child, nn.ModuleList | nn.ModuleDict)
+            if (
+                repeats
+                and is_called
+                and any(True for _ in child.children())
+                and _has_weights(child)
+            ):
+                yield prefix + name
+            else:
+                yield from search(child, f"{prefix}{name}.")
+
+    return list(search(model, ""))
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return any(True for _ in module.parameters())
+
+
+def source_line() -> str:
+    """The innermost line of the caller's own code, outside torch and our machinery."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and own_file(frame.f_code.co_filename) is None:
+        frame = frame.f_back
+    return f"{own_file(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+@lru_cache(maxsize=1024)
+def own_file(path: str) -> str | None:
+    """A short name for a file of the caller's; None for one of torch or of our machinery."""
+    if path.startswith(_MACHINERY) and path not in ("<string>", "<stdin>"):
+        return None
+    return path.rpartition(f"site-packages{os.sep}")[2]
+
+
+def running_modules() -> list[nn.Module]:
+    """The modules that are being called, outermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    modules = []
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            modules.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return modules[::-1]
+
+
+class Locator:
+    """Reads the origin of each call of the forward pass off the Python stack."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._weighty = {path for path, module in model.named_modules() if _has_weights(module)}
+        self._blocks = set(repeated_modules(model))
+
+    def after(self, last: Origin, inside: str | None) -> Origin:
+        """The origin of the running call. `inside` is a module to take as running."""
+        stack = [self._paths[id(m)] for m in running_modules() if id(m) in self._paths]
+        stack += [] if inside is None else [inside]
+        module = stack[-1] if stack else ""
+        block = next((path for path in stack if path in self._blocks), "")
+        passed = self._weighty.intersection(_lineage(last.module) ^ _lineage(module))
+        return Origin(module, source_line(), block, last.position + len(passed))
+
+
+def _lineage(path: str) -> set[str]:
+    return set(accumulate(path.split("."), "{}.{}".format)) - {""}
+
+
+class Origins:
+    """Gives nodes the origin of the running call, and backward nodes that of their forward node."""
+
+    def __init__(self) -> None:
+        self.call = Origin()
+        self.in_backward = False
+        self._of_node: dict[int, Origin] = {}
+        self._last = Origin()
+
+    @property
+    def module(self) -> str:
+        return self.call.module
+
+    def update(self) -> None:
+        """Call this before each operation of the model."""
+        if self.in_backward:
+            self._last = self._of_node.get(autograd_node_number(), self._last)
+        else:
+            self._last = self.call
+            self._of_node.setdefault(next_autograd_node_number() - 1, self._last)
+
+    def current(self) -> tuple[Origin, Phase]:
+        return self._last, "backward" if self.in_backward else "forward"

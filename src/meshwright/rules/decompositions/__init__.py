@@ -1,0 +1,1 @@
+"""Decompositions: operations written with simpler ones, so that few operations need a rule."""

@@ -1,0 +1,159 @@
+"""Turning what each rank has loaded into one batch of distributed tensors."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright import _torch
+from meshwright.dynamic import lockstep
+from meshwright.dynamic.assembly import Assembly, Sketch
+from meshwright.dynamic.placements import Replicate, Shard, to_layout
+from meshwright.dynamic.tensors import copy_in
+from meshwright.errors import BatchError
+from meshwright.job.process_mesh import ProcessMesh
+
+
+@dataclass(frozen=True)
+class Home:
+    """The mesh that an item of the batch goes to, and the axis that shares out its rows."""
+
+    mesh: ProcessMesh
+    axis: int | None
+
+    def placements(self, ndim: int) -> list[Any]:
+        split = self.axis if ndim else None
+        return [Shard(0) if axis == split else Replicate() for axis in range(self.mesh.ndim)]
+
+    def share(self, rank: int) -> tuple[int, int]:
+        """Which part of the rows a rank of the mesh holds, and of how many."""
+        grid, axis = self.mesh._grid, self.axis
+        return (0, 1) if axis is None else (grid.coordinate(rank)[axis], grid.shape[axis])
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Stands for a tensor, in what a rank tells the others about its batch."""
+
+    sketch: Sketch
+    checksum: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Seen":
+        raw = tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+        return cls(Sketch(tuple(tensor.shape), tensor.dtype, False), zlib.crc32(raw.data))
+
+
+def outline(batch: Any) -> Any:
+    return _torch.tree_map_only(Tensor, Seen.of, batch)
+
+
+def as_tree(batch: Any) -> Any:
+    """Mappings of any class, such as a tokenizer's output, as dicts."""
+    if isinstance(batch, Mapping):
+        return {key: as_tree(item) for key, item in batch.items()}
+    return type(batch)(map(as_tree, batch)) if type(batch) in (list, tuple) else batch
+
+
+@dataclass(frozen=True)
+class Destinations:
+    """Where the items of a batch go. `seen` has each rank's `outline`, or None for no batch."""
+
+    homes: Sequence[Home]
+    keys: Sequence[Any] | None
+    dense: Sequence[Any]
+
+    def cut(self, batch: Any, seen: Sequence[Any]) -> Any:
+        """From the whole batch, which every rank has."""
+        tensors = [[leaf for leaf in _torch.tree_leaves(s) if isinstance(leaf, Seen)] for s in seen]
+        for rank, theirs in enumerate(tensors):
+            if theirs != tensors[0]:
+                raise BatchError(
+                    f"rank 0 and rank {rank} have loaded different batches. Give every rank the "
+                    "same data and seed, or pass is_dataset_splitted=True."
+                )
+
+        def convert(name: str, home: Home, tensor: Any) -> Any:
+            if not isinstance(tensor, Tensor):
+                return tensor
+            mesh, shape = home.mesh, tuple(tensor.shape)
+            layout = to_layout(mesh._grid, home.placements(tensor.ndim), shape, name)
+            return copy_in(tensor, layout, mesh._transport).to(mesh.device)
+
+        return self._map(convert, batch)
+
+    def join(self, batch: Any, seen: Sequence[Any]) -> Any:
+        """From each rank's rows. A rank with no batch has none."""
+        model = next(theirs for theirs in seen if theirs is not None)
+        if len({repr(_torch.tree_map(type, theirs)) for theirs in seen if theirs is not None}) > 1:
+            raise BatchError("the ranks' batches have different items. Give each the same ones.")
+        nothing = _torch.tree_map_only(Seen, _without_rows, model)
+        seen = [nothing if theirs is None else theirs for theirs in seen]
+        if batch is None:
+            batch = _torch.tree_map_only(Seen, _blank, nothing)
+
+        def convert(name: str, home: Home, tensor: Any, *ranks: Seen) -> Any:
+            if not isinstance(tensor, Tensor):
+                return tensor
+            holders: dict[object, int] = {}
+            for rank in home.mesh.process_ids:
+                other = holders.setdefault(home.share(rank) if tensor.ndim else None, rank)
+                if ranks[other] != ranks[rank]:
+                    raise BatchError(
+                        f"rank {other} and rank {rank} must hold the same part of {name}, but have "
+                        "loaded different ones. Give them the same data and seed."
+                    )
+            sketches, mesh = [theirs.sketch for theirs in ranks], home.mesh
+            assembly = Assembly.of(sketches, mesh._grid, home.placements(tensor.ndim), name)
+            joined = assembly.join(tensor, mesh._transport)
+            joined._shards.lineage = lockstep.of(mesh._transport).new_lineage()
+            return joined
+
+        return self._map(convert, batch, *seen)
+
+    def _map(self, convert: Callable[..., Any], batch: Any, *others: Any) -> Any:
+        """`convert(name, home, leaf, *the others' leaves)` on each item that is not kept plain."""
+        if not isinstance(batch, dict | list | tuple):
+            return self._map(convert, [batch], *([other] for other in others))[0]
+        keys = list(batch) if isinstance(batch, dict) else list(range(len(batch)))
+        homes = self._homes_of(keys)
+        items = dict.fromkeys(keys)
+        for key in keys:
+            items[key] = batch[key]
+            if key in homes:
+                leaves, structure = _torch.tree_flatten(batch[key])
+                theirs = [_torch.tree_leaves(other[key]) for other in others]
+                name = f"item {key!r} of the batch"
+                found = [convert(name, homes[key], *row) for row in zip(leaves, *theirs)]
+                items[key] = structure.unflatten(found)
+        if isinstance(batch, dict):
+            return items
+        return getattr(batch, "_make", type(batch))(items.values())
+
+    def _homes_of(self, keys: list[Any]) -> dict[Any, Home]:
+        by_position = dict(enumerate(self.keys or keys))
+        dense = [key if key in keys else by_position.get(key, key) for key in self.dense]
+        for key in (*(self.keys or ()), *dense):
+            if key not in keys:
+                raise BatchError(f"the batch has no item {key!r}. Name one of {keys}.")
+        if len(self.homes) == 1:
+            return {key: self.homes[0] for key in keys if key not in dense}
+        homes = dict(zip(self.keys or keys, self.homes))
+        if len(homes) < len(self.homes) or any(k not in homes and k not in dense for k in keys):
+            raise BatchError(
+                f"the batch has the items {keys}, and there are {len(self.homes)} meshes. "
+                "Give one mesh for each item, or one for the whole batch."
+            )
+        return {key: home for key, home in homes.items() if key not in dense}
+
+
+def _without_rows(seen: Seen) -> Seen:
+    shape = seen.sketch.shape
+    return Seen(replace(seen.sketch, shape=(0, *shape[1:]) if shape else ()), 0)
+
+
+def _blank(seen: Seen) -> Tensor:
+    return torch.zeros(seen.sketch.shape, dtype=seen.sketch.dtype)

@@ -1,0 +1,200 @@
+"""An optimizer in the user's own loop.
+
+Any torch optimizer works on distributed parameters as it is, since it sees whole tensors. What
+`shard_optimizer` adds are hooks around `step`.
+"""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from meshwright.comm.checksums import checksum
+from meshwright.comm.transport import Transport, digest
+from meshwright.dynamic import lockstep, marks
+from meshwright.dynamic.gradients import finish_gradients, in_common_order, update_layout
+from meshwright.dynamic.randomness import Draws
+from meshwright.dynamic.shards import Piece, Shards
+from meshwright.dynamic.tensors import MeshTensor, copy_in, layout_of, mesh_of, name_of
+from meshwright.errors import InputError, ShardingError, UnsupportedError
+from meshwright.job.process_mesh import ProcessMesh
+from meshwright.job.process_transport import join_job
+from meshwright.job.unmarked import on_one_device
+from meshwright.layout.placement import Layout
+from meshwright.semi_auto.sharding_stages import ShardingStage1, share_out
+
+O = TypeVar("O", bound=Optimizer)  # noqa: E741
+S = TypeVar("S")
+_HOOKS = "_meshwright_hooks"
+
+
+@on_one_device()
+def shard_optimizer(
+    optimizer: O, shard_fn: ShardingStage1 | None = None, gradient_accumulation_steps: int = 1
+) -> O:
+    """Prepare an optimizer for distributed parameters, in place. Every rank calls this.
+
+    Each `step` then sums the ranks' gradients in a few large collectives, and the state has the
+    layout of its parameter. Plain parameters take rank 0's values, and random operations in the
+    model take rank 0's seed.
+
+    Args:
+        optimizer: Any torch optimizer, built after the model was marked.
+        shard_fn: `ShardingStage1()`, `ShardingStage2()` or `ShardingStage3()`.
+        gradient_accumulation_steps: How many backward passes precede a step. Any number may,
+            whatever is given here: sums wait until `step`.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(
+            f"shard_optimizer got a {type(optimizer).__name__}. Give a torch optimizer."
+        )
+    if not isinstance(shard_fn, ShardingStage1 | None):
+        raise UnsupportedError(
+            f"shard_fn is {shard_fn!r}. Give ShardingStage1(), ShardingStage2(), ShardingStage3() "
+            "or None."
+        )
+    if not isinstance(gradient_accumulation_steps, int) or gradient_accumulation_steps < 1:
+        raise InputError(
+            f"gradient_accumulation_steps is {gradient_accumulation_steps!r}. Give 1 or more."
+        )
+    hooks = vars(optimizer).get(_HOOKS)
+    if hooks is None:
+        hooks = vars(optimizer)[_HOOKS] = _Hooks(optimizer)
+    if shard_fn is not None and shard_fn != hooks.sharding:
+        if hooks.sharding is not None:
+            raise ShardingError(
+                f"the optimizer already has {hooks.sharding}, and cannot also have {shard_fn}. "
+                "Give it one stage."
+            )
+        hooks.state_layouts, hooks.sharding = share_out(shard_fn, _parameters(optimizer)), shard_fn
+    return optimizer
+
+
+def sharding_of(optimizer: Optimizer) -> ShardingStage1 | None:
+    """The stage that `shard_optimizer` was given."""
+    return getattr(vars(optimizer).get(_HOOKS), "sharding", None)
+
+
+def release(optimizer: Optimizer) -> None:
+    """Take off the hooks of `shard_optimizer`, for a run that takes over."""
+    for handle in getattr(vars(optimizer).pop(_HOOKS, None), "handles", ()):
+        handle.remove()
+
+
+def shard_scaler(scaler: S) -> S:
+    """A `torch.amp.GradScaler` for distributed gradients: all ranks skip the same steps.
+
+    Checking distributed gradients for overflow always gives the answer of the whole job, so the
+    scaler comes back as it is.
+    """
+    if not isinstance(scaler, torch.amp.GradScaler):
+        raise InputError(
+            f"shard_scaler got a {type(scaler).__name__}. Give a torch.amp.GradScaler."
+        )
+    return scaler
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return in_common_order(p for group in optimizer.param_groups for p in group["params"])
+
+
+class _Hooks:
+    def __init__(self, optimizer: Optimizer) -> None:
+        parameters = _parameters(optimizer)
+        _check_marks(parameters)
+        marked = next((p for p in parameters if isinstance(p, MeshTensor)), None)
+        transport = join_job() if marked is None else marked._shards.transport
+        _copy_from_rank_0([p for p in parameters if not isinstance(p, MeshTensor)], transport)
+        self._lockstep = lockstep.of(transport)
+        self.sharding: ShardingStage1 | None = None
+        self.state_layouts: dict[Tensor, tuple[Layout, ProcessMesh]] = {}
+        self._whole: dict[Shards, Piece] = {}
+        self._draws = Draws(transport.announce(torch.initial_seed()))
+        self._draws.serve(parameters)
+        self.handles = [
+            optimizer.register_step_pre_hook(self._before),
+            optimizer.register_step_post_hook(self._after),
+            optimizer.register_state_dict_post_hook(self._save),
+            optimizer.register_load_state_dict_pre_hook(self._load),
+        ]
+
+    @torch.no_grad()
+    def _before(self, optimizer: Optimizer, *_: Any) -> None:
+        parameters = _parameters(optimizer)
+        finish_gradients(parameters)
+        self._lockstep.before_update()
+        self._place_state(optimizer)
+        for parameter in parameters:
+            layout = update_layout(parameter)
+            if parameter.grad is not None and layout and layout != layout_of(parameter):
+                shards = parameter._shards  # type: ignore[attr-defined]
+                self._whole[shards] = shards.piece
+                shards.replace(Piece(shards.read(layout), layout))
+
+    @torch.no_grad()
+    def _after(self, optimizer: Optimizer, *_: Any) -> None:
+        for shards, whole in self._whole.items():
+            whole.local.copy_(shards.read(whole.layout))
+            shards.replace(whole)
+        self._whole.clear()
+        self._place_state(optimizer)
+        self._draws.begin(self._draws.step + 1)
+
+    def _place_state(self, optimizer: Optimizer) -> None:
+        """State that was loaded, or made from a plain parameter, may be in another layout."""
+        for parameter in _parameters(optimizer):
+            if parameter in self.state_layouts:
+                layout, mesh = self.state_layouts[parameter]
+            elif isinstance(parameter, MeshTensor):
+                layout, mesh = layout_of(parameter).reduced(), mesh_of(parameter)
+            else:
+                continue
+            state = optimizer.state.get(parameter, {})
+            for name, item in state.items():
+                fits = isinstance(item, Tensor) and item.ndim and item.shape == parameter.shape
+                if fits and not (isinstance(item, MeshTensor) and layout_of(item) == layout):
+                    state[name] = copy_in(item, layout, mesh._transport)
+
+    def _save(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        state["random"] = {"seed": self._draws.seed, "step": self._draws.step}
+
+    def _load(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        if "random" in state:
+            self._draws.seed = state["random"]["seed"]
+            self._draws.begin(state["random"]["step"])
+
+
+def _check_marks(parameters: list[Tensor]) -> None:
+    seen: dict[object, Tensor] = {}
+    for parameter in parameters:
+        origin = marks.origin(parameter)
+        if origin is not None and not isinstance(parameter, MeshTensor):
+            raise ShardingError(
+                f"the optimizer holds {name_of(parameter)} from before it was marked, and would "
+                "not train the marked one. Build the optimizer after marking the model, and put a "
+                "marked tied weight into every module that shares it."
+            )
+        if origin is not None and seen.setdefault(origin, parameter) is not parameter:
+            raise ShardingError(
+                f"{name_of(parameter)} was marked twice, which has made two parameters of a tied "
+                "one. Mark it once and assign the result to both modules, or use shard_layer."
+            )
+
+
+def _copy_from_rank_0(parameters: list[Tensor], transport: Transport) -> None:
+    """Where the ranks hold the same ones already, their order does not matter."""
+    if transport.world_size == 1:
+        return
+    held = sorted((p.shape, 0 if p.is_meta else checksum(p)) for p in parameters)
+    if transport.same_everywhere(digest(held)):
+        return
+    if not transport.same_everywhere(digest([parameter.shape for parameter in parameters])):
+        raise ShardingError(
+            "the ranks give shard_optimizer plain parameters of different sizes. A plain tensor "
+            "is the same on every rank: build the same model on each, and list it in one order."
+        )
+    for parameter in parameters:
+        dense = parameter.detach().contiguous()
+        transport.broadcast(dense)
+        parameter.detach().copy_(dense)

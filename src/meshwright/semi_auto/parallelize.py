@@ -1,0 +1,203 @@
+"""Marking an unmodified model from a table of name patterns."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from meshwright import _torch
+from meshwright.capture import marks as captured
+from meshwright.dynamic import marks
+from meshwright.dynamic.placements import Replicate, Shard
+from meshwright.dynamic.tensors import MeshTensor, layout_of
+from meshwright.errors import MeshwrightWarning, ShardingError, UnsupportedError
+from meshwright.job.process_mesh import ProcessMesh
+from meshwright.job.unmarked import on_one_device
+from meshwright.layout.placement import REPLICATED, Layout
+from meshwright.semi_auto import pipeline_stages
+from meshwright.semi_auto.default_mesh import mesh_or_default
+from meshwright.semi_auto.layers import (
+    FirstValidation,
+    Slot,
+    in_order_of_names,
+    retie,
+    slots,
+    tied_slots,
+)
+from meshwright.semi_auto.optimizer import shard_optimizer
+from meshwright.semi_auto.sharding_stages import ShardingStage1, ShardingStage2, ShardingStage3
+from meshwright.semi_auto.styles import Style, changed_first
+
+M = TypeVar("M", bound=nn.Module)
+_KEYS = {
+    "dp_config": ("sharding_level", "sharding_mesh_dim"),
+    "mp_config": ("parallelize_plan",),
+    "pp_config": ("split_spec", "global_spec"),
+}
+_STAGES = {0: None, 1: ShardingStage1, 2: ShardingStage2, 3: ShardingStage3}
+
+
+@on_one_device(lambda model, optimizer, *_: (model, optimizer))
+def parallelize(
+    model: M,
+    optimizer: Optimizer | None = None,
+    mesh: ProcessMesh | None = None,
+    config: Mapping[str, Mapping[str, Any]] | None = None,
+) -> tuple[M, Optimizer | None]:
+    """Mark a model in place, and point its optimizer at the marked parameters.
+
+    Args:
+        model: Any module.
+        optimizer: One that was built on the model's parameters.
+        mesh: With the axes `dp`, `tp` (or `mp`) and `pp`, as needed. The default is `get_mesh()`.
+        config: `dp_config` has `sharding_level` (0 to 3) and `sharding_mesh_dim`. `mp_config` has
+            `parallelize_plan`, from regular expressions for whole module names to plans.
+            `pp_config` has `split_spec`: the name of the list of layers, or names to `SplitPoint`.
+    """
+    if not config:
+        warnings.warn("parallelize has no config, and does nothing.", MeshwrightWarning, 2)
+        return model, optimizer
+    _check_keys(config)
+    mesh = mesh_or_default(mesh, "parallelize")
+    sharding = _sharding(config.get("dp_config"), mesh, optimizer)
+    homes = pipeline_stages.meshes_of_modules(model, mesh, config.get("pp_config"))
+    plan = config.get("mp_config", {}).get("parallelize_plan", {})
+    if plan:
+        mesh._axis("tp")
+    styles, dims = _matches(model, plan)
+
+    before = {slot.path: slot.tensor for slot in slots(model)}
+    for tie in in_order_of_names(tied_slots(model)):
+        _mark(tie, homes, dims)
+    for module, home in homes.items():
+        if module._parameters or pipeline_stages.is_block(module, homes):
+            module.register_forward_pre_hook(_Entry(home), with_kwargs=True, prepend=True)
+    for module, style in styles:
+        style.add_hooks(module, homes[module])
+    FirstValidation(mesh, shares_rows=True).add_to(model)
+    if optimizer is not None:
+        _rebind(optimizer, {before[slot.path]: slot.tensor for slot in slots(model)})
+        shard_optimizer(optimizer, sharding)
+    return model, optimizer
+
+
+def _check_keys(config: Mapping[str, Mapping[str, Any]]) -> None:
+    for section, entries in config.items():
+        if section not in _KEYS:
+            raise UnsupportedError(f'parallelize has no "{section}". Use {", ".join(_KEYS)}.')
+        if not isinstance(entries, Mapping):
+            raise ShardingError(f"{section} is {entries!r}. Give a dict.")
+        for key in entries:
+            if key not in _KEYS[section]:
+                raise UnsupportedError(
+                    f'{section} has no "{key}". Use {", ".join(_KEYS[section])}.'
+                )
+
+
+def _sharding(
+    config: Mapping[str, Any] | None, mesh: ProcessMesh, optimizer: Optimizer | None
+) -> ShardingStage1 | None:
+    if config is None:
+        return None
+    level, axis = config.get("sharding_level", 0), config.get("sharding_mesh_dim", "dp")
+    if str(level) not in map(str, _STAGES):
+        raise ShardingError(f"sharding_level is {level!r}. Give 0, 1, 2 or 3.")
+    stage = _STAGES[int(level)]
+    if stage is None:
+        return None
+    if optimizer is None:
+        raise ShardingError(
+            f"sharding_level {level} needs the optimizer. Pass it to parallelize, or give "
+            f"ShardingStage{level}() to shard_optimizer later."
+        )
+    return stage(axis, mesh)
+
+
+def _matches(
+    model: nn.Module, plan: Mapping[str, Any]
+) -> tuple[list[tuple[nn.Module, Style]], dict[str, int]]:
+    """The modules that get hooks, and the dimension along which each named parameter is split."""
+    modules = dict(model.named_modules())
+    owners = {slot.path: slot for slot in slots(model)}
+    styles: list[tuple[nn.Module, Style]] = []
+    dims: dict[str, tuple[int, str]] = {}
+    for pattern, wanted in plan.items():
+        chosen = wanted if isinstance(wanted, list | tuple) else [wanted]
+        if not all(isinstance(style, Style) for style in chosen):
+            raise ShardingError(
+                f'the plan for "{pattern}" is {wanted!r}. Give a plan such as ColWiseParallel(), '
+                "or a list of them."
+            )
+        names = [*modules, *(owners if pattern.endswith(("weight", "bias")) else ())]
+        for name in pipeline_stages.matching(pattern, names):
+            path = name if name in modules else name.rpartition(".")[0]
+            for style in chosen:
+                if name in modules:
+                    styles.append((modules[name], style))
+                for parameter, dim in style.split_dims(modules[path], path).items():
+                    full = f"{path}.{parameter}".lstrip(".")
+                    if full not in owners or name not in (path, full):
+                        continue
+                    if dims.setdefault(full, (dim, pattern))[0] != dim:
+                        raise ShardingError(
+                            f'the plans for "{dims[full][1]}" and "{pattern}" contradict each '
+                            f"other: they split {full} along different dimensions. Keep one."
+                        )
+    return styles, {name: dim for name, (dim, _) in dims.items()}
+
+
+def _mark(tie: list[Slot], homes: dict[nn.Module, ProcessMesh], dims: dict[str, int]) -> None:
+    shared = next((dims[slot.path] for slot in tie if slot.path in dims), None)
+    for slot in tie:
+        if isinstance(slot.tensor, MeshTensor) and slot.path not in dims:
+            continue
+        home, dim = homes[slot.module], dims.get(slot.path, shared)
+        placements: list[Any] = [Replicate()] * home.ndim
+        if dim is not None:
+            placements[home._axis("tp")] = Shard(dim)
+        try:
+            slot.put(marks.shard_tensor(slot.tensor, home, placements))
+        except ShardingError as error:
+            raise ShardingError(f"{slot.path}: {error}") from error
+    retie(tie)
+
+
+def _rebind(optimizer: Optimizer, marked: dict[Tensor, Tensor]) -> None:
+    for group in optimizer.param_groups:
+        group["params"][:] = [marked.get(parameter, parameter) for parameter in group["params"]]
+    for old in [parameter for parameter in optimizer.state if parameter in marked]:
+        optimizer.state[marked[old]] = optimizer.state.pop(old)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """Brings a module's inputs to its stage, and shares out the rows of a plain batch on `dp`."""
+
+    home: ProcessMesh
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if captured.capturing():  # the planner chooses the placements
+            bring = partial(captured.pin, mark=self.home._grid)
+            return _torch.tree_map_only(Tensor, bring, (args, kwargs))
+        inputs = changed_first((args, kwargs), self._share_rows)
+        return _torch.tree_map(self._bring, inputs)
+
+    def _share_rows(self, tensor: Tensor) -> Tensor:
+        grid = self.home._grid
+        rows = len(tensor) if tensor.ndim > 1 else 0
+        if isinstance(tensor, MeshTensor) or not 1 < grid.sizes.get("dp", 1) <= rows:
+            return tensor
+        wanted = tuple(0 if name == "dp" else REPLICATED for name in grid.names)
+        layout = Layout.chunked(grid, tuple(tensor.shape), wanted)
+        return marks.move(tensor, layout, self.home._transport)
+
+    def _bring(self, leaf: Any) -> Any:
+        grid = self.home._grid
+        if not isinstance(leaf, MeshTensor) or leaf._shards.mesh == grid:
+            return leaf
+        layout = marks.carried_over(layout_of(leaf), grid, tuple(leaf.shape))
+        return marks.move(leaf, layout, self.home._transport)

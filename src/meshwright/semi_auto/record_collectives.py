@@ -1,0 +1,114 @@
+"""A list of the collectives that a stretch of code starts, and what caused each."""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from meshwright import _torch
+from meshwright.comm.transport import Collective, Pieces, Transport, Wait
+from meshwright.introspection import callsite
+from meshwright.job.process_mesh import ProcessMesh
+from meshwright.job.process_transport import join_job
+from meshwright.layout.mesh import Mesh
+from meshwright.program.text import Exchange, Traffic
+
+
+@contextmanager
+def record_collectives(mesh: ProcessMesh | None = None) -> Iterator[Traffic]:
+    """List this rank's collectives on any mesh of the job. `mesh` gives the names of the axes.
+
+    Recording does not communicate, so one rank alone may do it.
+    """
+    transport, grid = (join_job(), None) if mesh is None else (mesh._transport, mesh._grid)
+    with Log(transport, grid).recording() as traffic:
+        yield traffic
+
+
+class _Trail:
+    """Where a thread's autograd nodes were made, and what it is doing for no line of the model."""
+
+    def __init__(self) -> None:
+        self.ends = [_torch.next_autograd_node_number()]
+        self.places = [("", "")]
+        self.label: tuple[str, str, str] | None = None
+
+
+class Log(TorchFunctionMode):
+    """As a mode, it notes where each autograd node is made. Autograd numbers them in that order."""
+
+    def __init__(self, transport: Transport, mesh: Mesh | None, model: nn.Module | None = None):
+        super().__init__()
+        self._transport, self._mesh = transport, mesh
+        self._paths = callsite.Paths(model)
+        self._first, self._of_thread = _Trail(), threading.local()
+
+    @property
+    def _trail(self) -> _Trail:
+        return getattr(self._of_thread, "trail", self._first)
+
+    def follow_this_thread(self) -> None:
+        """For a further thread that runs the model while this is recording."""
+        self._of_thread.trail = _Trail()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if (end := _torch.next_autograd_node_number()) > self._trail.ends[-1]:
+            self._trail.ends.append(end)
+            self._trail.places.append((self._paths.running(), callsite.source_line()))
+        return result
+
+    @contextmanager
+    def recording(self) -> Iterator[Traffic]:
+        transport, traffic = self._transport, Traffic()
+        start = transport.start
+
+        def noting(
+            collective: Collective, tensors: Pieces, dtype: torch.dtype, **options: Any
+        ) -> Wait:
+            traffic.append(self._exchange(collective, dtype))
+            return start(collective, tensors, dtype, **options)
+
+        transport.start = noting  # type: ignore[method-assign]
+        try:
+            with self:
+                yield traffic
+        finally:
+            transport.start = start  # type: ignore[method-assign]
+
+    @contextmanager
+    def labelled(self, phase: str, module: str) -> Iterator[None]:
+        """For collectives that no line of the model causes."""
+        self._trail.label = (phase, module, "")
+        try:
+            yield
+        finally:
+            self._trail.label = None
+
+    def _exchange(self, collective: Collective, dtype: torch.dtype) -> Exchange:
+        rank, kind = self._transport.rank, str(collective.kind)
+        if kind == "transfer":
+            sides = {"send": collective.to, "receive": collective.sources}
+            kind = "+".join(word for word, peers in sides.items() if set(peers) - {rank})
+        axis = self._axis(sorted({rank, *collective.to, *collective.sources}))
+        return Exchange(kind, axis, collective.elements_sent(rank) * dtype.itemsize, *self._cause())
+
+    def _axis(self, ranks: list[int]) -> str:
+        mesh = self._mesh
+        if mesh is None or not all(rank in mesh for rank in ranks):
+            return f"ranks {','.join(map(str, ranks))}"
+        columns = zip(mesh.names, zip(*map(mesh.coordinate, ranks)))
+        return "+".join(name for name, indices in columns if len(set(indices)) > 1)
+
+    def _cause(self) -> tuple[str, str, str]:
+        if self._trail.label is not None:
+            return self._trail.label
+        if not _torch.in_backward():
+            return "forward", self._paths.running(), callsite.source_line()
+        index = bisect_right(self._trail.ends, _torch.autograd_node_number())
+        return "backward", *self._trail.places[index if index < len(self._trail.places) else 0]

@@ -1,1 +1,0 @@
-"""What a rank keeps between steps: weights, buffers, gradients and the optimizer."""

@@ -1,1 +1,0 @@
-"""Static mode: partition a planned graph into Programs, and run them."""
