@@ -14,7 +14,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import meshwright as mw
-from meshwright.bench.gauges import malloc_counter
+from meshwright.bench.measuring import malloc_counter
 from meshwright.bench.request import LANES
 
 SIZES = {"hidden_size": 64, "intermediate_size": 176, "vocab_size": 256, "num_attention_heads": 4}

@@ -17,18 +17,18 @@ import torch
 
 from meshwright.api.kernel_choice import kernel_of_this_machine
 from meshwright.api.search import measured
-from meshwright.bench import gauges
-from meshwright.bench.entrants import enter
+from meshwright.bench import measuring
+from meshwright.bench.contenders import enter
 from meshwright.bench.request import LLAMA
 from meshwright.ir.text import format_table
 from meshwright.job.process_mesh import init_mesh
 from meshwright.predict.memory import Setting
 from meshwright.predict.timeline import walk
-from meshwright.train.launch import launch
-from meshwright.train.preview import preview_run
+from meshwright.train.config_loader import load_config
+from meshwright.train.launch.processes import launch
 from meshwright.train.resolving import resolved
-from meshwright.train.settings import load_config
-from meshwright.train.workload import open_workload
+from meshwright.train.tasks.base import open_workload
+from meshwright.train.tools.planning import preview_run
 
 DIT = {"model": "dit-s/2", "num_layers": 4, "batch_size": 4, "use_ema": False}
 BF16 = {"precision": "bf16"}
@@ -70,12 +70,12 @@ class Measure:
         entrants, resident = [], []
         for config in self.configs:
             mesh = init_mesh(**config.mesh)
-            before = gauges.resident_bytes(mesh.device)
+            before = measuring.resident_bytes(mesh.device)
             entrants.append(enter("static", open_workload(config), config, mesh, None))
             for _ in range(2):
                 entrants[-1].step()
             entrants[-1].run._updater.store.begin_step()  # the last step's gradients go
-            resident.append(gauges.resident_bytes(mesh.device) - before)
+            resident.append(measuring.resident_bytes(mesh.device) - before)
         gc.freeze()
         largest, seconds, peaks = mesh._transport.largest, [[] for _ in entrants], []
         hardware = []
@@ -91,7 +91,7 @@ class Measure:
                 own.append(largest(time.perf_counter_ns() - began)[0] / 1e9)
         for entrant, kept in zip(entrants, resident):
             entrant.run._updater.store.begin_step()
-            peaks += largest(kept + gauges.added_bytes(entrant.step, mesh.device))
+            peaks += largest(kept + measuring.added_bytes(entrant.step, mesh.device))
         if not place.rank:
             send([hardware, *zip(map(statistics.median, seconds), peaks)])
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from transformers import GPT2Config, LlamaConfig
 
 from meshwright.ir.text import format_table
-from meshwright.train.preview import preview_run
+from meshwright.train.config_loader import load_config
 from meshwright.train.resolving import resolved
-from meshwright.train.settings import load_config
+from meshwright.train.tools.planning import preview_run
 
 # This part is held to 500 W, where the SXM part has 700. Its arithmetic is scaled by that.
 CAPPED_H100 = f"""version = 1

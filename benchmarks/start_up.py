@@ -47,10 +47,10 @@ def on_rank(keys, rank, size, folder, announced):
 
     from meshwright.job.launcher import Place
     from meshwright.runtime.executor import Executor
-    from meshwright.train import loop
+    from meshwright.train.config_loader import load_config
     from meshwright.train.events import Stepped
     from meshwright.train.resolving import resolved
-    from meshwright.train.settings import load_config
+    from meshwright.train.trainer import loop
 
     peers, marks, run = SyntheticPeers(rank, size, announced), {}, Executor.run
 

@@ -23,8 +23,8 @@ from meshwright.layout import cuts, pieces
 from meshwright.layout.placement import whole
 from meshwright.models.causal_lm import load_model
 from meshwright.models.source import find_model
-from meshwright.train.setup import start_run
-from meshwright.train.workload import open_workload
+from meshwright.train.tasks.base import open_workload
+from meshwright.train.trainer.build import start_run
 
 
 def tensors_in(folder):

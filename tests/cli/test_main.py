@@ -7,7 +7,7 @@ import pytest
 
 from meshwright import Strategy
 from meshwright.cli.main import main
-from meshwright.train.settings import KEYS, flag_of
+from meshwright.train.config_loader import KEYS, flag_of
 
 
 @pytest.mark.parametrize(

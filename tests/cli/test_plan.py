@@ -9,8 +9,8 @@ from cli.harness import MESHWRIGHT, TORCHRUN, environment, read_metrics, run
 from models.folders import write_config
 
 from meshwright.cli.main import main
+from meshwright.train.config_loader import load_config
 from meshwright.train.resolving import resolved
-from meshwright.train.settings import load_config
 
 
 def plan(capfd, *arguments):

@@ -13,13 +13,13 @@ import pytest
 import torch
 from cli.harness import MESHWRIGHT, PlainRun, environment, read_metrics, run
 from support import forks
-from train import tasks
+from train import rank_functions
 from train.in_process import configured, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from meshwright.train.events import Resumed
-from meshwright.train.job import STOP_SIGNALS, RunError
-from meshwright.train.launch import launch
+from meshwright.train.launch.processes import launch
+from meshwright.train.launch.stopping import STOP_SIGNALS, RunError
 
 
 @pytest.fixture(scope="module")
@@ -129,12 +129,12 @@ def test_a_second_signal_does_not_wait_for_a_slow_step(plain, tmp_path):
     assert (status, checkpoints(tmp_path)) == (130, []) and "stopped without a new save" in errors
 
 
-def test_8a_a_job_killed_halfway_through_a_save_resumes_from_the_one_before(
+def test_a_job_killed_halfway_through_a_save_resumes_from_the_one_before(
     plain, workers, tiny_folder, tmp_path
 ):
     keys = {"model": str(tiny_folder), "steps": 8, "seed": 7, "mesh": {"dp": 2}, "out": tmp_path}
     keys |= {"save_every": 2, "keep_checkpoints": 1, "sharding_stage": 1}
-    task = partial(tasks.die_while_saving, configured(**keys), 4)
+    task = partial(rank_functions.die_while_saving, configured(**keys), 4)
     with pytest.raises(RunError, match="signal 9"):
         forks.call(lambda: launch(task, 2, lambda event: None))
     assert checkpoints(tmp_path) == ["checkpoint-2", "checkpoint-4"]
@@ -174,7 +174,7 @@ def test_a_run_killed_at_random_moments_has_the_losses_of_an_unbroken_one(plain,
 
 
 @pytest.mark.slow
-def test_8b_smollm2_trained_on_tp2_pp2_and_exported_has_the_logits_of_the_plain_run(tmp_path):
+def test_smollm2_trained_on_tp2_pp2_and_exported_has_the_logits_of_the_plain_run(tmp_path):
     plain = PlainRun("HuggingFaceTB/SmolLM2-135M", steps=2, batch_size=2, seq_len=32, lr=2e-5)
     layout = ("--mesh", "tp=2,pp=2", "--micro-batches", 2, "--no-compile")
     result = run("train", *plain.arguments, *layout, "--out", tmp_path / "run", online=True)

@@ -9,8 +9,8 @@ from verification.faults import summing
 
 from meshwright.cli.main import main
 from meshwright.planner.plan import Plan
-from meshwright.train.preview import plan_of
 from meshwright.train.resolving import resolved
+from meshwright.train.tools.planning import plan_of
 from meshwright.verification import request as requests
 from meshwright.verification.shrinking import shrunk
 

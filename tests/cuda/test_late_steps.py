@@ -8,8 +8,8 @@ import torch
 from train.in_process import checkpoints, logged, train
 
 import meshwright as mw
-from meshwright.train import loop
-from meshwright.train.job import RunError
+from meshwright.train.launch.stopping import RunError
+from meshwright.train.trainer import loop
 
 pytestmark = pytest.mark.cuda
 

@@ -17,8 +17,8 @@ from support.zoo import tiny_model, token_batch
 import meshwright as mw
 from meshwright.comm.transport import Collective
 from meshwright.job.process_transport import join_job
-from meshwright.train.launch import launch
-from meshwright.train.watchdog import Watchdog
+from meshwright.train.launch.processes import launch
+from meshwright.train.launch.watchdog import Watchdog
 
 pytestmark = [pytest.mark.cuda, pytest.mark.xdist_group("nccl")]
 BATCHES = [token_batch(7, 16, seed, ragged=True) for seed in range(2)]

@@ -15,8 +15,8 @@ from meshwright.data import cache
 from meshwright.data.token_files import open_token_file
 from meshwright.data.token_samples import TokenSamples
 from meshwright.errors import InputError, MeshwrightWarning
-from meshwright.train import language
-from meshwright.train.workload import open_workload
+from meshwright.train.tasks import pretraining
+from meshwright.train.tasks.base import open_workload
 
 
 @pytest.fixture(autouse=True)
@@ -130,8 +130,10 @@ def test_text_is_tokenized_again_only_for_another_text_key_or_tokenizer(tmp_path
     write_config(tmp_path / "model")
     write_tokenizer(tmp_path / "model")
     (data := tmp_path / "text.jsonl").write_text('{"text": "one two", "other": "three"}\n' * 40)
-    calls, write = [], language.write_stream
-    monkeypatch.setattr(language, "write_stream", lambda *given: calls.append(1) or write(*given))
+    calls, write = [], pretraining.write_stream
+    monkeypatch.setattr(
+        pretraining, "write_stream", lambda *given: calls.append(1) or write(*given)
+    )
 
     def first_batch(**keys):
         config = configured(model=str(tmp_path / "model"), data=data, **keys)

@@ -11,7 +11,7 @@ from meshwright.errors import InputError, MeshwrightWarning
 from meshwright.models.causal_lm import load_model, meta_model
 from meshwright.models.source import find_model
 from meshwright.models.tokenizer import load_tokenizer
-from meshwright.train.workload import count_parameters
+from meshwright.train.tasks.base import count_parameters
 
 
 @pytest.mark.parametrize(

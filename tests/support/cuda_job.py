@@ -8,7 +8,7 @@ from functools import partial
 import cloudpickle
 
 from meshwright.errors import MeshwrightError
-from meshwright.train.launch import launch
+from meshwright.train.launch.processes import launch
 
 SECONDS_A_CASE, JOBS = 90, 3
 
@@ -51,7 +51,7 @@ def _on_rank(script, devices, place, send):
         # its network code, over the loopback interface.
         os.environ.update(NCCL_HOSTID=f"host of rank {place.rank}", NCCL_NET="Socket")
     from meshwright.job.process_transport import join_job
-    from meshwright.train.loop import leave_job
+    from meshwright.train.trainer.loop import leave_job
 
     for name, case in cloudpickle.loads(script).items():
         faulthandler.dump_traceback_later(SECONDS_A_CASE, exit=True)

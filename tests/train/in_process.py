@@ -5,12 +5,12 @@ import warnings
 
 from meshwright.errors import MeshwrightError, MeshwrightWarning
 from meshwright.job.launcher import Place
+from meshwright.train.config_loader import load_config
 from meshwright.train.events import Warned, reporting_warnings
-from meshwright.train.loop import take_part
-from meshwright.train.metrics import read_records
 from meshwright.train.resolving import resolved
 from meshwright.train.run_folder import earlier_run
-from meshwright.train.settings import load_config
+from meshwright.train.trainer.loop import take_part
+from meshwright.train.trainer.metrics import read_records
 
 SMALL = {"batch_size": 4, "seq_len": 16, "lr": 0.003, "compile": False, "tensorboard": False}
 

@@ -11,10 +11,10 @@ from typing import Any
 from meshwright.bench.results import CONTENDERS, Results
 from meshwright.errors import InputError
 from meshwright.job.launcher import Place
-from meshwright.train.config import RunConfig
+from meshwright.train.config.run_config import RunConfig
+from meshwright.train.config_loader import load_config, only_steps, typed_keys
 from meshwright.train.events import NoEffect
 from meshwright.train.resolving import laid_out, resolved
-from meshwright.train.settings import load_config, only_steps, typed_keys
 from meshwright.train.start import job_devices, result_of_job
 
 LLAMA = {
@@ -104,6 +104,6 @@ def carry_out(
 
 
 def _on_rank(request: Request, report: Callable[[Any], None]) -> Results:
-    from meshwright.bench.race import race
+    from meshwright.bench.timing import race
 
     return race(request, report)

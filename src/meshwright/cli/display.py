@@ -12,7 +12,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from meshwright.train.config import RunConfig
+from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import (
     Chosen,
     Evaluated,

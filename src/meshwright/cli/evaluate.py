@@ -11,9 +11,9 @@ import typer
 from meshwright.cli.display import TrainingDisplay
 from meshwright.cli.options import Devices, with_run_options
 from meshwright.job.launcher import Place
-from meshwright.train.config import RunConfig
+from meshwright.train.config.run_config import RunConfig
+from meshwright.train.config_loader import load_evaluation_config
 from meshwright.train.events import Evaluated, Event
-from meshwright.train.settings import load_evaluation_config
 from meshwright.train.start import start
 
 

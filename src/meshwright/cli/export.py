@@ -18,7 +18,7 @@ def export(
     dtype: Annotated[str, typer.Option(metavar="fp32|bf16|fp16", help="Of the weights.")] = "fp32",
 ) -> None:
     """Write a checkpoint as safetensors: a transformers folder, or a DiT's."""
-    from meshwright.train.export import export_run
+    from meshwright.train.tools.export import export_run
 
     with reporting_warnings(WarningLines()):
         step, average = export_run(run_dir.expanduser(), out_dir.expanduser(), dtype)

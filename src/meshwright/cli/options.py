@@ -12,9 +12,9 @@ import typer
 from meshwright.cli.display import WarningLines
 from meshwright.errors import InputError
 from meshwright.strategy import Strategy
-from meshwright.train.config import RunConfig
+from meshwright.train.config.run_config import RunConfig
+from meshwright.train.config_loader import STRATEGY_KEYS, flag_of, load_config
 from meshwright.train.events import reporting_warnings
-from meshwright.train.settings import STRATEGY_KEYS, flag_of, load_config
 
 # The keys of RunConfig that have a flag, with the name of its value. `--set` reaches the others.
 _FLAGS = {

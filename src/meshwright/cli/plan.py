@@ -14,14 +14,14 @@ from pydantic_core import to_json
 from meshwright.cli.display import WarningLines, stdout_to_stderr
 from meshwright.cli.options import Devices, with_run_options
 from meshwright.errors import InputError
-from meshwright.train.config import RunConfig
+from meshwright.train.config.run_config import RunConfig
+from meshwright.train.config_loader import as_toml, load_config, typed_keys
 from meshwright.train.events import NoEffect, reporting_warnings
 from meshwright.train.resolving import resolved, with_absolute_paths
 from meshwright.train.run_folder import check_writable
-from meshwright.train.settings import as_toml, load_config, typed_keys
 
 if TYPE_CHECKING:
-    from meshwright.train.preview import RunPreview
+    from meshwright.train.tools.planning import RunPreview
 
 PAGE, CONFIG = "plan.html", "plan.toml"
 
@@ -54,7 +54,7 @@ def _plan(
         check_writable(request.out)
         _check_unedited(request.out / CONFIG)
     with reporting_warnings(warn), stdout_to_stderr():
-        from meshwright.train.preview import preview_run  # This loads torch.
+        from meshwright.train.tools.planning import preview_run  # This loads torch.
 
         found = preview_run(config)
     warn(NoEffect(config.no_effect))

@@ -95,7 +95,7 @@ def _holds_images(folder: Path) -> bool:
 
 
 def _images(folder: Path, out: Path, **options: Any) -> None:
-    from meshwright.train.preparing import prepare_images  # This loads torch.
+    from meshwright.train.tools.prepare import prepare_images  # This loads torch.
 
     with progress_bar("reading images") as show:
         made = prepare_images(folder, out, progress=show, **options)
@@ -117,7 +117,7 @@ def _text(
     if not (tokenizer or model):
         raise InputError("no tokenizer is given. Add --tokenizer NAME_OR_DIR, or --model.")
     text.pieces()  # A wrong file is refused at once.
-    from meshwright.train.preparing import prepare_tokens  # This loads torch.
+    from meshwright.train.tools.prepare import prepare_tokens  # This loads torch.
 
     totals = prepare_tokens(
         text, prefix, tokenizer=tokenizer, model=model or "", append_end=append_end

@@ -44,7 +44,7 @@ def sample(
     check_limit("--per-class", per_class, "images")
     from meshwright.models.dit.images import save_grid  # These load torch.
     from meshwright.models.dit.sampling import usual_guidance
-    from meshwright.train.sampling import Trained
+    from meshwright.train.tools.sampling import Trained
 
     with reporting_warnings(WarningLines()), progress_bar("sampling") as show:
         trained = Trained(source.expanduser())

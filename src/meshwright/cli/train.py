@@ -5,7 +5,7 @@ from contextlib import closing
 from meshwright.cli.display import TrainingDisplay
 from meshwright.cli.options import Devices, with_run_options
 from meshwright.job.launcher import Place
-from meshwright.train.config import RunConfig
+from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import Warned
 from meshwright.train.start import start
 

@@ -12,10 +12,10 @@ from meshwright.job.launcher import Place
 from meshwright.layout.mesh import resolve_sizes
 from meshwright.limits import check_limit
 from meshwright.predict.hardware import is_name, named
-from meshwright.train.config import RunConfig
-from meshwright.train.config_files import RUN_VERSION, RunFile, read_run_file
-from meshwright.train.devices import local_mesh
+from meshwright.train.config.files import RUN_VERSION, RunFile, read_run_file
+from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import Chosen, Report, Working, reporting_warnings
+from meshwright.train.launch.devices import local_mesh
 from meshwright.train.run_folder import earlier_run
 
 
@@ -73,7 +73,7 @@ def laid_out(config: RunConfig, place: Place | None, report: Report) -> RunConfi
     if config.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     report(Working("searching for a layout"))
-    from meshwright.train.preview import search_together  # This loads torch.
+    from meshwright.train.tools.planning import search_together  # This loads torch.
 
     with reporting_warnings(report):
         config, flags = search_together(config, in_job=place is not None)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.errors import InputError, MeshwrightWarning
-from meshwright.train.config_files import RUN_FILE, RUN_VERSION, RunFile, read_run_file
+from meshwright.train.config.files import RUN_FILE, RUN_VERSION, RunFile, read_run_file
 
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
 MODEL_FOLDER, TENSORBOARD, PLOT, PREVIEWS = "model", "tensorboard", "loss.png", "previews"

@@ -11,10 +11,10 @@ from meshwright.data.features import is_feature_folder
 from meshwright.data.token_sources import find_sources
 from meshwright.errors import InputError
 from meshwright.job.launcher import Place
-from meshwright.train.config import RunConfig
+from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import NoEffect, Report, reporting_warnings
-from meshwright.train.job import RunError, blame
-from meshwright.train.launch import check_processes, launch
+from meshwright.train.launch.processes import check_processes, launch
+from meshwright.train.launch.stopping import RunError, blame
 from meshwright.train.resolving import after_restart, laid_out, resolved
 from meshwright.train.run_folder import check_folder, earlier_run
 from meshwright.train.text_files import text_files
@@ -45,7 +45,7 @@ def start(config: RunConfig, place: Place | None, devices: int | None, report: R
         if place is None:
             launch(partial(_launched_rank, config), math.prod(config.mesh.values()), report)
             return
-        from meshwright.train.loop import train
+        from meshwright.train.trainer.loop import train
 
         try:
             train(config, place, report, _leave)
@@ -86,7 +86,7 @@ def _launched_task(task: Callable[[Report], T], config: RunConfig, place: Place,
 def _in_job(task: Callable[[Report], T], config: RunConfig, report: Report) -> T:
     if config.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    from meshwright.train.loop import leave_job, set_up_device
+    from meshwright.train.trainer.loop import leave_job, set_up_device
 
     set_up_device(config)
     result = task(report)
@@ -108,7 +108,7 @@ def check_data(config: RunConfig) -> None:
 
 def _launched_rank(config: RunConfig, place: Place, send: Any) -> None:
     """The launcher takes an error that is sent to it for the end of the job."""
-    from meshwright.train.loop import train
+    from meshwright.train.trainer.loop import train
 
     train(config, place, send if place.rank == 0 else lambda event: None, send)
 

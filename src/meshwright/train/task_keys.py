@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from meshwright.errors import InputError
-from meshwright.train.config import RunConfig
+from meshwright.train.config.run_config import RunConfig
 
 _OF_LANGUAGE = ("seq_len", "tokenizer", "text_key", "data_format", "fit_vocabulary")
 _OF_DIFFUSION = ("resolution", "preview_every", "preview_steps", "vae")

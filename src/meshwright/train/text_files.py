@@ -6,7 +6,7 @@ from meshwright.data.folders import find_files
 from meshwright.data.text import TextFiles
 from meshwright.data.text_version_1 import Version1Files
 from meshwright.errors import MeshwrightWarning
-from meshwright.train.config import RunConfig
+from meshwright.train.config.run_config import RunConfig
 
 
 def text_files(config: RunConfig) -> TextFiles:

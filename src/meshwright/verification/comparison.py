@@ -12,13 +12,13 @@ from meshwright.errors import CaptureError, InputError, MeshwrightWarning, Unsup
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.planner.plan import Plan
 from meshwright.semi_auto.default_mesh import get_mesh, set_mesh
+from meshwright.verification.activations import tapped
 from meshwright.verification.case import Case
-from meshwright.verification.contenders import open_contender
 from meshwright.verification.findings import ONE_DEVICE, Difference, RunRecord
 from meshwright.verification.judge import Judge
-from meshwright.verification.one_device import highest_precision, train_alone
+from meshwright.verification.parallel_runs import open_contender
+from meshwright.verification.reference import highest_precision, train_alone
 from meshwright.verification.report import Report
-from meshwright.verification.taps import tapped
 
 Progress = Callable[[str, int], None]
 """Is given the name of a run, and the steps of it that are done."""

@@ -9,9 +9,9 @@ from typing import Any
 from meshwright.errors import ShardLoadError
 from meshwright.job.process_mesh import init_mesh
 from meshwright.planner.plan import Plan
-from meshwright.train.config import RunConfig
-from meshwright.train.optimizer import make_optimizer, prepare_update
-from meshwright.train.workload import open_workload
+from meshwright.train.config.run_config import RunConfig
+from meshwright.train.tasks.base import open_workload
+from meshwright.train.trainer.optimizer import make_optimizer, prepare_update
 from meshwright.verification.case import Case
 from meshwright.verification.comparison import compare
 from meshwright.verification.report import Report

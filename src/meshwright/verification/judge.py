@@ -22,13 +22,13 @@ from meshwright.checkpoint.boxes import whole_box
 from meshwright.errors import InputError
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.planner.plan import Plan
-from meshwright.verification import places
+from meshwright.verification import locations
 from meshwright.verification.case import Case
-from meshwright.verification.contenders import Snapshot
+from meshwright.verification.diagnosis import Wrong
 from meshwright.verification.findings import Check, Difference, RunRecord
-from meshwright.verification.one_device import PLAIN, OneDevice, Pass, Tensors, Variant
-from meshwright.verification.patterns import Wrong
-from meshwright.verification.spread import Spread, distance, magnitude
+from meshwright.verification.parallel_runs import Snapshot
+from meshwright.verification.reference import PLAIN, OneDevice, Pass, Tensors, Variant
+from meshwright.verification.shards import Spread, distance, magnitude
 
 MARGIN, LOW_PRECISION_MARGIN = 10, 4
 
@@ -217,7 +217,7 @@ class Judge:
 
     def _conclude(self, step: int, comparisons: list[_Comparison]) -> None:
         for each in comparisons:
-            kind, name, module = places.named(each.kind, each.name)
+            kind, name, module = locations.named(each.kind, each.name)
             size = each.size or 1
             check = Check(kind, name, step, each.error / size, each.tolerance / size, each.passes)
             self.record.add(check)
@@ -232,7 +232,7 @@ class Judge:
                     kind=kind,
                     tensor=name,
                     module=module,
-                    layout=places.layout(self._plan, kind, name, module),
+                    layout=locations.layout(self._plan, kind, name, module),
                     ranks=wrong.ranks(),
                     error=check.error,
                     tolerance=check.tolerance,

@@ -13,11 +13,11 @@ from meshwright.host import memory_bytes
 from meshwright.job.launcher import Place
 from meshwright.layout.mesh import format_sizes
 from meshwright.limits import check_limit
-from meshwright.train.config import RunConfig
-from meshwright.train.devices import count_gpus
+from meshwright.train.config.run_config import RunConfig
+from meshwright.train.config_loader import load_config, only_steps, typed_keys
 from meshwright.train.events import NoEffect
+from meshwright.train.launch.devices import count_gpus
 from meshwright.train.resolving import laid_out, resolved
-from meshwright.train.settings import load_config, only_steps, typed_keys
 from meshwright.train.start import check_data, job_devices, result_of_job
 from meshwright.verification.findings import RUNS
 from meshwright.verification.report import Report

@@ -12,9 +12,9 @@ from meshwright.host import memory_bytes
 from meshwright.layout import cuts
 from meshwright.layout.placement import Layout, Placement, Shape, Split
 from meshwright.planner.plan import ParameterPlan, Plan
-from meshwright.train.config import RunConfig
-from meshwright.train.preview import plan_of
-from meshwright.train.workload import count_parameters, open_workload
+from meshwright.train.config.run_config import RunConfig
+from meshwright.train.tasks.base import count_parameters, open_workload
+from meshwright.train.tools.planning import plan_of
 from meshwright.verification.request import Request
 
 _JUDGE_BYTES, _REPLICA_BYTES = 80, 24

@@ -1,0 +1,153 @@
+"""The contenders of a lane. Each starts from the same weights, and trains on one random batch."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.api.distribute import distribute
+from meshwright.api.kernel_choice import choose_kernel
+from meshwright.bench.results import SILENT, STOCK
+from meshwright.bench.stock_kernels import lending
+from meshwright.comm.transport import Collective, Pieces, Transport, Wait
+from meshwright.job.process_mesh import ProcessMesh
+from meshwright.manual.run import ManualRun, check_supported
+from meshwright.planner.plan import Plan
+from meshwright.train.config.run_config import RunConfig
+from meshwright.train.tasks.base import Batch, Workload
+from meshwright.train.trainer.optimizer import make_optimizer
+from meshwright.verification.case import Case
+from meshwright.verification.reference import plain_model
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Entrant:
+    run: Callable[[Batch], Tensor]
+    batch: Batch
+    plan: Plan | None = None
+    notes: Sequence[str] = ()
+    setting: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    def step(self) -> float:
+        """It ends when the device has finished."""
+        with self.setting():
+            loss = self.run(self.batch)
+        if loss.is_cuda:
+            torch.cuda.synchronize()
+        return float(loss)
+
+
+def enter(
+    name: str, workload: Workload, config: RunConfig, mesh: ProcessMesh, same_kernel: bool | None
+) -> Entrant:
+    batch = workload.for_comparison(workload.random_batch(config.batch_size, 0), 0)
+    if name in STOCK:
+        return _stock(name == "compiled", workload, config, mesh, batch, same_kernel)
+    torch.manual_seed(config.seed)
+    model = workload.meta_model()
+    run = distribute(
+        model,
+        make_optimizer(model, config),
+        batch,
+        ProcessMesh._on(mesh._grid, _Silent(mesh._transport)) if name == SILENT else mesh,
+        loss_fn=workload.loss_fn,
+        forward_fn=workload.forward_fn,
+        strategy=config.strategy,
+        mode="static" if name == SILENT else name,
+        weights=workload.weights,
+    )
+    return Entrant(run, batch, run.plan)
+
+
+def _stock(
+    compiled: bool,
+    workload: Workload,
+    config: RunConfig,
+    mesh: ProcessMesh,
+    batch: Batch,
+    same_kernel: bool | None,
+) -> Entrant:
+    strategy, notes = dataclasses.replace(config.strategy, compile=compiled), []
+    if "pp" in config.mesh and (strategy.schedule, strategy.virtual_stages) != ("1f1b", 1):
+        strategy = dataclasses.replace(
+            strategy, schedule="1f1b", virtual_stages=1, pipeline_cuts=()
+        )
+        notes.append("Stock PyTorch's pipeline is 1F1B, with one stage on each rank.")
+    check_supported(workload.meta_model(), batch, config.mesh, strategy)
+
+    def fused(model: nn.Module) -> torch.optim.Optimizer:
+        return make_optimizer(model, config, fused=True)
+
+    case = Case(workload.meta_model, fused, (), strategy, config.seed, weights=workload.weights)
+    with mesh._transport.failing_together():
+        model = plain_model(case, mesh.device).model
+    mesh.get_group(0)  # One process alone has no process group until it asks for one.
+    run = ManualRun(model, fused, batch, config.mesh, strategy, mesh.device)
+
+    kernel = choose_kernel(strategy, mesh._transport)
+    is_lent = strategy.precision != "fp32" if same_kernel is None else same_kernel
+    if kernel != "aten":
+        other = (
+            "So is stock PyTorch's, for this benchmark" if is_lent else "Stock PyTorch has its own"
+        )
+        notes.append(f'Our matrix kernel on this processor is "{kernel}". {other}.')
+    setting = partial(lending, kernel) if is_lent and mesh.device.type == "cpu" else nullcontext
+    return Entrant(run, batch, None, notes, setting)
+
+
+class _Silent(Transport):
+    """No tensor travels and nothing is waited for, so the numbers mean nothing."""
+
+    def __init__(self, real: Transport) -> None:
+        self._real, self._blanks = real, dict[tuple[Any, ...], Tensor]()
+        self.rank, self.world_size, self.device = real.rank, real.world_size, real.device
+
+    def open_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
+        pass
+
+    def start(
+        self,
+        collective: Collective,
+        tensors: Pieces,
+        dtype: torch.dtype,
+        *,
+        into: Pieces | None = None,
+    ) -> Wait:
+        if into is not None:
+            # What is not sent is left as it is, and new memory might hold slow, denormal numbers.
+            if not collective.reduces:
+                for target in (t for rank, t in zip(collective.sources, into) if rank != self.rank):
+                    target.zero_()
+            elif into[0].dtype != tensors[0].dtype:
+                into[0].copy_(tensors[0])
+            return lambda: list(into)
+        if collective.reduces:
+            return lambda: [collective.outgoing(tensors)[self.rank].to(dtype).contiguous()]
+        return lambda: [self._blank(shape, dtype) for shape in collective.received]
+
+    def widens(self, collective: Collective) -> bool:
+        return self._real.widens(collective)
+
+    def _blank(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if (shape, dtype) not in self._blanks:
+            self._blanks[shape, dtype] = torch.zeros(shape, dtype=dtype, device=self.device)
+        return self._blanks[shape, dtype]
+
+    def broadcast(self, tensor: Tensor) -> None:
+        self._real.broadcast(tensor)
+
+    def share(self, item: T) -> list[T]:
+        return self._real.share(item)
+
+    def announce(self, item: T, source: int = 0) -> T:
+        return self._real.announce(item, source)
+
+    def start_largest(self, *numbers: int) -> Callable[[], list[int]]:
+        return lambda: list(numbers)

@@ -1,0 +1,114 @@
+"""One rank's part in a benchmark."""
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from meshwright.api.distribute import compiled_if_possible
+from meshwright.backends.cpu.matmul import processor
+from meshwright.bench import measuring
+from meshwright.bench.contenders import Entrant, enter
+from meshwright.bench.request import Request
+from meshwright.bench.results import SILENT, STOCK, Lane, Racing, Results, Timing
+from meshwright.comm.transport import Transport
+from meshwright.errors import InputError, UnsupportedError
+from meshwright.job.process_mesh import init_mesh
+from meshwright.job.process_transport import join_job
+from meshwright.planner.plan import model_flops
+from meshwright.train.config.run_config import RunConfig
+from meshwright.train.tasks.base import count_parameters, open_workload
+from meshwright.train.trainer import meters
+
+_WARM_UP = 3
+
+
+def race(request: Request, report: Callable[[Any], None]) -> Results:
+    request = _as_compilers_allow(request)
+    config, notes = request.config, list[str]()
+    lanes = [_lane(name, own, request, notes, report) for name, own in request.configs().items()]
+    mesh, threads = init_mesh(), torch.get_num_threads()
+    on_gpus = mesh.device.type == "cuda"
+    device = torch.cuda.get_device_name() if on_gpus else f"{processor()}, {threads} thread(s)"
+    return Results(
+        config.model,
+        count_parameters(open_workload(config).meta_model()),
+        config.strategy.precision,
+        f"{len(mesh.process_ids)} x {device}; torch {torch.__version__}",
+        lanes,
+        list(dict.fromkeys(notes)),
+    )
+
+
+def _as_compilers_allow(request: Request) -> Request:
+    strategy = compiled_if_possible(request.config.strategy, join_job())
+    if strategy == request.config.strategy:
+        return request
+    if request.contenders.get("compiled"):
+        raise InputError('the contender "compiled" needs a compiler. Install one, or leave it out.')
+    contenders = {name: asked for name, asked in request.contenders.items() if name != "compiled"}
+    config = request.config.model_copy(update={"strategy": strategy})
+    return replace(request, config=config, contenders=contenders)
+
+
+def _lane(
+    lane: str, config: RunConfig, request: Request, notes: list[str], report: Callable[[Any], None]
+) -> Lane:
+    mesh, workload = init_mesh(**config.mesh), open_workload(config)
+    transport, entrants, timings, resident = mesh._transport, dict[str, Entrant](), {}, {}
+    for name, is_required in request.contenders.items():
+        if name == SILENT and transport.world_size == 1:
+            continue
+        report(Racing(lane, name))
+        before = measuring.resident_bytes(mesh.device)
+        try:
+            entrant = enter(name, workload, config, mesh, request.same_kernel)
+        except UnsupportedError as error:
+            if is_required:
+                raise
+            notes.append(f"{lane} has no {name} run: {error}")
+            continue
+        entrants[name], timings[name] = entrant, Timing()
+        notes += entrant.notes
+        timings[name].losses += [entrant.step() for _ in range(_WARM_UP)]
+        resident[name] = measuring.resident_bytes(mesh.device) - before
+    if not entrants.keys() - {SILENT}:
+        raise InputError(f"no contender can run the lane {lane}. {' '.join(notes)}")
+
+    report(Racing(lane))
+    gc.collect()
+    gc.freeze()  # or one contender's step would pay for walking all the others' objects
+    try:
+        order = list(entrants)
+        for turn in range(request.steps):
+            for name in order[turn % len(order) :] + order[: turn % len(order)]:
+                _timed(entrants[name], timings[name], transport)
+    finally:
+        gc.unfreeze()
+    neighbours = join_job().neighbours
+    for name, entrant in entrants.items():
+        added = measuring.added_bytes(entrant.step, mesh.device)
+        shared = 0 if name in STOCK else neighbours.own_bytes
+        peak, count, size = transport.largest(
+            0 if added is None else resident[name] + shared + added,
+            *measuring.traffic(entrant.step, neighbours),
+        )
+        timing = timings[name]
+        timing.peak_memory_bytes = None if name == SILENT else peak or None
+        timing.collectives, timing.collective_bytes = count, size
+
+    plan = next((entrants[name].plan for name in entrants if name not in STOCK), None)
+    (flops,) = transport.largest(int(meters.peak_flops(config, mesh.device)))
+    ideal = model_flops(plan) / (transport.world_size * flops) if plan else None
+    return Lane(lane, config.mesh, config.batch_size * workload.sample_tokens, ideal, timings)
+
+
+def _timed(entrant: Entrant, timing: Timing, transport: Transport) -> None:
+    """From when all ranks are ready, to when the slowest has finished."""
+    transport.largest(0)
+    began = time.perf_counter_ns()
+    timing.losses.append(entrant.step())
+    timing.seconds.append(transport.largest(time.perf_counter_ns() - began)[0] / 1e9)

@@ -1,0 +1,110 @@
+"""A run's checkpoint as a folder of safetensors. One process does it, tensor by tensor."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.checkpoint.export import check_holds_no_model, export
+from meshwright.checkpoint.index import LOAD_AN_EARLIER_ONE
+from meshwright.checkpoint.reading import Reader
+from meshwright.checkpoint.writing import explaining_write_errors
+from meshwright.errors import CheckpointError, InputError
+from meshwright.job.process_transport import ProcessTransport
+from meshwright.models.companions import copy_companions
+from meshwright.models.sizes import find_size
+from meshwright.train.config.files import read_run_file
+from meshwright.train.config.run_config import RunConfig
+from meshwright.train.run_folder import MODEL_FOLDER, find_checkpoint
+from meshwright.train.tasks.base import open_workload
+from meshwright.train.trainer.checkpoints import earlier_checkpoint
+from meshwright.train.trainer.ema import AVERAGE
+
+_DTYPES = {
+    **dict.fromkeys(("fp32", "float32"), torch.float32),
+    **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
+    **dict.fromkeys(("fp16", "float16"), torch.float16),
+}
+
+
+def export_run(source: Path, target: Path, dtype: str = "fp32") -> tuple[int, Path | None]:
+    """Gives the step of the checkpoint, and the folder of the moving average if there is one."""
+    if (kind := _DTYPES.get(dtype.strip().lower())) is None:
+        raise InputError(f'--dtype is "{dtype}". Give fp32, bf16 or fp16.')
+    checkpoint, folder = find_checkpoint(source)
+    with tempfile.TemporaryDirectory() as spare:
+        _complete(described := Path(spare), folder)
+        shutil.copytree(folder / MODEL_FOLDER, described, dirs_exist_ok=True)
+        try:
+            step = (reader := Reader(checkpoint)).rest()["counters"]["attempts"]
+            return step, _export(reader, described, target, kind)
+        except CheckpointError as error:
+            if (cause := str(error).removesuffix(LOAD_AN_EARLIER_ONE)) == str(error):
+                raise
+            earlier = earlier_checkpoint(checkpoint)
+            remedy = "There is no earlier one. Restore it from a copy."
+            if earlier:
+                remedy = f"Export an earlier one: meshwright export {earlier} {target}"
+            raise CheckpointError(f"{cause} {remedy}") from error
+
+
+def _complete(described: Path, folder: Path) -> None:
+    """Under version 1, a run kept only the config and the tokenizer of its model."""
+    run = read_run_file(folder)
+    if run is None or run.text_version > 1 or not run.run.get("start from trained weights"):
+        return
+    size = find_size(name := run.config["model"])
+    copy_companions((size and size.hub_name) or name, described, run.config["tokenizer"] is None)
+
+
+def _export(reader: Reader, described: Path, target: Path, dtype: torch.dtype) -> Path | None:
+    config = RunConfig.model_validate({"model": str(described), "seq_len": 2})
+    model = open_workload(config).meta_model()
+    plain, averaged = (stored_names(reader, model, average) for average in (False, True))
+    exports = {"": plain} | ({} if averaged == plain else {AVERAGE: averaged})
+    with explaining_write_errors(target):
+        check_holds_no_model(target, [*os.listdir(described), *filter(None, exports)])
+        target.mkdir(parents=True, exist_ok=True)
+        # A part of an export would pass for a model, and be in the way of the next attempt.
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target) as staged:
+            for part, names in exports.items():
+                _write(reader, names, model, folder := Path(staged, part), dtype)
+                for file in described.iterdir():
+                    if file.name != "config.json":  # `export` has written it
+                        copy = shutil.copytree if file.is_dir() else shutil.copyfile
+                        copy(file, folder / file.name)
+            for name in os.listdir(staged):
+                Path(staged, name).rename(target / name)
+    return None if averaged == plain else target / AVERAGE
+
+
+def stored_names(reader: Reader, model: nn.Module, average: bool) -> dict[str, str]:
+    """For each of the model's tensors, its name in the checkpoint, or that of its average."""
+    found = {}
+    for name in model.state_dict():
+        wanted = [f"optimizer.{name}.{AVERAGE}"] * average + [f"model.{name}"]
+        if stored := next(filter(reader.types.__contains__, wanted), None):
+            found[name] = stored
+    return found
+
+
+def _write(
+    reader: Reader, names: dict[str, str], model: nn.Module, target: Path, dtype: torch.dtype
+) -> None:
+    """Buffers keep their type, and so do the parameters that transformers never rounds."""
+    types = {name: reader.types[stored] for name, stored in names.items()}
+    exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, _ in model.named_parameters():
+        if types[name].dtype.is_floating_point and not any(part in name for part in exact):
+            types[name] = types[name]._replace(dtype=dtype)
+
+    def whole(name: str) -> Tensor:
+        rounded = (tensor := reader.whole(names[name])).to(types[name].dtype)
+        if dtype == torch.float16 and not torch.equal(rounded.isinf(), tensor.isinf()):
+            raise InputError(f"{name} has numbers too large for fp16. Give --dtype bf16.")
+        return rounded
+
+    export(target, model, types, whole, ProcessTransport(torch.device("cpu")))

@@ -1,0 +1,61 @@
+"""From a workload to its run on a mesh."""
+
+import dataclasses
+import math
+import warnings
+
+import torch
+from torch import nn
+
+from meshwright.api.dist_model import DistModel
+from meshwright.api.distribute import distribute
+from meshwright.checkpoint.hub import once_a_host
+from meshwright.errors import CannotFitError, InputError, ShardLoadError
+from meshwright.host import memory_bytes
+from meshwright.job.process_mesh import ProcessMesh
+from meshwright.train.config.run_config import RunConfig
+from meshwright.train.tasks.base import Batch, Workload, count_parameters, uses_hub
+from meshwright.train.trainer.optimizer import make_optimizer
+
+
+def start_run(
+    workload: Workload, config: RunConfig, example: Batch, mesh: ProcessMesh, local_ranks: int
+) -> tuple[DistModel, torch.optim.Optimizer | None]:
+    """Weights go straight into shards. Where they cannot, each rank first holds the whole model."""
+    # An infinite limit has the gradient norm measured, and clips nothing.
+    limit = config.strategy.clip_grad_norm or math.inf
+
+    def start(
+        model: nn.Module, weights: str | None
+    ) -> tuple[DistModel, torch.optim.Optimizer | None]:
+        optimizer = make_optimizer(model, config) if config.do_train else None
+        with warnings.catch_warnings(action="error", category=CannotFitError):
+            run = distribute(
+                model,
+                optimizer,
+                example,
+                mesh,
+                forward_fn=workload.forward_fn,
+                loss_fn=workload.loss_fn,
+                strategy=dataclasses.replace(config.strategy, clip_grad_norm=limit),
+                mode=config.mode,
+                weights=weights,
+                hardware=config.hardware,
+            )
+        return run, optimizer
+
+    torch.manual_seed(config.seed)
+    model = workload.meta_model()
+    try:
+        return start(model, workload.weights)
+    except ShardLoadError as error:
+        cause = str(error)
+    with mesh._transport.failing_together():
+        needed = count_parameters(model) * torch.float32.itemsize * local_ranks
+        if needed > memory_bytes():
+            raise InputError(
+                f"{cause} Or else each rank loads {config.model} whole, which takes "
+                f"{needed / 2**30:.0f} GiB on this host, and it has {memory_bytes() / 2**30:.0f}."
+            )
+    model = once_a_host(workload.whole_model, uses_hub(config), mesh._transport)
+    return start(model, None)

@@ -1,0 +1,148 @@
+"""A run's checkpoints: where it resumes from, and saves that do not hold up its steps."""
+
+import time
+import warnings
+from pathlib import Path
+
+from meshwright.api.dist_model import DistModel
+from meshwright.api.state.saving import BEGIN_FROM_WEIGHTS
+from meshwright.checkpoint.index import LOAD_AN_EARLIER_ONE
+from meshwright.checkpoint.writing import CheckpointWrite, explaining_write_errors
+from meshwright.comm.transport import Transport
+from meshwright.errors import CheckpointError, InputError, MeshwrightWarning
+from meshwright.train import run_folder
+from meshwright.train.config.files import RunFile, read_run_file
+from meshwright.train.config.run_config import RunConfig
+from meshwright.train.trainer.ema import AVERAGE
+
+
+def starting_points(config: RunConfig, folder: Path | None, last: int | None) -> list[Path]:
+    """The checkpoints to try, best first. One from elsewhere gives way to the run's own."""
+    whole = run_folder.whole_checkpoints(folder) if folder else {}
+    own = [path for step, path in reversed(whole.items()) if last is None or step <= last]
+    named = config.resume_from
+    if named is not None and not is_own(named, folder):
+        return own or [named]
+    found = [named] if named else own
+    if found and config.do_train and not config.load_optimizer:
+        raise InputError(
+            f"load_optimizer is false, which begins a new run at step 1, but {folder} holds one. "
+            f"Give another --out, and --set resume_from={found[0]}."
+        )
+    return found
+
+
+def check_same_start(named: Path | None, folder: Path, theirs: RunFile) -> None:
+    """Only the checkpoint that the run began from may give way to its own."""
+    if named is None or is_own(named, folder) or not run_folder.whole_checkpoints(folder):
+        return
+    before = theirs.config.get("resume_from")
+    if before is None or Path(before).resolve() != named.resolve():
+        raise InputError(
+            f"{folder} has its own checkpoints, so it would not go on from {named}. For that, "
+            f"give another --out. Or go on with `meshwright train {folder}`."
+        )
+
+
+def is_own(checkpoint: Path, folder: Path | None) -> bool:
+    return folder is not None and checkpoint.resolve().parent == folder.resolve()
+
+
+def warn_of_other_run(checkpoint: Path, ours: RunFile) -> None:
+    theirs = read_run_file(checkpoint.parent)
+    if changed := run_folder.differences(ours.run, theirs.run) if theirs else []:
+        warnings.warn(
+            f"{checkpoint} is of a run with another {', '.join(changed)}. This one goes on from "
+            "its step with the new values.",
+            MeshwrightWarning,
+            stacklevel=1,
+        )
+
+
+def resume(run: DistModel, candidates: list[Path], weights_only: bool) -> Path | None:
+    """Load the first that is intact."""
+    for path in candidates:
+        try:
+            run._saver(weights_only).load(path, {})
+        except CheckpointError as error:
+            cause = str(error).removesuffix(LOAD_AN_EARLIER_ONE).removesuffix(BEGIN_FROM_WEIGHTS)
+            if path == candidates[-1]:
+                raise CheckpointError(cause + _remedy(str(error), path)) from error
+            warnings.warn(f"{cause} Trying the one before it.", MeshwrightWarning, stacklevel=1)
+        else:
+            return path
+    return None
+
+
+def earlier_checkpoint(checkpoint: Path) -> Path | None:
+    found = list(run_folder.whole_checkpoints(checkpoint.parent).values())
+    return found[found.index(checkpoint) - 1] if checkpoint in found[1:] else None
+
+
+def _remedy(message: str, checkpoint: Path) -> str:
+    """The command line's form of what the library advises."""
+    if message.endswith(BEGIN_FROM_WEIGHTS):
+        return (
+            f" To begin a new run from them, give another --out, --set resume_from={checkpoint} "
+            "and --set load_optimizer=false."
+        )
+    if not message.endswith(LOAD_AN_EARLIER_ONE):
+        return ""
+    if earlier := earlier_checkpoint(checkpoint):
+        return f" Take an earlier one, with --set resume_from={earlier}."
+    return " There is no earlier one. Restore it from a copy, or begin anew with another --out."
+
+
+class Saves:
+    """Every rank makes the same calls.
+
+    Attributes:
+        newest: The step of the newest checkpoint, whole or under way.
+    """
+
+    def __init__(
+        self, run: DistModel, config: RunConfig, folder: Path, transport: Transport, done: int
+    ) -> None:
+        self._run, self._config, self._folder, self._transport = run, config, folder, transport
+        self.newest = done
+        self._pending: CheckpointWrite | None = None
+        self._untidy, self._since, self._passing = False, time.monotonic(), set[int]()
+
+    def is_due(self) -> bool:
+        """By this rank's clock."""
+        return 0 < 60 * self._config.save_minutes < time.monotonic() - self._since
+
+    def begin(self, step: int, by_clock: bool = False) -> bool:
+        """False, and nothing is written, if some weight is not finite.
+
+        A save `by_clock` alone must neither push out those that were asked for, nor pile up.
+        """
+        self.finish()
+        self.tidy()
+        store = self._run._updater.store
+        broken = not all(bool(storage.master.isfinite().all()) for storage in store.storages)
+        if self._transport.largest(broken)[0]:
+            return False
+        saver = self._run._saver(weights_only=not self._config.save_optimizer, kept=[AVERAGE])
+        self._pending = saver.begin(self._folder / f"checkpoint-{step}", {}, background=True)
+        self.newest, self._since = step, time.monotonic()
+        if by_clock and (self._config.save_every or not self._config.keep_checkpoints):
+            self._passing.add(step)
+        return True
+
+    def is_writing(self) -> bool:
+        return self._pending is not None and self._pending.is_writing()
+
+    def finish(self) -> None:
+        if self._pending is not None:
+            pending, self._pending = self._pending, None
+            pending.finish()
+            self._untidy = True
+
+    def tidy(self) -> None:
+        """Delete the old ones. Call it once the newest has shown that it gives a finite step."""
+        if self._untidy and self._transport.rank == 0:
+            with explaining_write_errors(self._folder):
+                keep = self._config.keep_checkpoints
+                run_folder.delete_old_checkpoints(self._folder, self.newest, keep, self._passing)
+        self._untidy = False

@@ -1,0 +1,39 @@
+"""The loss on held-out samples."""
+
+from collections.abc import Callable
+from contextlib import closing
+
+from meshwright.api.dist_model import DistModel
+from meshwright.data.ahead import read_ahead
+from meshwright.train.tasks.base import Batch, HeldOut
+
+
+def held_out_loss(
+    run: DistModel, samples: HeldOut, batch_size: int, after_batch: Callable[[], object]
+) -> float:
+    """Every rank calls this. It leaves the run in eval mode.
+
+    Only the rank that reads a damaged sample knows of it. So while one batch is computed, the ranks
+    agree whether all have read the next.
+    """
+    transport, firsts, total = run._transport, range(0, samples.count, batch_size), 0.0
+
+    def read(first: int) -> Batch:
+        return samples.read(slice(first, min(first + batch_size, samples.count)))
+
+    run.eval()
+    with closing(read_ahead(read, firsts)) as batches:
+        following = next(batches)
+        unreadable = transport.start_largest(isinstance(following, Exception))
+        for first in firsts:
+            batch = following
+            if unreadable()[0]:
+                with transport.failing_together():
+                    if isinstance(batch, Exception):
+                        raise batch
+            if first != firsts[-1]:
+                following = next(batches)
+                unreadable = transport.start_largest(isinstance(following, Exception))
+            total += float(run(batch)) * min(batch_size, samples.count - first)
+            after_batch()
+    return total / samples.count

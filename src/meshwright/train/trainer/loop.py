@@ -1,0 +1,316 @@
+"""What one rank does, from joining its job to its last step."""
+
+import json
+import math
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from meshwright.backends.cuda.async_copies import Download, Moment
+from meshwright.checkpoint.writing import explaining_write_errors, replace_file
+from meshwright.data.ahead import read_ahead
+from meshwright.errors import InputError
+from meshwright.job.launcher import Place
+from meshwright.job.process_mesh import ProcessMesh, init_mesh
+from meshwright.job.process_transport import join_job
+from meshwright.planner.plan import model_flops
+from meshwright.train.config.files import RUN_FILE
+from meshwright.train.config.run_config import RunConfig
+from meshwright.train.events import Evaluated, Finished, Previewed, Report, Stepped, Working
+from meshwright.train.launch.stopping import RunError, on_stop_signals
+from meshwright.train.launch.watchdog import Watchdog, long_timeout
+from meshwright.train.run_folder import METRICS, PREVIEWS, TENSORBOARD, whole_checkpoints
+from meshwright.train.tasks.base import Batch, HeldOut
+from meshwright.train.trainer import agreement, meters
+from meshwright.train.trainer.checkpoints import Saves
+from meshwright.train.trainer.ema import averaged
+from meshwright.train.trainer.evaluation import held_out_loss
+from meshwright.train.trainer.metrics import Metrics
+from meshwright.train.trainer.optimizer import prepare_update
+from meshwright.train.trainer.startup import Opened, open_run
+
+_PROFILED_STEP = 3
+
+
+def train(
+    config: RunConfig, place: Place, report: Report, abort: Callable[[RunError], None]
+) -> None:
+    """Carry out a resolved config, and leave the job. `abort` ends it from another thread."""
+    stopped_by = take_part(config, place, report, abort)
+    leave_job()
+    if stopped_by:
+        raise SystemExit(128 + stopped_by)
+
+
+def leave_job() -> None:
+    """Only for a run that ended well: after an error, this could block."""
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def set_up_device(config: RunConfig) -> None:
+    # By default cuDNN rounds the operands of an fp32 convolution to 10 bits.
+    torch.backends.cudnn.allow_tf32 = False
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise InputError("device is gpu, but torch finds no GPU here. Give --device cpu.")
+
+
+def take_part(
+    config: RunConfig, place: Place, report: Report, abort: Callable[[RunError], None]
+) -> int:
+    """Gives the signal that has stopped the run before its end, or 0."""
+    set_up_device(config)
+    # Torch's own limit names no rank, so ours must come first.
+    transport = join_job(timedelta(seconds=2 * long_timeout(config.timeout)))
+    with ExitStack() as stack:
+        watchdog = stack.enter_context(
+            closing(Watchdog(transport, config.timeout, abort, config.out))
+        )
+        agreement.agree_on_software(transport)
+        agreement.agree_on_config(transport, config)
+        mesh = init_mesh(**config.mesh)
+        opened = open_run(config, mesh, place.local_world_size, report, stack)
+        return _Loop(config, opened, mesh, watchdog, report).run(stack)
+
+
+class _Queued(NamedTuple):
+    """A step that the device may still be working on. `numbers` are its loss and gradient norm."""
+
+    step: int
+    began: Moment
+    numbers: Download
+    lr: float
+    skipped: bool
+
+
+class _Hosts(NamedTuple):
+    """The largest of each over the ranks. `unreadable` is about the next step's batch."""
+
+    stop: int
+    save_is_due: int
+    writing: int
+    unreadable: int
+    memory: int
+
+
+class _Loop:
+    def __init__(
+        self,
+        config: RunConfig,
+        opened: Opened,
+        mesh: ProcessMesh,
+        watchdog: Watchdog,
+        report: Report,
+    ) -> None:
+        self._config, self._opened, self._mesh = config, opened, mesh
+        self._run, self._data, self._done = opened.run, opened.data, opened.done
+        self._transport, self._watchdog, self._report = mesh._transport, watchdog, report
+        self._metrics: Metrics | None = None
+        self._stop_asked, self._ideal_seconds = 0, 0.0
+
+    def run(self, stack: ExitStack) -> int:
+        """Signals are heard until `stack` closes."""
+        config, folder = self._config, self._opened.folder
+        if folder is None:
+            self._evaluate("validation", self._data.validation)
+            self._evaluate("test", self._data.test)
+            return 0
+        stopped_by = 0
+        with self._transport.failing_together():
+            if self._mesh.is_main:
+                board = config.tensorboard_dir or folder / TENSORBOARD
+                self._metrics = Metrics(folder, self._done, board if config.tensorboard else None)
+        try:
+            if not self._done:
+                self._evaluate("validation", self._data.validation)
+            saves = Saves(self._run, config, folder, self._transport, self._done)
+            stopped_by = self._train(saves, stack)
+            if self._done >= config.steps > self._opened.done:
+                self._evaluate("validation", self._data.validation)
+                self._evaluate("test", self._data.test)
+                if config.preview_every:
+                    self._preview()
+        finally:
+            if self._metrics is not None:
+                self._metrics.close()
+        stopped_by *= self._done < config.steps
+        if self._metrics is not None:
+            self._watchdog.expect("the plot", slow=True)
+            self._metrics.plot()
+            saved = max(whole_checkpoints(folder), default=None)
+            self._report(Finished(folder / METRICS, saved, stopped_by))
+        return stopped_by
+
+    def _train(self, saves: Saves, stack: ExitStack) -> int:
+        """A GPU is never left idle: a step is read and recorded once the next one is queued."""
+        config, first, device = self._config, self._done + 1, self._mesh.device
+        steps = range(first, config.steps + 1)
+        (peak,) = self._transport.largest(int(meters.peak_flops(config, device)))
+        self._ideal_seconds = model_flops(self._run.plan) / (self._transport.world_size * peak)
+        batches = read_ahead(self._data.batch, steps)
+        following = next(batches, None)
+        self._raise_together(following)
+        unread: _Queued | None = None
+        hosts = _Hosts(0, 0, 0, 0, 0)
+        for step in steps:
+            self._watchdog.expect(f"step {step}", slow=step == first)
+            began = Moment(device) if unread is None else unread.numbers.arrival
+            batch, following = following, next(batches, None)
+            assert batch is not None and not isinstance(batch, Exception)
+            runs_ahead = device.type == "cuda" and step != first
+            asked = self._ask_hosts(saves, following) if runs_ahead else None
+            with self._profiling(step == min(first + _PROFILED_STEP - 1, config.steps)):
+                queued = self._queue(step, batch, began)
+            if step == first:  # Until now there was nothing to save.
+                stack.enter_context(on_stop_signals(self._ask_to_stop, self._stop_if_interrupted))
+            hosts = _Hosts(*(asked or self._ask_hosts(saves, following))())
+            if unread is not None:
+                self._record(unread, hosts, saves)
+
+            ends = hosts.stop or hosts.unreadable or step == config.steps
+            is_asked = bool(ends or _is_due(step, config.save_every))
+            is_saved = config.save and (is_asked or bool(hosts.save_is_due))
+            is_evaluated = _is_due(step, config.eval_every)
+            is_previewed = _is_due(step, config.preview_every)
+            if runs_ahead and not (ends or is_saved or is_evaluated or is_previewed):
+                unread = queued
+                continue
+            unread = None
+            self._record(queued, hosts, saves, durably=is_saved)
+            if is_saved and not saves.begin(step, by_clock=not is_asked):
+                raise self._diverged(step, "its update made weights that are not finite")
+            if ends:
+                break
+            if is_evaluated:
+                self._evaluate("validation", self._data.validation)
+            if is_previewed:
+                self._preview()
+        if saves.is_writing():
+            self._report(Working("saving"))
+        saves.finish()
+        saves.tidy()
+        self._raise_together(following)
+        return hosts.stop
+
+    def _ask_to_stop(self, number: int) -> None:
+        self._stop_asked = number
+        if self._mesh.is_main and self._done < self._config.steps:
+            then = "saving it, and " * self._config.save
+            text = f"\rfinishing this step, {then}stopping. A second Ctrl-C stops at once.\n"
+            with suppress(OSError):  # `print` may be what the signal has interrupted.
+                os.write(1, text.encode())
+
+    def _stop_if_interrupted(self, number: int) -> None:
+        """SIGTERM often comes twice, from a scheduler and from the launcher. Only a user sends
+        SIGINT, and torchrun passes the second on as SIGTERM."""
+        is_passed_on = self._stop_asked == signal.SIGINT and number == signal.SIGTERM
+        if number == signal.SIGINT or (is_passed_on and dist.is_torchelastic_launched()):
+            os._exit(128 + signal.SIGINT)
+
+    def _diverged(self, step: int, cause: str) -> RunError:
+        """Noted in the folder, which then takes a start with a lower learning rate."""
+        folder = self._opened.folder
+        assert folder is not None
+        with self._transport.failing_together(), explaining_write_errors(folder):
+            if self._mesh.is_main:
+                noted = json.loads((folder / RUN_FILE).read_bytes()) | {"diverged_at": step}
+                replace_file(folder / RUN_FILE, json.dumps(noted, indent=2).encode())
+        config = self._config
+        floor = " and --set min_lr=0" * bool(config.min_lr and config.lr_schedule != "constant")
+        clip = ", or with --clip-grad-norm 1" * ((config.strategy.clip_grad_norm or math.inf) > 1)
+        return RunError(
+            f"the run diverged at step {step}: {cause}. Run `meshwright train {folder}` with a "
+            f"lower --lr{floor}{clip}. It goes on from its last sound checkpoint, or else from the "
+            "start."
+        )
+
+    def _ask_hosts(self, saves: Saves, following: object) -> Callable[[], list[int]]:
+        unreadable, device = isinstance(following, Exception), self._mesh.device
+        memory = meters.peak_memory_bytes(device)
+        own = _Hosts(self._stop_asked, saves.is_due(), saves.is_writing(), unreadable, memory)
+        return self._transport.start_largest(*own)
+
+    def _queue(self, step: int, batch: Batch, began: Moment) -> _Queued:
+        run, optimizer, updates = self._run.train(), self._opened.optimizer, self._run.steps
+        assert optimizer is not None
+        lr = prepare_update(optimizer, self._config, updates + 1)
+        loss = run(batch)
+        assert run.grad_norm is not None
+        # An overflow in fp16 is routine: the update is skipped, and the loss scale comes down.
+        return _Queued(step, began, Download(loss, run.grad_norm), lr, run.steps == updates)
+
+    def _record(self, queued: _Queued, hosts: _Hosts, saves: Saves, durably: bool = False) -> None:
+        step, began, numbers, lr, skipped = queued
+        loss, grad_norm = numbers.wait()
+        grad_norm, seconds = 0.0 if skipped else grad_norm, numbers.arrival.seconds_since(began)
+        self._watchdog.expect(f"the save after step {step}", slow=True)
+        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            saves.finish()
+            raise self._diverged(step, f"the loss is {loss:.4g}, the gradient norm {grad_norm:.4g}")
+        if not hosts.writing:
+            saves.finish()
+            saves.tidy()
+        if not durably:
+            self._watchdog.expect(f"step {step + 1}")
+        self._done = step
+        rate = self._config.batch_size * self._opened.workload.sample_tokens / seconds
+        mfu = self._ideal_seconds / seconds or None
+        event = Stepped(step, loss, grad_norm, lr, seconds, rate, skipped, mfu, hosts.memory)
+        self._note(event, durably)
+
+    def _raise_together(self, batch: object) -> None:
+        with self._transport.failing_together():
+            if isinstance(batch, Exception):
+                raise batch
+
+    def _evaluate(self, part: str, samples: HeldOut | None) -> None:
+        if samples is None:
+            return
+        config, task = self._config, f"the evaluation after step {self._done}"
+        self._watchdog.expect(task, slow=True)
+        rows = config.eval_batch_size or config.batch_size
+        loss = held_out_loss(self._run, samples, rows, lambda: self._watchdog.expect(task, True))
+        workload = self._opened.workload
+        tokens = samples.count * workload.sample_tokens
+        exponential = math.inf if loss > 700 else math.exp(loss)
+        perplexity = exponential if workload.has_perplexity else None
+        self._note(Evaluated(self._done, loss, part, tokens, perplexity))
+
+    def _preview(self) -> None:
+        opened, step = self._opened, self._done
+        assert opened.preview and opened.optimizer and opened.folder
+        self._watchdog.expect(f"the preview after step {step}", slow=True)
+        picture = opened.folder / PREVIEWS / f"step-{step}.png"
+        with averaged(opened.optimizer, self._run):
+            opened.preview(self._run, picture)
+        self._report(Previewed(step, picture))
+
+    def _note(self, event: Stepped | Evaluated, durably: bool = False) -> None:
+        if self._metrics is not None:
+            self._metrics.write(event, durably)
+        self._report(event)
+
+    @contextmanager
+    def _profiling(self, is_due: bool) -> Iterator[None]:
+        """The first rank of each pipeline stage writes a trace."""
+        folder, rank = self._opened.folder, self._mesh.rank
+        stage_ranks = self._transport.world_size // self._config.mesh.get("pp", 1)
+        if not (is_due and self._config.profile and folder and rank % stage_ranks == 0):
+            yield
+            return
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints its every stage
+        with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
+            yield
+        with explaining_write_errors(folder):
+            profile.export_chrome_trace(str(folder / f"trace-rank-{rank}.json"))
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return bool(every and step % every == 0)

@@ -1,0 +1,160 @@
+"""The runs under test, and what each of their ranks holds after a step."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from meshwright.api.distribute import compiled_if_possible, distribute
+from meshwright.api.state.saving import boxes_of_share
+from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
+from meshwright.errors import InputError
+from meshwright.introspection.reachable import has_memory
+from meshwright.job.process_mesh import ProcessMesh
+from meshwright.planner.plan import Plan
+from meshwright.verification.case import Case
+from meshwright.verification.reference import plain_model
+from meshwright.verification.shards import Held
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One rank, at the start or after a step.
+
+    Attributes:
+        in_use: The copies of the weights that the next step will read, where they are kept.
+        gradients: As the optimizer got them: after clipping.
+        skipped: The step overflowed in fp16, at `loss_scale`.
+    """
+
+    weights: Held
+    in_use: Held = field(default_factory=dict)
+    buffers: Held = field(default_factory=dict)
+    results: Held = field(default_factory=dict)
+    gradients: Held = field(default_factory=dict)
+    grad_norm: float = 0.0
+    skipped: bool = False
+    loss_scale: float = 1.0
+
+
+class Contender(ABC):
+    """Every rank makes the same calls."""
+
+    plan: Plan | None = None
+
+    @abstractmethod
+    def start(self) -> Snapshot: ...
+
+    @abstractmethod
+    def step(self, step: int) -> Snapshot: ...
+
+
+def open_contender(name: str, case: Case, mesh: ProcessMesh) -> Contender:
+    return _Manual(case, mesh) if name == "manual" else _Ours(case, mesh, name)
+
+
+class _Ours(Contender):
+    def __init__(self, case: Case, mesh: ProcessMesh, mode: str) -> None:
+        case.seed_generators()
+        model = case.make_model()
+        for tensor in (*model.parameters(), *model.buffers()):
+            if has_memory(tensor):  # The other runs' models may be built on the same tensors.
+                tensor.data = tensor.data.clone()
+        self._case, self._optimizer = case, case.make_optimizer(model)
+        if self._optimizer is None:
+            raise InputError("make_optimizer gives None. Have it give the optimizer.")
+        self._run = distribute(
+            model,
+            self._optimizer,
+            case.batches[0],
+            mesh,
+            loss_fn=case.loss_fn,
+            forward_fn=case.forward_fn,
+            strategy=case.strategy,
+            mode=mode,
+            plan=case.plan,
+            weights=case.weights,
+        )
+        self.plan, self._store = self._run.plan, self._run._updater.store
+        self._gradients: Held = {}
+        self._run._updater.before_step = self._note_gradients
+
+    def _note_gradients(self) -> None:
+        """An optimizer, or a hook on it, may write to them."""
+        store = self._store
+        used = (name for name in self._run._updater.last_used if store.share(name).numel())
+        self._gradients = {name: self._share(name, store.gradient(name)) for name in used}
+
+    def start(self) -> Snapshot:
+        return Snapshot(*self._state())
+
+    def step(self, step: int) -> Snapshot:
+        run, case = self._run, self._case
+        updates, scale = run.steps, run.loss_scale
+        case.before_update(self._optimizer, updates + 1)
+        case.seed_generators(step)
+        loss = run(case.batch(step))
+        gradients, self._gradients = self._gradients, {}
+        assert run.grad_norm is not None
+        return Snapshot(
+            *self._state(),
+            results=_wholes({**run.metrics, "loss": loss}),
+            gradients=gradients,
+            grad_norm=float(run.grad_norm),
+            skipped=run.steps == updates,
+            loss_scale=scale,
+        )
+
+    def _state(self) -> tuple[Held, Held, Held]:
+        store, task = self._store, self._run._task
+        weights = {name: self._share(name, store.share(name)) for name in store.plans}
+        in_use = {}
+        for name, plan in store.plans.items():
+            storage, rank = store.storage_of[name], store.transport.rank
+            if rank in plan.stored.mesh and storage.keeps_a_copy:
+                region = plan.stored.region(plan.shape, rank)
+                in_use[name] = _copied(boxes_of(storage.weight(name), region, 0))
+        buffers = {name: task.tensor(name) for name in task.buffers}
+        return weights, in_use, _wholes({n: b for n, b in buffers.items() if b is not None})
+
+    def _share(self, name: str, share: Tensor) -> list[Box]:
+        return _copied(boxes_of_share(self._store, name, share))
+
+
+class _Manual(Contender):
+    def __init__(self, case: Case, mesh: ProcessMesh) -> None:
+        from meshwright.manual.run import ManualRun, check_supported
+
+        self._case, sizes = case, mesh._grid.sizes
+        with mesh._transport.failing_together():
+            model = plain_model(case, torch.device("cpu")).model
+            check_supported(model, case.batches[0], sizes, case.strategy)
+        mesh.get_group(0)  # One process alone has no process group until it asks for one.
+        strategy = compiled_if_possible(case.strategy, mesh._transport)
+        self._run = ManualRun(
+            model, case.make_optimizer, case.batches[0], sizes, strategy, mesh.device
+        )
+
+    def start(self) -> Snapshot:
+        return Snapshot(_wholes(self._run.weights()))
+
+    def step(self, step: int) -> Snapshot:
+        run = self._run
+        self._case.before_update(run.optimizer, step)
+        loss = run(self._case.batch(step))
+        assert run.grad_norm is not None
+        return Snapshot(
+            _wholes(run.weights()),
+            results=_wholes({"loss": loss}),
+            gradients=_wholes(run.gradients()),
+            grad_norm=float(run.grad_norm),
+        )
+
+
+def _wholes(tensors: dict[str, Tensor]) -> Held:
+    return {name: _copied(whole_box(tensor)) for name, tensor in tensors.items()}
+
+
+def _copied(boxes: list[Box]) -> list[Box]:
+    return [Box(corner, data.to("cpu", copy=True)) for corner, data in boxes]
