@@ -18,7 +18,7 @@ import torch
 from meshwright.api.kernel_choice import kernel_of_this_machine
 from meshwright.api.search import measured
 from meshwright.bench import measuring
-from meshwright.bench.contenders import enter
+from meshwright.bench.contenders import build_contender
 from meshwright.bench.request import LLAMA
 from meshwright.ir.text import format_table
 from meshwright.job.process_mesh import init_mesh
@@ -27,7 +27,7 @@ from meshwright.predict.timeline import walk
 from meshwright.train.config_loader import load_config
 from meshwright.train.launch.processes import launch
 from meshwright.train.resolving import resolved
-from meshwright.train.tasks.base import open_workload
+from meshwright.train.tasks.base import open_task
 from meshwright.train.tools.planning import preview_run
 
 DIT = {"model": "dit-s/2", "num_layers": 4, "batch_size": 4, "use_ema": False}
@@ -67,31 +67,31 @@ class Measure:
     configs: list
 
     def __call__(self, place, send):
-        entrants, resident = [], []
+        contenders, resident = [], []
         for config in self.configs:
             mesh = init_mesh(**config.mesh)
             before = measuring.resident_bytes(mesh.device)
-            entrants.append(enter("static", open_workload(config), config, mesh, None))
+            contenders.append(build_contender("static", open_task(config), config, mesh, None))
             for _ in range(2):
-                entrants[-1].step()
-            entrants[-1].run._updater.store.begin_step()  # the last step's gradients go
+                contenders[-1].step()
+            contenders[-1].run._updater.store.begin_step()  # the last step's gradients go
             resident.append(measuring.resident_bytes(mesh.device) - before)
         gc.freeze()
-        largest, seconds, peaks = mesh._transport.largest, [[] for _ in entrants], []
+        largest, seconds, peaks = mesh._transport.largest, [[] for _ in contenders], []
         hardware = []
         for _ in range(TURNS):
             if not place.rank:
                 with tempfile.TemporaryDirectory() as empty:
                     os.environ["MESHWRIGHT_CACHE"] = empty
                     hardware.append(measured(2))
-            for entrant, own in zip(entrants, seconds):
+            for contender, own in zip(contenders, seconds):
                 largest(0)
                 began = time.perf_counter_ns()
-                entrant.step()
+                contender.step()
                 own.append(largest(time.perf_counter_ns() - began)[0] / 1e9)
-        for entrant, kept in zip(entrants, resident):
-            entrant.run._updater.store.begin_step()
-            peaks += largest(kept + measuring.added_bytes(entrant.step, mesh.device))
+        for contender, kept in zip(contenders, resident):
+            contender.run._updater.store.begin_step()
+            peaks += largest(kept + measuring.added_bytes(contender.step, mesh.device))
         if not place.rank:
             send([hardware, *zip(map(statistics.median, seconds), peaks)])
 

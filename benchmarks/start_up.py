@@ -73,7 +73,7 @@ def on_rank(keys, rank, size, folder, announced):
         mock.patch.object(loop.Metrics, "plot"),
     ):
         mark("start")
-        loop.take_part(config, Place(rank, size, rank % 8, 8), report, print)
+        loop.train_rank(config, Place(rank, size, rank % 8, 8), report, print)
         mark("end")
     assert (folder / "run" / "checkpoint-1" / "checkpoint.json").exists()
     seconds = (later[0] - earlier[0] for earlier, later in pairwise(marks.values()))

@@ -10,7 +10,7 @@ from meshwright.backends.cpu import matmul
 from meshwright.bench import measuring
 from meshwright.bench.request import load_request
 from meshwright.bench.results import Lane, Results, Timing
-from meshwright.bench.stock_kernels import lending
+from meshwright.bench.stock_kernels import with_our_kernels
 from meshwright.train.resolving import resolved
 
 SMALL = ("--steps", 2, "--seq-len", 16, "--no-compile")
@@ -79,7 +79,7 @@ def test_stock_pytorch_gets_our_kernel_for_a_while(kernel, dtype, monkeypatch):
         y = torch.nn.functional.scaled_dot_product_attention(*[layer(x)] * 3)
         return torch.autograd.grad(y.float().square().mean(), layer.weight)[0].float()
 
-    with lending(kernel):
+    with with_our_kernels(kernel):
         lent = gradient()
     assert len(calls) == 2
     assert (lent - gradient()).norm() < 10 * torch.finfo(dtype).eps * lent.norm()

@@ -23,7 +23,7 @@ from meshwright.layout import cuts, pieces
 from meshwright.layout.placement import whole
 from meshwright.models.causal_lm import load_model
 from meshwright.models.source import find_model
-from meshwright.train.tasks.base import open_workload
+from meshwright.train.tasks.base import open_task
 from meshwright.train.trainer.build import start_run
 
 
@@ -148,7 +148,7 @@ def test_a_rank_reads_its_own_experts_and_exports_the_hubs(
 
 def test_train_never_holds_a_mixture_whole(mixtral, monkeypatch):
     config = configured(model=str(mixtral[0]), mesh={"dp": 2, "ep": 2}, sharding_stage=3)
-    workload = open_workload(config)
+    workload = open_task(config)
     monkeypatch.setattr(workload, "whole_model", lambda: pytest.fail("it fell back"))
 
     def script(mesh):

@@ -16,7 +16,7 @@ from meshwright.data.token_files import open_token_file
 from meshwright.data.token_samples import TokenSamples
 from meshwright.errors import InputError, MeshwrightWarning
 from meshwright.train.tasks import pretraining
-from meshwright.train.tasks.base import open_workload
+from meshwright.train.tasks.base import open_task
 
 
 @pytest.fixture(autouse=True)
@@ -137,7 +137,7 @@ def test_text_is_tokenized_again_only_for_another_text_key_or_tokenizer(tmp_path
 
     def first_batch(**keys):
         config = configured(model=str(tmp_path / "model"), data=data, **keys)
-        return str(open_workload(config).read_data().batch(1)["input_ids"].tolist())
+        return str(open_task(config).read_data().batch(1)["input_ids"].tolist())
 
     kinds = {}, {"text_key": "other"}, {"tokenizer": "bytes"}
     found = [first_batch(**keys) for keys in kinds * 2]

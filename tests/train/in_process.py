@@ -9,7 +9,7 @@ from meshwright.train.config_loader import load_config
 from meshwright.train.events import Warned, reporting_warnings
 from meshwright.train.resolving import resolved
 from meshwright.train.run_folder import earlier_run
-from meshwright.train.trainer.loop import take_part
+from meshwright.train.trainer.loop import train_rank
 from meshwright.train.trainer.metrics import read_records
 
 SMALL = {"batch_size": 4, "seq_len": 16, "lr": 0.003, "compile": False, "tensorboard": False}
@@ -26,7 +26,7 @@ def on_rank(config):
     with reporting_warnings(events.append):
         warnings.simplefilter("always", MeshwrightWarning)
         try:
-            take_part(config, Place(0, 1, 0, 1), events.append, print)
+            train_rank(config, Place(0, 1, 0, 1), events.append, print)
         except MeshwrightError as error:
             events.append(error)
     return events

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from meshwright.api.distribute import distribute
 from meshwright.api.kernel_choice import choose_kernel
 from meshwright.bench.results import SILENT, STOCK
-from meshwright.bench.stock_kernels import lending
+from meshwright.bench.stock_kernels import with_our_kernels
 from meshwright.comm.transport import Collective, Pieces, Transport, Wait
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.manual.run import ManualRun, check_supported
 from meshwright.planner.plan import Plan
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.tasks.base import Batch, Workload
+from meshwright.train.tasks.base import Batch, TrainingTask
 from meshwright.train.trainer.optimizer import make_optimizer
 from meshwright.verification.case import Case
 from meshwright.verification.reference import plain_model
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Contender:
     run: Callable[[Batch], Tensor]
     batch: Batch
     plan: Plan | None = None
@@ -44,9 +44,13 @@ class Entrant:
         return float(loss)
 
 
-def enter(
-    name: str, workload: Workload, config: RunConfig, mesh: ProcessMesh, same_kernel: bool | None
-) -> Entrant:
+def build_contender(
+    name: str,
+    workload: TrainingTask,
+    config: RunConfig,
+    mesh: ProcessMesh,
+    same_kernel: bool | None,
+) -> Contender:
     batch = workload.for_comparison(workload.random_batch(config.batch_size, 0), 0)
     if name in STOCK:
         return _stock(name == "compiled", workload, config, mesh, batch, same_kernel)
@@ -63,17 +67,17 @@ def enter(
         mode="static" if name == SILENT else name,
         weights=workload.weights,
     )
-    return Entrant(run, batch, run.plan)
+    return Contender(run, batch, run.plan)
 
 
 def _stock(
     compiled: bool,
-    workload: Workload,
+    workload: TrainingTask,
     config: RunConfig,
     mesh: ProcessMesh,
     batch: Batch,
     same_kernel: bool | None,
-) -> Entrant:
+) -> Contender:
     strategy, notes = dataclasses.replace(config.strategy, compile=compiled), []
     if "pp" in config.mesh and (strategy.schedule, strategy.virtual_stages) != ("1f1b", 1):
         strategy = dataclasses.replace(
@@ -98,8 +102,10 @@ def _stock(
             "So is stock PyTorch's, for this benchmark" if is_lent else "Stock PyTorch has its own"
         )
         notes.append(f'Our matrix kernel on this processor is "{kernel}". {other}.')
-    setting = partial(lending, kernel) if is_lent and mesh.device.type == "cpu" else nullcontext
-    return Entrant(run, batch, None, notes, setting)
+    setting = (
+        partial(with_our_kernels, kernel) if is_lent and mesh.device.type == "cpu" else nullcontext
+    )
+    return Contender(run, batch, None, notes, setting)
 
 
 class _Silent(Transport):

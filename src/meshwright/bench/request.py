@@ -42,7 +42,7 @@ _STEPS = 15
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchRequest:
     """With no `lanes`, there is one: the config's own layout.
 
     Attributes:
@@ -71,7 +71,7 @@ class Request:
 
 def load_request(
     file: Path | None, flags: Mapping[str, Any], assignments: Iterable[str]
-) -> Request:
+) -> BenchRequest:
     assignments = list(assignments)
     typed = typed_keys(flags, assignments)
     if file is None and not typed & {"model", "model_name_or_path", "config_file"}:
@@ -87,11 +87,11 @@ def load_request(
     if not config.strategy.compile:
         del contenders["compiled"]
     steps = config.steps if typed & {"steps", "max_steps"} else _STEPS
-    return Request(config, steps, typed, () if has_layout else tuple(LANES), contenders)
+    return BenchRequest(config, steps, typed, () if has_layout else tuple(LANES), contenders)
 
 
 def carry_out(
-    request: Request, place: Place | None, devices: int | None, report: Callable[[Any], None]
+    request: BenchRequest, place: Place | None, devices: int | None, report: Callable[[Any], None]
 ) -> Results:
     if request.lanes and request.typed & {"mesh", "sharding_stage"}:
         raise InputError("a lane has its own mesh and sharding_stage. Give those, or --lanes.")
@@ -103,7 +103,7 @@ def carry_out(
     return result_of_job(task, config, place, ranks, report)
 
 
-def _on_rank(request: Request, report: Callable[[Any], None]) -> Results:
-    from meshwright.bench.timing import race
+def _on_rank(request: BenchRequest, report: Callable[[Any], None]) -> Results:
+    from meshwright.bench.timing import time_lanes
 
-    return race(request, report)
+    return time_lanes(request, report)

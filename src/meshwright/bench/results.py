@@ -18,7 +18,7 @@ _LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2, "fp16": 2e-2}
 
 
 @dataclass(frozen=True)
-class Racing:
+class BenchProgress:
     """A contender is being built and warmed up, or with no name the timing has begun."""
 
     lane: str

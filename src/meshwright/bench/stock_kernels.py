@@ -17,7 +17,7 @@ _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 @contextmanager
-def lending(kernel: str) -> Iterator[None]:
+def with_our_kernels(kernel: str) -> Iterator[None]:
     """It replaces torch's own CPU kernels, so compiled code gets it too."""
     replacements: dict[str, Callable[..., Any]] = {f"{_ATTENTION}_backward": _attention_backward}
     if kernel != "aten":

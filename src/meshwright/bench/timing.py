@@ -11,22 +11,22 @@ import torch
 from meshwright.api.distribute import compiled_if_possible
 from meshwright.backends.cpu.matmul import processor
 from meshwright.bench import measuring
-from meshwright.bench.contenders import Entrant, enter
-from meshwright.bench.request import Request
-from meshwright.bench.results import SILENT, STOCK, Lane, Racing, Results, Timing
+from meshwright.bench.contenders import Contender, build_contender
+from meshwright.bench.request import BenchRequest
+from meshwright.bench.results import SILENT, STOCK, BenchProgress, Lane, Results, Timing
 from meshwright.comm.transport import Transport
 from meshwright.errors import InputError, UnsupportedError
 from meshwright.job.process_mesh import init_mesh
 from meshwright.job.process_transport import join_job
 from meshwright.planner.plan import model_flops
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.tasks.base import count_parameters, open_workload
+from meshwright.train.tasks.base import count_parameters, open_task
 from meshwright.train.trainer import meters
 
 _WARM_UP = 3
 
 
-def race(request: Request, report: Callable[[Any], None]) -> Results:
+def time_lanes(request: BenchRequest, report: Callable[[Any], None]) -> Results:
     request = _as_compilers_allow(request)
     config, notes = request.config, list[str]()
     lanes = [_lane(name, own, request, notes, report) for name, own in request.configs().items()]
@@ -35,7 +35,7 @@ def race(request: Request, report: Callable[[Any], None]) -> Results:
     device = torch.cuda.get_device_name() if on_gpus else f"{processor()}, {threads} thread(s)"
     return Results(
         config.model,
-        count_parameters(open_workload(config).meta_model()),
+        count_parameters(open_task(config).meta_model()),
         config.strategy.precision,
         f"{len(mesh.process_ids)} x {device}; torch {torch.__version__}",
         lanes,
@@ -43,7 +43,7 @@ def race(request: Request, report: Callable[[Any], None]) -> Results:
     )
 
 
-def _as_compilers_allow(request: Request) -> Request:
+def _as_compilers_allow(request: BenchRequest) -> BenchRequest:
     strategy = compiled_if_possible(request.config.strategy, join_job())
     if strategy == request.config.strategy:
         return request
@@ -55,60 +55,64 @@ def _as_compilers_allow(request: Request) -> Request:
 
 
 def _lane(
-    lane: str, config: RunConfig, request: Request, notes: list[str], report: Callable[[Any], None]
+    lane: str,
+    config: RunConfig,
+    request: BenchRequest,
+    notes: list[str],
+    report: Callable[[Any], None],
 ) -> Lane:
-    mesh, workload = init_mesh(**config.mesh), open_workload(config)
-    transport, entrants, timings, resident = mesh._transport, dict[str, Entrant](), {}, {}
+    mesh, workload = init_mesh(**config.mesh), open_task(config)
+    transport, contenders, timings, resident = mesh._transport, dict[str, Contender](), {}, {}
     for name, is_required in request.contenders.items():
         if name == SILENT and transport.world_size == 1:
             continue
-        report(Racing(lane, name))
+        report(BenchProgress(lane, name))
         before = measuring.resident_bytes(mesh.device)
         try:
-            entrant = enter(name, workload, config, mesh, request.same_kernel)
+            contender = build_contender(name, workload, config, mesh, request.same_kernel)
         except UnsupportedError as error:
             if is_required:
                 raise
             notes.append(f"{lane} has no {name} run: {error}")
             continue
-        entrants[name], timings[name] = entrant, Timing()
-        notes += entrant.notes
-        timings[name].losses += [entrant.step() for _ in range(_WARM_UP)]
+        contenders[name], timings[name] = contender, Timing()
+        notes += contender.notes
+        timings[name].losses += [contender.step() for _ in range(_WARM_UP)]
         resident[name] = measuring.resident_bytes(mesh.device) - before
-    if not entrants.keys() - {SILENT}:
+    if not contenders.keys() - {SILENT}:
         raise InputError(f"no contender can run the lane {lane}. {' '.join(notes)}")
 
-    report(Racing(lane))
+    report(BenchProgress(lane))
     gc.collect()
     gc.freeze()  # or one contender's step would pay for walking all the others' objects
     try:
-        order = list(entrants)
+        order = list(contenders)
         for turn in range(request.steps):
             for name in order[turn % len(order) :] + order[: turn % len(order)]:
-                _timed(entrants[name], timings[name], transport)
+                _timed(contenders[name], timings[name], transport)
     finally:
         gc.unfreeze()
     neighbours = join_job().neighbours
-    for name, entrant in entrants.items():
-        added = measuring.added_bytes(entrant.step, mesh.device)
+    for name, contender in contenders.items():
+        added = measuring.added_bytes(contender.step, mesh.device)
         shared = 0 if name in STOCK else neighbours.own_bytes
         peak, count, size = transport.largest(
             0 if added is None else resident[name] + shared + added,
-            *measuring.traffic(entrant.step, neighbours),
+            *measuring.traffic(contender.step, neighbours),
         )
         timing = timings[name]
         timing.peak_memory_bytes = None if name == SILENT else peak or None
         timing.collectives, timing.collective_bytes = count, size
 
-    plan = next((entrants[name].plan for name in entrants if name not in STOCK), None)
+    plan = next((contenders[name].plan for name in contenders if name not in STOCK), None)
     (flops,) = transport.largest(int(meters.peak_flops(config, mesh.device)))
     ideal = model_flops(plan) / (transport.world_size * flops) if plan else None
     return Lane(lane, config.mesh, config.batch_size * workload.sample_tokens, ideal, timings)
 
 
-def _timed(entrant: Entrant, timing: Timing, transport: Transport) -> None:
+def _timed(contender: Contender, timing: Timing, transport: Transport) -> None:
     """From when all ranks are ready, to when the slowest has finished."""
     transport.largest(0)
     began = time.perf_counter_ns()
-    timing.losses.append(entrant.step())
+    timing.losses.append(contender.step())
     timing.seconds.append(transport.largest(time.perf_counter_ns() - began)[0] / 1e9)

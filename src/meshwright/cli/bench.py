@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from meshwright.bench.request import LANES, Request, carry_out, load_request
-from meshwright.bench.results import CONTENDERS, Racing
+from meshwright.bench.request import LANES, BenchRequest, carry_out, load_request
+from meshwright.bench.results import CONTENDERS, BenchProgress
 from meshwright.cli.display import WarningLines, stdout_to_stderr
 from meshwright.cli.options import Devices, chosen, with_run_options
 from meshwright.job.launcher import Place
@@ -15,7 +15,7 @@ from meshwright.train.events import reporting_warnings
 
 
 def _bench(
-    request: Request,
+    request: BenchRequest,
     devices: Devices = None,
     lanes: Annotated[
         str | None,
@@ -43,7 +43,7 @@ def _bench(
     is_main = place is None or place.rank == 0
 
     def show(event: Any) -> None:
-        if is_main and isinstance(event, Racing):
+        if is_main and isinstance(event, BenchProgress):
             task = f"warming up {event.contender}" if event.contender else "timing"
             print(f"{event.lane}: {task}", file=sys.stderr, flush=True)
         elif is_main:

@@ -14,13 +14,13 @@ from meshwright.job.launcher import Place
 from meshwright.train.events import reporting_warnings
 from meshwright.train.run_folder import check_writable
 from meshwright.verification.findings import RUNS
-from meshwright.verification.request import Advanced, Request, carry_out, load_request
+from meshwright.verification.request import VerifyProgress, VerifyRequest, carry_out, load_request
 
 _SECONDS_BETWEEN_LINES = 10
 
 
 def _verify(
-    request: Request,
+    request: VerifyRequest,
     devices: Devices = None,
     runs: Annotated[
         str | None,
@@ -48,7 +48,7 @@ def _verify(
         nonlocal shown
         if not is_main:
             return
-        if not isinstance(event, Advanced):
+        if not isinstance(event, VerifyProgress):
             warn(event)
         elif not event.done or time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
             shown = time.monotonic()

@@ -13,7 +13,7 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from meshwright._torch import dynamo_settings, without_autograd_cache
-from meshwright.manual.family import Part
+from meshwright.manual.family import ModelPart
 from meshwright.strategy import Strategy
 
 Function = Callable[..., Any]
@@ -41,7 +41,7 @@ def compiling() -> Iterator[None]:
         yield
 
 
-def wrap_blocks(part: Part, strategy: Strategy) -> None:
+def wrap_blocks(part: ModelPart, strategy: Strategy) -> None:
     if strategy.recompute != "none":
         for block in part.blocks:
             block.forward = _recomputed(block.forward, strategy.recompute == "selective")

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from meshwright.manual.axes import Axes
-from meshwright.manual.family import Part
+from meshwright.manual.family import ModelPart
 from meshwright.manual.precision import read_dtype
 from meshwright.strategy import Strategy
 
@@ -22,7 +22,7 @@ def uses_fsdp(axes: Axes) -> bool:
     return axes.shard > 1 or (axes.dp > 1 and axes.tp * axes.pp > 1)
 
 
-def shard(part: Part, mesh: DeviceMesh, strategy: Strategy) -> None:
+def shard(part: ModelPart, mesh: DeviceMesh, strategy: Strategy) -> None:
     ranks = mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
     # The inputs stay as they are: rotary tables must be fp32.
     policy = MixedPrecisionPolicy(read_dtype(strategy), torch.float32, cast_forward_inputs=False)
@@ -32,7 +32,7 @@ def shard(part: Part, mesh: DeviceMesh, strategy: Strategy) -> None:
         fully_shard(unit, mesh=ranks, mp_policy=policy, reshard_after_forward=freed)
 
 
-def replicate(part: Part) -> DistributedDataParallel:
+def replicate(part: ModelPart) -> DistributedDataParallel:
     """Over all ranks, which have the same weights already. No buffer ever changes."""
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import (
 
 from meshwright.errors import BatchError, UnsupportedError
 from meshwright.manual.axes import Axes
-from meshwright.manual.family import Batch, Family, Part
+from meshwright.manual.family import Batch, Family, ModelPart
 from meshwright.models.dit.config import LargeDiTConfig
 from meshwright.models.dit.loss import diffusion_forward, diffusion_loss
 from meshwright.strategy import Strategy
@@ -43,7 +43,7 @@ class SplitLayerNorm(nn.Module):
         return x.sum(2, keepdim=True).redistribute(placements=[Replicate()]) / x.shape[2]
 
 
-class Diffusion(Family):
+class DiffusionFamily(Family):
     def __init__(self, model: Any, axes: Axes, strategy: Strategy) -> None:
         super().__init__(axes, strategy)
         self.config = config = model.config
@@ -73,14 +73,16 @@ class Diffusion(Family):
                 '"latents" and "labels" through with_draws.'
             )
 
-    def take(self, model: nn.Module, stages: list[int]) -> list[Part]:
+    def take(self, model: nn.Module, stages: list[int]) -> list[ModelPart]:
         # DiT's patches come transposed, and the residual stream would stay so. On that layout,
         # torch 2.13's Inductor for CPUs gives a wrong gradient of the layer norms.
         model.get_submodule("x_embedder").register_forward_hook(lambda _, __, x: x.contiguous())
         blocks = model.get_submodule("layers" if self._large else "blocks")
-        return [Part(model, list(blocks.children()), extras=[model.get_submodule("final_layer")])]
+        return [
+            ModelPart(model, list(blocks.children()), extras=[model.get_submodule("final_layer")])
+        ]
 
-    def split(self, part: Part, mesh: DeviceMesh) -> None:
+    def split(self, part: ModelPart, mesh: DeviceMesh) -> None:
         for block in part.blocks:
             plan = _large_dit_plan(block, mesh) if self._large else _dit_plan(block, mesh)
             plan["adaLN_modulation.1"] = ColwiseParallel(output_layouts=Replicate())

@@ -15,7 +15,7 @@ Batch = Mapping[str, Tensor]
 
 
 @dataclass
-class Part:
+class ModelPart:
     """One pipeline stage, or the whole model. Its parameters have the model's own names.
 
     Attributes:
@@ -50,11 +50,11 @@ class Family(ABC):
     def check_batch(self, batch: Batch) -> None: ...
 
     @abstractmethod
-    def take(self, model: nn.Module, stages: list[int]) -> list[Part]:
+    def take(self, model: nn.Module, stages: list[int]) -> list[ModelPart]:
         """These stages of the model, which is consumed."""
 
     @abstractmethod
-    def split(self, part: Part, mesh: DeviceMesh) -> None:
+    def split(self, part: ModelPart, mesh: DeviceMesh) -> None:
         """Apply tensor parallelism."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from meshwright.manual.family import Part
+from meshwright.manual.family import ModelPart
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def group_by_mesh(optimizer: Optimizer) -> None:
 class Clipper:
     """Each element counts on one rank alone, so that one sum over all ranks gives the norm."""
 
-    def __init__(self, optimizer: Optimizer, parts: Sequence[Part], mesh: DeviceMesh) -> None:
+    def __init__(self, optimizer: Optimizer, parts: Sequence[ModelPart], mesh: DeviceMesh) -> None:
         self._groups = [group["params"] for group in optimizer.param_groups]
         copies = {id(p.module.get_parameter(p.tied)) for p in parts if p.tied and p.index}
         self._counted = [

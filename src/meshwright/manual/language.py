@@ -22,7 +22,7 @@ from torch.distributed.tensor.parallel import (
 from meshwright.errors import BatchError, UnsupportedError
 from meshwright.manual.axes import Axes
 from meshwright.manual.blocks import compiled
-from meshwright.manual.family import Batch, Family, Part
+from meshwright.manual.family import Batch, Family, ModelPart
 from meshwright.strategy import Strategy
 
 _IGNORED = -100
@@ -77,7 +77,7 @@ class Stage(nn.Module):
         return self.summed_loss(self.lm_head(self.model.norm(x)), targets) if self.last else x
 
 
-class Language(Family):
+class LanguageFamily(Family):
     def __init__(self, model: Any, axes: Axes, strategy: Strategy) -> None:
         super().__init__(axes, strategy)
         self.config = config = model.config
@@ -133,11 +133,11 @@ class Language(Family):
                 f"than the model's {self.config.sliding_window}. Give shorter rows."
             )
 
-    def take(self, model: nn.Module, stages: list[int]) -> list[Part]:
+    def take(self, model: nn.Module, stages: list[int]) -> list[ModelPart]:
         parts = []
         for index in stages:
             stage = Stage(model, self._layers[index], self.strategy.compile)
-            part = Part(stage, list(stage.model.layers.values()), index)
+            part = ModelPart(stage, list(stage.model.layers.values()), index)
             if stage.last:
                 part.extras.append(stage.model.norm)
             if not stage.tied:
@@ -149,7 +149,7 @@ class Language(Family):
         del model.model, model.lm_head  # or the caller's reference keeps the other stages alive
         return parts
 
-    def split(self, part: Part, mesh: DeviceMesh) -> None:
+    def split(self, part: ModelPart, mesh: DeviceMesh) -> None:
         stage: Any = part.module
         between = Shard(1) if self.sequence_parallel else Replicate()
         # One DTensor feeds all sibling projections, so that their gradients are reduced once.

@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from meshwright.errors import BatchError, UnsupportedError
 from meshwright.manual.axes import Axes
-from meshwright.manual.family import Batch, Part
+from meshwright.manual.family import Batch, ModelPart
 from meshwright.manual.gradients import local
-from meshwright.manual.language import Language
+from meshwright.manual.language import LanguageFamily
 from meshwright.manual.precision import read_dtype
 from meshwright.strategy import Strategy
 
@@ -72,7 +72,7 @@ class Pipeline:
     """For one shape of batch: its stages' receive buffers are made once."""
 
     def __init__(
-        self, parts: Sequence[Part], family: Language, mesh: DeviceMesh, example: Batch
+        self, parts: Sequence[ModelPart], family: LanguageFamily, mesh: DeviceMesh, example: Batch
     ) -> None:
         strategy, tokens = family.strategy, example["x"]
         self._parts, self._mesh, self._shape = parts, mesh, tokens.shape

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.backends.cpu.autocast import casting_as_cuda
-from meshwright.manual.family import Part
+from meshwright.manual.family import ModelPart
 from meshwright.strategy import Strategy
 
 Slot = tuple[nn.Module, str, nn.Parameter]
@@ -21,7 +21,7 @@ def read_dtype(strategy: Strategy) -> torch.dtype:
     return torch.bfloat16 if low else torch.float32
 
 
-def run_under_autocast(part: Part, device: torch.device) -> None:
+def run_under_autocast(part: ModelPart, device: torch.device) -> None:
     """The forward pass alone, even where a pipeline schedule makes both calls."""
     forward = part.module.forward
 
@@ -52,7 +52,7 @@ class LowCopies:
     Autograd widens each gradient before it is added to `.grad`, so DDP sees fp32 alone.
     """
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[ModelPart]) -> None:
         self._slots: list[Slot] = []
         seen: set[nn.Module] = set()
         for unit in (unit for part in parts for unit in part.units):

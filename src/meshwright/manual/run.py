@@ -15,21 +15,21 @@ from meshwright.errors import BatchError, UnsupportedError
 from meshwright.manual.axes import Axes
 from meshwright.manual.blocks import compiling, wrap_blocks
 from meshwright.manual.data_parallel import accumulating, replicate, shard, uses_fsdp
-from meshwright.manual.diffusion import Diffusion
-from meshwright.manual.family import Batch, Family, Part
+from meshwright.manual.diffusion import DiffusionFamily
+from meshwright.manual.family import Batch, Family, ModelPart
 from meshwright.manual.gradients import Clipper, group_by_mesh, settle
-from meshwright.manual.language import Language
+from meshwright.manual.language import LanguageFamily
 from meshwright.manual.pipeline import Pipeline, check_schedule, own_stages
 from meshwright.manual.precision import LowCopies, read_dtype, run_under_autocast, with_cudas_table
 from meshwright.models.dit.dit import DiT
 from meshwright.models.dit.large import LargeDiT
 from meshwright.strategy import Strategy
 
-_FAMILIES: dict[type, type[Language | Diffusion]] = {
-    LlamaForCausalLM: Language,
-    Qwen2ForCausalLM: Language,
-    DiT: Diffusion,
-    LargeDiT: Diffusion,
+_FAMILIES: dict[type, type[LanguageFamily | DiffusionFamily]] = {
+    LlamaForCausalLM: LanguageFamily,
+    Qwen2ForCausalLM: LanguageFamily,
+    DiT: DiffusionFamily,
+    LargeDiT: DiffusionFamily,
 }
 
 
@@ -83,7 +83,7 @@ class ManualRun:
         self._module = modules[0]
         self._pipeline = None
         if axes.pp > 1:
-            assert isinstance(family, Language)
+            assert isinstance(family, LanguageFamily)
             example = self._own_rows(family.prepare(example_batch)[0])
             self._pipeline = Pipeline(self._parts, family, mesh["pp"], example)
         elif axes.dp > 1 and not uses_fsdp(axes):
@@ -127,7 +127,7 @@ class ManualRun:
         """Whole CPU copies of the parameters of this rank's stages, from its own replicas."""
         return self._gathered(lambda parameter: parameter)
 
-    def _parallelise(self, part: Part) -> None:
+    def _parallelise(self, part: ModelPart) -> None:
         if self._axes.tp > 1:
             trained = {name: p.requires_grad for name, p in part.module.named_parameters()}
             self._family.split(part, self._mesh["tp"])
@@ -149,7 +149,7 @@ class ManualRun:
 
     def _forward_and_backward(self, batch: Batch, scale: Tensor) -> list[Tensor]:
         with ExitStack() as stack:
-            if self._axes.tp > 1 and isinstance(self._family, Language):
+            if self._axes.tp > 1 and isinstance(self._family, LanguageFamily):
                 # It does not clean up after an error, so it must not be shown one.
                 splitting = loss_parallel()
                 splitting.__enter__()

@@ -95,11 +95,11 @@ class Finished:
 
 _Opening = NoEffect | Chosen | Started | Resumed
 Event = _Opening | Working | Stepped | Evaluated | Previewed | Warned | Finished
-Report = Callable[[Event], None]
+Reporter = Callable[[Event], None]
 
 
 @contextmanager
-def reporting_warnings(report: Report) -> Iterator[None]:
+def reporting_warnings(report: Reporter) -> Iterator[None]:
     """Turn each `MeshwrightWarning` into an event. Other warnings are shown as usual."""
     with warnings.catch_warnings():
         show_as_usual = warnings.showwarning

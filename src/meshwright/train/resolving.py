@@ -14,7 +14,7 @@ from meshwright.limits import check_limit
 from meshwright.predict.hardware import is_name, named
 from meshwright.train.config.files import RUN_VERSION, RunFile, read_run_file
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.events import Chosen, Report, Working, reporting_warnings
+from meshwright.train.events import Chosen, Reporter, Working, reporting_warnings
 from meshwright.train.launch.devices import local_mesh
 from meshwright.train.run_folder import earlier_run
 
@@ -66,7 +66,7 @@ def _text_version(config: RunConfig, earlier: RunFile | None) -> int:
     return earlier.text_version if earlier and earlier.config.get("data") == data else RUN_VERSION
 
 
-def laid_out(config: RunConfig, place: Place | None, report: Report) -> RunConfig:
+def laid_out(config: RunConfig, place: Place | None, report: Reporter) -> RunConfig:
     """A resolved config, with the layout that `--mesh auto` chooses."""
     if config.auto is None:
         return config

@@ -12,7 +12,7 @@ from meshwright.data.token_sources import find_sources
 from meshwright.errors import InputError
 from meshwright.job.launcher import Place
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.events import NoEffect, Report, reporting_warnings
+from meshwright.train.events import NoEffect, Reporter, reporting_warnings
 from meshwright.train.launch.processes import check_processes, launch
 from meshwright.train.launch.stopping import RunError, blame
 from meshwright.train.resolving import after_restart, laid_out, resolved
@@ -22,7 +22,7 @@ from meshwright.train.text_files import text_files
 T = TypeVar("T")
 
 
-def start(config: RunConfig, place: Place | None, devices: int | None, report: Report) -> None:
+def start(config: RunConfig, place: Place | None, devices: int | None, report: Reporter) -> None:
     """Carry out the run. `place` is that of this process, if it belongs to a job already."""
     devices = job_devices(place, devices)
     if not (config.do_train or config.do_eval or config.test_batches):
@@ -60,7 +60,11 @@ def job_devices(place: Place | None, devices: int | None) -> int | None:
 
 
 def result_of_job(
-    task: Callable[[Report], T], config: RunConfig, place: Place | None, processes: int, report: Any
+    task: Callable[[Reporter], T],
+    config: RunConfig,
+    place: Place | None,
+    processes: int,
+    report: Any,
 ) -> T:
     """Rank 0's result of `task`, which is pickled: in this job, or on processes of our own."""
     if place is not None:
@@ -77,13 +81,15 @@ def result_of_job(
     return results[0]
 
 
-def _launched_task(task: Callable[[Report], T], config: RunConfig, place: Place, send: Any) -> None:
+def _launched_task(
+    task: Callable[[Reporter], T], config: RunConfig, place: Place, send: Any
+) -> None:
     result = _in_job(task, config, lambda event: None if place.rank else send(event))
     if not place.rank:
         send([result])
 
 
-def _in_job(task: Callable[[Report], T], config: RunConfig, report: Report) -> T:
+def _in_job(task: Callable[[Reporter], T], config: RunConfig, report: Reporter) -> T:
     if config.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     from meshwright.train.trainer.loop import leave_job, set_up_device

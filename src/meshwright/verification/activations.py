@@ -16,24 +16,24 @@ from meshwright.verification.case import Case
 _MARK = "\0"
 
 
-def tapped(case: Case) -> Case:
+def recording_activations(case: Case) -> Case:
     """Its metrics come in the order of execution. `read_name` says what each one is."""
-    taps = _Taps()
+    recorder = _Recorder()
 
     def watched(make: Any) -> nn.Module:
         model = make()
         for path, module in model.named_modules():
-            module.register_forward_pre_hook(partial(taps.before, path), with_kwargs=True)
-            module.register_forward_hook(partial(taps.after, path))
+            module.register_forward_pre_hook(partial(recorder.before, path), with_kwargs=True)
+            module.register_forward_hook(partial(recorder.after, path))
         return model
 
     def forward(model: nn.Module, batch: Any) -> Any:
-        taps.found, taps.calls, taps.known = {}, Counter(), {}
+        recorder.found, recorder.calls, recorder.known = {}, Counter(), {}
         return (case.forward_fn or call_model)(model, batch)
 
     def loss(output: Any, batch: Any) -> dict[str, Tensor]:
         result = case.loss_fn(output, batch) if case.loss_fn else default_loss(output)
-        found, taps.found, taps.known = taps.found or {}, None, {}
+        found, recorder.found, recorder.known = recorder.found or {}, None, {}
         return {**found, "loss": loss_and_metrics(result)["loss"]}
 
     return replace(
@@ -45,7 +45,7 @@ def tapped(case: Case) -> Case:
     )
 
 
-def is_tap(metric: str) -> bool:
+def is_activation(metric: str) -> bool:
     return _MARK in metric
 
 
@@ -56,7 +56,7 @@ def read_name(metric: str) -> tuple[str, str, str]:
     return side, module, ", ".join(which)
 
 
-class _Taps(threading.local):
+class _Recorder(threading.local):
     """Simulated ranks and dynamic micro-batches are threads. `found` is None in a backward pass."""
 
     found: dict[str, Tensor] | None = None

@@ -12,11 +12,11 @@ from meshwright.errors import CaptureError, InputError, MeshwrightWarning, Unsup
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.planner.plan import Plan
 from meshwright.semi_auto.default_mesh import get_mesh, set_mesh
-from meshwright.verification.activations import tapped
+from meshwright.verification.activations import recording_activations
 from meshwright.verification.case import Case
 from meshwright.verification.findings import ONE_DEVICE, Difference, RunRecord
 from meshwright.verification.judge import Judge
-from meshwright.verification.parallel_runs import open_contender
+from meshwright.verification.parallel_runs import start_parallel_run
 from meshwright.verification.reference import highest_precision, train_alone
 from meshwright.verification.report import Report
 
@@ -82,21 +82,21 @@ class _Comparison:
         self._has_stepped = False
         if not transport.rank:
             gc.collect()  # the run before
-        contender, judge = open_contender(name, case, self._mesh), None
+        run, judge = start_parallel_run(name, case, self._mesh), None
         if not is_trace:
-            self._plan = contender.plan or self._plan
-        ranks, branch = transport.collect(contender.start()), case.branch()
+            self._plan = run.plan or self._plan
+        ranks, branch = transport.collect(run.start()), case.branch()
         with transport.failing_together():
             if ranks:
                 self._exact = self._exact or highest_precision(case, transport)
-                plan = contender.plan and self._plan
+                plan = run.plan and self._plan
                 judge = Judge(case, self._mesh, name, plan, self._exact)
                 judge.start(ranks)
         for step in range(1, len(case.batches) + 1):
             if transport.largest(judge is not None and not judge.is_finite)[0]:
                 break
             with branch.entered():
-                ranks = transport.collect(contender.step(step))
+                ranks = transport.collect(run.step(step))
             with transport.failing_together():
                 if judge is not None:
                     judge.step(step, ranks)
@@ -109,7 +109,9 @@ class _Comparison:
         case = dataclasses.replace(self._case, batches=self._case.batches[: found.step])
         try:
             with warnings.catch_warnings(action="ignore", category=MeshwrightWarning):
-                earlier = self._follow(found.run, tapped(case), is_trace=True).first_difference
+                earlier = self._follow(
+                    found.run, recording_activations(case), is_trace=True
+                ).first_difference
         except InputError:
             return found
         return earlier if earlier and earlier.kind in ("input", "output") else found

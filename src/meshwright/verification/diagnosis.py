@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from meshwright.layout.mesh import Mesh
-from meshwright.verification.shards import Spread, distance, magnitude, within
+from meshwright.verification.shards import Shards, distance, magnitude, within
 
 _TIMES = {2: "twice", 3: "three times", 4: "four times"}
 _PARTS = {2: "half", 3: "a third of", 4: "a quarter of"}
 
 
 @dataclass(frozen=True)
-class Wrong:
+class Mismatch:
     """`before` is the tensor's value before the step, where it is a weight or a buffer."""
 
-    found: Spread
+    found: Shards
     right: Tensor
     tolerance: float
     mesh: Mesh

@@ -10,23 +10,23 @@ from meshwright.errors import ShardLoadError
 from meshwright.job.process_mesh import init_mesh
 from meshwright.planner.plan import Plan
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.tasks.base import open_workload
+from meshwright.train.tasks.base import open_task
 from meshwright.train.trainer.optimizer import make_optimizer, prepare_update
 from meshwright.verification.case import Case
 from meshwright.verification.comparison import compare
 from meshwright.verification.report import Report
-from meshwright.verification.request import Advanced, Request
+from meshwright.verification.request import VerifyProgress, VerifyRequest
 from meshwright.verification.shrinking import shrunk
 from meshwright.verification.verify import measuring, simulated
 
 
-def verify_request(request: Request, report: Callable[[Any], None]) -> Report:
+def verify_request(request: VerifyRequest, report: Callable[[Any], None]) -> Report:
     """Every rank calls this."""
     mesh = init_mesh(**{} if request.simulate else request.config.mesh)
     transport, original = mesh._transport, request.config
 
     def progress(run: str, done: int) -> None:
-        report(Advanced(run, done, request.steps))
+        report(VerifyProgress(run, done, request.steps))
 
     with transport.failing_together():
         if mesh.is_main:
@@ -44,23 +44,21 @@ def verify_request(request: Request, report: Callable[[Any], None]) -> Report:
     try:
         found = run(case)
     except ShardLoadError:  # as in the trainer, each rank then holds the whole model at first
-        whole = open_workload(request.config).whole_model
+        whole = open_task(request.config).whole_model
         found = run(dataclasses.replace(case, make_model=whole, weights=None))
     return dataclasses.replace(found.noting(*request.notes, *notes), model=original.model)
 
 
-def _case(request: Request, original: RunConfig) -> tuple[Case, list[str]]:
+def _case(request: VerifyRequest, original: RunConfig) -> tuple[Case, list[str]]:
     """The data is read as the model before shrinking would read it."""
     config, notes = request.config, []
-    workload, steps = open_workload(config), range(1, request.steps + 1)
+    workload, steps = open_task(config), range(1, request.steps + 1)
     if config.is_diffusion and config.data is None:
         notes.append("No --data was given, so the latents and the labels are random.")
         batches = [workload.random_batch(config.batch_size, config.seed + step) for step in steps]
     else:
         sizes = config.model_dump(include={"batch_size", "seq_len"})
-        batches = list(
-            map(open_workload(original.model_copy(update=sizes)).read_data().batch, steps)
-        )
+        batches = list(map(open_task(original.model_copy(update=sizes)).read_data().batch, steps))
     case = Case(
         workload.meta_model,
         partial(make_optimizer, config=config),

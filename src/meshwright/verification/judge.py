@@ -24,11 +24,11 @@ from meshwright.job.process_mesh import ProcessMesh
 from meshwright.planner.plan import Plan
 from meshwright.verification import locations
 from meshwright.verification.case import Case
-from meshwright.verification.diagnosis import Wrong
+from meshwright.verification.diagnosis import Mismatch
 from meshwright.verification.findings import Check, Difference, RunRecord
 from meshwright.verification.parallel_runs import Snapshot
 from meshwright.verification.reference import PLAIN, OneDevice, Pass, Tensors, Variant
-from meshwright.verification.shards import Spread, distance, magnitude
+from meshwright.verification.shards import Shards, distance, magnitude
 
 MARGIN, LOW_PRECISION_MARGIN = 10, 4
 
@@ -44,7 +44,7 @@ class _Comparison:
 
     kind: str
     name: str
-    found: Spread
+    found: Shards
     right: Tensor
     margin: float = 0
     noise: float = 0
@@ -94,7 +94,7 @@ class Judge:
 
     def start(self, ranks: Sequence[Snapshot]) -> None:
         weights = [
-            _Comparison("starting weight", name, _spread(ranks, "weights", name, right), right)
+            _Comparison("starting weight", name, _shards(ranks, "weights", name, right), right)
             for name, right in self._plain.weights().items()
         ]
         self._conclude(0, [*weights, *self._copies(ranks, weights)])
@@ -123,13 +123,13 @@ class Judge:
     def _against(self, exact: Pass, ranks: Sequence[Snapshot]) -> list[list[_Comparison]]:
         first, margin = ranks[0], self._margin
         results = [
-            _Comparison("result", name, _spread(ranks, "results", name, right), right, margin)
+            _Comparison("result", name, _shards(ranks, "results", name, right), right, margin)
             for name, right in exact.results.items()
             if name in first.results
         ]
         results.sort(key=lambda comparison: comparison.name == "loss")
         buffers = [
-            _Comparison("buffer", name, _spread(ranks, "buffers", name, right), right, margin)
+            _Comparison("buffer", name, _shards(ranks, "buffers", name, right), right, margin)
             for name, right in exact.buffers.items()
             if name in first.buffers
         ]
@@ -140,7 +140,7 @@ class Judge:
         wanted = exact.gradients | {name: torch.zeros_like(weights[name]) for name in sorted(extra)}
         gradients = []
         for name, right in () if first.skipped else wanted.items():
-            found = _spread(ranks, "gradients", name, right)
+            found = _shards(ranks, "gradients", name, right)
             unclipped, eps = found.scaled(unclipping), _eps(found)
             gradients.append(_Comparison("gradient", name, unclipped, right, margin, eps=eps))
         return [results, gradients, buffers]
@@ -170,7 +170,7 @@ class Judge:
         near = self._plain.compute(step, scale=ranks[0].loss_scale * _HEADROOM)
         held = {r: whole_box(torch.tensor(rank.skipped)) for r, rank in enumerate(ranks)}
         wanted = torch.tensor(not math.isfinite(near.norm()))
-        return _Comparison("overflow", "", Spread((), held), wanted)
+        return _Comparison("overflow", "", Shards((), held), wanted)
 
     def _norm(self, ranks: Sequence[Snapshot], gradients: list[_Comparison]) -> _Comparison:
         """That of the run's own gradients, which are judged already. So bf16 hides nothing."""
@@ -181,19 +181,19 @@ class Judge:
         noise = sum(abs(a - b) * a for a, b in zip(right, rounded)) / (total or 1)
         held = {r: whole_box(torch.tensor(rank.grad_norm)) for r, rank in enumerate(ranks)}
         wanted = torch.tensor(total, dtype=torch.float64)
-        return _Comparison("gradient norm", "", Spread((), held), wanted, MARGIN, noise)
+        return _Comparison("gradient norm", "", Shards((), held), wanted, MARGIN, noise)
 
     def _updated(
         self, ranks: Sequence[Snapshot], exact: Pass, before: Tensors
     ) -> list[_Comparison]:
         """The reference's optimizer has had the run's own gradients, at every step."""
         if not ranks[0].skipped:
-            given = {n: _spread(ranks, "gradients", n, g).whole for n, g in exact.gradients.items()}
+            given = {n: _shards(ranks, "gradients", n, g).whole for n, g in exact.gradients.items()}
             self._plain.update(given)
             self._exact.update(given)
         rounded, comparisons = self._plain.weights(), []
         for name, right in self._exact.weights().items():
-            found = _spread(ranks, "weights", name, right)
+            found = _shards(ranks, "weights", name, right)
             comparisons.append(_Comparison("weight", name, found, right, MARGIN, 0, before[name]))
             comparisons[-1].sample(rounded[name])
         return comparisons
@@ -202,7 +202,7 @@ class Judge:
         self, ranks: Sequence[Snapshot], weights: list[_Comparison]
     ) -> Iterator[_Comparison]:
         for weight in weights:
-            found = _spread(ranks, "in_use", weight.name, weight.right)
+            found = _shards(ranks, "in_use", weight.name, weight.right)
             if found.parts:
                 right = weight.found.whole.to(found.whole.dtype)
                 before = None if weight.before is None else weight.before.to(right.dtype)
@@ -223,7 +223,7 @@ class Judge:
             self.record.add(check)
             if not each.passes and self.record.first_difference is None:
                 count = self._case.strategy.micro_batches
-                wrong = Wrong(
+                wrong = Mismatch(
                     each.found, each.right, each.tolerance, self._mesh, count, each.before
                 )
                 self.record.first_difference = Difference(
@@ -240,11 +240,11 @@ class Judge:
                 )
 
 
-def _spread(ranks: Sequence[Snapshot], kind: str, name: str, like: Tensor) -> Spread:
-    return Spread.of(name, like.shape, [getattr(rank, kind) for rank in ranks])
+def _shards(ranks: Sequence[Snapshot], kind: str, name: str, like: Tensor) -> Shards:
+    return Shards.of(name, like.shape, [getattr(rank, kind) for rank in ranks])
 
 
-def _eps(found: Spread) -> float:
+def _eps(found: Shards) -> float:
     """Of the type in which a run keeps such a tensor. Whole numbers have none."""
     dtype = found.whole.dtype
     is_real = dtype.is_floating_point or dtype.is_complex

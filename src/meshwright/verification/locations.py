@@ -10,7 +10,7 @@ def named(kind: str, name: str) -> tuple[str, str, str]:
         return kind, name, name.rpartition(".")[0]
     if name == "loss":
         return "loss", "", ""
-    if not activations.is_tap(name):
+    if not activations.is_activation(name):
         return "metric", name, ""
     side, module, which = activations.read_name(name)
     return side, (module or "the model") + (f" ({which})" if which else ""), module

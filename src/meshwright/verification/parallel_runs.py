@@ -15,7 +15,7 @@ from meshwright.job.process_mesh import ProcessMesh
 from meshwright.planner.plan import Plan
 from meshwright.verification.case import Case
 from meshwright.verification.reference import plain_model
-from meshwright.verification.shards import Held
+from meshwright.verification.shards import LocalShards
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,17 @@ class Snapshot:
         skipped: The step overflowed in fp16, at `loss_scale`.
     """
 
-    weights: Held
-    in_use: Held = field(default_factory=dict)
-    buffers: Held = field(default_factory=dict)
-    results: Held = field(default_factory=dict)
-    gradients: Held = field(default_factory=dict)
+    weights: LocalShards
+    in_use: LocalShards = field(default_factory=dict)
+    buffers: LocalShards = field(default_factory=dict)
+    results: LocalShards = field(default_factory=dict)
+    gradients: LocalShards = field(default_factory=dict)
     grad_norm: float = 0.0
     skipped: bool = False
     loss_scale: float = 1.0
 
 
-class Contender(ABC):
+class ParallelRun(ABC):
     """Every rank makes the same calls."""
 
     plan: Plan | None = None
@@ -50,11 +50,11 @@ class Contender(ABC):
     def step(self, step: int) -> Snapshot: ...
 
 
-def open_contender(name: str, case: Case, mesh: ProcessMesh) -> Contender:
+def start_parallel_run(name: str, case: Case, mesh: ProcessMesh) -> ParallelRun:
     return _Manual(case, mesh) if name == "manual" else _Ours(case, mesh, name)
 
 
-class _Ours(Contender):
+class _Ours(ParallelRun):
     def __init__(self, case: Case, mesh: ProcessMesh, mode: str) -> None:
         case.seed_generators()
         model = case.make_model()
@@ -77,7 +77,7 @@ class _Ours(Contender):
             weights=case.weights,
         )
         self.plan, self._store = self._run.plan, self._run._updater.store
-        self._gradients: Held = {}
+        self._gradients: LocalShards = {}
         self._run._updater.before_step = self._note_gradients
 
     def _note_gradients(self) -> None:
@@ -106,7 +106,7 @@ class _Ours(Contender):
             loss_scale=scale,
         )
 
-    def _state(self) -> tuple[Held, Held, Held]:
+    def _state(self) -> tuple[LocalShards, LocalShards, LocalShards]:
         store, task = self._store, self._run._task
         weights = {name: self._share(name, store.share(name)) for name in store.plans}
         in_use = {}
@@ -122,7 +122,7 @@ class _Ours(Contender):
         return _copied(boxes_of_share(self._store, name, share))
 
 
-class _Manual(Contender):
+class _Manual(ParallelRun):
     def __init__(self, case: Case, mesh: ProcessMesh) -> None:
         from meshwright.manual.run import ManualRun, check_supported
 
@@ -152,7 +152,7 @@ class _Manual(Contender):
         )
 
 
-def _wholes(tensors: dict[str, Tensor]) -> Held:
+def _wholes(tensors: dict[str, Tensor]) -> LocalShards:
     return {name: _copied(whole_box(tensor)) for name, tensor in tensors.items()}
 
 

@@ -28,7 +28,7 @@ _MOST_PROCESSES, _PROCESS_BYTES, _MOST_SIMULATED = 8, 1 << 30, 64
 
 
 @dataclass(frozen=True)
-class Request:
+class VerifyRequest:
     """`config` is the run, of which the first `steps` are verified.
 
     Attributes:
@@ -48,13 +48,13 @@ class Request:
     plan: str | None = None
     notes: tuple[str, ...] = ()
 
-    def with_config(self, note: str, **changes: Any) -> "Request":
+    def with_config(self, note: str, **changes: Any) -> "VerifyRequest":
         config = self.config.model_copy(update=changes)
         return dataclasses.replace(self, config=config, notes=(*self.notes, note))
 
 
 @dataclass(frozen=True)
-class Advanced:
+class VerifyProgress:
     """So many steps of a run have been judged."""
 
     run: str
@@ -64,12 +64,12 @@ class Advanced:
 
 def load_request(
     file: Path | None, flags: Mapping[str, Any], assignments: Iterable[str]
-) -> Request:
+) -> VerifyRequest:
     assignments = list(assignments)
     config, typed = load_config(file, flags, assignments), typed_keys(flags, assignments)
     asked = bool(typed & {"steps", "max_steps"})
     runs = {str(config.mode): True} if "mode" in typed else dict.fromkeys(RUNS, False)
-    return Request(
+    return VerifyRequest(
         only_steps(config, "verify"),
         config.steps if asked or config.steps <= _ALL_STEPS_UP_TO else _FIRST_STEPS,
         asked,
@@ -79,7 +79,7 @@ def load_request(
 
 
 def carry_out(
-    request: Request, place: Place | None, devices: int | None, report: Callable[[Any], None]
+    request: VerifyRequest, place: Place | None, devices: int | None, report: Callable[[Any], None]
 ) -> Report:
     """`place` is that of this process, if it belongs to a job already."""
     if place is not None and request.simulate:
@@ -96,13 +96,13 @@ def carry_out(
     return result_of_job(partial(_on_rank, request), request.config, place, processes, report)
 
 
-def _on_rank(request: Request, report: Callable[[Any], None]) -> Report:
+def _on_rank(request: VerifyRequest, report: Callable[[Any], None]) -> Report:
     from meshwright.verification.from_config import verify_request
 
     return verify_request(request, report)
 
 
-def _on_this_machine(request: Request) -> Request:
+def _on_this_machine(request: VerifyRequest) -> VerifyRequest:
     config = request.config
     size, gpus = math.prod(config.mesh.values()), 0 if config.device == "cpu" else count_gpus()
     fits = size <= max(gpus, min(_MOST_PROCESSES, memory_bytes() // _PROCESS_BYTES))
@@ -126,7 +126,7 @@ def _on_this_machine(request: Request) -> Request:
     return request
 
 
-def _with_fewer_replicas(request: Request) -> Request:
+def _with_fewer_replicas(request: VerifyRequest) -> VerifyRequest:
     config = request.config
     ranks, degree = config.mesh.get("dp", 1), config.strategy.sharding_degree
     in_groups = degree is not None and 1 < degree < ranks

@@ -11,7 +11,7 @@ from torch import Tensor
 from meshwright.checkpoint.boxes import Box
 from meshwright.layout.placement import Shape
 
-Held = dict[str, list[Box]]
+LocalShards = dict[str, list[Box]]
 """One rank's own numbers of each tensor. No collective has touched them on the way."""
 
 
@@ -41,15 +41,15 @@ def magnitude(tensor: Tensor) -> float:
 
 
 @dataclass(frozen=True)
-class Spread:
+class Shards:
     shape: Shape
     parts: Mapping[int, Sequence[Box]]
 
     @classmethod
-    def of(cls, name: str, shape: Sequence[int], ranks: Sequence[Held]) -> "Spread":
+    def of(cls, name: str, shape: Sequence[int], ranks: Sequence[LocalShards]) -> "Shards":
         return cls(tuple(shape), {r: held[name] for r, held in enumerate(ranks) if held.get(name)})
 
-    def scaled(self, factors: Sequence[float]) -> "Spread":
+    def scaled(self, factors: Sequence[float]) -> "Shards":
         """Each rank's numbers, times its own factor."""
         if set(factors) == {1}:
             return self
@@ -60,7 +60,7 @@ class Spread:
             ]
             for rank, boxes in self.parts.items()
         }
-        return Spread(self.shape, parts)
+        return Shards(self.shape, parts)
 
     @cached_property
     def fits(self) -> bool:

@@ -13,9 +13,9 @@ from meshwright.layout import cuts
 from meshwright.layout.placement import Layout, Placement, Shape, Split
 from meshwright.planner.plan import ParameterPlan, Plan
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.tasks.base import count_parameters, open_workload
+from meshwright.train.tasks.base import count_parameters, open_task
 from meshwright.train.tools.planning import plan_of
-from meshwright.verification.request import Request
+from meshwright.verification.request import VerifyRequest
 
 _JUDGE_BYTES, _REPLICA_BYTES = 80, 24
 """For each parameter: two models with their optimizers and gradients, and each replica's."""
@@ -23,8 +23,8 @@ _FLOPS = {"cpu": 1e12, "cuda": 2e14, "shrunk": 2e10}
 _LENGTH = 32
 
 
-def shrunk(request: Request, device: torch.device) -> Request:
-    workload = open_workload(request.config)
+def shrunk(request: VerifyRequest, device: torch.device) -> VerifyRequest:
+    workload = open_task(request.config)
     parameters, tokens = count_parameters(workload.meta_model()), workload.sample_tokens
     needed = parameters * (_JUDGE_BYTES + _REPLICA_BYTES * request.config.mesh.get("dp", 1))
     room = memory_bytes() // 2
@@ -42,7 +42,7 @@ def shrunk(request: Request, device: torch.device) -> Request:
     shallow, narrow = workload.smaller(max(2, stages), config.mesh.get("tp", 1))
     changes = {"pretrained": False, "strategy": dataclasses.replace(strategy, pipeline_cuts=())}
     full_width = config.model_copy(update=changes | shallow)
-    left = count_parameters(open_workload(full_width.model_copy(update=narrow)).meta_model())
+    left = count_parameters(open_task(full_width.model_copy(update=narrow)).meta_model())
     request = request.with_config(
         f"The model was shrunk from {parameters:,} to {left:,} parameters, with fresh weights: "
         f"{', '.join(f'{key}={size}' for key, size in (shallow | narrow).items())}."
@@ -56,7 +56,7 @@ def shrunk(request: Request, device: torch.device) -> Request:
     return _planned_alike(request, full_width)
 
 
-def _with_smaller_batch(request: Request) -> Request:
+def _with_smaller_batch(request: VerifyRequest) -> VerifyRequest:
     """What did not divide among the ranks still does not."""
     config, mesh = request.config, request.config.mesh
     count = min(config.strategy.micro_batches, 2 * mesh.get("pp", 1))
@@ -75,7 +75,7 @@ def _with_smaller_batch(request: Request) -> Request:
     return request.with_config(note, **changes, strategy=strategy)
 
 
-def _planned_alike(request: Request, full_width: RunConfig) -> Request:
+def _planned_alike(request: VerifyRequest, full_width: RunConfig) -> VerifyRequest:
     """The planner weighs sizes, so the small model is held to its choices at full size."""
     config = request.config
     if math.prod(config.mesh.values()) == config.mesh.get("dp", 1):
@@ -87,7 +87,7 @@ def _planned_alike(request: Request, full_width: RunConfig) -> Request:
             strategy = dataclasses.replace(strategy, sequence_parallel=True)
         parameters = {
             name: _scaled(name, full.parameters[name], tuple(weight.shape))
-            for name, weight in open_workload(config).meta_model().named_parameters()
+            for name, weight in open_task(config).meta_model().named_parameters()
         }
         plan = _plan(config.model_copy(update={"strategy": strategy}), Plan(full.mesh, parameters))
     except InputError as error:

@@ -17,11 +17,11 @@ from meshwright.data.token_samples import TokenSamples
 from meshwright.errors import DriftError, InputError
 from meshwright.job.simulator import simulate
 from meshwright.train.run_folder import whole_checkpoints
-from meshwright.train.tasks.base import HeldOut, open_workload
-from meshwright.train.tasks.local_rows import OwnRows
-from meshwright.train.trainer.checkpoints import Saves
+from meshwright.train.tasks.base import HeldOut, open_task
+from meshwright.train.tasks.local_rows import LocalRows
+from meshwright.train.trainer.checkpoints import Checkpointer
 from meshwright.train.trainer.evaluation import held_out_loss
-from meshwright.train.trainer.startup import open_run
+from meshwright.train.trainer.startup import prepare_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshwright.MeshwrightWarning")
 
@@ -50,7 +50,7 @@ def kinds(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", ["text", "tokens", "blend", "features"])
 def test_the_ranks_rows_make_up_the_batch_and_no_others_are_read(kinds, kind, monkeypatch):
-    workload = open_workload(configured(**kinds[kind], batch_size=6))
+    workload = open_task(configured(**kinds[kind], batch_size=6))
     whole, read = workload.read_data(), []
     expected = whole.batch(2), whole.validation.read(slice(0, 3))
     for owner, name in (Sampler, "batch"), (TokenSamples, "__getitem__"), (Features, "read"):
@@ -64,7 +64,7 @@ def test_the_ranks_rows_make_up_the_batch_and_no_others_are_read(kinds, kind, mo
         monkeypatch.setattr(owner, name, counting)
 
     def script(mesh):
-        data = workload.read_data(OwnRows(mesh._grid, mesh.rank))
+        data = workload.read_data(LocalRows(mesh._grid, mesh.rank))
         read.clear()
         batch, count = data.batch(2), sum(read)
         return batch, data.validation.read(slice(0, 3)), count
@@ -90,7 +90,7 @@ def test_own_rows_give_the_same_losses_with_no_more_exchanges(kinds, tmp_path, k
 
     def script(mesh):
         with ExitStack() as stack:
-            opened = open_run(config, mesh, 1, lambda event: None, stack)
+            opened = prepare_run(config, mesh, 1, lambda event: None, stack)
         run, transport, calls = opened.run, mesh._transport, Counter()
         for name in ("start", "start_largest", "share"):
             original = getattr(transport, name)
@@ -119,7 +119,7 @@ def test_a_bad_held_out_sample_of_one_rank_is_raised_on_all(kinds, tmp_path):
 
     def script(mesh):
         with ExitStack() as stack:
-            opened = open_run(config, mesh, 1, lambda event: None, stack)
+            opened = prepare_run(config, mesh, 1, lambda event: None, stack)
 
         def read(at):
             if at.start == 3:
@@ -138,10 +138,10 @@ def test_the_trainers_save_is_whole_when_it_reports_a_drift(kinds, tmp_path):
 
     def script(mesh):
         with ExitStack() as stack:
-            run = open_run(config, mesh, 1, lambda event: None, stack).run
+            run = prepare_run(config, mesh, 1, lambda event: None, stack).run
         run._updater.store.share("model.norm.weight")[0] += mesh.rank
         with pytest.raises(DriftError, match=r"model\.norm\.weight on rank 1"):
-            Saves(run, config, tmp_path, mesh._transport, 0).begin(1)
+            Checkpointer(run, config, tmp_path, mesh._transport, 0).begin(1)
         assert list(whole_checkpoints(tmp_path)) == [1]
 
     simulate({"dp": 2}, script)

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, GPT2Config
 from meshwright.errors import InputError
 from meshwright.train.config_loader import load_evaluation_config
 from meshwright.train.events import Evaluated
-from meshwright.train.tasks.base import open_workload
+from meshwright.train.tasks.base import open_task
 from meshwright.train.tools.export import export_run
 from meshwright.train.trainer import build
 
@@ -155,7 +155,7 @@ def test_a_token_past_the_vocabulary_is_refused(tmp_path):
 def test_a_fresh_model_grows_to_its_tokenizer_and_its_samples(tmp_path):
     write_config(tmp_path, vocab_size=10, max_position_embeddings=8)
     write_tokenizer(tmp_path)
-    config = open_workload(configured(model=str(tmp_path), fit_vocabulary=True)).source.config
+    config = open_task(configured(model=str(tmp_path), fit_vocabulary=True)).source.config
     assert (config.vocab_size, config.max_position_embeddings) == (384, 16)
 
 

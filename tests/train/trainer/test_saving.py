@@ -21,7 +21,7 @@ from meshwright.job.launcher import Place
 from meshwright.train import run_folder
 from meshwright.train.events import Resumed, Stepped
 from meshwright.train.launch.stopping import RunError
-from meshwright.train.trainer.loop import take_part
+from meshwright.train.trainer.loop import train_rank
 
 FIXTURE = Path(__file__).parents[2] / "fixtures/run-v1"
 
@@ -64,11 +64,11 @@ def test_a_bf16_resume_has_the_same_rates_moments_and_steps(workers, base, tmp_p
 
     def load_and_save():
         import meshwright as mw
-        from meshwright.train.tasks.base import open_workload
+        from meshwright.train.tasks.base import open_task
         from meshwright.train.trainer.build import start_run
 
         config = configured(**keys, mesh={"tp": 2})
-        workload = open_workload(config)
+        workload = open_task(config)
         run, _ = start_run(workload, config, workload.blank_batch(4), mw.init_mesh(tp=2), 2)
         run.load(tmp_path / "unbroken/checkpoint-5")
         run.save(tmp_path / "again")
@@ -106,7 +106,7 @@ def test_steps_go_on_while_a_save_is_written_and_do_not_change_it(base, tmp_path
 
     monkeypatch.setattr(writing.CheckpointWrite, "_write", held_back)
     config = configured(**base, steps=5, save_every=3, out=tmp_path / "out")
-    take_part(config, Place(0, 1, 0, 1), report, print)
+    train_rank(config, Place(0, 1, 0, 1), report, print)
     assert (seen, checkpoints(tmp_path / "out")) == ([[]], [3, 5])
     late, expected = (Reader(tmp_path / name / "checkpoint-3") for name in ("out", "stopped"))
     assert all(torch.equal(late.whole(name), expected.whole(name)) for name in expected.types)

@@ -21,10 +21,10 @@ from meshwright.errors import InputError, MeshwrightError
 from meshwright.host import memory_bytes, threads_for
 from meshwright.job.launcher import LOOPBACK, Place, on_loopback
 from meshwright.limits import MOST
-from meshwright.train.events import Event, Report
+from meshwright.train.events import Event, Reporter
 from meshwright.train.launch.stopping import STOP_SIGNALS, RunError, on_stop_signals
 
-Task = Callable[[Place, Report], None]
+Task = Callable[[Place, Reporter], None]
 """What each rank does. It is pickled, so it is a module's function or a `partial` of one."""
 
 _POLL_SECONDS = 0.2
@@ -44,7 +44,7 @@ class _Worker:
             os.killpg(self.process.pid, number)
 
 
-def launch(task: Task, world_size: int, report: Report) -> None:
+def launch(task: Task, world_size: int, report: Reporter) -> None:
     """Run `task` on every rank, and pass their events to `report`.
 
     Raises:
@@ -115,7 +115,7 @@ def _start(task: Task, place: Place, store: socket.socket) -> _Worker:
     return _Worker(place.rank, process, ours)
 
 
-def _supervise(workers: list[_Worker], report: Report) -> None:
+def _supervise(workers: list[_Worker], report: Reporter) -> None:
     pipes = [worker.pipe for worker in workers]
     while True:
         done = all(worker.process.poll() is not None for worker in workers)

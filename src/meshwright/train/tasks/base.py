@@ -15,7 +15,7 @@ from meshwright.api.specification import ForwardFunction, LossFunction
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.models.sizes import find_size
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.tasks.local_rows import ALL_ROWS, OwnRows
+from meshwright.train.tasks.local_rows import ALL_ROWS, LocalRows
 
 Batch = Mapping[str, Any]
 """Tensors, or a `Part` of each where a rank has read only its own rows."""
@@ -29,7 +29,7 @@ class HeldOut:
 
     count: int
     samples: Callable[[slice], Batch]
-    own: OwnRows = ALL_ROWS
+    own: LocalRows = ALL_ROWS
 
     def read(self, at: slice) -> Batch:
         """The batch of these samples, of which this rank reads its own rows."""
@@ -59,7 +59,7 @@ class Data:
     test: HeldOut | None = None
 
 
-class Workload(ABC):
+class TrainingTask(ABC):
     """Making one reads the model's config, and no weights or data.
 
     Attributes:
@@ -90,7 +90,7 @@ class Workload(ABC):
     def random_batch(self, rows: int, seed: int) -> Batch: ...
 
     @abstractmethod
-    def read_data(self, own: OwnRows = ALL_ROWS) -> Data: ...
+    def read_data(self, own: LocalRows = ALL_ROWS) -> Data: ...
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
@@ -113,15 +113,15 @@ class Workload(ABC):
         return None
 
 
-def open_workload(config: RunConfig) -> Workload:
+def open_task(config: RunConfig) -> TrainingTask:
     if config.is_diffusion:
         from meshwright.train.tasks.diffusion import Diffusion
 
         return Diffusion(config)
-    from meshwright.train.tasks.pretraining import Language
+    from meshwright.train.tasks.pretraining import Pretraining
 
     quiet_libraries()
-    return Language(config)
+    return Pretraining(config)
 
 
 def uses_hub(config: RunConfig) -> bool:

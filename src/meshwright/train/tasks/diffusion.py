@@ -28,8 +28,8 @@ from meshwright.models.dit.source import load_config
 from meshwright.models.dit.vae import USUAL_VAE, Vae
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.tasks import splits
-from meshwright.train.tasks.base import Batch, Data, HeldOut, Preview, Workload
-from meshwright.train.tasks.local_rows import ALL_ROWS, OwnRows
+from meshwright.train.tasks.base import Batch, Data, HeldOut, Preview, TrainingTask
+from meshwright.train.tasks.local_rows import ALL_ROWS, LocalRows
 
 FEATURES_FILE = "features.json"
 """Beside a model's config: the manifest of the data that it was trained on."""
@@ -44,7 +44,7 @@ def _forward(model: nn.Module, batch: Batch) -> Any:
     return diffusion_forward(model, batch)
 
 
-class Diffusion(Workload):
+class Diffusion(TrainingTask):
     forward_fn = staticmethod(_forward)
     loss_fn = staticmethod(diffusion_loss)
     has_perplexity = False
@@ -124,7 +124,7 @@ class Diffusion(Workload):
             return dataclasses.replace(found, vae=vae)
         return found
 
-    def read_data(self, own: OwnRows = ALL_ROWS) -> Data:
+    def read_data(self, own: LocalRows = ALL_ROWS) -> Data:
         config, features = self._config, self._features
         shares = splits.shares(config, (1, 0, 0))
         indices, held_out = _divided(len(features), shares), {}
@@ -151,7 +151,7 @@ class Diffusion(Workload):
             test=held_out.get(TEST),
         )
 
-    def _held_out(self, indices: NDArray[np.integer], own: OwnRows) -> HeldOut:
+    def _held_out(self, indices: NDArray[np.integer], own: LocalRows) -> HeldOut:
         """An image has the same noise and time step in every evaluation."""
 
         def read(at: slice) -> Batch:

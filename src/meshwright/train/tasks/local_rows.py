@@ -13,7 +13,7 @@ from meshwright.planner.axis import DATA_AXES
 
 
 @dataclass(frozen=True)
-class OwnRows:
+class LocalRows:
     """With no mesh, every row.
 
     Both modes cut a batch's rows along the data axes as `torch.chunk` does, and cut micro-batches
@@ -40,4 +40,4 @@ class OwnRows:
         }
 
 
-ALL_ROWS = OwnRows()
+ALL_ROWS = LocalRows()

@@ -27,15 +27,15 @@ from meshwright.models.source import ModelSource, find_model
 from meshwright.models.tokenizer import PretrainedTokenizer, load_tokenizer, tokenizer_if_any
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.tasks import splits
-from meshwright.train.tasks.base import Batch, Data, HeldOut, Workload
-from meshwright.train.tasks.local_rows import ALL_ROWS, OwnRows
+from meshwright.train.tasks.base import Batch, Data, HeldOut, TrainingTask
+from meshwright.train.tasks.local_rows import ALL_ROWS, LocalRows
 from meshwright.train.text_files import text_files
 
 _HELD_OUT, _SPLIT = 0.05, (949, 50, 1)
 _EVAL_TOKENS, _VOCABULARY_MULTIPLE, _HEAD = 1024, 128, 8
 
 
-class Language(Workload):
+class Pretraining(TrainingTask):
     forward_fn = staticmethod(next_token_loss)
     has_perplexity = True
 
@@ -122,7 +122,7 @@ class Language(Workload):
             self.source, self._config.tokenizer
         )
 
-    def read_data(self, own: OwnRows = ALL_ROWS) -> Data:
+    def read_data(self, own: LocalRows = ALL_ROWS) -> Data:
         config, vocabulary = self._config, self.source.vocab_size
         _ = self._tokenizer  # A wrong one is refused before the data is read.
         if sources := find_sources(config.data) if config.data else []:
@@ -167,7 +167,7 @@ class Language(Workload):
     def _batch(self, rows: Rows) -> Batch:
         return as_batch(torch.tensor(rows, dtype=torch.int64), self._config.seq_len)
 
-    def _held_out(self, items: Items, own: OwnRows) -> HeldOut:
+    def _held_out(self, items: Items, own: LocalRows) -> HeldOut:
         return HeldOut(len(items), lambda at: self._batch(items[at]), own)
 
 

@@ -19,9 +19,9 @@ from meshwright.models.sizes import find_size
 from meshwright.train.config.files import read_run_file
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.run_folder import MODEL_FOLDER, find_checkpoint
-from meshwright.train.tasks.base import open_workload
+from meshwright.train.tasks.base import open_task
 from meshwright.train.trainer.checkpoints import earlier_checkpoint
-from meshwright.train.trainer.ema import AVERAGE
+from meshwright.train.trainer.ema import EMA
 
 _DTYPES = {
     **dict.fromkeys(("fp32", "float32"), torch.float32),
@@ -62,9 +62,9 @@ def _complete(described: Path, folder: Path) -> None:
 
 def _export(reader: Reader, described: Path, target: Path, dtype: torch.dtype) -> Path | None:
     config = RunConfig.model_validate({"model": str(described), "seq_len": 2})
-    model = open_workload(config).meta_model()
+    model = open_task(config).meta_model()
     plain, averaged = (stored_names(reader, model, average) for average in (False, True))
-    exports = {"": plain} | ({} if averaged == plain else {AVERAGE: averaged})
+    exports = {"": plain} | ({} if averaged == plain else {EMA: averaged})
     with explaining_write_errors(target):
         check_holds_no_model(target, [*os.listdir(described), *filter(None, exports)])
         target.mkdir(parents=True, exist_ok=True)
@@ -78,14 +78,14 @@ def _export(reader: Reader, described: Path, target: Path, dtype: torch.dtype) -
                         copy(file, folder / file.name)
             for name in os.listdir(staged):
                 Path(staged, name).rename(target / name)
-    return None if averaged == plain else target / AVERAGE
+    return None if averaged == plain else target / EMA
 
 
 def stored_names(reader: Reader, model: nn.Module, average: bool) -> dict[str, str]:
     """For each of the model's tensors, its name in the checkpoint, or that of its average."""
     found = {}
     for name in model.state_dict():
-        wanted = [f"optimizer.{name}.{AVERAGE}"] * average + [f"model.{name}"]
+        wanted = [f"optimizer.{name}.{EMA}"] * average + [f"model.{name}"]
         if stored := next(filter(reader.types.__contains__, wanted), None):
             found[name] = stored
     return found

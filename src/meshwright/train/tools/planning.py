@@ -15,7 +15,7 @@ from meshwright.predict.search import Search
 from meshwright.predict.text import Length
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.launch.watchdog import long_timeout
-from meshwright.train.tasks.base import Workload, count_parameters, open_workload
+from meshwright.train.tasks.base import TrainingTask, count_parameters, open_task
 from meshwright.train.trainer.optimizer import make_optimizer
 
 
@@ -70,11 +70,11 @@ def search_together(config: RunConfig, in_job: bool) -> tuple[RunConfig, str]:
     return config.model_copy(update={**chosen, "auto": None}), flags
 
 
-def _foresight(config: RunConfig) -> tuple[Workload, Foresight]:
+def _foresight(config: RunConfig) -> tuple[TrainingTask, Foresight]:
     is_dynamic = config.mode == "dynamic"
     if config.auto is None:
         check_layout(Mesh.of(config.mesh), config.strategy, is_dynamic)
-    workload = open_workload(config)
+    workload = open_task(config)
     model = workload.meta_model()
     optimizer = make_optimizer(model, config)
     task = Task(model, optimizer, workload.loss_fn, workload.forward_fn, config.strategy)

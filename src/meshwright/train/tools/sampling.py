@@ -24,7 +24,7 @@ from meshwright.train.launch.devices import one_device
 from meshwright.train.run_folder import MODEL_FOLDER, find_checkpoint, run_of
 from meshwright.train.tasks.diffusion import FEATURES_FILE
 from meshwright.train.tools.export import stored_names
-from meshwright.train.trainer.ema import AVERAGE
+from meshwright.train.trainer.ema import EMA
 
 _SHOWN_CLASSES = 16
 
@@ -101,8 +101,8 @@ class Trained:
 
     def _load(self, average: bool) -> tuple[DiffusionTransformer, bool]:
         if self._checkpoint is None:
-            is_average = average and (self._folder / AVERAGE).is_dir()
-            folder = self._folder / AVERAGE if is_average else self._folder
+            is_average = average and (self._folder / EMA).is_dir()
+            folder = self._folder / EMA if is_average else self._folder
             return load_weights(self.config, folder), is_average
         with torch.device("meta"):
             model = build_model(self.config)

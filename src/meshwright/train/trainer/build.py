@@ -14,12 +14,12 @@ from meshwright.errors import CannotFitError, InputError, ShardLoadError
 from meshwright.host import memory_bytes
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.tasks.base import Batch, Workload, count_parameters, uses_hub
+from meshwright.train.tasks.base import Batch, TrainingTask, count_parameters, uses_hub
 from meshwright.train.trainer.optimizer import make_optimizer
 
 
 def start_run(
-    workload: Workload, config: RunConfig, example: Batch, mesh: ProcessMesh, local_ranks: int
+    workload: TrainingTask, config: RunConfig, example: Batch, mesh: ProcessMesh, local_ranks: int
 ) -> tuple[DistModel, torch.optim.Optimizer | None]:
     """Weights go straight into shards. Where they cannot, each rank first holds the whole model."""
     # An infinite limit has the gradient norm measured, and clips nothing.

@@ -13,7 +13,7 @@ from meshwright.errors import CheckpointError, InputError, MeshwrightWarning
 from meshwright.train import run_folder
 from meshwright.train.config.files import RunFile, read_run_file
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.trainer.ema import AVERAGE
+from meshwright.train.trainer.ema import EMA
 
 
 def starting_points(config: RunConfig, folder: Path | None, last: int | None) -> list[Path]:
@@ -93,7 +93,7 @@ def _remedy(message: str, checkpoint: Path) -> str:
     return " There is no earlier one. Restore it from a copy, or begin anew with another --out."
 
 
-class Saves:
+class Checkpointer:
     """Every rank makes the same calls.
 
     Attributes:
@@ -123,7 +123,7 @@ class Saves:
         broken = not all(bool(storage.master.isfinite().all()) for storage in store.storages)
         if self._transport.largest(broken)[0]:
             return False
-        saver = self._run._saver(weights_only=not self._config.save_optimizer, kept=[AVERAGE])
+        saver = self._run._saver(weights_only=not self._config.save_optimizer, kept=[EMA])
         self._pending = saver.begin(self._folder / f"checkpoint-{step}", {}, background=True)
         self.newest, self._since = step, time.monotonic()
         if by_clock and (self._config.save_every or not self._config.keep_checkpoints):

@@ -15,19 +15,19 @@ from meshwright.api.dist_model import DistModel
 from meshwright.runtime.optimizer import EXTRA_STATES
 from meshwright.runtime.step_hooks import on_shares
 
-AVERAGE = "ema"
+EMA = "ema"
 DECAY = "ema_decay"
 """The key of a parameter group that says how much of the average the next update keeps."""
 
 
-def keep_average(optimizer: optim.Optimizer) -> None:
+def attach_ema(optimizer: optim.Optimizer) -> None:
     # Torch's optimizers set up a state only while it is empty, so a first entry has to wait.
     waiting: dict[Tensor, Tensor] = {}
 
     @on_shares
     def before(*_: Any) -> None:
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-            if weight.grad is not None and AVERAGE not in optimizer.state.get(weight, ()):
+            if weight.grad is not None and EMA not in optimizer.state.get(weight, ()):
                 waiting[weight] = weight.detach().clone()
 
     @on_shares
@@ -35,7 +35,7 @@ def keep_average(optimizer: optim.Optimizer) -> None:
     def after(*_: Any) -> None:
         while waiting:
             weight, start = waiting.popitem()
-            optimizer.state[weight][AVERAGE] = start
+            optimizer.state[weight][EMA] = start
         averages = _averages(optimizer)
         for group in optimizer.param_groups:
             for weight in filter(averages.__contains__, group["params"]):
@@ -46,15 +46,15 @@ def keep_average(optimizer: optim.Optimizer) -> None:
     optimizer.register_step_post_hook(after)
 
 
-def drop_average(optimizer: optim.Optimizer, run: DistModel) -> None:
+def drop_ema(optimizer: optim.Optimizer, run: DistModel) -> None:
     """One that came with another run's checkpoint would go stale."""
     with run._updater.on_shares():
         for state in optimizer.state.values():
-            state.pop(AVERAGE, None)
+            state.pop(EMA, None)
 
 
 @contextmanager
-def averaged(optimizer: optim.Optimizer, run: DistModel) -> Iterator[None]:
+def using_ema(optimizer: optim.Optimizer, run: DistModel) -> Iterator[None]:
     """Meanwhile the run computes with the average, if there is one. Every rank enters this."""
 
     @torch.no_grad()
@@ -72,4 +72,4 @@ def averaged(optimizer: optim.Optimizer, run: DistModel) -> Iterator[None]:
 
 
 def _averages(optimizer: optim.Optimizer) -> dict[Tensor, Tensor]:
-    return {w: state[AVERAGE] for w, state in optimizer.state.items() if AVERAGE in state}
+    return {w: state[EMA] for w, state in optimizer.state.items() if EMA in state}

@@ -22,27 +22,27 @@ from meshwright.job.process_transport import join_job
 from meshwright.planner.plan import model_flops
 from meshwright.train.config.files import RUN_FILE
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.events import Evaluated, Finished, Previewed, Report, Stepped, Working
+from meshwright.train.events import Evaluated, Finished, Previewed, Reporter, Stepped, Working
 from meshwright.train.launch.stopping import RunError, on_stop_signals
 from meshwright.train.launch.watchdog import Watchdog, long_timeout
 from meshwright.train.run_folder import METRICS, PREVIEWS, TENSORBOARD, whole_checkpoints
 from meshwright.train.tasks.base import Batch, HeldOut
 from meshwright.train.trainer import agreement, meters
-from meshwright.train.trainer.checkpoints import Saves
-from meshwright.train.trainer.ema import averaged
+from meshwright.train.trainer.checkpoints import Checkpointer
+from meshwright.train.trainer.ema import using_ema
 from meshwright.train.trainer.evaluation import held_out_loss
 from meshwright.train.trainer.metrics import Metrics
 from meshwright.train.trainer.optimizer import prepare_update
-from meshwright.train.trainer.startup import Opened, open_run
+from meshwright.train.trainer.startup import PreparedRun, prepare_run
 
 _PROFILED_STEP = 3
 
 
 def train(
-    config: RunConfig, place: Place, report: Report, abort: Callable[[RunError], None]
+    config: RunConfig, place: Place, report: Reporter, abort: Callable[[RunError], None]
 ) -> None:
     """Carry out a resolved config, and leave the job. `abort` ends it from another thread."""
-    stopped_by = take_part(config, place, report, abort)
+    stopped_by = train_rank(config, place, report, abort)
     leave_job()
     if stopped_by:
         raise SystemExit(128 + stopped_by)
@@ -62,8 +62,8 @@ def set_up_device(config: RunConfig) -> None:
         raise InputError("device is gpu, but torch finds no GPU here. Give --device cpu.")
 
 
-def take_part(
-    config: RunConfig, place: Place, report: Report, abort: Callable[[RunError], None]
+def train_rank(
+    config: RunConfig, place: Place, report: Reporter, abort: Callable[[RunError], None]
 ) -> int:
     """Gives the signal that has stopped the run before its end, or 0."""
     set_up_device(config)
@@ -76,7 +76,7 @@ def take_part(
         agreement.agree_on_software(transport)
         agreement.agree_on_config(transport, config)
         mesh = init_mesh(**config.mesh)
-        opened = open_run(config, mesh, place.local_world_size, report, stack)
+        opened = prepare_run(config, mesh, place.local_world_size, report, stack)
         return _Loop(config, opened, mesh, watchdog, report).run(stack)
 
 
@@ -104,10 +104,10 @@ class _Loop:
     def __init__(
         self,
         config: RunConfig,
-        opened: Opened,
+        opened: PreparedRun,
         mesh: ProcessMesh,
         watchdog: Watchdog,
-        report: Report,
+        report: Reporter,
     ) -> None:
         self._config, self._opened, self._mesh = config, opened, mesh
         self._run, self._data, self._done = opened.run, opened.data, opened.done
@@ -130,7 +130,7 @@ class _Loop:
         try:
             if not self._done:
                 self._evaluate("validation", self._data.validation)
-            saves = Saves(self._run, config, folder, self._transport, self._done)
+            saves = Checkpointer(self._run, config, folder, self._transport, self._done)
             stopped_by = self._train(saves, stack)
             if self._done >= config.steps > self._opened.done:
                 self._evaluate("validation", self._data.validation)
@@ -148,7 +148,7 @@ class _Loop:
             self._report(Finished(folder / METRICS, saved, stopped_by))
         return stopped_by
 
-    def _train(self, saves: Saves, stack: ExitStack) -> int:
+    def _train(self, saves: Checkpointer, stack: ExitStack) -> int:
         """A GPU is never left idle: a step is read and recorded once the next one is queued."""
         config, first, device = self._config, self._done + 1, self._mesh.device
         steps = range(first, config.steps + 1)
@@ -231,7 +231,7 @@ class _Loop:
             "start."
         )
 
-    def _ask_hosts(self, saves: Saves, following: object) -> Callable[[], list[int]]:
+    def _ask_hosts(self, saves: Checkpointer, following: object) -> Callable[[], list[int]]:
         unreadable, device = isinstance(following, Exception), self._mesh.device
         memory = meters.peak_memory_bytes(device)
         own = _Hosts(self._stop_asked, saves.is_due(), saves.is_writing(), unreadable, memory)
@@ -246,7 +246,9 @@ class _Loop:
         # An overflow in fp16 is routine: the update is skipped, and the loss scale comes down.
         return _Queued(step, began, Download(loss, run.grad_norm), lr, run.steps == updates)
 
-    def _record(self, queued: _Queued, hosts: _Hosts, saves: Saves, durably: bool = False) -> None:
+    def _record(
+        self, queued: _Queued, hosts: _Hosts, saves: Checkpointer, durably: bool = False
+    ) -> None:
         step, began, numbers, lr, skipped = queued
         loss, grad_norm = numbers.wait()
         grad_norm, seconds = 0.0 if skipped else grad_norm, numbers.arrival.seconds_since(began)
@@ -288,7 +290,7 @@ class _Loop:
         assert opened.preview and opened.optimizer and opened.folder
         self._watchdog.expect(f"the preview after step {step}", slow=True)
         picture = opened.folder / PREVIEWS / f"step-{step}.png"
-        with averaged(opened.optimizer, self._run):
+        with using_ema(opened.optimizer, self._run):
             opened.preview(self._run, picture)
         self._report(Previewed(step, picture))
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn, optim
 
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.trainer.ema import DECAY, keep_average
+from meshwright.train.trainer.ema import DECAY, attach_ema
 
 
 def make_optimizer(
@@ -20,7 +20,7 @@ def make_optimizer(
     )
     prepare_update(optimizer, config, 1)
     if config.use_ema:
-        keep_average(optimizer)
+        attach_ema(optimizer)
     return optimizer
 
 

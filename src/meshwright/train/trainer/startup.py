@@ -18,20 +18,20 @@ from meshwright.layout.mesh import format_sizes
 from meshwright.train import run_folder
 from meshwright.train.config.files import RUN_FILE, RunFile
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.events import Report, Resumed, Started, Working
+from meshwright.train.events import Reporter, Resumed, Started, Working
 from meshwright.train.resolving import with_absolute_paths
 from meshwright.train.tasks.base import (
     Data,
     Preview,
-    Workload,
+    TrainingTask,
     count_parameters,
-    open_workload,
+    open_task,
     uses_hub,
 )
-from meshwright.train.tasks.local_rows import OwnRows
+from meshwright.train.tasks.local_rows import LocalRows
 from meshwright.train.trainer import checkpoints
 from meshwright.train.trainer.build import start_run
-from meshwright.train.trainer.ema import drop_average
+from meshwright.train.trainer.ema import drop_ema
 from meshwright.train.trainer.optimizer import schedule_by_steps
 
 _DECIDING_KEYS = {
@@ -43,10 +43,10 @@ _SHARING_SECONDS = 70  # NFS may take a minute to show another host's file
 
 
 @dataclass(frozen=True)
-class Opened:
+class PreparedRun:
     """`folder` is None where nothing is trained, and so nothing written. `done` counts steps."""
 
-    workload: Workload
+    workload: TrainingTask
     data: Data
     run: DistModel
     optimizer: torch.optim.Optimizer | None
@@ -55,14 +55,14 @@ class Opened:
     preview: Preview | None = None
 
 
-def open_run(
-    config: RunConfig, mesh: ProcessMesh, local_ranks: int, report: Report, stack: ExitStack
-) -> Opened:
+def prepare_run(
+    config: RunConfig, mesh: ProcessMesh, local_ranks: int, report: Reporter, stack: ExitStack
+) -> PreparedRun:
     """The run's folder stays locked until `stack` closes."""
-    transport, own = mesh._transport, OwnRows(mesh._grid, mesh.rank)
+    transport, own = mesh._transport, LocalRows(mesh._grid, mesh.rank)
 
-    def read() -> tuple[Workload, Data]:
-        workload = open_workload(config)
+    def read() -> tuple[TrainingTask, Data]:
+        workload = open_task(config)
         return workload, workload.read_data(own)
 
     workload, data = once_a_host(read, uses_hub(config), transport)
@@ -109,22 +109,22 @@ def open_run(
     anew = from_outside and not config.load_optimizer
     loaded = checkpoints.resume(run, candidates, weights_only=anew)
     if optimizer is not None and not config.use_ema:
-        drop_average(optimizer, run)
+        drop_ema(optimizer, run)
     done = run._updater.attempts
     if loaded is not None:
         report(Resumed(done, loaded))
     if not config.do_train:
-        return Opened(workload, data, run, None, None, done)
+        return PreparedRun(workload, data, run, None, None, done)
     assert folder is not None
     with transport.failing_together(), explaining_write_errors(folder):
         if mesh.is_main:
             if loaded is not None and from_outside and not anew:
                 checkpoints.warn_of_other_run(loaded, ours)
             _take_over(folder, config, workload, ours, done)
-    return Opened(workload, data, run, optimizer, folder, done, preview)
+    return PreparedRun(workload, data, run, optimizer, folder, done, preview)
 
 
-def _run_file(config: RunConfig, workload: Workload, data: Data) -> RunFile:
+def _run_file(config: RunConfig, workload: TrainingTask, data: Data) -> RunFile:
     run = {
         **config.model_dump(mode="json", include=_DECIDING_KEYS),
         "precision": config.strategy.precision,
@@ -167,7 +167,7 @@ def _check_shared(folder: Path, rank: int) -> None:
 
 
 def _take_over(
-    folder: Path, config: RunConfig, workload: Workload, ours: RunFile, done: int
+    folder: Path, config: RunConfig, workload: TrainingTask, ours: RunFile, done: int
 ) -> None:
     """Only a run that has come this far changes what the folder holds."""
     if config.overwrite:
