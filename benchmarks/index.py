@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from meshwright.data.corpus import Request, from_token_files
-from meshwright.data.token_sources import find_sources
+from meshwright.data.corpus import CorpusSpec, from_token_files
+from meshwright.data.tokens.sources import find_sources
 
 DOCUMENTS, LENGTH, BATCH = 10_000_000, 4096, 1024
 
@@ -28,6 +28,6 @@ with tempfile.TemporaryDirectory() as folder:
         file.truncate(2 * int(ends[-1]))
 
     began, steps = time.perf_counter(), int(ends[-1]) // (LENGTH * BATCH)
-    request = Request(LENGTH, BATCH, steps, 0, (949, 50, 1), {}, 1)
+    request = CorpusSpec(LENGTH, BATCH, steps, 0, (949, 50, 1), {}, 1)
     corpus = from_token_files(find_sources(Path(folder, "tokens")), 32000, request)
     print(f"{corpus.tokens:,} tokens for {steps:,} steps: {time.perf_counter() - began:.1f} s")

@@ -108,7 +108,7 @@ def main():
             widens = "precision" in model and "widened" in kernel_of_this_machine(torch.bfloat16)
             setting = Setting(best.strategy.compile, False, 2, "cpu", widens)
             walks = (walk(each.layout.ranks, turn, setting) for turn in hardware)
-            turns = [dataclasses.replace(best, traces=traces) for traces in walks]
+            turns = [dataclasses.replace(best, timelines=traces) for traces in walks]
             best = sorted(turns, key=lambda turn: turn.step_seconds)[TURNS // 2]
             errors.append((best.step_seconds / seconds - 1, best.peak_memory_bytes / peak - 1))
             flags = (

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import meshwright as mw
 from meshwright.checkpoint import export, pretrained
-from meshwright.checkpoint.lazy import Origin, trace
+from meshwright.checkpoint.lazy import TensorSource, trace
 from meshwright.errors import CheckpointError, ShardLoadError
 from meshwright.ir.call import TensorType
 from meshwright.job.process_transport import ProcessTransport
@@ -66,7 +66,7 @@ def test_any_part_of_a_traced_function_has_its_values(function):
     expected = function(**stored)
     assert lazy.shape == expected.shape
     for region in (whole(lazy.shape), *(some_region(lazy.shape, rng) for _ in range(20))):
-        found = lazy.read(Origin(lambda key, box: stored[key][box]), region)
+        found = lazy.read(TensorSource(lambda key, box: stored[key][box]), region)
         assert torch.equal(found, pieces.take(expected, region))
 
 

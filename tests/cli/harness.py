@@ -12,8 +12,8 @@ import torch
 from support import forks
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from meshwright.data.demo import demo_documents
 from meshwright.data.samples import Sampler, split_samples, spread
+from meshwright.data.text.demo import demo_documents
 
 MESHWRIGHT = [sys.executable, "-m", "meshwright"]
 TORCHRUN = [

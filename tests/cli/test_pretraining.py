@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 from cli.harness import TORCHRUN, read_metrics, run
-from data.reference_order import random_documents, write_pair
+from data.tokens.reference_order import random_documents, write_pair
 from transformers import AutoTokenizer
 
 from meshwright.cli.main import main
-from meshwright.data.token_files import open_token_file
+from meshwright.data.tokens.files import open_token_file
 
 CONFIGS = Path(__file__).parents[3] / "shared/configs"
 SHRUNK = [

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from data.reference_order import random_documents, samples, write_pair
+from data.tokens.reference_order import random_documents, samples, write_pair
 from models.folders import write_config, write_tokenizer
 from train.in_process import configured
 
 from meshwright.data import cache
-from meshwright.data.token_files import open_token_file
-from meshwright.data.token_samples import TokenSamples
+from meshwright.data.tokens.files import open_token_file
+from meshwright.data.tokens.sample_order import TokenSamples
 from meshwright.errors import InputError, MeshwrightWarning
 from meshwright.train.tasks import pretraining
 from meshwright.train.tasks.base import open_task
@@ -85,14 +85,14 @@ def test_a_file_that_changes_but_keeps_its_size_and_time_is_noticed(
         time.sleep(0.02)  # a tick of the file system's clock
         file.write_bytes(content)
         os.utime(file, (1, 1))
-        (found,) = cache.cached_from([file], "test", (), lambda: [np.fromfile(file, np.uint8)])
+        (found,) = cache.cached("test", (), lambda: [np.fromfile(file, np.uint8)], [file])
         assert found.tobytes() == content
 
 
 def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path):
     (file := tmp_path / "text").write_text("a")
     with pytest.raises(InputError, match="changed while it was read"):
-        cache.cached_from([file], "test", (), lambda: [np.array([file.write_text("b")])])
+        cache.cached("test", (), lambda: [np.array([file.write_text("b")])], [file])
 
 
 def test_a_listing_is_kept_until_the_folder_changes(tmp_path, monkeypatch):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from meshwright.data import features as reader
-from meshwright.data.feature_writer import write_features
 from meshwright.data.features import FeatureBatches, Features, is_feature_folder
+from meshwright.data.images.feature_writer import write_features
 from meshwright.errors import InputError
 
 SHAPE = (4, 2, 2)

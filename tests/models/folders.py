@@ -4,7 +4,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from meshwright.data.demo import demo_documents
+from meshwright.data.text.demo import demo_documents
 
 VOCABULARY = 301
 

@@ -57,7 +57,7 @@ def test_each_ranks_peak_is_within_5_percent(workers, kind, sizes, options):
         model, adamw(model), functions.get("loss_fn"), functions.get("forward_fn"), strategy
     )
     foresight = Foresight.of(task, batch)
-    traces = foresight.predict(foresight.preview(Mesh.of(sizes), strategy), CPU).traces
+    traces = foresight.predict(foresight.preview(Mesh.of(sizes), strategy), CPU).timelines
     measured = workers(2).run(script)
     for trace in traces:
         assert trace.peak.total == pytest.approx(measured[trace.rank], rel=0.05)

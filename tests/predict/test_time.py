@@ -9,8 +9,8 @@ import meshwright as mw
 from meshwright.api.preview import Foresight
 from meshwright.api.specification import Task
 from meshwright.layout.mesh import Mesh
+from meshwright.predict.durations import exchange_seconds
 from meshwright.predict.hardware import Hardware
-from meshwright.predict.rates import exchange_seconds
 
 FREE = 1e12
 ONLY_PRODUCTS = Hardware(

@@ -22,7 +22,7 @@ from meshwright.planner.plan import Plan, model_flops
 from meshwright.predict.hardware import LOCAL, Hardware
 from meshwright.predict.memory import Setting, has_room
 from meshwright.predict.prediction import Prediction
-from meshwright.predict.timeline import Rank, walk
+from meshwright.predict.timeline import RankProgram, walk
 from meshwright.program.program import Program
 from meshwright.program.text import Traffic
 from meshwright.runtime.buckets import Sharding
@@ -36,7 +36,7 @@ class Preview:
 
     plan: Plan
     strategy: Strategy
-    ranks: tuple[Rank, ...]
+    ranks: tuple[RankProgram, ...]
     unsharded: bool = False
 
     @property
@@ -105,10 +105,10 @@ class Foresight:
         meshes = {node.mesh for node in prepared.graph.nodes if node.mesh is not None}
         firsts = sorted({mesh.ranks[0]: mesh.ranks for mesh in meshes}.items())
 
-        def ranks(unsharded: bool) -> Iterator[Rank]:
+        def ranks(unsharded: bool) -> Iterator[RankProgram]:
             for rank, peers in firsts:
                 buckets = planning.buckets_for(task, plan, sharding, rank)
-                yield Rank(partitioner.program(buckets, rank, unsharded), buckets, peers)
+                yield RankProgram(partitioner.program(buckets, rank, unsharded), buckets, peers)
 
         if hardware is not None and may_stay_unsharded(strategy, sharding, mesh):
             setting = self.setting(hardware)
@@ -118,10 +118,10 @@ class Foresight:
         return Preview(plan, strategy, tuple(ranks(False)))
 
     def predict(self, preview: Preview, hardware: Hardware) -> Prediction:
-        mesh, traces = preview.plan.mesh, walk(preview.ranks, hardware, self.setting(hardware))
+        mesh, timelines = preview.plan.mesh, walk(preview.ranks, hardware, self.setting(hardware))
         flops = model_flops(preview.plan)
         return Prediction(
-            mesh.sizes, preview.strategy, hardware, len(mesh.ranks), tuple(traces), flops
+            mesh.sizes, preview.strategy, hardware, len(mesh.ranks), tuple(timelines), flops
         )
 
 

@@ -22,10 +22,10 @@ from meshwright.layout.mesh import AXES, Mesh, searchable
 from meshwright.limits import check_limit
 from meshwright.planner.plan import Plan
 from meshwright.predict import calibration
-from meshwright.predict.candidates import Space
+from meshwright.predict.block_costs import BlockCosts
+from meshwright.predict.candidates import SearchSpace
 from meshwright.predict.hardware import LOCAL, Hardware, named
 from meshwright.predict.prediction import Prediction
-from meshwright.predict.probes import Probes
 from meshwright.predict.search import Search, Searcher
 from meshwright.runtime.optimizer import check_optimizer, is_elementwise
 from meshwright.strategy import SEARCHED, Strategy
@@ -129,7 +129,7 @@ def best_layout(
         )
     if task.optimizer is not None and not is_elementwise(task.optimizer):
         fixed |= {"sharding_stage"}
-    probes = Probes(
+    probes = BlockCosts(
         graph,
         task.types,
         foresight.rows,
@@ -137,7 +137,7 @@ def best_layout(
         hardware,
         foresight.setting(hardware),
     )
-    space = Space(
+    space = SearchSpace(
         axes,
         task.strategy,
         fixed.intersection(SEARCHED),

@@ -11,7 +11,7 @@ from torch import Tensor
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.checkpoint.index import NAME
 from meshwright.checkpoint.reading import Reader
-from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, Written
+from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, TensorShards
 from meshwright.comm.transport import Transport
 from meshwright.dynamic.tensors import MeshTensor, layout_of, local_in, shards_of, wrap
 from meshwright.errors import CheckpointError
@@ -35,7 +35,7 @@ def save_state_dict(state_dict: Mapping[Any, Any], path: str | os.PathLike[str])
             local = local_in(tensor, layout, transport).contiguous()
             if layout.is_first_replica(transport.rank):
                 boxes = _boxes(local, tensor, layout, transport)
-        tensors[name] = Written(TensorType.of(tensor), boxes)
+        tensors[name] = TensorShards(TensorType.of(tensor), boxes)
     with transport.failing_together():
         for name, (_, own) in tensors.items() if Path(path, NAME).exists() else ():
             if any(box.data.isnan().any() for box in own):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.checkpoint.export import save_tensors
-from meshwright.checkpoint.writing import explaining_write_errors
 from meshwright.comm.transport import Transport
 from meshwright.errors import CheckpointError
+from meshwright.files import explaining_write_errors, replacing
 from meshwright.ir.call import TensorType
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -48,8 +48,8 @@ def export_adapter(
     tensors = {key: whole(name).cpu() for key, name in names.items()}
     with transport.failing_together(), explaining_write_errors(folder):
         if not transport.rank:
-            config, partial = copy.copy(model.peft_config[adapter]), folder / f"{_WEIGHTS}.partial"
+            config = copy.copy(model.peft_config[adapter])
             config.inference_mode = True
             config.save_pretrained(str(folder))
-            save_tensors(tensors, partial)
-            partial.replace(folder / _WEIGHTS)
+            with replacing(folder / _WEIGHTS) as partial:
+                save_tensors(tensors, partial)

@@ -14,11 +14,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from meshwright.checkpoint.conversions import to_hub_format
-from meshwright.checkpoint.lazy import Lazy, Origin, Stored
+from meshwright.checkpoint.lazy import Lazy, Stored, TensorSource
 from meshwright.checkpoint.pretrained import weight_files
-from meshwright.checkpoint.writing import explaining_write_errors, replace_file
 from meshwright.comm.transport import Transport
 from meshwright.errors import CheckpointError
+from meshwright.files import explaining_write_errors, replace_file
 from meshwright.ir.call import TensorType
 
 FILE_BYTES = 2 << 30
@@ -77,7 +77,7 @@ def check_holds_no_model(folder: Path, names: Iterable[str] = ()) -> None:
 def _made(lazy: Lazy, inputs: Mapping[str, Tensor]) -> Tensor:
     if isinstance(lazy, Stored):
         return inputs[lazy.key]
-    found = lazy.read(Origin(lambda key, box: inputs[key][box]))
+    found = lazy.read(TensorSource(lambda key, box: inputs[key][box]))
     return found.clone(memory_format=torch.contiguous_format)  # a view would keep its input alive
 
 

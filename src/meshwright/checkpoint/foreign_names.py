@@ -2,21 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from meshwright.checkpoint.lazy import Indices, Lazy, Permuted, Selected, Stored
 from meshwright.layout.placement import Shape
-
-
-class Place(NamedTuple):
-    """A stored tensor, or some `rows` of it, counted after any transposition."""
-
-    key: str
-    rows: Tensor | None = None
-    transposed: bool = False
-
 
 _QWEN_NAMES = {
     "wte": "embed_tokens",
@@ -33,7 +24,7 @@ _QKV = ("q_proj", "k_proj", "v_proj")
 _FUSED = {"c_attn": _QKV, "qkv_proj": _QKV, "gate_up_fused_proj": ("gate_proj", "up_proj")}
 
 
-def foreign_places(stored: Mapping[str, Shape], config: Any) -> dict[str, Place] | None:
+def from_foreign_format(stored: Mapping[str, Shape], config: Any) -> dict[str, Lazy] | None:
     """None unless the files are of one of these kinds, and the model is the one they map onto."""
     prefixes = {"llama": ("llama",), "qwen2": ("transformer", "qwen")}
     known = prefixes.get(getattr(config, "model_type", ""), ())
@@ -45,20 +36,19 @@ def foreign_places(stored: Mapping[str, Shape], config: Any) -> dict[str, Place]
     wanted = (config.hidden_size, config.intermediate_size)
     upright = any(stored[key] == wanted for key in stored if ".down_proj." in names[key])
     is_paddle = prefix != "transformer" and not (upright and wanted[0] != wanted[1])
-    places = {}
+    found: dict[str, Lazy] = {}
     for key, name in names.items():
-        transposed = is_paddle and len(stored[key]) == 2 and "embed_tokens" not in name
-        fused = next((part for part in _FUSED if f".{part}." in name), None)
-        if fused is None:
-            places[name] = Place(key, None, transposed)
+        tensor: Lazy = Stored(key, stored[key])
+        if is_paddle and len(stored[key]) == 2 and "embed_tokens" not in name:
+            tensor = Permuted(tensor, (1, 0))
+        if (fused := next((part for part in _FUSED if f".{part}." in name), None)) is None:
+            found[name] = tensor
             continue
         parts = _rows_of_parts(fused, config)
-        if sum(map(len, parts)) == stored[key][transposed]:
-            found = [Place(key, rows, transposed) for rows in parts]
-        else:  # Its own shape is then reported as the wrong one.
-            found = [Place(key, None, transposed)] * len(parts)
-        places |= {name.replace(fused, part): place for part, place in zip(_FUSED[fused], found)}
-    return places
+        fits = sum(map(len, parts)) == tensor.shape[0]  # If not, its own shape is reported.
+        for part, rows in zip(_FUSED[fused], parts):
+            found[name.replace(fused, part)] = Selected(tensor, 0, rows) if fits else tensor
+    return found
 
 
 def _renamed(key: str, prefix: str) -> str:
@@ -68,13 +58,13 @@ def _renamed(key: str, prefix: str) -> str:
     return name
 
 
-def _rows_of_parts(fused: str, config: Any) -> list[Tensor]:
+def _rows_of_parts(fused: str, config: Any) -> list[Indices]:
     if fused == "gate_up_fused_proj":
-        return list(torch.arange(2 * config.intermediate_size, device="cpu").chunk(2))
+        return np.split(np.arange(2 * config.intermediate_size), 2)
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     sizes = [heads * width, kv_heads * width, kv_heads * width]
     # Llama's lies by KV head: its queries, its key, its value. Qwen's has all queries first.
     groups = kv_heads if fused == "qkv_proj" else 1
-    rows = torch.arange(sum(sizes), device="cpu").view(groups, -1)
-    return [part.flatten() for part in rows.split([size // groups for size in sizes], dim=1)]
+    rows = np.arange(sum(sizes)).reshape(groups, -1)
+    return [part.flatten() for part in np.split(rows, np.cumsum(sizes[:2]) // groups, axis=1)]

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter
+
 from meshwright.errors import CheckpointError
 from meshwright.layout.placement import Shape
 
@@ -80,8 +82,7 @@ def read_index(folder: Path) -> Index:
             )
         if data["sha256"] != _digest(data["content"]):
             raise ValueError("its checksum does not match")
-        tensors = {name: _entry(entry) for name, entry in data["content"]["tensors"].items()}
-        index = Index(tensors, Record(**data["content"]["rest"]))
+        index = TypeAdapter(Index).validate_python(data["content"])
     except CheckpointError:
         raise
     except OSError as error:
@@ -90,15 +91,8 @@ def read_index(folder: Path) -> Index:
             "Give the folder of a checkpoint."
         ) from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise damaged(folder, f"{NAME} cannot be read ({error})") from None
+        cause = str(error).partition("\n")[0]
+        raise damaged(folder, f"{NAME} cannot be read ({cause})") from None
     if strange := [name for name in index.files() if not DATA_FILE.fullmatch(name)]:
         raise damaged(folder, f"{strange[0]!r} is not the name of a data file")
     return index
-
-
-def _entry(data: Any) -> Entry:
-    chunks = tuple(
-        Chunk(tuple(chunk["corner"]), tuple(chunk["shape"]), Record(**chunk["record"]))
-        for chunk in data["chunks"]
-    )
-    return Entry(tuple(data["shape"]), data["dtype"], chunks)

@@ -29,7 +29,7 @@ Indices = NDArray[np.int64]
 
 
 @dataclass
-class Origin:
+class TensorSource:
     """`fetch` gives a box of a stored tensor. `computed` keeps what had to be made whole."""
 
     fetch: Callable[[str, tuple[slice, ...]], Tensor]
@@ -45,17 +45,17 @@ class Lazy(ABC):
         """The stored tensors that it is made of."""
         return list(dict.fromkeys(itertools.chain(*(each.stored_keys() for each in self.inputs))))
 
-    def read(self, origin: Origin, region: Region | None = None) -> Tensor:
+    def read(self, stored: TensorSource, region: Region | None = None) -> Tensor:
         """The result may be a view of what was fetched."""
         region = whole(self.shape) if region is None else region
         if not all(region):
             return torch.empty(extent(region), device="cpu")
         return self.at(
-            [np.concatenate([np.arange(*run) for run in runs]) for runs in region], origin
+            [np.concatenate([np.arange(*run) for run in runs]) for runs in region], stored
         )
 
     @abstractmethod
-    def at(self, indices: Sequence[Indices], origin: Origin) -> Tensor:
+    def at(self, indices: Sequence[Indices], stored: TensorSource) -> Tensor:
         """The elements at all combinations of the indices."""
 
 
@@ -67,9 +67,9 @@ class Stored(Lazy):
     def stored_keys(self) -> list[str]:
         return [self.key]
 
-    def at(self, indices: Sequence[Indices], origin: Origin) -> Tensor:
+    def at(self, indices: Sequence[Indices], stored: TensorSource) -> Tensor:
         box = tuple(slice(int(each.min()), int(each.max()) + 1) for each in indices)
-        return _picked(origin.fetch(self.key, box), [i - s.start for i, s in zip(indices, box)])
+        return _picked(stored.fetch(self.key, box), [i - s.start for i, s in zip(indices, box)])
 
 
 class Permuted(Lazy):
@@ -77,9 +77,9 @@ class Permuted(Lazy):
         super().__init__([source.shape[dim] for dim in dims], [source])
         self._dims = [dim % len(dims) for dim in dims]
 
-    def at(self, indices: Sequence[Indices], origin: Origin) -> Tensor:
+    def at(self, indices: Sequence[Indices], stored: TensorSource) -> Tensor:
         wanted = [indices[self._dims.index(dim)] for dim in range(len(indices))]
-        return self.inputs[0].at(wanted, origin).permute(self._dims)
+        return self.inputs[0].at(wanted, stored).permute(self._dims)
 
 
 class Selected(Lazy):
@@ -87,13 +87,13 @@ class Selected(Lazy):
         self._dim, self._positions = dim % len(source.shape), positions
         super().__init__(_replaced(source.shape, self._dim, len(positions)), [source])
 
-    def at(self, indices: Sequence[Indices], origin: Origin) -> Tensor:
+    def at(self, indices: Sequence[Indices], stored: TensorSource) -> Tensor:
         own, positions = indices[self._dim], self._positions
         if isinstance(positions, range):
             wanted = positions.start + own * positions.step
         else:
             wanted = positions[own]
-        return self.inputs[0].at(_replaced(indices, self._dim, wanted), origin)
+        return self.inputs[0].at(_replaced(indices, self._dim, wanted), stored)
 
 
 class _Joined(Lazy):
@@ -102,12 +102,12 @@ class _Joined(Lazy):
         self._edges = np.cumsum([0, *(part.shape[self._dim] for part in parts)])
         super().__init__(_replaced(parts[0].shape, self._dim, int(self._edges[-1])), parts)
 
-    def at(self, indices: Sequence[Indices], origin: Origin) -> Tensor:
+    def at(self, indices: Sequence[Indices], stored: TensorSource) -> Tensor:
         own, found = indices[self._dim], []
         owners = self._edges.searchsorted(own, "right") - 1
         for owner in np.unique(owners):
             wanted = _replaced(indices, self._dim, own[owners == owner] - self._edges[owner])
-            found.append(self.inputs[owner].at(wanted, origin))
+            found.append(self.inputs[owner].at(wanted, stored))
         joined = torch.cat(found, self._dim) if len(found) > 1 else found[0]
         return _along(joined, self._dim, owners.argsort(kind="stable").argsort())
 
@@ -115,10 +115,7 @@ class _Joined(Lazy):
 class _Reshaped(Lazy):
     """The dimensions before and after fall into groups that span the same elements."""
 
-    def __init__(self, source: Lazy, shape: Sequence[int]) -> None:
-        super().__init__(shape, [source])
-
-    def at(self, indices: Sequence[Indices], origin: Origin) -> Tensor:
+    def at(self, indices: Sequence[Indices], stored: TensorSource) -> Tensor:
         shapes = self.inputs[0].shape, self.shape
         before, after = (list(itertools.accumulate(shape, operator.mul)) for shape in shapes)
         ends = sorted({1, *{*before}.intersection(after)})
@@ -139,7 +136,7 @@ class _Reshaped(Lazy):
                 pick, size = pick * len(needed) + places, size * len(needed)
             sizes.append(size)
             picks.append(pick)
-        found = _picked(self.inputs[0].at(wanted, origin).reshape(sizes), picks)
+        found = _picked(self.inputs[0].at(wanted, stored).reshape(sizes), picks)
         return found.reshape([len(each) for each in indices])
 
 
@@ -147,15 +144,18 @@ class _Computed(Lazy):
     """A result of any other operation, which needs its inputs whole."""
 
     def __init__(
-        self, shape: Sequence[int], inputs: Sequence[Lazy], compute: Callable[[Origin], Tensor]
+        self,
+        shape: Sequence[int],
+        inputs: Sequence[Lazy],
+        compute: Callable[[TensorSource], Tensor],
     ) -> None:
         super().__init__(shape, inputs)
         self._compute = compute
 
-    def at(self, indices: Sequence[Indices], origin: Origin) -> Tensor:
-        if self not in origin.computed:
-            origin.computed[self] = self._compute(origin)
-        return _picked(origin.computed[self], indices)
+    def at(self, indices: Sequence[Indices], stored: TensorSource) -> Tensor:
+        if self not in stored.computed:
+            stored.computed[self] = self._compute(stored)
+        return _picked(stored.computed[self], indices)
 
 
 def _replaced(items: Sequence[Any], position: int, item: Any) -> list[Any]:
@@ -242,7 +242,7 @@ class _Tracer(TorchDispatchMode):
         if op in _SAME:
             return [source]
         if op in _RESHAPES:
-            return [_Reshaped(source, shape)]
+            return [_Reshaped(shape, [source])]
         if op is aten.permute:
             return [Permuted(source, args[1])]
         if op in (aten.transpose, aten.t) and ndim:
@@ -254,7 +254,7 @@ class _Tracer(TorchDispatchMode):
         if op is aten.stack:
             dim = argument(1, "dim", 0) % len(shape)
             slab = _replaced(shape, dim, 1)
-            return [_Joined([_Reshaped(part, slab) for part in (source, *others)], dim)]
+            return [_Joined([_Reshaped(slab, [part]) for part in (source, *others)], dim)]
         if op is aten.slice:
             dim = argument(1, "dim", 0)
             cut = slice(
@@ -268,7 +268,7 @@ class _Tracer(TorchDispatchMode):
         if op in (aten.select, aten.unbind):
             dim = argument(1, "dim", 0)
             positions = [args[2] % source.shape[dim]] if op is aten.select else range(len(outputs))
-            return [_Reshaped(Selected(source, dim, range(i, i + 1)), shape) for i in positions]
+            return [_Reshaped(shape, [Selected(source, dim, range(i, i + 1))]) for i in positions]
         return []
 
     def _computed(self, func: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> list[Lazy]:
@@ -276,11 +276,11 @@ class _Tracer(TorchDispatchMode):
         inputs = {id(blank): self.lazy(blank) for blank in blanks}
 
         def computed(position: int) -> Lazy:
-            def compute(origin: Origin) -> Tensor:
+            def compute(stored: TensorSource) -> Tensor:
                 def real(tensor: Tensor) -> Tensor:
                     if not tensor.is_meta:
                         return tensor
-                    return inputs[id(tensor)].read(origin).to(tensor.dtype).contiguous()
+                    return inputs[id(tensor)].read(stored).to(tensor.dtype).contiguous()
 
                 given, named = tree_map_only(Tensor, real, (args, kwargs))
                 on_cpu = {"device": "cpu"} if "device" in named else {}

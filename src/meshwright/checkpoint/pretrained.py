@@ -13,13 +13,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from meshwright.checkpoint.conversions import from_hub_format
-from meshwright.checkpoint.foreign_names import Place, foreign_places
+from meshwright.checkpoint.foreign_names import from_foreign_format
 from meshwright.checkpoint.hub import once_a_host
-from meshwright.checkpoint.lazy import Lazy, Origin, Permuted, Selected, Stored
+from meshwright.checkpoint.lazy import Lazy, TensorSource
 from meshwright.comm.transport import Transport
 from meshwright.errors import CheckpointError, ShardLoadError
 from meshwright.ir.call import TensorType
-from meshwright.layout.placement import Region, Shape
+from meshwright.layout.placement import Region
 
 Location = str | os.PathLike[str]
 _INDEX = "model.safetensors.index.json"
@@ -135,15 +135,11 @@ class _Files:
     ) -> tuple[dict[str, Lazy], dict[str, CheckpointError]]:
         """As `from_hub_format`, for any files that we know. Integers for numbers are refused."""
         shapes = {key: tuple(part.get_shape()) for key, part in self._tensors.items()}
-        places = foreign_places(shapes, getattr(model, "config", None))
-        if places is None:
-            found, failures = from_hub_format(model, shapes, types)
-        else:
-            found, failures = {n: _placed(p, shapes[p.key]) for n, p in places.items()}, {}
+        foreign = from_foreign_format(shapes, getattr(model, "config", None))
+        found, failures = (foreign, {}) if foreign else from_hub_format(model, shapes, types)
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            for key in (
-                found[name].stored_keys() if name in found and parameter.is_floating_point() else ()
-            ):
+            is_checked = name in found and parameter.is_floating_point()
+            for key in found[name].stored_keys() if is_checked else ():
                 if (dtype := self._tensors[key].get_dtype()).startswith(("I", "U", "BOOL")):
                     raise CheckpointError(
                         f"{key} in {self.paths[key]} has the type {dtype}, and the parameter "
@@ -155,16 +151,10 @@ class _Files:
     def read(self, lazy: Lazy, region: Region) -> Tensor:
         if lazy is not self._last:
             self._last, self._computed = lazy, {}
-        return lazy.read(Origin(self._fetch, self._computed), region)
+        return lazy.read(TensorSource(self._fetch, self._computed), region)
 
     def _fetch(self, key: str, box: tuple[slice, ...]) -> Tensor:
         return self._tensors[key][box] if box else self._contents[self.paths[key]].get_tensor(key)
-
-
-def _placed(place: Place, shape: Shape) -> Lazy:
-    lazy: Lazy = Stored(place.key, shape)
-    lazy = Permuted(lazy, (1, 0)) if place.transposed else lazy
-    return lazy if place.rows is None else Selected(lazy, 0, place.rows.numpy())
 
 
 class _NoSafetensors(FileNotFoundError):

@@ -3,14 +3,14 @@
 import io
 import pickle
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from meshwright.checkpoint.boxes import Box, overlap, whole_box
-from meshwright.checkpoint.index import Chunk, Record, damaged, read_index
+from meshwright.checkpoint.index import Record, damaged, read_index
 from meshwright.ir.call import TensorType
 
 
@@ -30,11 +30,12 @@ class Reader:
     def fill(self, name: str, boxes: Sequence[Box]) -> None:
         """Write every element of the boxes from intact bytes, or raise with only some written."""
         found = 0
-        for chunk, parts in self._sources(name, boxes):
-            saved = self._load(chunk.record)
-            for target, positions in parts:
-                target.copy_(saved[positions])
-                found += target.numel()
+        for chunk in self._index.tensors[name].chunks if boxes else ():
+            saved = None  # A chunk is read only if some box overlaps it.
+            for corner, data in boxes:
+                if shared := overlap(corner, tuple(data.shape), chunk.corner, chunk.shape):
+                    saved = self._load(chunk.record) if saved is None else saved
+                    found += data[shared[0]].copy_(saved[shared[1]]).numel()
         if found != sum(box.data.numel() for box in boxes):
             raise damaged(self.folder, f"part of {name} is missing")
 
@@ -43,19 +44,6 @@ class Reader:
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
         self.fill(name, whole_box(tensor))
         return tensor
-
-    def _sources(
-        self, name: str, boxes: Sequence[Box]
-    ) -> Iterator[tuple[Chunk, list[tuple[torch.Tensor, tuple[slice, ...]]]]]:
-        """Each chunk that is needed, with the views that it fills and their positions in it."""
-        for chunk in self._index.tensors[name].chunks if boxes else ():
-            parts = [
-                (data[shared[0]], shared[1])
-                for corner, data in boxes
-                if (shared := overlap(corner, tuple(data.shape), chunk.corner, chunk.shape))
-            ]
-            if parts:
-                yield chunk, parts
 
     def _bytes(self, record: Record) -> bytes:
         try:

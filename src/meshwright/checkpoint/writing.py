@@ -1,15 +1,14 @@
 """Writing a checkpoint. It exists once its index has replaced the old one, and not before."""
 
-import errno
 import io
 import os
 import pickle
 import secrets
 import threading
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -20,13 +19,14 @@ from meshwright.checkpoint.boxes import Box
 from meshwright.checkpoint.index import DATA_FILE, NAME, Chunk, Entry, Index, Record
 from meshwright.comm.transport import Transport
 from meshwright.errors import CheckpointError
+from meshwright.files import durable, explaining_write_errors, replace_file
 from meshwright.ir.call import TensorType
 
 TENSOR = "<tensor>"
 """Stands, in an outline among the `rest`, for a tensor that is saved by itself."""
 
 
-class Written(NamedTuple):
+class TensorShards(NamedTuple):
     """A tensor's global type, and the boxes of it that this rank writes."""
 
     type: TensorType
@@ -43,15 +43,14 @@ class CheckpointWrite:
     def __init__(
         self,
         folder: Path,
-        tensors: Mapping[str, Written],
+        tensors: Mapping[str, TensorShards],
         rest: Any,
         transport: Transport,
         background: bool = False,
     ) -> None:
         self._folder, self._transport = folder, transport
-        self._path = (
-            folder / f"__{transport.rank}_{transport.announce(secrets.token_hex(8))}.distcp"
-        )
+        token = transport.announce(secrets.token_hex(8))
+        self._path = folder / f"__{transport.rank}_{token}.distcp"
         if transport.rank:  # The others report only what they write, and may need no file.
             tensors = {name: tensor for name, tensor in tensors.items() if tensor.boxes}
         self._written: Future[tuple[Record | None, dict[str, Entry]]] = Future()
@@ -59,7 +58,9 @@ class CheckpointWrite:
             data = _loadable(rest) if transport.rank == 0 else None
             if background:
                 tensors = {
-                    name: Written(type, [Box(corner, _own_copy(part)) for corner, part in boxes])
+                    name: TensorShards(
+                        type, [Box(corner, _own_copy(part)) for corner, part in boxes]
+                    )
                     for name, (type, boxes) in tensors.items()
                 }
         if background:
@@ -67,7 +68,7 @@ class CheckpointWrite:
         else:
             self._write(tensors, data)
 
-    def _write(self, tensors: Mapping[str, Written], rest: bytes | None) -> None:
+    def _write(self, tensors: Mapping[str, TensorShards], rest: bytes | None) -> None:
         path = self._path
         if rest is None and not tensors:
             self._written.set_result((None, {}))
@@ -143,7 +144,7 @@ def _append(file: BinaryIO, path: Path, data: bytes) -> Record:
     return record
 
 
-def _entry(file: BinaryIO, path: Path, tensor: Written) -> Entry:
+def _entry(file: BinaryIO, path: Path, tensor: TensorShards) -> Entry:
     chunks = []
     for corner, data in tensor.boxes:
         record = _append(file, path, _serialised(_own_copy(data)))
@@ -185,41 +186,3 @@ def _for_torch(index: Index) -> bytes:
         for name, entry in index.tensors.items()
     }
     return pickle.dumps(checkpoint_metadata(tensors))
-
-
-@contextmanager
-def durable(path: Path) -> Iterator[BinaryIO]:
-    with path.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def replace_file(path: Path, data: bytes) -> None:
-    """A reader sees the old content or the new, whenever the process dies."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with durable(partial) as file:
-            file.write(data)
-    except OSError:
-        partial.unlink(missing_ok=True)
-        raise
-    os.replace(partial, path)
-    with suppress(OSError):  # not every file system can flush a folder
-        descriptor = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-@contextmanager
-def explaining_write_errors(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        is_path = error.errno in (errno.EEXIST, errno.ENOTDIR, errno.EACCES, errno.EROFS)
-        remedy = "Give another folder." if is_path else "Free some space, or give another folder."
-        raise CheckpointError(
-            f"cannot write to {folder}: {error.strerror or error}. {remedy}"
-        ) from error

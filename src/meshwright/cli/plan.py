@@ -125,8 +125,8 @@ def _as_text(found: "RunPreview") -> str:
 
 
 def _save(found: "RunPreview", folder: Path) -> None:
-    from meshwright.checkpoint.writing import explaining_write_errors, replace_file
-    from meshwright.predict.page import page
+    from meshwright.files import explaining_write_errors, replace_file
+    from meshwright.predict.html_report import page
 
     html = page(found.search.predictions, found.length, _setting(found), str(found.layout.plan))
     with explaining_write_errors(folder):

@@ -8,9 +8,9 @@ import typer
 
 from meshwright.cli.display import WarningLines
 from meshwright.cli.options import chosen
-from meshwright.data.folders import find_files
-from meshwright.data.formats import TextFormat, named_format
-from meshwright.data.text import TextFiles
+from meshwright.data.text.documents import TextFiles
+from meshwright.data.text.folders import find_files
+from meshwright.data.text.formats import TextFormat, named_format
 from meshwright.errors import InputError
 from meshwright.limits import check_limit
 from meshwright.models.dit.source import is_dit

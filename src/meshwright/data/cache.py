@@ -23,6 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.files import explaining_read_errors
 from meshwright.host import cache_folder
 
 Arrays = list[NDArray[Any]]
@@ -34,13 +35,28 @@ _ABANDONED_SECONDS = 3600
 
 
 def cached_folder(
-    kind: str, description: object, write: Callable[[Path], None], open: Callable[[Path], T]
+    kind: str,
+    description: object,
+    write: Callable[[Path], None],
+    open: Callable[[Path], T],
+    files: Sequence[Path] = (),
 ) -> T:
-    """What `open` makes of a folder that `write` has filled. It raises if that is damaged.
+    """Return `open(folder)`, where `write(folder)` has been called now or by an earlier process.
 
-    The `repr` of `description` stands for all that `write` depends on.
+    `write` may depend only on the content of `files` and on what `repr(description)` shows.
+    `open` must raise if the folder is damaged.
     """
-    digest = hashlib.sha256(repr((_code_version(), description)).encode()).hexdigest()
+    before = _signature(files)
+
+    def fill(folder: Path) -> None:
+        write(folder)
+        if _signature(files) != before:
+            raise InputError(
+                f"the data at {os.path.commonpath([file.absolute() for file in files])} changed "
+                "while it was read. Start again once it is complete."
+            )
+
+    digest = hashlib.sha256(repr((_code_version(), before, description)).encode()).hexdigest()
     entry = cache_folder() / "data" / f"{kind}-{digest[:40]}"
     if (found := _if_sound(open, entry)) is not None:
         return found
@@ -48,7 +64,7 @@ def cached_folder(
         if (found := _if_sound(open, entry)) is not None:
             return found
         try:
-            _write(entry, write, open)
+            _write(entry, fill, open)
             return open(entry)
         except OSError as error:
             cause = f"cannot write to the cache {entry.parent}: {error.strerror or error}"
@@ -57,43 +73,17 @@ def cached_folder(
     warnings.warn(message, MeshwrightWarning, stacklevel=1)
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            write(Path(folder))
+            fill(Path(folder))
             return open(Path(folder))  # What is mapped outlives its name.
     except OSError:
         raise InputError(f"{cause}. {remedy}") from None
 
 
-def cached(kind: str, description: object, build: Callable[[], Arrays]) -> Arrays:
-    """What `build` gives, read-only."""
-    return cached_folder(kind, description, lambda folder: _save(folder, build()), _mapped)
-
-
-def cached_from(
-    files: Sequence[Path], kind: str, description: object, build: Callable[[], Arrays]
+def cached(
+    kind: str, description: object, build: Callable[[], Arrays], files: Sequence[Path] = ()
 ) -> Arrays:
-    """As `cached`, for a `build` that also reads these files."""
-    return cached_folder_from(files, kind, description, lambda to: _save(to, build()), _mapped)
-
-
-def cached_folder_from(
-    files: Sequence[Path],
-    kind: str,
-    description: object,
-    write: Callable[[Path], None],
-    open: Callable[[Path], T],
-) -> T:
-    """As `cached_folder`, for a `write` that also reads these files."""
-    before = _signature(files)
-
-    def unless_changed(folder: Path) -> None:
-        write(folder)
-        if _signature(files) != before:
-            raise InputError(
-                f"the data at {os.path.commonpath([file.absolute() for file in files])} changed "
-                "while it was read. Start again once it is complete."
-            )
-
-    return cached_folder(kind, (before, description), unless_changed, open)
+    """Like `cached_folder`, for the arrays that `build` returns. They come back read-only."""
+    return cached_folder(kind, description, lambda folder: _save(folder, build()), _mapped, files)
 
 
 def cached_listing(folders: Sequence[Path], kind: str, build: Callable[[], Arrays]) -> Arrays:
@@ -116,20 +106,16 @@ def _signature(files: Sequence[Path]) -> list[object]:
 
     Unlike the time of modification, that of the last change cannot be set back by a copy.
     """
-    try:
+    with explaining_read_errors("the data"):
         found = [file.stat() for file in files]
         if sum(each.st_size for each in found) <= _READ_WHOLE_BYTES:
             return [(file.name, hashlib.sha256(file.read_bytes()).hexdigest()) for file in files]
-    except OSError as error:
-        raise InputError(
-            f"cannot read {error.filename}: {error.strerror}. Check the path and its permissions."
-        ) from None
     return list(map(_times, files, found))
 
 
 @cache
 def _code_version() -> str:
-    files = sorted(Path(__file__).parent.glob("*.py"))
+    files = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -2,25 +2,24 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from meshwright.data.blends import Blend, share_of
-from meshwright.data.samples import EVERY_ROW, Items, Rows, Sampler, Samples, split_samples, spread
-from meshwright.data.token_files import TokenFile, open_token_file
-from meshwright.data.token_samples import TokenSamples, split_ranges
-from meshwright.data.token_sources import Source
-from meshwright.data.token_stream import TokenStream
+from meshwright.data.samples import EVERY_ROW, Items, Rows, Sampler, split_samples, spread
+from meshwright.data.tokens.blends import Blend, share_of
+from meshwright.data.tokens.files import TokenFile, open_token_file
+from meshwright.data.tokens.sample_order import TokenSamples, split_ranges
+from meshwright.data.tokens.sources import TokenSource
+from meshwright.data.tokens.stream import TokenStream
 from meshwright.errors import InputError
 
 TRAIN, VALIDATION, TEST = range(3)
 
 
 @dataclass(frozen=True)
-class Request:
+class CorpusSpec:
     """What a run wants of its data.
 
     Attributes:
@@ -60,25 +59,25 @@ class Corpus:
     order: Any = None
 
 
-def from_text(tokens: TokenStream, request: Request) -> Corpus:
-    parts = split_samples(tokens, request.seq_len, request.shares)
-    held_out: dict[int, Items] = {
-        part: _Picked(parts[part], spread(np.arange(len(parts[part])), count or len(parts[part])))
-        for part, count in request.held_out.items()
-        if len(parts[part])
-    }
-    sampler = Sampler(parts[TRAIN], request.batch_size, request.seed)
-    size = len(parts[TRAIN]) * request.seq_len
+def from_text(tokens: TokenStream, spec: CorpusSpec) -> Corpus:
+    parts = split_samples(tokens, spec.seq_len, spec.shares)
+    held_out: dict[int, Items] = {}
+    for part, count in spec.held_out.items():
+        if size := len(parts[part]):
+            numbers = spread(np.asarray(parts[part].numbers), count or size)
+            held_out[part] = replace(parts[part], numbers=numbers)
+    sampler = Sampler(parts[TRAIN], spec.batch_size, spec.seed)
+    size = len(parts[TRAIN]) * spec.seq_len
     return Corpus(size, sampler.batch, held_out, tokens.checksum(size))
 
 
-def from_token_files(sources: Sequence[Source], vocabulary: int, request: Request) -> Corpus:
+def from_token_files(sources: Sequence[TokenSource], vocabulary: int, spec: CorpusSpec) -> Corpus:
     files = [open_token_file(source.prefix) for source in sources]
     for file in files:
         file.spot_check(vocabulary)
     given = np.array([source.weight or 1.0 for source in sources])
     weights = (given / given.sum()).tolist()
-    ranges = [split_ranges(len(file), request.shares) for file in files]
+    ranges = [split_ranges(len(file), spec.shares) for file in files]
 
     def without_tokens(part: int) -> list[TokenFile]:
         edges = ((file, own[part].start, own[part].stop) for file, own in zip(files, ranges))
@@ -88,31 +87,31 @@ def from_token_files(sources: Sequence[Source], vocabulary: int, request: Reques
         alone = count is None or sources[0].weight is None
         counts = [count if count is None or alone else share_of(count, w) for w in weights]
         return [
-            TokenSamples(file, own[part], request.seq_len, vocabulary, wanted, request.seed)
+            TokenSamples(file, own[part], spec.seq_len, vocabulary, wanted, spec.seed)
             for file, own, wanted in zip(files, ranges, counts)
         ]
 
     def mixed(samples: Sequence[TokenSamples], count: int) -> Items:
-        return Blend(samples, weights, count) if len(samples) > 1 else _First(samples, count)
+        return Blend(samples, weights, count) if len(samples) > 1 else _Concatenated(samples, count)
 
     held_out: dict[int, Items] = {}
-    for part, count in request.held_out.items():
+    for part, count in spec.held_out.items():
         if without_tokens(part):
             continue
         if count:
-            times = request.evaluations if part == VALIDATION else 1
+            times = spec.evaluations if part == VALIDATION else 1
             held_out[part] = mixed(cut(part, count * times), count)
         elif total := sum(map(len, samples := cut(part, None))):
-            held_out[part] = _First(samples, total)
+            held_out[part] = _Concatenated(samples, total)
 
-    size = request.batch_size
-    if request.steps and (empty := without_tokens(TRAIN)):
+    size = spec.batch_size
+    if spec.steps and (empty := without_tokens(TRAIN)):
         raise InputError(
             f"the split leaves none of the {len(empty[0])} sequences of {empty[0].path} to train "
             "on. Give the first part a larger share."
         )
-    samples = cut(TRAIN, size * request.steps) if request.steps else []
-    items = mixed(samples, size * request.steps)
+    samples = cut(TRAIN, size * spec.steps) if spec.steps else []
+    items = mixed(samples, size * spec.steps)
 
     def batch(step: int, rows: slice = EVERY_ROW) -> Rows:
         own = range((step - 1) * size, step * size)[rows]
@@ -129,21 +128,7 @@ def from_token_files(sources: Sequence[Source], vocabulary: int, request: Reques
 
 
 @dataclass(frozen=True)
-class _Picked:
-    """The rows at some places, which are read only when they are asked for."""
-
-    rows: Samples
-    places: NDArray[np.integer]
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def __getitem__(self, items: slice) -> Rows:
-        return self.rows[self.places[items]]
-
-
-@dataclass(frozen=True)
-class _First:
+class _Concatenated:
     """The first `count` items of some sources, end to end."""
 
     sources: Sequence[Items]

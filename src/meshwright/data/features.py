@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshwright.data.cache import cached_listing
-from meshwright.data.feature_layout import FeaturePaths, Manifest
+from meshwright.data.images.feature_layout import FeaturePaths, Manifest
 from meshwright.data.samples import EVERY_ROW
 from meshwright.errors import InputError
+from meshwright.files import explaining_read_errors
 
 Arrays = dict[str, NDArray[Any]]
 """float32 "latents" `[B, C, S, S]` and int64 "labels" `[B]`."""
@@ -198,10 +199,8 @@ def _paired_names(paths: FeaturePaths) -> list[bytes]:
 
 
 def _names(folder: Path) -> set[bytes]:
-    try:
+    with explaining_read_errors(folder):
         names = set(os.listdir(os.fsencode(folder)))
-    except OSError as error:
-        raise InputError(f"cannot read {folder}: {error.strerror}. Check the path.") from error
     if stray := [name for name in names if not name.endswith(b".npy") or name.startswith(b".")]:
         raise InputError(
             f"{folder / os.fsdecode(min(stray))} is a stray file: the folder is for one .npy file "

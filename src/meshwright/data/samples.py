@@ -22,30 +22,25 @@ class Items(Protocol):
     def __getitem__(self, items: slice, /) -> Rows: ...
 
 
-class Tokens(Protocol):
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, part: slice, /) -> NDArray[np.integer]: ...
-
-
 @dataclass(frozen=True)
 class Samples:
     """Of the rows of `length` into which `tokens` are cut, those with these `numbers`."""
 
-    tokens: Tokens
+    tokens: Items
     length: int
-    numbers: range
+    numbers: range | NDArray[np.integer]
 
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, places: Iterable[int]) -> Rows:
-        starts = (self.numbers[place] * self.length for place in places)
+    def __getitem__(self, places: slice | Iterable[int]) -> Rows:
+        places = range(len(self))[places] if isinstance(places, slice) else places
+        starts = (int(self.numbers[place]) * self.length for place in places)
         rows = [self.tokens[start : start + self.length] for start in starts]
         return np.array(rows, np.int64).reshape(-1, self.length)
 
 
-def split_samples(tokens: Tokens, seq_len: int, shares: Sequence[float]) -> list[Samples]:
+def split_samples(tokens: Items, seq_len: int, shares: Sequence[float]) -> list[Samples]:
     """Cut `tokens` into rows, and those into consecutive parts. A part with a share gets a row."""
     count, needed = len(tokens) // seq_len, sum(share > 0 for share in shares)
     if count < needed:

@@ -24,8 +24,8 @@ from meshwright.host import cache_folder
 from meshwright.ir import attention
 from meshwright.ir.flops import multiply_adds
 from meshwright.planner.cache import write_entry
+from meshwright.predict.durations import visible_share
 from meshwright.predict.hardware import BUILT_IN, LOCAL, Hardware
-from meshwright.predict.rates import visible_share
 
 UNMEASURED_GB_PER_SECOND = 25
 """Between hosts."""

@@ -43,7 +43,7 @@ class Candidate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     """What the user has fixed, and what the model and the hardware allow.
 
     Attributes:

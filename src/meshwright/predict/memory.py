@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from meshwright.predict.graphs import GraphCost, Strides, graph_cost
 from meshwright.predict.hardware import Hardware
+from meshwright.predict.kernels import GraphCost, Strides, graph_cost
 from meshwright.program import program as code
 from meshwright.program.program import Program, Step
 from meshwright.runtime.buckets import Bucket
@@ -44,6 +44,11 @@ class Setting:
     device: str
     widens: bool = False
 
+    @property
+    def update_passes(self) -> int:
+        """How often the optimizer's update reads or writes a tensor of a shard's size."""
+        return 3 + 2 * self.states + 3 * self.clips
+
 
 def resident(buckets: Sequence[Bucket], setting: Setting) -> Memory:
     """What a rank keeps between steps, but for the gradients."""
@@ -60,10 +65,10 @@ def has_room(
     program: Program, buckets: Sequence[Bucket], setting: Setting, hardware: Hardware
 ) -> bool:
     """Whether a Program fits with so much to spare that it is safe to prefer it to a leaner one."""
-    ledger = Ledger(program, buckets, setting)
+    tracker = MemoryTracker(program, buckets, setting)
     for step in program.steps:
-        ledger.follow(step)
-    return ledger.take_fullest().total <= _COMFORTABLE * hardware.usable_bytes
+        tracker.follow(step)
+    return tracker.take_fullest().total <= _COMFORTABLE * hardware.usable_bytes
 
 
 class _Buffer:
@@ -82,10 +87,10 @@ class _Buffer:
 _Tensor = tuple[_Buffer | None, Strides]
 
 
-class Ledger:
+class MemoryTracker:
     def __init__(self, program: Program, buckets: Sequence[Bucket], setting: Setting) -> None:
         self._buckets, self._setting, self._rank = buckets, setting, program.rank
-        self._number_of = {name: n for n, bucket in enumerate(buckets) for name in bucket.members}
+        self.bucket_of = {name: n for n, bucket in enumerate(buckets) for name in bucket.members}
         self._kept = resident(buckets, setting)
         self._weights, self._gradients, self._activations = [self._kept.weights], [0], [0]
         self._frames: dict[int | None, dict[int, Any]] = defaultdict(dict)
@@ -130,7 +135,7 @@ class Ledger:
         if isinstance(instruction, code.Compute):
             found, made = self._compute(instruction.graph, read)
         elif isinstance(instruction, code.Load):
-            made = [(self._gathered.get(self._number_of[instruction.parameter]), None)]
+            made = [(self._gathered.get(self.bucket_of[instruction.parameter]), None)]
         elif isinstance(instruction, code.Accumulate):
             found = self._accumulate(instruction)
         elif isinstance(instruction, code.Start):
@@ -170,7 +175,7 @@ class Ledger:
 
     def _accumulate(self, instruction: code.Accumulate) -> bool:
         name = instruction.parameter
-        number = self._number_of[name]
+        number = self.bucket_of[name]
         bucket, adds = self._buckets[number], name in self._written[number]
         self._written[number].add(name)
         master, compute = bucket.types.master.itemsize, bucket.types.compute.itemsize

@@ -8,7 +8,7 @@ from meshwright.ir.text import format_bytes
 from meshwright.layout.mesh import format_sizes
 from meshwright.predict.hardware import Hardware
 from meshwright.predict.memory import Memory
-from meshwright.predict.timeline import STAGES, Trace
+from meshwright.predict.timeline import STAGES, Timeline
 from meshwright.strategy import SEARCHED, Strategy
 
 
@@ -17,7 +17,7 @@ class Prediction:
     """One layout's step.
 
     Attributes:
-        traces: That of the first rank of each pipeline stage, which has the largest shards.
+        timelines: That of the first rank of each pipeline stage, which has the largest shards.
         model_flops: Of one step, as MFU counts them.
     """
 
@@ -25,17 +25,17 @@ class Prediction:
     strategy: Strategy
     hardware: Hardware
     devices: int
-    traces: tuple[Trace, ...]
+    timelines: tuple[Timeline, ...]
     model_flops: float
 
     @property
     def step_seconds(self) -> float:
-        return max(trace.seconds for trace in self.traces)
+        return max(timeline.seconds for timeline in self.timelines)
 
     @property
     def memory(self) -> Memory:
         """Of the fullest device, at its fullest."""
-        return max((trace.peak for trace in self.traces), key=sum)
+        return max((timeline.peak for timeline in self.timelines), key=sum)
 
     @property
     def peak_memory_bytes(self) -> int:
@@ -54,17 +54,23 @@ class Prediction:
     @property
     def times(self) -> dict[str, float]:
         """What the step of the busiest rank consists of, in seconds."""
-        trace = max(self.traces, key=lambda trace: trace.busy)
-        waits = {f"waiting on {a}": s for a, s in sorted(trace.waiting.items()) if a != STAGES}
-        idle = self.step_seconds - trace.busy - sum(waits.values())
-        return {"computing": trace.busy, **waits, **({"idle": idle} if self.traces[1:] else {})}
+        timeline = max(self.timelines, key=lambda timeline: timeline.busy)
+        waits = {f"waiting on {a}": s for a, s in sorted(timeline.waiting.items()) if a != STAGES}
+        idle = self.step_seconds - timeline.busy - sum(waits.values())
+        return {
+            "computing": timeline.busy,
+            **waits,
+            **({"idle": idle} if self.timelines[1:] else {}),
+        }
 
     @property
     def traffic(self) -> dict[str, int]:
         """By mesh axis, the most bytes that a rank sends in a step."""
-        axes = sorted({axis for trace in self.traces for axis in trace.sent})
+        axes = sorted({axis for timeline in self.timelines for axis in timeline.sent})
         return {
-            "pp" if axis == STAGES else axis: max(trace.sent[axis] for trace in self.traces)
+            "pp" if axis == STAGES else axis: max(
+                timeline.sent[axis] for timeline in self.timelines
+            )
             for axis in axes
         }
 

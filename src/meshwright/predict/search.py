@@ -1,4 +1,4 @@
-"""Choosing a layout: all candidates are sketched, and the best predicted from their Programs."""
+"""Choosing a layout: all candidates are estimated, and the best predicted from their Programs."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from meshwright.errors import InputError, MeshError
 from meshwright.ir.text import format_bytes
 from meshwright.layout.mesh import format_sizes
-from meshwright.predict.candidates import Candidate, Space
+from meshwright.predict.block_costs import BlockCosts
+from meshwright.predict.candidates import Candidate, SearchSpace
+from meshwright.predict.estimate import Estimate, estimate
 from meshwright.predict.prediction import Prediction
-from meshwright.predict.probes import Probes
-from meshwright.predict.sketch import Sketch, sketch
 from meshwright.predict.text import comparison
 from meshwright.strategy import Strategy
 
@@ -21,9 +21,9 @@ _MOST_TRIES = 12
 _TIE = 1.002
 """A layout that comes later among the candidates must be this much faster."""
 _PROMISE = 1.1
-"""A sketch that is this much faster than all finalists is worth one more."""
+"""A estimate that is this much faster than all finalists is worth one more."""
 _HOPEFUL = 1.1
-"""A sketch that is this much too large may still fit."""
+"""A estimate that is this much too large may still fit."""
 _MOST_DEVICES = 1 << 17
 
 
@@ -36,7 +36,7 @@ class Search:
     """The best layouts, the chosen one first. It prints as a table.
 
     Attributes:
-        considered: How many were sketched.
+        considered: How many were estimated.
         too_large: How many of those would not fit.
     """
 
@@ -68,42 +68,44 @@ class Search:
 class Searcher:
     """`finalists` is how many layouts get a Program of their own, once one of them fits."""
 
-    def __init__(self, space: Space, probes: Probes, predict: Predict, finalists: int) -> None:
-        self._space, self._probes, self._finalists = space, probes, finalists
-        self._predict, self._usable = predict, probes.hardware.usable_bytes
+    def __init__(
+        self, space: SearchSpace, blocks: BlockCosts, predict: Predict, finalists: int
+    ) -> None:
+        self._space, self._blocks, self._finalists = space, blocks, finalists
+        self._predict, self._usable = predict, blocks.hardware.usable_bytes
 
     def best(self, devices: int) -> Search:
-        sketches = self._sketches(devices)
-        if not sketches:
+        estimates = self._estimates(devices)
+        if not estimates:
             raise MeshError(self._no_layout(devices))
-        found = self._predictions(sketches, self._finalists)
+        found = self._predictions(estimates, self._finalists)
         if not found[0].fits:
             raise NothingFitsError(self._nothing_fits(devices, found[0]))
-        too_large = sum(each.memory > self._usable for each in sketches.values())
-        return Search(tuple(found[:_SHOWN]), len(sketches), too_large)
+        too_large = sum(each.memory > self._usable for each in estimates.values())
+        return Search(tuple(found[:_SHOWN]), len(estimates), too_large)
 
-    def _sketches(self, devices: int) -> dict[Candidate, Sketch]:
+    def _estimates(self, devices: int) -> dict[Candidate, Estimate]:
         degree = self._space.strategy.sharding_degree
-        return {c: sketch(c, self._probes, degree) for c in self._space.candidates(devices)}
+        return {c: estimate(c, self._blocks, degree) for c in self._space.candidates(devices)}
 
-    def _predictions(self, sketches: dict[Candidate, Sketch], wanted: int) -> list[Prediction]:
+    def _predictions(self, estimates: dict[Candidate, Estimate], wanted: int) -> list[Prediction]:
         """Those that fit come first, by speed, and then the others by size."""
         found: dict[Candidate, Prediction] = {}
         errors: dict[tuple[object, ...], float] = {}
 
         def memory(layout: Candidate) -> float:
-            """Corrected by how far off the sketch of the likest layout was."""
+            """Corrected by how far off the estimate of the likest layout was."""
             known = (errors[key] for key in _kinds(layout) if key in errors)
-            return sketches[layout].memory * next(known, 1)
+            return estimates[layout].memory * next(known, 1)
 
         while len(found) < _MOST_TRIES:
             fitting = [layout for layout, prediction in found.items() if prediction.fits]
-            left = [layout for layout in sketches if layout not in found]
+            left = [layout for layout in estimates if layout not in found]
             hopeful = [layout for layout in left if memory(layout) <= self._usable]
             if fitting and len(found) >= wanted:
                 best = min(found[layout].step_seconds for layout in fitting)
                 hopeful = [
-                    layout for layout in hopeful if sketches[layout].seconds * _PROMISE < best
+                    layout for layout in hopeful if estimates[layout].seconds * _PROMISE < best
                 ]
             if fitting and (len(found) > wanted or not hopeful):
                 break
@@ -111,18 +113,18 @@ class Searcher:
                 # The best of a few meshes first, since those differ most.
                 meshes = {layout.sizes for layout in fitting}
                 others = [c for c in hopeful if c.sizes not in meshes and len(found) < _SHOWN - 1]
-                layout = _fastest(others or hopeful, lambda c: sketches[c].seconds)
+                layout = _fastest(others or hopeful, lambda c: estimates[c].seconds)
             elif left and not (found and min(map(memory, left)) > _HOPEFUL * self._usable):
-                layout = min(left, key=lambda c: (memory(c), sketches[c].seconds))
+                layout = min(left, key=lambda c: (memory(c), estimates[c].seconds))
                 if found and memory(layout) >= min(p.peak_memory_bytes for p in found.values()):
                     break
             else:
                 break
             found[layout] = self._predict(layout.mesh(), layout.strategy(self._space.strategy))
-            ratio = found[layout].peak_memory_bytes / sketches[layout].memory
+            ratio = found[layout].peak_memory_bytes / estimates[layout].memory
             errors |= dict.fromkeys(_kinds(layout), ratio)
 
-        ranked, fitting = [], [c for c in sketches if c in found and found[c].fits]
+        ranked, fitting = [], [c for c in estimates if c in found and found[c].fits]
         while fitting:
             ranked.append(_fastest(fitting, lambda layout: found[layout].step_seconds))
             fitting.remove(ranked[-1])
@@ -147,7 +149,7 @@ class Searcher:
         text = f"no layout fits {devices} devices. The smallest, {smallest.flags()}, "
         text += f"{smallest.shortfall()}."
         for count in itertools.islice(self._enough(devices), 3):
-            best = self._predictions(self._sketches(count), 1)[0]
+            best = self._predictions(self._estimates(count), 1)[0]
             if best.fits:
                 return f"{text} The fewest devices that would do are {count}, with {best.flags()}."
         return (
@@ -156,7 +158,7 @@ class Searcher:
         )
 
     def _enough(self, devices: int) -> Iterator[int]:
-        """The counts above `devices` whose sketches fit: any within a host, then whole hosts."""
+        """The counts above `devices` whose estimates fit: any within a host, then whole hosts."""
         host, degree = self._space.devices_per_host, self._space.strategy.sharding_degree
         unit = 1
         for size in (*self._space.axes.values(), degree or 1):
@@ -164,7 +166,7 @@ class Searcher:
 
         def fits(count: int) -> bool:
             layouts = self._space.candidates(count)
-            return any(sketch(c, self._probes, degree).memory <= self._usable for c in layouts)
+            return any(estimate(c, self._blocks, degree).memory <= self._usable for c in layouts)
 
         ceiling = host * unit
         while ceiling <= devices or not fits(ceiling):
@@ -178,7 +180,7 @@ class Searcher:
 
 
 def _kinds(layout: Candidate) -> list[tuple[object, ...]]:
-    """Ever wider classes of layouts whose sketches err alike."""
+    """Ever wider classes of layouts whose estimates err alike."""
     rough = (layout.schedule, layout.recompute)
     return [(*rough, *layout.sizes, layout.sharding_stage), rough]
 

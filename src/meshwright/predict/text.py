@@ -40,7 +40,7 @@ def table(
     add("mesh", lambda p: format_sizes(p.mesh))
     add("ZeRO stage", lambda p: p.strategy.sharding_stage)
     add("micro-batches", lambda p: p.strategy.micro_batches)
-    if any(prediction.traces[1:] for prediction in predictions):
+    if any(prediction.timelines[1:] for prediction in predictions):
         add("schedule", _schedule)
     add("recompute", lambda p: p.strategy.recompute)
     add("step", lambda p: format_seconds(p.step_seconds))
@@ -62,7 +62,7 @@ def table(
 def _schedule(prediction: Prediction) -> str:
     strategy = prediction.strategy
     stages = f" x {strategy.virtual_stages}" * (strategy.virtual_stages > 1)
-    return f"{strategy.schedule}{stages}" if prediction.traces[1:] else ""
+    return f"{strategy.schedule}{stages}" if prediction.timelines[1:] else ""
 
 
 def why_it_lost(loser: Prediction, winner: Prediction) -> str:

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from meshwright.ir.call import TensorType
-from meshwright.predict import rates
-from meshwright.predict.graphs import GraphCost, Kernel
+from meshwright.predict import durations
 from meshwright.predict.hardware import Hardware
-from meshwright.predict.memory import Ledger, Memory, Setting
+from meshwright.predict.kernels import GraphCost, Kernel
+from meshwright.predict.memory import Memory, MemoryTracker, Setting
 from meshwright.program import program as code
 from meshwright.program.program import Program
 from meshwright.runtime.buckets import Bucket
@@ -44,14 +44,13 @@ class Span:
 
 
 @dataclass
-class Trace:
+class Timeline:
     """One rank's step.
 
     Attributes:
         busy: Seconds of computing, the update included.
         sent: Bytes, by mesh axis.
-        exchanging: Seconds for which exchanges are under way, by mesh axis.
-        waiting: Seconds for which they hold up the rank, by mesh axis.
+        waiting: Seconds for which exchanges hold up the rank, by mesh axis.
     """
 
     rank: int
@@ -60,11 +59,10 @@ class Trace:
     peak: Memory = _NOTHING
     spans: list[Span] = field(default_factory=list)
     sent: Counter[str] = field(default_factory=Counter)
-    exchanging: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     waiting: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
-class Rank(NamedTuple):
+class RankProgram(NamedTuple):
     """It stands for `peers`: all the ranks of its pipeline stage."""
 
     program: Program
@@ -90,14 +88,13 @@ def update_seconds(hardware: Hardware, buckets: Sequence[Bucket], setting: Setti
     moved = tensors = 0
     for bucket in (bucket for bucket in buckets if bucket.types.trained and bucket.size):
         master, compute = bucket.types.master.itemsize, bucket.types.compute.itemsize
-        passes = 3 + 2 * setting.states + 3 * setting.clips
         casts = (master + compute) * (bucket.stage < 3 and master != compute)
-        moved += bucket.shard_size * (passes * master + casts)
+        moved += bucket.shard_size * (setting.update_passes * master + casts)
         tensors += len(bucket.members)
-    return rates.memory_seconds(hardware, moved, tensors)
+    return durations.memory_seconds(hardware, moved, tensors)
 
 
-def walk(ranks: Sequence[Rank], hardware: Hardware, setting: Setting) -> list[Trace]:
+def walk(ranks: Sequence[RankProgram], hardware: Hardware, setting: Setting) -> list[Timeline]:
     standing_for = {peer: rank.program.rank for rank in ranks for peer in rank.peers}
     reached: dict[tuple[_Lane, bool], list[float]] = defaultdict(list)
     walkers = [_Walker(rank, hardware, setting, standing_for, reached) for rank in ranks]
@@ -109,13 +106,13 @@ def walk(ranks: Sequence[Rank], hardware: Hardware, setting: Setting) -> list[Tr
                 del running[walker]
         if running and sum(walker.done for walker in walkers) == before:
             next(iter(running)).is_excused = True  # its peer is a rank that nobody stands for
-    return [walker.trace for walker in walkers]
+    return [walker.timeline for walker in walkers]
 
 
 class _Walker:
     def __init__(
         self,
-        rank: Rank,
+        rank: RankProgram,
         hardware: Hardware,
         setting: Setting,
         standing_for: Mapping[int, int],
@@ -124,12 +121,11 @@ class _Walker:
         self._program, self._buckets, _ = rank
         self._hardware, self._setting = hardware, setting
         self._standing_for, self._reached = standing_for, reached
-        self._ledger = Ledger(self._program, self._buckets, setting)
-        self._number_of = {name: n for n, b in enumerate(self._buckets) for name in b.members}
+        self._tracker = MemoryTracker(self._program, self._buckets, setting)
         self._now, self._free = 0.0, defaultdict[str, float](float)
         self._known: dict[Any, Any] = {}
         self._span: Span | None = None
-        self.trace, self.done, self.is_excused = Trace(self._program.rank), 0, False
+        self.timeline, self.done, self.is_excused = Timeline(self._program.rank), 0, False
 
     def run(self) -> Iterator[bool]:
         """Yields where it needs another rank to go on."""
@@ -150,11 +146,11 @@ class _Walker:
                 for ticket in sums.values():
                     self._await(ticket)
                 self._enter("update", None)
-            found = self._ledger.follow(step)
+            found = self._tracker.follow(step)
             if isinstance(instruction, code.Compute):
                 self._work(self._graph_seconds(found))
             elif isinstance(instruction, code.Load):
-                self._await(gathers.pop(self._number_of[instruction.parameter], None))
+                self._await(gathers.pop(self._tracker.bucket_of[instruction.parameter], None))
             elif isinstance(instruction, code.Accumulate):
                 self._work(self._term_seconds(instruction, found))
             elif isinstance(instruction, code.Start):
@@ -185,8 +181,8 @@ class _Walker:
                 self._await(self._start(instruction))
             self.done += 1
         self._leave()
-        self.trace.seconds = self._now
-        self.trace.peak = max((span.fullest for span in self.trace.spans), key=sum)
+        self.timeline.seconds = self._now
+        self.timeline.peak = max((span.fullest for span in self.timeline.spans), key=sum)
 
     def _enter(self, block: str, micro: int | None) -> None:
         if self._span is None or (self._span.block, self._span.micro) != (block, micro):
@@ -195,56 +191,55 @@ class _Walker:
 
     def _leave(self) -> None:
         if (span := self._span) is not None:
-            span.end, span.memory = self._now, self._ledger.now()
-            span.fullest, self._span = self._ledger.take_fullest(), None
-            self.trace.spans.append(span)
+            span.end, span.memory = self._now, self._tracker.now()
+            span.fullest, self._span = self._tracker.take_fullest(), None
+            self.timeline.spans.append(span)
 
     def _work(self, seconds: float) -> None:
         self._now += seconds
-        self.trace.busy += seconds
+        self.timeline.busy += seconds
 
     def _await(self, ticket: _Ticket | None) -> None:
         if ticket is not None and ticket.end > self._now:
-            self.trace.waiting[ticket.axis] += ticket.end - self._now
+            self.timeline.waiting[ticket.axis] += ticket.end - self._now
             self._now = ticket.end
 
     def _graph_seconds(self, cost: GraphCost) -> float:
-        if (seconds := self._known.get(id(cost))) is None:  # the ledger keeps it alive
-            seconds = sum(rates.kernel_seconds(self._hardware, k) for k in cost.kernels)
+        if (seconds := self._known.get(id(cost))) is None:  # the tracker keeps it alive
+            seconds = sum(durations.kernel_seconds(self._hardware, k) for k in cost.kernels)
             self._known[id(cost)] = seconds
         return seconds
 
     def _term_seconds(self, instruction: code.Accumulate, adds: bool) -> float:
         if (seconds := self._known.get((instruction, adds))) is not None:
             return seconds
-        bucket = self._buckets[self._number_of[instruction.parameter]]
+        bucket = self._buckets[self._tracker.bucket_of[instruction.parameter]]
         shape = bucket.members[instruction.parameter].shape
         master, compute = (math.prod(shape) * dtype.itemsize for dtype in bucket.types[:2])
-        kept = compute if self._ledger.is_narrow(bucket) and not adds else master
+        kept = compute if self._tracker.is_narrow(bucket) and not adds else master
         seconds = 0.0
         if instruction.left:
-            seconds = rates.kernel_seconds(self._hardware, _product(instruction.left, shape))
+            seconds = durations.kernel_seconds(self._hardware, _product(instruction.left, shape))
         if instruction.lookup is not None:
             whole = (not adds) * (master + (kept != master) * (master + 3 * compute))
-            seconds = rates.memory_seconds(
+            seconds = durations.memory_seconds(
                 self._hardware, whole + 5 * instruction.lookup.inputs[0].bytes
             )
         elif not instruction.views or (kept != compute and self._hardware.device == "cpu"):
-            seconds += rates.memory_seconds(self._hardware, compute + kept * (1 + adds))
+            seconds += durations.memory_seconds(self._hardware, compute + kept * (1 + adds))
         self._known[instruction, adds] = seconds
         return seconds
 
     def _pass_over_shard(self, instruction: code.Gather | code.Scatter, reads: int) -> None:
         bucket = self._buckets[instruction.bucket]
         width = reads * bucket.types.master.itemsize + instruction.dtype.itemsize
-        self._work(reads and rates.memory_seconds(self._hardware, bucket.shard_size * width))
+        self._work(reads and durations.memory_seconds(self._hardware, bucket.shard_size * width))
 
     def _start(self, instruction: code.Communicate) -> _Ticket:
         if (found := self._known.get(instruction)) is None:
             found = self._known[instruction] = self._price(instruction)
         (sent, seconds, ends), axis = found, instruction.axis
-        self.trace.sent[axis] += sent
-        self.trace.exchanging[axis] += seconds
+        self.timeline.sent[axis] += sent
         if self._hardware.device == "cpu":
             self._await(_Ticket(axis, self._now + seconds))
             seconds = 0.0
@@ -261,11 +256,8 @@ class _Walker:
         return _Ticket(axis, self._now + seconds, seconds, meetings)
 
     def _price(self, instruction: code.Communicate) -> tuple[int, float, list[tuple[_Lane, bool]]]:
-        collective, rank, width = (
-            instruction.collective,
-            self.trace.rank,
-            instruction.dtype.itemsize,
-        )
+        collective, width = instruction.collective, instruction.dtype.itemsize
+        rank = self.timeline.rank
         sent = moved = collective.elements_sent(rank) * width
         group, ends = {rank, *collective.to, *collective.sources}, []
         if collective.kind == "transfer":
@@ -273,8 +265,10 @@ class _Walker:
             for peers, sends in (collective.to, True), (collective.sources, False):
                 others = {self._standing_for.get(peer, rank) for peer in peers} - {rank}
                 ends += [((rank, other) if sends else (other, rank), sends) for other in others]
-        hosts = rates.count_hosts(self._hardware, group)
-        seconds = rates.exchange_seconds(self._hardware, collective.kind, moved, len(group), hosts)
+        hosts = durations.count_hosts(self._hardware, group)
+        seconds = durations.exchange_seconds(
+            self._hardware, collective.kind, moved, len(group), hosts
+        )
         return sent, seconds, ends
 
     def _meet(self, ticket: _Ticket) -> Generator[bool, None, _Ticket]:

@@ -6,7 +6,7 @@ import os
 import warnings
 from typing import Any
 
-from meshwright.data.token_sources import absolute
+from meshwright.data.tokens.sources import absolute
 from meshwright.errors import MeshwrightWarning
 from meshwright.job.launcher import Place
 from meshwright.layout.mesh import resolve_sizes

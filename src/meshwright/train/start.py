@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from meshwright.data.features import is_feature_folder
-from meshwright.data.token_sources import find_sources
+from meshwright.data.tokens.sources import find_sources
 from meshwright.errors import InputError
 from meshwright.job.launcher import Place
 from meshwright.train.config.run_config import RunConfig

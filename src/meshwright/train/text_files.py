@@ -2,9 +2,9 @@
 
 import warnings
 
-from meshwright.data.folders import find_files
-from meshwright.data.text import TextFiles
-from meshwright.data.text_version_1 import Version1Files
+from meshwright.data.text.documents import TextFiles
+from meshwright.data.text.folders import find_files
+from meshwright.data.text.version_1 import Version1Files
 from meshwright.errors import MeshwrightWarning
 from meshwright.train.config.run_config import RunConfig
 

@@ -7,8 +7,8 @@ import torch
 from support.diffusion import TINY, tiny_dit
 from torch import nn
 
-from meshwright.data.feature_writer import write_features
 from meshwright.data.features import Features
+from meshwright.data.images.feature_writer import write_features
 from meshwright.errors import InputError
 from meshwright.models.dit.images import save_grid, to_images
 from meshwright.models.dit.sampling import SCHEDULERS, sample

@@ -6,14 +6,14 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import torch
-from data.reference_order import random_documents, write_pair
+from data.tokens.reference_order import random_documents, write_pair
 from models.folders import write_config
 from support.diffusion import TINY
 from train.in_process import configured
 
 from meshwright.data.features import Features
 from meshwright.data.samples import Sampler
-from meshwright.data.token_samples import TokenSamples
+from meshwright.data.tokens.sample_order import TokenSamples
 from meshwright.errors import DriftError, InputError
 from meshwright.job.simulator import simulate
 from meshwright.train.run_folder import whole_checkpoints

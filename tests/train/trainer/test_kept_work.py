@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from data.test_text import DOCUMENTS, columnar, table, write
+from data.text.test_formats import DOCUMENTS, columnar, table, write
 from models.folders import write_config
 from pyarrow import parquet
 from safetensors.torch import load_file, save_file

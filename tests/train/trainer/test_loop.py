@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from data import reference_order
-from data.reference_order import random_documents, write_pair
+from data.tokens import reference_order
+from data.tokens.reference_order import random_documents, write_pair
 from models.folders import write_config, write_tokenizer, write_weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.flop_counter import FlopCounterMode

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from data.reference_order import random_documents, write_pair
+from data.tokens.reference_order import random_documents, write_pair
 from models.folders import write_config
 from train.in_process import checkpoints, configured, logged, on_rank, train, warned
 
 from meshwright.checkpoint import writing
 from meshwright.checkpoint.reading import Reader
-from meshwright.data import token_files
+from meshwright.data.tokens import files
 from meshwright.errors import InputError
 from meshwright.job.launcher import Place
 from meshwright.train import run_folder
@@ -153,7 +153,7 @@ def test_a_bad_token_that_is_met_late_saves_the_steps_before_it(base, tmp_path, 
     tokens = np.arange(400) % 256
     tokens[200] = 999
     write_pair(tmp_path / "tokens", [tokens])
-    monkeypatch.setattr(token_files.TokenFile, "spot_check", lambda *_: None)
+    monkeypatch.setattr(files.TokenFile, "spot_check", lambda *_: None)
     with pytest.raises(InputError, match="token id 999, at position 200"):
         train(**base | {"data": tmp_path / "tokens"}, batch_size=1, steps=24, out=tmp_path / "out")
     assert checkpoints(tmp_path / "out") == logged(tmp_path / "out", "step")[-1:] != []

@@ -20,7 +20,7 @@ from meshwright.api.state.sharded_state import COUNTERS
 from meshwright.backends.cpu.matmul import processor
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.checkpoint.reading import Reader
-from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, Written
+from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, TensorShards
 from meshwright.dynamic.marks import unshard_dtensor
 from meshwright.errors import CheckpointError, DriftError
 from meshwright.ir.call import TensorType
@@ -60,7 +60,7 @@ class Saver:
 
     def _shared_out(
         self, kinds: Iterable[tuple[tuple[str, str | None], torch.dtype]], states: Mapping[str, Any]
-    ) -> dict[str, Written]:
+    ) -> dict[str, TensorShards]:
         """Weights (with the key None) and the states that are laid out like them.
 
         Of the ranks that hold the same share, the first writes it.
@@ -88,7 +88,7 @@ class Saver:
                 boxes = {name: self._boxes(name, share.contiguous()) for name, share in held}
             for name in shares:
                 stored = f"model.{name}" if key is None else f"optimizer.{name}.{key}"
-                written[stored] = Written(TensorType(shapes[name], dtype), boxes.get(name, []))
+                written[stored] = TensorShards(TensorType(shapes[name], dtype), boxes.get(name, []))
         return written
 
     def _groups(self) -> list[dict[str, Any]] | None:
@@ -131,7 +131,7 @@ class Saver:
                 if self._follows_share(name, key, entry.shape == updater.handles[name].shape):
                     following[name, key] = entry.dtype
                 else:
-                    written = Written(TensorType.of(entry), whole_box(entry))
+                    written = TensorShards(TensorType.of(entry), whole_box(entry))
                     tensors[f"optimizer.{name}.{key}"] = written
         reports = transport.collect((outlines, following))
         outlines = {name: outline for each, _ in reports for name, outline in each.items()}
@@ -144,7 +144,7 @@ class Saver:
                 continue
             buffer = buffer if Part.of(buffer).layout is None else unshard_dtensor(buffer)
             boxes = whole_box(buffer) if transport.rank == 0 else []
-            tensors[f"model.{name}"] = Written(TensorType.of(buffer), boxes)
+            tensors[f"model.{name}"] = TensorShards(TensorType.of(buffer), boxes)
         rest = {
             "counters": {name: getattr(updater, name) for name in COUNTERS},
             "kernel": [*self._machine(), updater.kernel],

@@ -12,7 +12,7 @@ from meshwright.errors import InputError
 from meshwright.models.dit.config import DiTConfig, LargeDiTConfig
 from meshwright.models.dit.dit import DiT
 from meshwright.models.dit.large import LargeDiT
-from meshwright.models.dit.parts import DiffusionTransformer
+from meshwright.models.dit.layers import DiffusionTransformer
 from meshwright.models.reading import as_input_error
 
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from meshwright.models.dit.config import DiTConfig
-from meshwright.models.dit.parts import (
+from meshwright.models.dit.layers import (
     DiffusionTransformer,
     FinalLayer,
     Modulation,

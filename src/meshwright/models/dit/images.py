@@ -10,6 +10,7 @@ from torch import Tensor
 
 from meshwright.errors import InputError
 from meshwright.extras import diffusion_extra
+from meshwright.files import replacing
 from meshwright.models.dit.vae import Vae
 
 _SMALLEST_CELL, _BORDER = 64, 2
@@ -48,13 +49,9 @@ def save_grid(images: Tensor, path: str | os.PathLike[str], columns: int | None 
     cells = F.pad(cells, (_BORDER, 0, _BORDER, 0, 0, 0, 0, -len(images) % columns), value=255)
     grid = torch.cat([torch.cat(tuple(row), dim=2) for row in cells.split(columns)], dim=1)
     pixels = F.pad(grid, (0, _BORDER, 0, _BORDER), value=255).permute(1, 2, 0).squeeze(2)
-    unfinished = path.parent / f"{path.name}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        pillow.fromarray(pixels.contiguous().numpy()).save(unfinished, format="PNG")
-        try:
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        with replacing(path) as partial:
+            pillow.fromarray(pixels.contiguous().numpy()).save(partial, format="PNG")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}. Give another path.") from error

@@ -12,7 +12,7 @@ from torch import Tensor
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.extras import diffusion_extra
 from meshwright.models.dit.config import DiTConfig
-from meshwright.models.dit.parts import DiffusionTransformer
+from meshwright.models.dit.layers import DiffusionTransformer
 from meshwright.models.dit.schedule import FIRST_BETA, LAST_BETA, STEPS
 
 SCHEDULERS = {

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.errors import InputError
+from meshwright.files import explaining_read_errors
 from meshwright.models.dit.config import FORMAT, VERSION, DiTConfig, LargeDiTConfig
 
 _DIT_SIZES = {"s": (12, 6, 64), "b": (12, 12, 64), "l": (24, 16, 64), "xl": (28, 16, 72)}
@@ -47,10 +48,8 @@ def load_config(
         (near,) = difflib.get_close_matches(name, list(SIZES), 1, 0)
         raise InputError(f'"{source}" is no file and no size of DiT. The nearest size is "{near}".')
     path = path / "config.json" if path.is_dir() else path
-    try:
+    with explaining_read_errors(path):
         content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     return parse(content, path, overrides)
 
 

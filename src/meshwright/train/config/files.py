@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from meshwright.data.lines import read_text
+from meshwright.data.text.decoding import read_text
 from meshwright.errors import InputError, MeshwrightWarning
 from meshwright.limits import check_nesting
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from meshwright.data.formats import TextFormat
+from meshwright.data.text.formats import TextFormat
 from meshwright.errors import InputError, MeshError
 from meshwright.layout.mesh import searchable
 from meshwright.limits import check_limit

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from meshwright.api.dist_model import DistModel
 from meshwright.data.corpus import TEST, TRAIN, VALIDATION
-from meshwright.data.feature_layout import Manifest
 from meshwright.data.features import Arrays, FeatureBatches, Features
+from meshwright.data.images.feature_layout import Manifest
 from meshwright.errors import InputError, MeshwrightWarning
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.models.dit.build import build_model, load_weights

@@ -13,16 +13,16 @@ import torch
 from torch import nn
 
 from meshwright.data import corpus
-from meshwright.data.cache import cached_folder_from
-from meshwright.data.demo import demo_documents
+from meshwright.data.cache import cached_folder
 from meshwright.data.samples import Items, Rows
-from meshwright.data.text import Piece, TextFiles
-from meshwright.data.token_sources import find_sources
-from meshwright.data.token_stream import TokenStream, write_stream
-from meshwright.data.tokens import encode_pieces
+from meshwright.data.text.demo import demo_documents
+from meshwright.data.text.documents import TextFiles, TextPiece
+from meshwright.data.tokens.sources import find_sources
+from meshwright.data.tokens.stream import TokenStream, write_stream
+from meshwright.data.tokens.tokenizing import encode_pieces
 from meshwright.errors import InputError
+from meshwright.models.auxiliary_files import copy_auxiliary_files
 from meshwright.models.causal_lm import as_batch, load_model, meta_model, next_token_loss
-from meshwright.models.companions import copy_companions
 from meshwright.models.source import ModelSource, find_model
 from meshwright.models.tokenizer import PretrainedTokenizer, load_tokenizer, tokenizer_if_any
 from meshwright.train.config.run_config import RunConfig
@@ -112,7 +112,7 @@ class Pretraining(TrainingTask):
             self._tokenizer.tokenizer.save_pretrained(folder)
         if self.source.location is not None and not self._config.vocab_size:
             is_own = has_tokenizer and self._config.tokenizer is None
-            copy_companions(self.source.location, folder, is_own)
+            copy_auxiliary_files(self.source.location, folder, is_own)
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -156,13 +156,15 @@ class Pretraining(TrainingTask):
         demo = [] if config.data else list(demo_documents())
 
         def write(folder: Path) -> None:
-            reading = nullcontext(map(Piece, demo)) if demo else text.with_progress("tokenizing")
+            reading = (
+                nullcontext(map(TextPiece, demo)) if demo else text.with_progress("tokenizing")
+            )
             with reading as pieces:
                 encoded = (ids for ids, _ in encode_pieces(pieces, tokenizer))
                 write_stream(folder, encoded, tokenizer.size)
 
         described = demo, config.text_version, text.key, text.format, tokenizer.fingerprint
-        return cached_folder_from(text.files, "text", described, write, TokenStream)
+        return cached_folder("text", described, write, TokenStream, text.files)
 
     def _batch(self, rows: Rows) -> Batch:
         return as_batch(torch.tensor(rows, dtype=torch.int64), self._config.seq_len)
@@ -171,9 +173,9 @@ class Pretraining(TrainingTask):
         return HeldOut(len(items), lambda at: self._batch(items[at]), own)
 
 
-def _request(config: RunConfig, default: tuple[float, float, float]) -> corpus.Request:
+def _request(config: RunConfig, default: tuple[float, float, float]) -> corpus.CorpusSpec:
     shares = splits.shares(config, default)
-    return corpus.Request(
+    return corpus.CorpusSpec(
         config.seq_len,
         config.batch_size,
         config.steps if config.do_train else 0,

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from meshwright.checkpoint.export import check_holds_no_model, export
 from meshwright.checkpoint.index import LOAD_AN_EARLIER_ONE
 from meshwright.checkpoint.reading import Reader
-from meshwright.checkpoint.writing import explaining_write_errors
 from meshwright.errors import CheckpointError, InputError
+from meshwright.files import explaining_write_errors
 from meshwright.job.process_transport import ProcessTransport
-from meshwright.models.companions import copy_companions
+from meshwright.models.auxiliary_files import copy_auxiliary_files
 from meshwright.models.sizes import find_size
 from meshwright.train.config.files import read_run_file
 from meshwright.train.config.run_config import RunConfig
@@ -57,7 +57,9 @@ def _complete(described: Path, folder: Path) -> None:
     if run is None or run.text_version > 1 or not run.run.get("start from trained weights"):
         return
     size = find_size(name := run.config["model"])
-    copy_companions((size and size.hub_name) or name, described, run.config["tokenizer"] is None)
+    copy_auxiliary_files(
+        (size and size.hub_name) or name, described, run.config["tokenizer"] is None
+    )
 
 
 def _export(reader: Reader, described: Path, target: Path, dtype: torch.dtype) -> Path | None:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from meshwright.data.feature_layout import Manifest
-from meshwright.data.feature_writer import write_features
-from meshwright.data.text import TextFiles
-from meshwright.data.token_writer import Totals, write_token_file
-from meshwright.data.tokens import encode_pieces
+from meshwright.data.images.feature_layout import Manifest
+from meshwright.data.images.feature_writer import write_features
+from meshwright.data.text.documents import TextFiles
+from meshwright.data.tokens.tokenizing import encode_pieces
+from meshwright.data.tokens.writer import Totals, write_token_file
 from meshwright.errors import InputError
 from meshwright.models.dit.source import load_config
 from meshwright.models.dit.vae import Vae

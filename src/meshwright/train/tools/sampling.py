@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from meshwright.checkpoint.reading import Reader
-from meshwright.checkpoint.writing import explaining_write_errors
-from meshwright.data.feature_layout import Manifest
+from meshwright.data.images.feature_layout import Manifest
 from meshwright.errors import InputError
+from meshwright.files import explaining_write_errors
 from meshwright.models.dit.build import build_model, filled, load_weights
 from meshwright.models.dit.images import check_pixels, to_images
-from meshwright.models.dit.parts import DiffusionTransformer
+from meshwright.models.dit.layers import DiffusionTransformer
 from meshwright.models.dit.sampling import check_request, sample
 from meshwright.models.dit.source import is_dit, load_config
 from meshwright.models.dit.vae import Vae

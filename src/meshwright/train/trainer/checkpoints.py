@@ -7,9 +7,10 @@ from pathlib import Path
 from meshwright.api.dist_model import DistModel
 from meshwright.api.state.saving import BEGIN_FROM_WEIGHTS
 from meshwright.checkpoint.index import LOAD_AN_EARLIER_ONE
-from meshwright.checkpoint.writing import CheckpointWrite, explaining_write_errors
+from meshwright.checkpoint.writing import CheckpointWrite
 from meshwright.comm.transport import Transport
 from meshwright.errors import CheckpointError, InputError, MeshwrightWarning
+from meshwright.files import explaining_write_errors
 from meshwright.train import run_folder
 from meshwright.train.config.files import RunFile, read_run_file
 from meshwright.train.config.run_config import RunConfig

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import closing
 
 from meshwright.api.dist_model import DistModel
-from meshwright.data.ahead import read_ahead
+from meshwright.data.prefetch import read_ahead
 from meshwright.train.tasks.base import Batch, HeldOut
 
 

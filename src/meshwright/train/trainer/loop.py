@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from meshwright.backends.cuda.async_copies import Download, Moment
-from meshwright.checkpoint.writing import explaining_write_errors, replace_file
-from meshwright.data.ahead import read_ahead
+from meshwright.data.prefetch import read_ahead
 from meshwright.errors import InputError
+from meshwright.files import explaining_write_errors, replace_file
 from meshwright.job.launcher import Place
 from meshwright.job.process_mesh import ProcessMesh, init_mesh
 from meshwright.job.process_transport import join_job

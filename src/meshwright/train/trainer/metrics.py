@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from meshwright.checkpoint.writing import explaining_write_errors
+from meshwright.files import explaining_write_errors
 from meshwright.train.events import Evaluated, Stepped
 from meshwright.train.run_folder import EVALUATIONS, METRICS, PLOT
 

@@ -11,8 +11,8 @@ import torch
 from meshwright.api.dist_model import DistModel
 from meshwright.checkpoint.hub import once_a_host
 from meshwright.checkpoint.pretrained import weights_checksum
-from meshwright.checkpoint.writing import explaining_write_errors, replace_file
 from meshwright.errors import CheckpointError, InputError
+from meshwright.files import explaining_write_errors, replace_file
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.layout.mesh import format_sizes
 from meshwright.train import run_folder

@@ -74,12 +74,14 @@ def _phase(span: Span) -> str:
 
 
 def _timeline(prediction: Prediction) -> Figure:
-    traces, total = prediction.traces, prediction.step_seconds
-    drawing = Figure(figsize=(9.5, 1.3 + 0.32 * len(traces)), layout="constrained")
+    timelines, total = prediction.timelines, prediction.step_seconds
+    drawing = Figure(figsize=(9.5, 1.3 + 0.32 * len(timelines)), layout="constrained")
     axes, seen = drawing.subplots(), set()
-    for row, trace in enumerate(traces):
+    for row, timeline in enumerate(timelines):
         bars: list[tuple[float, float, str, int | None]] = []
-        for (phase, micro), group in groupby(trace.spans, lambda span: (_phase(span), span.micro)):
+        for (phase, micro), group in groupby(
+            timeline.spans, lambda span: (_phase(span), span.micro)
+        ):
             for span in group if phase else ():
                 start = span.start
                 if bars and bars[-1][1:] == (start, phase, micro):
@@ -97,23 +99,23 @@ def _timeline(prediction: Prediction) -> Figure:
             if micro is not None and end - start > _LABELLED_SHARE * total:
                 style = {"ha": "center", "va": "center", "color": "white", "fontsize": 8}
                 axes.text((start + end) / 2, row, str(micro + 1), **style)  # type: ignore[arg-type]
-    axes.set_yticks(range(len(traces)), [f"rank {trace.rank}" for trace in traces])
-    axes.set(xlim=(0, total), ylim=(len(traces) - 0.5, -0.5), xlabel="seconds")
+    axes.set_yticks(range(len(timelines)), [f"rank {timeline.rank}" for timeline in timelines])
+    axes.set(xlim=(0, total), ylim=(len(timelines) - 0.5, -0.5), xlabel="seconds")
     handles = [Patch(color=colour, label=p) for p, colour in _PHASES.items() if p in seen]
     drawing.legend(handles=handles, loc="outside upper center", ncols=4, frameon=False)
     return drawing
 
 
 def _memory(prediction: Prediction) -> Figure:
-    trace = max(prediction.traces, key=lambda trace: trace.peak.total)
-    usable, peak = prediction.hardware.usable_bytes, trace.peak.total
+    timeline = max(prediction.timelines, key=lambda timeline: timeline.peak.total)
+    usable, peak = prediction.hardware.usable_bytes, timeline.peak.total
     unit, size = ("GiB", 2**30) if peak >= 2**30 else ("MiB", 2**20)
     points = [
         point
-        for span in trace.spans
+        for span in timeline.spans
         for point in (((span.start + span.end) / 2, *span.fullest), (span.end, *span.memory))
     ]
-    times, *kinds = np.array([(0, *trace.spans[0].memory[:2], 0, 0), *points]).T
+    times, *kinds = np.array([(0, *timeline.spans[0].memory[:2], 0, 0), *points]).T
     drawing = Figure(figsize=(9.5, 3.6), layout="constrained")
     axes = drawing.subplots()
     axes.stackplot(times, np.array(kinds) / size, labels=Memory._fields, colors=_KINDS, alpha=0.85)
@@ -121,7 +123,7 @@ def _memory(prediction: Prediction) -> Figure:
     if usable < 3 * peak:
         axes.axhline(usable / size, color="#c00000", label="usable")
     axes.set(
-        xlim=(0, prediction.step_seconds), xlabel="seconds", ylabel=f"{unit}, rank {trace.rank}"
+        xlim=(0, prediction.step_seconds), xlabel="seconds", ylabel=f"{unit}, rank {timeline.rank}"
     )
     drawing.legend(loc="outside upper center", ncols=6, frameon=False)
     return drawing

@@ -5,29 +5,29 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from meshwright.data.token_files import PAIRS, files_of
+from meshwright.data.tokens.files import PAIRS, files_of
 from meshwright.errors import InputError
 
 _ENDINGS = tuple(ending for pair in PAIRS for ending in pair)
 
 
-class Source(NamedTuple):
+class TokenSource(NamedTuple):
     """`weight` is None for a file that stands alone."""
 
     prefix: Path
     weight: float | None
 
 
-def find_sources(path: Path) -> list[Source]:
+def find_sources(path: Path) -> list[TokenSource]:
     """None at all where `path` is something else, such as text."""
     if os.path.isdir(path):
         return _in_folder(path)
     if (prefix := _prefix_of(path)) != path and os.path.exists(path):
-        return [Source(prefix, None)]
+        return [TokenSource(prefix, None)]
     if os.path.exists(path):
         return []
     if files_of(path):
-        return [Source(path, None)]
+        return [TokenSource(path, None)]
     return _blend(str(path).split())
 
 
@@ -44,15 +44,15 @@ def _prefix_of(path: Path) -> Path:
     return path.with_name(path.name[: -len(ending)]) if ending else path
 
 
-def _in_folder(folder: Path) -> list[Source]:
+def _in_folder(folder: Path) -> list[TokenSource]:
     files = [path for path in folder.iterdir() if not path.name.startswith(".")]
     if not any(file.name.lower().endswith(index) for file in files for _, index in PAIRS):
         return []
     prefixes = sorted({_prefix_of(file) for file in files if _prefix_of(file) != file})
-    return [Source(prefix, 1.0 if len(prefixes) > 1 else None) for prefix in prefixes]
+    return [TokenSource(prefix, 1.0 if len(prefixes) > 1 else None) for prefix in prefixes]
 
 
-def _blend(words: list[str]) -> list[Source]:
+def _blend(words: list[str]) -> list[TokenSource]:
     if len(words) < 2 or math.isnan(_number(words[0])):
         return []
     weights = list(map(_number, words[::2]))
@@ -62,7 +62,7 @@ def _blend(words: list[str]) -> list[Source]:
             'prefix, such as "0.7 data/a 0.3 data/b".'
         )
     prefixes = (_prefix_of(Path(os.path.expanduser(word))) for word in words[1::2])
-    return list(map(Source, prefixes, weights))
+    return list(map(TokenSource, prefixes, weights))
 
 
 def _number(word: str) -> float:

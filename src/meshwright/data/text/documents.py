@@ -8,9 +8,9 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from meshwright.data.formats import TextFormat, format_of
-from meshwright.data.lines import Progress, read_chunks
-from meshwright.data.records import read_column
+from meshwright.data.text.decoding import Progress, read_chunks
+from meshwright.data.text.formats import FORMATS, TextFormat, format_of
+from meshwright.data.text.records import read_column
 from meshwright.errors import InputError
 from meshwright.progress import progress_bar
 
@@ -22,7 +22,7 @@ _CUTS = tuple(map(re.compile, (r"(?s).*\w(?= \w)", r"(?s).*\S\n(?=\S)", r"(?s).*
 """Where tokenizers end a token, the surest first."""
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     """A document, or a part of a long one. `context` is the end of the part before it."""
 
     text: str
@@ -37,7 +37,7 @@ class TextFiles(NamedTuple):
     key: str = "text"
     format: TextFormat | None = None
 
-    def pieces(self, progress: Progress | None = None) -> Iterator[Piece]:
+    def pieces(self, progress: Progress | None = None) -> Iterator[TextPiece]:
         documents = (each for file in self.files for each in self._documents(file, progress))
         pieces = chain.from_iterable(map(in_pieces, documents))
         if (first := next(pieces, None)) is None:
@@ -46,7 +46,7 @@ class TextFiles(NamedTuple):
         return chain([first], pieces)
 
     @contextmanager
-    def with_progress(self, task: str) -> Iterator[Iterator[Piece]]:
+    def with_progress(self, task: str) -> Iterator[Iterator[TextPiece]]:
         """The pieces, and a bar that follows them."""
         self.check()
         done, size = 0, sum(file.stat().st_size for file in self.files)
@@ -60,13 +60,12 @@ class TextFiles(NamedTuple):
 
     def check(self) -> None:
         """Read the start of each file, so that hours of work do not end at a wrong one."""
-        for file in self.files:
+        for file in self.files[1:]:  # The first is read at once, and is not unpacked twice.
             next(self._documents(file, None), None)
 
     def _documents(self, file: Path, progress: Progress | None) -> Iterator[Iterable[str]]:
-        kind = format_of(file, self.key, self.format)
-        if kind != "text":
-            yield from ([text] for text in read_column(file, kind, self.key, progress))
+        if reader := FORMATS[format_of(file, self.key, self.format)].reader:
+            yield from ([text] for text in read_column(file, reader, self.key, progress))
         elif any(map(str.strip, read_chunks(file))):
             yield _with_last_line_end(read_chunks(file, progress))
 
@@ -78,7 +77,7 @@ def _with_last_line_end(chunks: Iterable[str]) -> Iterator[str]:
     yield "" if chunk.endswith("\n") else "\n"
 
 
-def in_pieces(chunks: Iterable[str]) -> Iterator[Piece]:
+def in_pieces(chunks: Iterable[str]) -> Iterator[TextPiece]:
     """The cuts depend on the document alone, and not on the `chunks` in which it comes."""
     text = context = ""
     for chunk in chunks:
@@ -87,7 +86,7 @@ def in_pieces(chunks: Iterable[str]) -> Iterator[Piece]:
             window = text[start : start + PIECE_CHARACTERS]
             found = (cut.match(window, len(window) // 2) for cut in _CUTS)
             piece = window[: next((match.end() for match in found if match), None)]
-            yield Piece(piece, False, context)
+            yield TextPiece(piece, False, context)
             start, context = start + len(piece), piece[-_CONTEXT_CHARACTERS:]
         text = text[start:]
-    yield Piece(text, True, context)
+    yield TextPiece(text, True, context)

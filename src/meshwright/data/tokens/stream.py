@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from meshwright.data.token_writer import type_for
+from meshwright.data.tokens.writer import type_for
 from meshwright.errors import InputError
 
 _TOKENS, _SUMS, _FACTS = "tokens.bin", "checksums.bin", "facts.json"

@@ -15,7 +15,7 @@ from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from meshwright.data.lines import read_lines
+from meshwright.data.text.decoding import read_chunks
 from meshwright.errors import InputError
 from meshwright.limits import check_nesting
 
@@ -68,7 +68,7 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        check_nesting(text := "\n".join(line for _, line in read_lines(path)), path)
+        check_nesting(text := "".join(read_chunks(path)), path)
         remedy = "Prepare the data again."
         try:
             keys = json.loads(text)

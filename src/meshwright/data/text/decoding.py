@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.errors import InputError
+from meshwright.files import explaining_read_errors
 
 COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
 LONGEST_RECORD = 64_000_000
@@ -62,18 +63,16 @@ class _Reporting(io.FileIO):
 @contextmanager
 def opened(path: Path, progress: Progress | None = None) -> Iterator[Any]:
     """The file's bytes, decompressed. What goes wrong while they are read is an `InputError`."""
-    try:
-        with _Reporting(path) as raw:
-            raw.progress, file = progress, io.BufferedReader(raw, CHUNK_CHARACTERS)
-            found = (make for magic, make in _DECOMPRESSORS.items() if re.match(magic, file.peek()))
+    with explaining_read_errors(path), _Reporting(path) as raw:
+        raw.progress, file = progress, io.BufferedReader(raw, CHUNK_CHARACTERS)
+        found = (make for magic, make in _DECOMPRESSORS.items() if re.match(magic, file.peek()))
+        try:
             make = next(found, None)
             yield file if make is None else io.BufferedReader(make(file), CHUNK_CHARACTERS)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        if cause := getattr(error, "strerror", None):
-            raise InputError(
-                f"cannot read {path}: {cause}. Check the path and its permissions."
-            ) from error
-        raise InputError(f"{path} is cut short or damaged. Copy it again.") from error
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            if getattr(error, "strerror", None):  # from the system, and not from a decompressor
+                raise
+            raise InputError(f"{path} is cut short or damaged. Copy it again.") from error
 
 
 def read_chunks(path: Path, progress: Progress | None = None) -> Generator[str, None, None]:

@@ -24,7 +24,7 @@ _OF_THE_TOKENIZER = (
 _GENERATION = "generation_config.json"
 
 
-def copy_companions(location: str, folder: Path, with_tokenizer: bool) -> None:
+def copy_auxiliary_files(location: str, folder: Path, with_tokenizer: bool) -> None:
     """From a folder or a hub name. They replace the files that `folder` has."""
     patterns = [*_OF_THE_MODEL, *_OF_THE_TOKENIZER * with_tokenizer]
     try:

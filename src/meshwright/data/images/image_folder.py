@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from meshwright.errors import InputError
 from meshwright.extras import diffusion_extra
+from meshwright.files import explaining_read_errors
 
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx")
 _LAYOUT = "Give a folder with one sub-folder of images for each class."
@@ -80,8 +81,6 @@ def _files_under(folder: Path) -> list[Path]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    try:
+    with explaining_read_errors(folder, _LAYOUT):
         names = sorted(os.listdir(folder))
-    except OSError as error:
-        raise InputError(f"cannot read {folder}: {error.strerror}. {_LAYOUT}") from error
     return [folder / n for n in names if not n.startswith(".") and n.lower() not in _LITTER]

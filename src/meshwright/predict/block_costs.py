@@ -21,7 +21,7 @@ from meshwright.planner.stages import by_marks, staged
 from meshwright.predict.folding import folded
 from meshwright.predict.hardware import Hardware
 from meshwright.predict.memory import Setting
-from meshwright.predict.timeline import Rank, Trace, walk
+from meshwright.predict.timeline import RankProgram, Timeline, walk
 from meshwright.program.program import Accumulate, Compute, Program, Reduce
 from meshwright.runtime.buckets import ParameterTypes, Sharding, make_buckets
 from meshwright.strategy import Strategy
@@ -51,7 +51,7 @@ class Costs:
     passed_on: np.ndarray
 
 
-class Probes:
+class BlockCosts:
     """Programs for one row and for a few are made. Other numbers of rows lie on their line.
 
     Attributes:
@@ -135,9 +135,9 @@ class Probes:
         buckets = make_buckets(plan.parameters, self._types, (), Sharding(), 0)
         program = partition(graph, plan, 1, buckets, strategy, 0)
         steps = tuple(step for step in program.steps if not isinstance(step.instruction, Reduce))
-        rank = Rank(replace(program, steps=steps), buckets, (0,))
-        (trace,) = walk([rank], self.hardware, self.setting)
-        by_block, factors = _by_block(trace), _factors(program)
+        rank = RankProgram(replace(program, steps=steps), buckets, (0,))
+        (timeline,) = walk([rank], self.hardware, self.setting)
+        by_block, factors = _by_block(timeline), _factors(program)
         table = [[*by_block[block], sum(factors[block].values())] for block in self._blocks]
         columns = np.array(table).T * self._shares
 
@@ -154,11 +154,11 @@ class Probes:
         return Costs(*columns, weights, of_experts, passed_on)  # type: ignore[call-arg]
 
 
-def _by_block(trace: Trace) -> dict[str, list[float]]:
+def _by_block(timeline: Timeline) -> dict[str, list[float]]:
     """Seconds forward and backward, and bytes saved and scratch."""
     found: dict[str, list[float]] = defaultdict(lambda: [0.0] * 4)
     held = 0
-    for span in trace.spans:
+    for span in timeline.spans:
         phase, _, block = span.block.partition(" ")
         if phase in ("forward", "backward"):
             entry, is_forward = found[block], phase == "forward"

@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from meshwright.predict.graphs import Kernel
 from meshwright.predict.hardware import Hardware
+from meshwright.predict.kernels import Kernel
 
 _ATTENTION_TILE = {"cuda": 128, "cpu": 512}
 """A causal kernel skips whole tiles of keys."""

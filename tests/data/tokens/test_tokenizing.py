@@ -8,11 +8,13 @@ from models.folders import write_tokenizer
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from meshwright.data import text, token_stream, token_writer
-from meshwright.data.demo import demo_documents
-from meshwright.data.token_files import open_token_file
-from meshwright.data.token_stream import TokenStream, write_stream
-from meshwright.data.tokens import encode_pieces
+from meshwright.data.text import documents
+from meshwright.data.text.demo import demo_documents
+from meshwright.data.tokens import stream as token_stream
+from meshwright.data.tokens import writer
+from meshwright.data.tokens.files import open_token_file
+from meshwright.data.tokens.stream import TokenStream, write_stream
+from meshwright.data.tokens.tokenizing import encode_pieces
 from meshwright.errors import InputError
 from meshwright.models.tokenizer import PretrainedTokenizer
 
@@ -31,24 +33,26 @@ def like_llama_2(folder):
 
 @pytest.mark.parametrize("make", [write_tokenizer, like_llama_2])
 def test_the_cuts_change_no_token(make, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "PIECE_CHARACTERS", 1000)
+    monkeypatch.setattr(documents, "PIECE_CHARACTERS", 1000)
     whole = PreTrainedTokenizerFast(tokenizer_object=make(tmp_path), eos_token="<end>")
-    pieces = [piece for document in DOCUMENTS for piece in text.in_pieces([document])]
+    pieces = [piece for document in DOCUMENTS for piece in documents.in_pieces([document])]
     assert len(pieces) > 3 * len(DOCUMENTS)
     found = [i for ids, _ in encode_pieces(pieces, PretrainedTokenizer(whole)) for i in ids]
     assert found == [i for ids in whole(DOCUMENTS).input_ids for i in (*ids, whole.eos_token_id)]
 
 
 def test_the_cuts_do_not_depend_on_how_a_file_is_read(monkeypatch):
-    monkeypatch.setattr(text, "PIECE_CHARACTERS", 100)
+    monkeypatch.setattr(documents, "PIECE_CHARACTERS", 100)
     document = DOCUMENTS[0] + "字" * 333
-    assert list(text.in_pieces(document.splitlines(True))) == list(text.in_pieces([document]))
+    assert list(documents.in_pieces(document.splitlines(True))) == list(
+        documents.in_pieces([document])
+    )
 
 
 def test_a_long_document_becomes_several_sequences(tmp_path, monkeypatch):
-    monkeypatch.setattr(token_writer, "_SEQUENCE_TOKENS", 3)
+    monkeypatch.setattr(writer, "_SEQUENCE_TOKENS", 3)
     pieces = [([1, 2], False), ([3, 4], False), ([5], True), ([6], True)]
-    assert token_writer.write_token_file(tmp_path / "a", pieces, 7) == (2, 6)
+    assert writer.write_token_file(tmp_path / "a", pieces, 7) == (2, 6)
     assert open_token_file(tmp_path / "a").starts.tolist() == [0, 4, 5, 6]
     assert np.frombuffer((tmp_path / "a.idx").read_bytes()[-24:], "<i8").tolist() == [0, 2, 3]
 

@@ -8,41 +8,41 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshwright.predict import rates
+from meshwright.predict import durations
+from meshwright.predict.block_costs import BlockCosts
 from meshwright.predict.candidates import Candidate
-from meshwright.predict.probes import Probes
 from meshwright.program import schedules
 
 
-class Sketch(NamedTuple):
+class Estimate(NamedTuple):
     seconds: float
     memory: float
 
 
-def sketch(layout: Candidate, probes: Probes, degree: int | None) -> Sketch:
+def estimate(layout: Candidate, blocks: BlockCosts, degree: int | None) -> Estimate:
     """`degree` is the size of ZeRO's groups, where that is not all of `dp`."""
-    estimate = _Estimate(layout, probes, degree)
-    return Sketch(estimate.seconds(), estimate.memory())
+    estimator = _Estimator(layout, blocks, degree)
+    return Estimate(estimator.seconds(), estimator.memory())
 
 
-class _Estimate:
+class _Estimator:
     """Its arrays have an entry for each pipeline rank."""
 
-    def __init__(self, layout: Candidate, probes: Probes, degree: int | None) -> None:
-        self.layout, self.probes, self.hardware = layout, probes, probes.hardware
-        share = math.ceil(probes.rows / layout.dp / layout.ep)
-        self.rows = share if probes.couples_rows else math.ceil(share / layout.micro_batches)
+    def __init__(self, layout: Candidate, blocks: BlockCosts, degree: int | None) -> None:
+        self.layout, self.blocks, self.hardware = layout, blocks, blocks.hardware
+        share = math.ceil(blocks.rows / layout.dp / layout.ep)
+        self.rows = share if blocks.couples_rows else math.ceil(share / layout.micro_batches)
         self.count = math.ceil(share / self.rows)
         self.virtual = layout.virtual_stages if layout.pp > 1 else 1
         self.splits = layout.pp > 1 and layout.schedule in schedules.SPLITTING
-        self.costs = costs = probes.costs(layout.tp, layout.recompute, self.rows / layout.cp)
+        self.costs = costs = blocks.costs(layout.tp, layout.recompute, self.rows / layout.cp)
         owners = schedules.owners(layout.schedule, self.virtual, layout.pp)
-        self.owner = np.array(owners)[probes.stages(len(owners))]
+        self.owner = np.array(owners)[blocks.stages(len(owners))]
         self.parts = max(len(self.owner) / layout.pp, 1)
         self.of_runs = costs.weights - costs.of_experts * (1 - 1 / layout.ep)
         self.weights = self.on_ranks(self.of_runs)
-        self.trained = self.weights * probes.trained_share
-        self.master, self.compute = (dtype.itemsize for dtype in probes.widths)
+        self.trained = self.weights * blocks.trained_share
+        self.master, self.compute = (dtype.itemsize for dtype in blocks.widths)
         self.of_experts = self.on_ranks(costs.of_experts) / layout.ep
         self.dp_sharers = degree or layout.dp
         self.zero = layout.sharding_stage if self.dp_sharers * layout.ep * layout.cp > 1 else 0
@@ -59,7 +59,7 @@ class _Estimate:
         """Of `size` bytes, block by block, in a group that lies within `span` neighbours."""
         hosts = min(math.ceil(span / self.hardware.devices_per_host), ranks)
         sent = size / self.parts * (ranks - 1) / ranks * (1 + (kind == "all_reduce"))
-        return self.parts * rates.exchange_seconds(self.hardware, kind, sent, ranks, hosts)
+        return self.parts * durations.exchange_seconds(self.hardware, kind, sent, ranks, hosts)
 
     def beside(self, work: Any, traffic: Any) -> Any:
         """What traffic adds to the work that it overlaps. One bucket's is always in the open."""
@@ -69,9 +69,9 @@ class _Estimate:
 
     def passes(self) -> tuple[np.ndarray, np.ndarray]:
         """One micro-batch's forward and backward, with the traffic of `cp` and `ep`."""
-        (_, _, ep, cp, tp), probes = self.layout.sizes, self.probes
+        (_, _, ep, cp, tp), blocks = self.layout.sizes, self.blocks
         keys, routed = (
-            self.on_ranks(column) * self.rows for column in (probes.keys, probes.routed)
+            self.on_ranks(column) * self.rows for column in (blocks.keys, blocks.routed)
         )
         gather = self.exchange("all_gather", keys / tp, cp, cp * tp)
         send = self.exchange("all_to_all", routed / cp, ep, ep * cp * tp)
@@ -81,14 +81,14 @@ class _Estimate:
     def times(self) -> tuple[np.ndarray, np.ndarray]:
         """For each micro-batch, and once a step."""
         (_, dp, ep, cp, tp), sharers, zero = self.layout.sizes, self.sharers, self.zero
-        inner, setting, sums = ep * cp * tp, self.probes.setting, self.trained * self.master
-        span, shard = self.dp_sharers * inner, self.shard * self.probes.trained_share * self.master
+        inner, setting, sums = ep * cp * tp, self.blocks.setting, self.trained * self.master
+        span, shard = self.dp_sharers * inner, self.shard * self.blocks.trained_share * self.master
         gather = self.exchange("all_gather", self.weights * self.compute, sharers, span)
         scatter = self.exchange("reduce_scatter", sums, sharers, span)
         if zero:
             reduce = self.exchange("all_reduce", shard, dp // self.dp_sharers, dp * inner)
         else:
-            of_experts = self.of_experts * self.probes.trained_share * self.master
+            of_experts = self.of_experts * self.blocks.trained_share * self.master
             reduce = self.exchange("all_reduce", sums - of_experts, dp * cp * ep, dp * inner)
             reduce = reduce + (of_experts > 0) * self.exchange(
                 "all_reduce", of_experts, dp * cp, dp * inner
@@ -96,7 +96,7 @@ class _Estimate:
 
         forward, backward = self.passes()
         each = forward + backward + (self.count > 1 and zero < 2) * sums / self.hardware.bandwidth
-        once = shard * (3 + 2 * setting.states + 3 * setting.clips) / self.hardware.bandwidth
+        once = shard * setting.update_passes / self.hardware.bandwidth
         if zero == 3 and self.splits:
             each += self.beside(forward, gather) + self.beside(backward / 2, gather)
             each += self.beside(backward / 2, scatter)
@@ -114,7 +114,7 @@ class _Estimate:
         if pp > 1:
             hosts = 1 + (math.prod(self.layout.sizes) > self.hardware.devices_per_host)
             sent = self.costs.passed_on.max()
-            hop = rates.exchange_seconds(self.hardware, "transfer", sent, 2, hosts)
+            hop = durations.exchange_seconds(self.hardware, "transfer", sent, 2, hosts)
         slowest, others = each.max() + hop * virtual, each.sum() - each.max()
         filling = others / virtual + 2 * (pp - 1) * hop
         alone = each.sum() + 2 * (pp * virtual - 1) * hop + (self.count - 1) * slowest / virtual
@@ -125,34 +125,33 @@ class _Estimate:
     def memory(self) -> float:
         master, compute, zero = self.master, self.compute, self.zero
         two_blocks, sums = 2 * self.of_runs.max(), self.trained * master
-        shard = self.shard * self.probes.trained_share * master
-        kept = shard * self.probes.setting.states
+        shard = self.shard * self.blocks.trained_share * master
+        kept = shard * self.blocks.setting.states
         kept += (two_blocks if zero == 3 else self.weights) * compute
         kept += (zero == 3 or master != compute) * self.shard * master
         gradients = shard + two_blocks * master if zero > 1 else sums
-        held = map(self.on_ranks, (self.costs.saved, self.costs.put_off))
-        saved = _activations(self.layout, self.count, *held)
+        saved = self.activations()
         both = saved + gradients if self.count > 1 else np.maximum(saved, gradients)
         scratch = np.zeros(self.layout.pp)
         np.maximum.at(scratch, self.owner, self.costs.scratch)
         return float((kept + both + scratch).max())
 
-
-def _activations(layout: Candidate, count: int, saved: np.ndarray, put_off: np.ndarray) -> Any:
-    """The most that each rank holds, from what one micro-batch leaves on it."""
-    pp, ranks = layout.pp, np.arange(layout.pp)
-    virtual = layout.virtual_stages if pp > 1 else 1
-    if layout.schedule == "gpipe" or pp == 1:
-        return saved * (count if layout.schedule == "gpipe" else 1)
-    # In stages' worth: those that await the backward pass, and those that await only its rest.
-    counts: dict[str, tuple[Any, Any]] = {
-        "1f1b": (virtual * (pp * (virtual + 1) / 2 - ranks), 0),
-        "interleaved": ((virtual + 1) * pp - 2 * ranks - 1, 0),
-        "zero_bubble": (virtual * pp - ranks - 1, ranks + 1),
-        "zbv": (2 * (pp - ranks) - 1, 2 * ranks + 1),
-    }
-    waiting, deferred = counts[layout.schedule]
-    most, deferred = count * virtual, np.minimum(deferred, count * virtual)
-    late = np.minimum(waiting, most - deferred) * saved + deferred * put_off
-    early = np.minimum(waiting + (deferred if layout.schedule == "zbv" else deferred > 0), most)
-    return np.maximum(late, early * saved) / virtual
+    def activations(self) -> Any:
+        """The most bytes of activations that each rank holds at once under its schedule."""
+        layout, count, virtual = self.layout, self.count, self.virtual
+        saved, put_off = self.on_ranks(self.costs.saved), self.on_ranks(self.costs.put_off)
+        pp, ranks = layout.pp, np.arange(layout.pp)
+        if layout.schedule == "gpipe" or pp == 1:
+            return saved * (count if layout.schedule == "gpipe" else 1)
+        # In stages' worth: those that await the backward pass, and those that await only its rest.
+        counts: dict[str, tuple[Any, Any]] = {
+            "1f1b": (virtual * (pp * (virtual + 1) / 2 - ranks), 0),
+            "interleaved": ((virtual + 1) * pp - 2 * ranks - 1, 0),
+            "zero_bubble": (virtual * pp - ranks - 1, ranks + 1),
+            "zbv": (2 * (pp - ranks) - 1, 2 * ranks + 1),
+        }
+        waiting, deferred = counts[layout.schedule]
+        most, deferred = count * virtual, np.minimum(deferred, count * virtual)
+        late = np.minimum(waiting, most - deferred) * saved + deferred * put_off
+        early = np.minimum(waiting + (deferred if layout.schedule == "zbv" else deferred > 0), most)
+        return np.maximum(late, early * saved) / virtual

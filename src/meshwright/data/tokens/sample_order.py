@@ -8,7 +8,7 @@ import numpy as np
 
 from meshwright.data.cache import cached
 from meshwright.data.samples import Rows
-from meshwright.data.token_files import TokenFile
+from meshwright.data.tokens.files import TokenFile
 from meshwright.errors import InputError
 
 _MOST_ENTRIES = 1 << 30

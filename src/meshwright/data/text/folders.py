@@ -6,9 +6,10 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from meshwright.data.formats import ENDINGS, endings_of, named_format
-from meshwright.data.lines import COMPRESSED
+from meshwright.data.text.decoding import COMPRESSED
+from meshwright.data.text.formats import ENDINGS, endings_of, named_format
 from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.files import explaining_read_errors
 
 _GIVE_DATA = "Give text, JSON, CSV, Parquet, Arrow, the prefix of a .bin/.idx pair, or a folder."
 _BOOKKEEPING = re.compile(
@@ -68,10 +69,8 @@ def _walk(folder: Path) -> Iterator[Path]:
 
     def below(parent: Path) -> Iterator[Path]:
         entered.add(parent.resolve())
-        try:
+        with explaining_read_errors(parent):
             names = sorted(os.listdir(parent), key=by_value)
-        except OSError as error:
-            raise InputError(f"cannot read {parent}: {error.strerror}. Check its rights.") from None
         for path in (parent / name for name in names if not name.startswith((".", "__MACOSX"))):
             if path.is_file():
                 yield path

@@ -6,38 +6,35 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from meshwright.data import lines
-from meshwright.data.formats import IF_TEXT, SEPARATORS, Format
-from meshwright.data.lines import Progress, opened, read_chunks, read_lines, too_long
+from meshwright.data.text import decoding
+from meshwright.data.text.decoding import Progress, opened, read_chunks, read_lines, too_long
 from meshwright.errors import InputError
 
-Cells = Iterator[tuple[int, Any]]
-"""Each value, after the number of its line or its row."""
+Cells = Iterator[tuple[str, Any]]
+"""The values of a column, each with its place in the file, such as `("line 3", "some text")`."""
+ColumnReader = Callable[[Path, str, Progress | None], Cells]
+"""Reads the column of a given name from a file. Each format in `formats.FORMATS` has one."""
 
+SEPARATORS = ",\t;|"
+IF_TEXT = "If the file is plain text, give --data-format text."
 _LINES_ABOVE_A_HEADER = 20
 _BATCH_BYTES = 1 << 22
 
 
-def read_column(file: Path, kind: Format, key: str, progress: Progress | None) -> Iterator[str]:
-    """A record whose text is null or blank is an empty row, and is left out."""
-    if kind in ("parquet", "arrow"):
-        unit, cells = "row", _columnar(file, kind, key, progress)
-    elif kind != "json":
-        unit, cells = "line", _table(file, kind, key, progress)
-    elif (first := _first_line(file)) == "{" or first.startswith("["):
-        unit, cells = "record", _streamed_json(file, first != "{", key, progress)
-    else:
-        unit, cells = "line", _json_lines(file, key, progress)
-    for number, text in cells:
+def read_column(
+    file: Path, reader: ColumnReader, key: str, progress: Progress | None
+) -> Iterator[str]:
+    """The checked text of each record. One whose text is null or blank is left out."""
+    for place, text in reader(file, key, progress):
         if not isinstance(text, str | None):
             raise InputError(
-                f'{file}, {unit} {number}, has a "{key}" that is not a string. Give one document '
+                f'{file}, {place}, has a "{key}" that is not a string. Give one document '
                 "in each record, or name another key with --text-key NAME."
             )
         if not text or text.isspace():
@@ -46,7 +43,7 @@ def read_column(file: Path, kind: Format, key: str, progress: Progress | None) -
             text.encode()
         except UnicodeEncodeError as error:
             half = f"half of a surrogate pair, {text[error.start]!a}"
-            raise InputError(f"{file}, {unit} {number}, holds {half}. Remove it.") from None
+            raise InputError(f"{file}, {place}, holds {half}. Remove it.") from None
         yield text
 
 
@@ -67,24 +64,27 @@ def _lacks(place: str, key: str, names: Sequence[str]) -> InputError:
     )
 
 
-def _field(record: Any, key: str, file: Path, unit: str, number: int) -> Any:
+def _field(record: Any, key: str, file: Path, place: str) -> Any:
     if isinstance(record, str | None):
         return record
     if not isinstance(record, dict):
         raise InputError(
-            f"{file}, {unit} {number}, is not a JSON object. "
-            f'Give records such as {{"{key}": "..."}}.'
+            f'{file}, {place}, is not a JSON object. Give records such as {{"{key}": "..."}}.'
         )
     if key in record or not record:
         return record.get(key)
     if (position := _position(key, names := list(record))) is None:
-        raise _lacks(f"{file}, {unit} {number},", key, names)
+        raise _lacks(f"{file}, {place},", key, names)
     return record[names[position]]
 
 
-def _first_line(file: Path) -> str:
+def read_json(file: Path, key: str, progress: Progress | None) -> Cells:
+    """The first line tells JSON Lines from an array, or from indented objects."""
     with closing(read_chunks(file)) as chunks:
-        return next(chunks, "").lstrip().partition("\n")[0].rstrip()
+        first = next(chunks, "").lstrip().partition("\n")[0].rstrip()
+    if first == "{" or first.startswith("["):
+        return _streamed_json(file, first != "{", key, progress)
+    return _json_lines(file, key, progress)
 
 
 def _json_lines(file: Path, key: str, progress: Progress | None) -> Cells:
@@ -97,7 +97,7 @@ def _json_lines(file: Path, key: str, progress: Progress | None) -> Cells:
                 f"{file}, line {number}, is not valid JSON ({cause.replace('line 1 ', '')}). Write "
                 f'one object on each line, such as {{"{key}": "..."}}. {IF_TEXT}'
             ) from None
-        yield number, _field(record, key, file, "line", number)
+        yield (place := f"line {number}"), _field(record, key, file, place)
 
 
 def _streamed_json(file: Path, is_array: bool, key: str, progress: Progress | None) -> Cells:
@@ -112,7 +112,7 @@ def _streamed_json(file: Path, is_array: bool, key: str, progress: Progress | No
         for chunk in filter(None, read_chunks(file, progress)):
             parser.send(chunk.encode())
             pending = 0 if found else pending + len(chunk)
-            if pending > lines.LONGEST_RECORD:
+            if pending > decoding.LONGEST_RECORD:
                 raise too_long(f"{file}, record {number + 1},")
             yield from found
             found.clear()
@@ -121,7 +121,7 @@ def _streamed_json(file: Path, is_array: bool, key: str, progress: Progress | No
     number = 0
     try:
         for number, record in enumerate(_flat_records(events(), is_array), 1):
-            yield number, _field(record, key, file, "record", number)
+            yield (place := f"record {number}"), _field(record, key, file, place)
     except (ijson.JSONError, UnicodeError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise InputError(
@@ -150,11 +150,10 @@ def _flat_records(events: Iterable[tuple[str, Any]], top: int) -> Iterator[Any]:
         depth += opens
 
 
-def _table(file: Path, kind: Format, key: str, progress: Progress | None) -> Cells:
-    """By Python's reader: pyarrow's takes all that follows an unclosed quote for one cell."""
-    quoting: Any = csv.QUOTE_NONE if kind == "unquoted-tsv" else csv.QUOTE_MINIMAL
-    csv.field_size_limit(lines.LONGEST_RECORD)
-    above, separator, names = _header(file, "," if kind == "csv" else "\t", key, quoting)
+def read_table(usual: str, quoting: Any, file: Path, key: str, progress: Progress | None) -> Cells:
+    """This uses Python's reader: pyarrow's takes all that follows an unclosed quote for a cell."""
+    csv.field_size_limit(decoding.LONGEST_RECORD)
+    above, separator, names = _header(file, usual, key, quoting)
     position, last = _position(key, names), above
     needed = max((index + 1 for index, name in enumerate(names) if name.strip()), default=0)
     ended = (f"{line}\n" for _, line in islice(read_lines(file, progress), above, None))
@@ -174,7 +173,7 @@ def _table(file: Path, kind: Format, key: str, progress: Progress | None) -> Cel
                     f"{file}, line {number}, has {len(row)} cells, and the header {len(names)}. "
                     + remedy
                 )
-            yield number, row[position]
+            yield f"line {number}", row[position]
     except csv.Error as error:
         if separator == "\t":
             remedy += " If quotes mean nothing in this file, give --data-format unquoted-tsv."
@@ -207,7 +206,10 @@ def _header(file: Path, usual: str, key: str, quoting: Any) -> tuple[int, str, l
     raise InputError(f"{error} If the file has no header, add one.")
 
 
-def _columnar(file: Path, kind: Format, key: str, progress: Progress | None) -> Cells:
+def read_columnar(
+    name: str, columns_of: Callable[..., Any], file: Path, key: str, progress: Progress | None
+) -> Cells:
+    """Read through pyarrow. `columns_of` gives the column as a series of short arrays."""
     import pyarrow
 
     def position_in(schema: Any) -> int:
@@ -222,19 +224,17 @@ def _columnar(file: Path, kind: Format, key: str, progress: Progress | None) -> 
             data.seek(0)
             progress = None
         try:
-            if kind == "parquet":
-                columns = _of_parquet(data, position_in)
-            else:
-                columns = _of_arrow(data, position_in, progress)
-            yield from enumerate((text for column in columns for text in column.to_pylist()), 1)
+            columns = columns_of(data, position_in, progress)
+            texts = (text for column in columns for text in column.to_pylist())
+            yield from ((f"row {number}", text) for number, text in enumerate(texts, 1))
         except (pyarrow.ArrowException, UnicodeError) as error:
             cause = str(error).partition(". ")[0]
             raise InputError(
-                f"{file} is cut short, damaged, or no {kind.title()} file ({cause}). Copy it again."
+                f"{file} is cut short, damaged, or no {name} file ({cause}). Copy it again."
             ) from None
 
 
-def _of_parquet(data: Any, position_in: Any) -> Iterable[Any]:
+def parquet_columns(data: Any, position_in: Any, progress: Progress | None) -> Iterable[Any]:
     from pyarrow import parquet
 
     reader = parquet.ParquetFile(data, buffer_size=_BATCH_BYTES, pre_buffer=False)
@@ -246,7 +246,7 @@ def _of_parquet(data: Any, position_in: Any) -> Iterable[Any]:
             yield batch.column(0)
 
 
-def _of_arrow(data: Any, position_in: Any, progress: Progress | None) -> Iterable[Any]:
+def arrow_columns(data: Any, position_in: Any, progress: Progress | None) -> Iterable[Any]:
     """The file is mapped, since all its rows may be one batch."""
     from pyarrow import ipc, memory_map
 

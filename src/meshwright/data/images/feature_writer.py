@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from meshwright.data.feature_layout import FeaturePaths, Manifest
-from meshwright.data.images import ImageFolder, list_images, read_image
+from meshwright.data.images.feature_layout import FeaturePaths, Manifest
+from meshwright.data.images.image_folder import ImageFolder, list_images, read_image
 from meshwright.errors import InputError
 
 Encoder = Callable[[NDArray[np.float32]], NDArray[np.float32]]

@@ -1,33 +1,53 @@
 """Which format a data file has. Its name and its content must not contradict each other."""
 
+import csv
 import re
 from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
-from meshwright.data.lines import COMPRESSED, opened, read_chunks
+from meshwright.data.text import records
+from meshwright.data.text.decoding import COMPRESSED, opened, read_chunks
+from meshwright.data.text.records import IF_TEXT, SEPARATORS
 from meshwright.errors import InputError
 
-TextFormat = Literal["text", "json", "csv", "tsv", "unquoted-tsv"]
-"""What a user can say of a file that holds text."""
-Format = Literal[TextFormat, "parquet", "arrow"]
 
-ENDINGS: dict[str, Format] = {
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".jl", ".json"), "json"),
-    ".csv": "csv",
-    **dict.fromkeys((".tsv", ".tab"), "tsv"),
-    **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
-    **dict.fromkeys((".arrow", ".arrows", ".feather"), "arrow"),
-}
-SEPARATORS = ",\t;|"
-IF_TEXT = "If the file is plain text, give --data-format text."
+class Format(NamedTuple):
+    """How to recognise and read one format.
 
-_BINARY: dict[bytes, Format] = {
-    b"PAR1\x15": "parquet",
-    b"ARROW1\0\0": "arrow",
-    b"\xff" * 4: "arrow",
+    Attributes:
+        reader: Gives one column of its records. Plain text has none: a file is one document.
+        magic: The bytes with which its files begin. A format without any is known by its
+            `endings`, or named with `--data-format`.
+    """
+
+    endings: tuple[str, ...]
+    reader: records.ColumnReader | None
+    magic: tuple[bytes, ...] = ()
+
+
+FORMATS = {
+    "text": Format((".txt", ".text", ".md", ".rst"), None),
+    "json": Format((".jsonl", ".ndjson", ".jsonlines", ".jl", ".json"), records.read_json),
+    "csv": Format((".csv",), partial(records.read_table, ",", csv.QUOTE_MINIMAL)),
+    "tsv": Format((".tsv", ".tab"), partial(records.read_table, "\t", csv.QUOTE_MINIMAL)),
+    "unquoted-tsv": Format((), partial(records.read_table, "\t", csv.QUOTE_NONE)),
+    "parquet": Format(
+        (".parquet", ".parq", ".pq"),
+        partial(records.read_columnar, "Parquet", records.parquet_columns),
+        (b"PAR1\x15",),
+    ),
+    "arrow": Format(
+        (".arrow", ".arrows", ".feather"),
+        partial(records.read_columnar, "Arrow", records.arrow_columns),
+        (b"ARROW1\0\0", b"\xff" * 4),
+    ),
 }
+ENDINGS = {ending: name for name, each in FORMATS.items() for ending in each.endings}
+TextFormat: Any = Literal[tuple(name for name, each in FORMATS.items() if not each.magic)]
+"""The values of `--data-format`."""
+
 _REFUSED = {
     rb"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
     rb"(?s).{257}ustar(\x0000|  \x00)": "a tar archive. Unpack it, and give the folder",
@@ -45,7 +65,7 @@ def endings_of(file: Path) -> list[str]:
     return [ending for ending in map(str.lower, file.suffixes) if ending not in COMPRESSED]
 
 
-def named_format(file: Path) -> Format | None:
+def named_format(file: Path) -> str | None:
     """`a.jsonl.txt` and `a.jsonl.0001` are JSON, and `a.json.md` is text."""
     endings = endings_of(file)
     is_added = len(endings) > 1 and (endings[-1] == ".txt" or endings[-1][1:].isdecimal())
@@ -53,30 +73,30 @@ def named_format(file: Path) -> Format | None:
     return next(filter(None, found), None)
 
 
-def format_of(file: Path, key: str, given: TextFormat | None) -> Format:
+def format_of(file: Path, key: str, given: TextFormat | None) -> str:
     """`key` names the column that holds the text."""
     with opened(file) as data:
         head = data.peek()
     for magic, what in _REFUSED.items():
         if re.match(magic, head):
             raise InputError(f"{file} is {what}.")
-    if found := next((kind for magic, kind in _BINARY.items() if head.startswith(magic)), None):
+    if found := next((name for name, each in FORMATS.items() if head.startswith(each.magic)), None):
         return found
     named = named_format(file)
     if given is not None or named not in (None, "text"):
         return given or named or "text"
     with closing(read_chunks(file)) as chunks:
-        seeming = _seeming_format(next(chunks, ""), key)
-    if named == "text" and seeming != "text":
-        ending = ".jsonl" if seeming == "json" else f".{seeming}"
+        sniffed = _sniffed_format(next(chunks, ""), key)
+    if named == "text" and sniffed != "text":
+        ending = ".jsonl" if sniffed == "json" else f".{sniffed}"
         raise InputError(
-            f"{file} is named as plain text, but it begins like {seeming.upper()}. End its name "
-            f"in {ending}, or give --data-format {seeming}. {IF_TEXT}"
+            f"{file} is named as plain text, but it begins like {sniffed.upper()}. End its name "
+            f"in {ending}, or give --data-format {sniffed}. {IF_TEXT}"
         )
-    return seeming
+    return sniffed
 
 
-def _seeming_format(start: str, key: str) -> Format:
+def _sniffed_format(start: str, key: str) -> str:
     if _JSON.match(start):
         return "json"
     first = start.lstrip().partition("\n")[0]

@@ -4,14 +4,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from meshwright.data.token_files import HEADER, MAGIC, PAIRS, TYPES, VERSION
+from meshwright.data.tokens.files import HEADER, MAGIC, PAIRS, TYPES, VERSION
 from meshwright.errors import InputError
+from meshwright.files import durable, replacing
 
 _SMALL_VOCABULARY = 65_500
 _UINT16, _INT32 = 8, 4
@@ -39,26 +39,21 @@ def write_token_file(
     for ending in (ending for pair in PAIRS for ending in pair):
         if os.path.exists(f"{prefix}{ending}"):
             raise InputError(f"{prefix}{ending} exists already. Remove it, or give another --out.")
-    partials = [Path(f"{prefix}{ending}.{os.getpid()}.partial") for ending in (".bin", ".idx")]
+    suffix = f".{os.getpid()}.partial"
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        with partials[0].open("wb") as tokens, partials[1].open("wb") as index:
-            totals = _write(pieces, _code_for(vocabulary), tokens, index, prefix.parent)
-            for file in tokens, index:
-                file.flush()
-                os.fsync(file.fileno())
-        for partial, ending in zip(partials, (".bin", ".idx")):
-            os.replace(partial, f"{prefix}{ending}")
+        with (
+            replacing(Path(f"{prefix}.idx"), suffix) as index_path,
+            replacing(Path(f"{prefix}.bin"), suffix) as tokens_path,
+            durable(index_path) as index,
+            durable(tokens_path) as tokens,
+        ):
+            return _write(pieces, _code_for(vocabulary), tokens, index, prefix.parent)
     except OSError as error:
         raise InputError(
             f"cannot write {prefix}.bin and .idx: {error.strerror}. Free some space, or give "
             "another --out."
         ) from None
-    finally:
-        for partial in partials:
-            with suppress(OSError):
-                partial.unlink()
-    return totals
 
 
 def _write(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from meshwright.data.text import Piece
+from meshwright.data.text.documents import TextPiece
 from meshwright.host import count_cores
 
 _CHARACTERS_FOR_A_CORE, _MOST_CORES = 1 << 17, 16
@@ -21,7 +21,7 @@ class Tokenizer(Protocol):
 
 
 def encode_pieces(
-    pieces: Iterable[Piece], tokenizer: Tokenizer, append_end: bool = True
+    pieces: Iterable[TextPiece], tokenizer: Tokenizer, append_end: bool = True
 ) -> Iterator[tuple[list[int], bool]]:
     """The ids of each piece, and whether it ends its document.
 
@@ -41,8 +41,8 @@ def encode_pieces(
             yield ids + end if piece.is_last else ids, piece.is_last
 
 
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch: list[Piece] = []
+def _batches(pieces: Iterable[TextPiece]) -> Iterator[list[TextPiece]]:
+    batch: list[TextPiece] = []
     size, enough = 0, _CHARACTERS_FOR_A_CORE * min(count_cores(), _MOST_CORES)
     for piece in pieces:
         batch.append(piece)

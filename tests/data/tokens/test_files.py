@@ -4,25 +4,26 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from data import reference_order
-from data.reference_order import random_documents, write_pair
+from data.tokens import reference_order
+from data.tokens.reference_order import random_documents, write_pair
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshwright.data import blends, corpus
-from meshwright.data.ahead import read_ahead
-from meshwright.data.token_files import TokenFile, open_token_file
-from meshwright.data.token_samples import TokenSamples, split_ranges
-from meshwright.data.token_sources import find_sources
-from meshwright.data.token_writer import write_token_file
+from meshwright.data import corpus
+from meshwright.data.prefetch import read_ahead
+from meshwright.data.tokens import blends
+from meshwright.data.tokens.files import TokenFile, open_token_file
+from meshwright.data.tokens.sample_order import TokenSamples, split_ranges
+from meshwright.data.tokens.sources import find_sources
+from meshwright.data.tokens.writer import write_token_file
 from meshwright.errors import InputError
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/tokens-v1"
+FIXTURE = Path(__file__).parents[2] / "fixtures/tokens-v1"
 
 
 def read(path, vocabulary=256, **changes):
     options = {"seq_len": 8, "batch_size": 4, "steps": 30, "seed": 42, "shares": (90, 10, 0)}
-    request = corpus.Request(**{"held_out": {}, **options, **changes})
+    request = corpus.CorpusSpec(**{"held_out": {}, **options, **changes})
     return corpus.from_token_files(find_sources(Path(path)), vocabulary, request)
 
 

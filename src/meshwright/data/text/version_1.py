@@ -8,8 +8,8 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from meshwright.data.lines import Progress, read_lines
-from meshwright.data.text import Piece, TextFiles
+from meshwright.data.text.decoding import Progress, read_lines
+from meshwright.data.text.documents import TextFiles, TextPiece
 from meshwright.errors import InputError
 
 _JSON_LINES = (".jsonl", ".ndjson")
@@ -29,7 +29,7 @@ class Version1Files(TextFiles):
     def check(self) -> None:
         """The run has read these before."""
 
-    def pieces(self, progress: Progress | None = None) -> Iterator[Piece]:
+    def pieces(self, progress: Progress | None = None) -> Iterator[TextPiece]:
         for file in self.files:
             lines = (line for _, line in read_lines(file, progress) if line.strip())
             if _ending(file) not in (*_JSON_LINES, ".json"):
@@ -49,14 +49,14 @@ def _ending(file: Path) -> str:
     return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
-def _pieces(lines: Iterable[str]) -> Iterator[Piece]:
+def _pieces(lines: Iterable[str]) -> Iterator[TextPiece]:
     held: list[str] = []
     size = 0
     for line in lines:
         if size > _PIECE_CHARACTERS:
-            yield Piece("".join(held), is_last=False)
+            yield TextPiece("".join(held), is_last=False)
             held, size = [], 0
         held.append(line)
         size += len(line)
     if held:
-        yield Piece("".join(held))
+        yield TextPiece("".join(held))

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from meshwright.data.cache import cached_from
+from meshwright.data.cache import cached
 from meshwright.errors import InputError
+from meshwright.files import explaining_read_errors
 
 HEADER = struct.Struct("<9sQBQQ")
 """The magic, the version, the code of the type, the sequences, and the documents plus one."""
@@ -89,13 +90,8 @@ def open_token_file(prefix: Path) -> TokenFile:
             "without the ending."
         )
     tokens, index = files
-    try:
+    with explaining_read_errors(tokens):
         return (_open_bin if tokens.suffix.lower() == ".bin" else _open_npy)(tokens, index)
-    except OSError as error:
-        raise InputError(
-            f"cannot read {error.filename or tokens}: {error.strerror or error}. "
-            "Check the path and its permissions."
-        ) from None
 
 
 def _open_bin(tokens: Path, index: Path) -> TokenFile:
@@ -125,7 +121,7 @@ def _open_bin(tokens: Path, index: Path) -> TokenFile:
                 )
             return [starts]
 
-        (starts,) = cached_from([index], "starts", (), read_starts)
+        (starts,) = cached("starts", (), read_starts, [index])
     _check_size(tokens, tokens.stat().st_size, index, int(starts[-1]) * dtype.itemsize, "bytes")
     return TokenFile(tokens, np.asarray(np.memmap(tokens, dtype, "r")), starts)
 

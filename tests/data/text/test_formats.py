@@ -15,10 +15,11 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from meshwright.data import lines, text
-from meshwright.data.demo import demo_documents
-from meshwright.data.folders import find_files
-from meshwright.data.text import TextFiles
+from meshwright.data.text import decoding
+from meshwright.data.text import documents as text
+from meshwright.data.text.demo import demo_documents
+from meshwright.data.text.documents import TextFiles
+from meshwright.data.text.folders import find_files
 from meshwright.errors import InputError, MeshwrightWarning
 
 TEXT = "\nGrüße [bold]\n\n \t\n  second paragraph\n"
@@ -240,7 +241,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "array.json", "a.csv"])
 def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(lines, "LONGEST_RECORD", 200_000)
+    monkeypatch.setattr(decoding, "LONGEST_RECORD", 200_000)
     write(tmp_path, {name: TEXT_FILES[name].replace("007", "x" * 500_000)})
     with pytest.raises(InputError, match="over 200,000 characters"):
         read(tmp_path / name)
