@@ -37,6 +37,35 @@ class CheckpointError(InputError):
     """A checkpoint cannot be written, is damaged, or is of another run."""
 
 
+class UnloadableCheckpointError(CheckpointError):
+    """A checkpoint cannot be loaded, and the message ends with the subclass's `remedy`.
+
+    That remedy is for a script. The command shows `cause` with a remedy of its own.
+    """
+
+    remedy = ""
+
+    @property
+    def cause(self) -> str:
+        return str(self).removesuffix(f" {self.remedy}")
+
+
+class DamagedCheckpointError(UnloadableCheckpointError):
+    """A file of a checkpoint is missing, cut short or changed."""
+
+    remedy = "Load an earlier one."
+
+
+class WeightsOnlyCheckpointError(UnloadableCheckpointError):
+    """A run with an optimizer cannot go on from a checkpoint that has no optimizer state."""
+
+    remedy = "Load it into a run with no optimizer, and start from that run's export."
+
+
+class NotFiniteError(CheckpointError):
+    """A checkpoint is not written, because a weight or its optimizer state is not finite."""
+
+
 class ShardLoadError(CheckpointError):
     """Starting weights cannot go straight into shards, though the whole model may load them."""
 

@@ -1,92 +1,193 @@
-"""The options of a run. Importing this module does not load torch."""
+"""`Strategy`: the options that say how a run uses its mesh, such as ZeRO and mixed precision.
+
+Each field is declared once, with `_option`. That declaration also makes it a key of run configs
+and a flag of the command, and tells resuming and the search for a layout how to treat it.
+Importing this module does not load torch.
+"""
+
+# ruff: noqa: RUF009  (`_option` gives a `dataclasses.field`)
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from meshwright.errors import InputError
-from meshwright.limits import check_limit
+from meshwright.limits import MOST, check_limit
 
 Schedule = Literal["1f1b", "gpipe", "interleaved", "zero_bubble", "zbv"]
 Recompute = Literal["none", "selective", "full"]
 Precision = Literal["fp32", "bf16", "fp16"]
 
-SEARCHED = ("sharding_stage", "micro_batches", "schedule", "virtual_stages", "recompute")
-"""The fields that a search chooses."""
+
+class _Values(NamedTuple):
+    """The values that a field takes: a test for them, and their description in an error."""
+
+    accepts: Callable[[Any], bool]
+    description: str
+
+
+def _is_count(number: Any) -> bool:
+    return type(number) is int and number >= 1
+
+
+def _is_positive(number: Any) -> bool:
+    return isinstance(number, Real) and not isinstance(number, bool) and float(number) > 0
+
+
+def _one_of(literal: Any) -> _Values:
+    return _Values(get_args(literal).__contains__, f"one of {', '.join(get_args(literal))}")
+
+
+_COUNT = _Values(_is_count, "a whole number from 1")
+_SWITCH = _Values(lambda value: isinstance(value, bool), "True or False")
+_NAMES = _Values(
+    lambda names: isinstance(names, list | tuple) and all(isinstance(n, str) for n in names),
+    "a list of names",
+)
+
+
+def _option(
+    default: Any,
+    values: _Values,
+    help: str,
+    *,
+    decides_numbers: bool,
+    searched: bool = False,
+    per_mesh: bool = False,
+) -> Any:
+    """Declare a field of `Strategy`.
+
+    Args:
+        help: What `meshwright train --help` says of the field's flag.
+        decides_numbers: Another value makes another run, which may not resume from this one's
+            folder. It is false for a field that only moves work around, or changes rounding.
+        searched: `search` and `--mesh auto` choose the value.
+        per_mesh: The value suits only the mesh that it was written for, and is dropped with it.
+    """
+    facts = {"decides_numbers": decides_numbers, "searched": searched, "per_mesh": per_mesh}
+    return field(default=default, metadata={"values": values, "help": help, **facts})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Strategy:
     """How a run is carried out. But for precision and clipping, no field changes its numbers.
 
-    Attributes:
-        micro_batches: Cut each batch into this many parts, for gradient accumulation and pipelines.
-        sharding_stage: ZeRO over `dp`, `ep` and `cp`: 1 shards optimizer state, 2 gradients too,
-            3 weights too.
-        sharding_degree: Shard within groups of this many `dp` ranks. The default is all of them.
-        sequence_parallel: Split norms and residuals along the sequence over `tp`. The default
-            leaves it to the planner.
-        schedule: The order of a pipeline's work: 1f1b, gpipe, interleaved, zero_bubble or zbv.
-        virtual_stages: Stages on each pipeline rank.
-        pipeline_cuts: The first module of each stage but the first. The default cuts by cost.
-        recompute: What the backward pass computes again: none, selective or full.
-        precision: fp32, or bf16 or fp16 compute with fp32 master weights and gradient sums.
-        autocast: With low precision, keep the weights in fp32 and cast them for each operation.
-        high_precision_ops: Names of torch functions that must compute in fp32.
-        low_precision_ops: Names of torch functions that must compute in the low precision.
-        loss_scale: The first loss scale in fp16. It halves on overflow, and doubles after 2000
-            steps without one.
-        clip_grad_norm: Scale the gradients so that their global 2-norm is at most this.
-        compile: Compile the local graphs with Inductor. `False` runs them operation by operation.
+    docs/strategy.md explains each field.
     """
 
-    micro_batches: int = 1
-    sharding_stage: int = 0
-    sharding_degree: int | None = None
-    sequence_parallel: bool | None = None
-    schedule: Schedule = "1f1b"
-    virtual_stages: int = 1
-    pipeline_cuts: tuple[str, ...] = ()
-    recompute: Recompute = "none"
-    precision: Precision = "fp32"
-    autocast: bool = False
-    high_precision_ops: tuple[str, ...] = ()
-    low_precision_ops: tuple[str, ...] = ()
-    loss_scale: float = 65536.0
-    clip_grad_norm: float | None = None
-    compile: bool = True
+    micro_batches: int = _option(
+        1,
+        _COUNT,
+        "Cut each batch into this many parts, for gradient accumulation and pipelines.",
+        decides_numbers=False,
+        searched=True,
+    )
+    sharding_stage: int = _option(
+        0,
+        _Values(lambda stage: type(stage) is int and 0 <= stage <= 3, "0, 1, 2 or 3"),
+        "ZeRO over `dp`, `ep` and `cp`: 1 shards optimizer state, 2 gradients too, 3 weights too.",
+        decides_numbers=False,
+        searched=True,
+    )
+    sharding_degree: int | None = _option(
+        None,
+        _Values(lambda degree: degree is None or _is_count(degree), "a number from 1"),
+        "Shard within groups of this many `dp` ranks. The default is all of them.",
+        decides_numbers=False,
+        per_mesh=True,
+    )
+    sequence_parallel: bool | None = _option(
+        None,
+        _Values(lambda value: isinstance(value, bool | None), "True, False or None"),
+        "Split norms and residuals along the sequence over `tp`. The default leaves it to the "
+        "planner.",
+        decides_numbers=False,
+    )
+    schedule: Schedule = _option(
+        "1f1b",
+        _one_of(Schedule),
+        "The order of a pipeline's work: 1f1b, gpipe, interleaved, zero_bubble or zbv.",
+        decides_numbers=False,
+        searched=True,
+        per_mesh=True,
+    )
+    virtual_stages: int = _option(
+        1,
+        _COUNT,
+        "Stages on each pipeline rank.",
+        decides_numbers=False,
+        searched=True,
+        per_mesh=True,
+    )
+    pipeline_cuts: tuple[str, ...] = _option(
+        (),
+        _NAMES,
+        "The first module of each stage but the first. The default cuts by cost.",
+        decides_numbers=False,
+        per_mesh=True,
+    )
+    recompute: Recompute = _option(
+        "none",
+        _one_of(Recompute),
+        "What the backward pass computes again: none, selective or full.",
+        decides_numbers=False,
+        searched=True,
+    )
+    precision: Precision = _option(
+        "fp32",
+        _one_of(Precision),
+        "fp32, or bf16 or fp16 compute with fp32 master weights and gradient sums.",
+        decides_numbers=True,
+    )
+    autocast: bool = _option(
+        False,
+        _SWITCH,
+        "With low precision, keep the weights in fp32 and cast them for each operation.",
+        decides_numbers=False,
+    )
+    high_precision_ops: tuple[str, ...] = _option(
+        (), _NAMES, "Names of torch functions that must compute in fp32.", decides_numbers=False
+    )
+    low_precision_ops: tuple[str, ...] = _option(
+        (),
+        _NAMES,
+        "Names of torch functions that must compute in the low precision.",
+        decides_numbers=False,
+    )
+    loss_scale: float = _option(
+        65536.0,
+        _Values(lambda scale: _is_positive(scale) and scale < math.inf, "a number above 0"),
+        "The first loss scale in fp16. It halves on overflow, and doubles after 2000 steps "
+        "without one.",
+        decides_numbers=False,
+    )
+    clip_grad_norm: float | None = _option(
+        None,
+        _Values(
+            lambda limit: limit is None or _is_positive(limit),
+            "a number above 0, or None for no clipping",
+        ),
+        "Scale the gradients so that their global 2-norm is at most this.",
+        decides_numbers=True,
+    )
+    compile: bool = _option(
+        True,
+        _SWITCH,
+        "Compile the local graphs with Inductor. `False` runs them operation by operation.",
+        decides_numbers=False,
+    )
 
     def __post_init__(self) -> None:
-        for name in ("pipeline_cuts", "high_precision_ops", "low_precision_ops"):
-            names = getattr(self, name)
-            listed = isinstance(names, list | tuple) and all(isinstance(n, str) for n in names)
-            self._require(name, listed, "a list of names")
-            object.__setattr__(self, name, tuple(names))
-        for name in ("micro_batches", "virtual_stages"):
-            self._require(name, _is_count(getattr(self, name)), "a whole number from 1")
-            check_limit(name, getattr(self, name), name)
-        for name in ("autocast", "compile"):
-            self._require(name, isinstance(getattr(self, name), bool), "True or False")
-        for name, kind in (
-            ("schedule", Schedule),
-            ("recompute", Recompute),
-            ("precision", Precision),
-        ):
-            choices = get_args(kind)
-            self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
-        stage, degree, limit = self.sharding_stage, self.sharding_degree, self.clip_grad_norm
-        self._require("sharding_stage", type(stage) is int and 0 <= stage <= 3, "0, 1, 2 or 3")
-        self._require("sharding_degree", degree is None or _is_count(degree), "a number from 1")
-        wish = self.sequence_parallel
-        self._require("sequence_parallel", isinstance(wish, bool | None), "True, False or None")
-        scale = self.loss_scale
-        self._require("loss_scale", _is_positive(scale) and scale < math.inf, "a number above 0")
-        self._require(
-            "clip_grad_norm",
-            limit is None or _is_positive(limit),
-            "a number above 0, or None for no clipping",
-        )
+        for option in fields(self):
+            name, value, values = option.name, getattr(self, option.name), option.metadata["values"]
+            if not values.accepts(value):
+                raise InputError(f"{name} is {value!r}. Give {values.description}.")
+            if name in MOST:
+                check_limit(name, value, name)
+            if values is _NAMES:
+                object.__setattr__(self, name, tuple(value))
         self._check_combinations()
 
     def _check_combinations(self) -> None:
@@ -107,14 +208,22 @@ class Strategy:
                 f"{both[0]} is in both high_precision_ops and low_precision_ops. Keep it in one."
             )
 
-    def _require(self, name: str, holds: bool, wanted: str) -> None:
-        if not holds:
-            raise InputError(f"{name} is {getattr(self, name)!r}. Give {wanted}.")
+
+def fields_where(fact: str) -> list[str]:
+    """The names of the fields for which a keyword of `_option`, such as "searched", is true."""
+    return [option.name for option in fields(Strategy) if option.metadata[fact]]
 
 
-def _is_count(number: Any) -> bool:
-    return type(number) is int and number >= 1
+def changed_fields(strategy: Strategy) -> dict[str, Any]:
+    """The fields that do not have their default, with their values."""
+    values = ((option, getattr(strategy, option.name)) for option in fields(strategy))
+    return {option.name: value for option, value in values if value != option.default}
 
 
-def _is_positive(number: Any) -> bool:
-    return isinstance(number, Real) and not isinstance(number, bool) and float(number) > 0
+def measuring_norm(strategy: Strategy) -> Strategy:
+    """The same strategy, but it reports the gradient norm: an infinite limit clips nothing."""
+    return replace(strategy, clip_grad_norm=strategy.clip_grad_norm or math.inf)
+
+
+SEARCHED = tuple(sorted(fields_where("searched"), key=lambda name: name != "sharding_stage"))
+"""The fields that a search chooses, in the order in which it prints them: the ZeRO stage first."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,16 +18,31 @@ from meshwright.api.engine import Engine, Reading
 from meshwright.api.specification import Task
 from meshwright.api.state.binding import Custody
 from meshwright.api.state.other_optimizers import note_parameters, updating
-from meshwright.api.state.saving import Saver, Stateful
+from meshwright.api.state.saving import Saver, Stateful, boxes_of_share
 from meshwright.api.state.sharded_state import restore, sharded_state
 from meshwright.api.trees import filled
 from meshwright.capture.precision import check_autocast
+from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
+from meshwright.checkpoint.writing import CheckpointWrite
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.planner.plan import Plan
 from meshwright.program.text import Traffic
 from meshwright.runtime.optimizer import Updater
 
 _THOROUGH_CALLS = 3
+
+
+class LocalShards(NamedTuple):
+    """One rank's pieces of each tensor, by name.
+
+    Attributes:
+        weights: The master weights, which the optimizer updates.
+        in_use: The copies that the next step will read, such as those in bf16, where they are kept.
+    """
+
+    weights: dict[str, list[Box]]
+    in_use: dict[str, list[Box]]
+    buffers: dict[str, list[Box]]
 
 
 class DistModel:
@@ -152,6 +167,11 @@ class DistModel:
         return self._updater.updates
 
     @property
+    def attempted_steps(self) -> int:
+        """The training calls so far, with those that overflowed in fp16."""
+        return self._updater.attempts
+
+    @property
     def loss_scale(self) -> float:
         """What the next step multiplies the loss by in fp16; otherwise 1."""
         return self._updater.loss_scale
@@ -171,6 +191,39 @@ class DistModel:
     def full_gradients(self) -> dict[str, Tensor]:
         """The last step's gradients after clipping, as whole CPU tensors, less the unused ones."""
         return self._updater.full_gradients()
+
+    def local_shards(self) -> LocalShards:
+        """This rank's weights and buffers as they are stored, with no collective and no copy."""
+        store, task, in_use = self._updater.store, self._task, {}
+        weights = {name: boxes_of_share(store, name, store.share(name)) for name in store.plans}
+        for name, plan in store.plans.items():
+            storage, rank = store.storage_of[name], self._transport.rank
+            if rank in plan.stored.mesh and storage.keeps_a_copy:
+                region = plan.stored.region(plan.shape, rank)
+                in_use[name] = boxes_of(storage.weight(name), region, 0)
+        buffers = {n: whole_box(b) for n in task.buffers if (b := task.tensor(n)) is not None}
+        return LocalShards(weights, in_use, buffers)
+
+    def watch_gradients(self, hook: Callable[[dict[str, list[Box]]], None]) -> None:
+        """Show `hook` this rank's shards of the clipped gradients, just before each update."""
+        updater, store = self._updater, self._updater.store
+
+        def show() -> None:
+            used = (name for name in updater.last_used if store.share(name).numel())
+            hook({name: boxes_of_share(store, name, store.gradient(name)) for name in used})
+
+        updater.before_step = show
+
+    @contextmanager
+    def optimizer_shards(self, edits_weights: bool = False) -> Iterator[None]:
+        """Inside, the optimizer's parameters and state are this rank's shards, as plain tensors.
+
+        Every rank enters this. With `edits_weights`, later calls use what was written to them.
+        """
+        with self._updater.on_shares():
+            yield
+        if edits_weights:
+            self._updater.follow_handles()
 
     @contextmanager
     def gathered(self) -> Iterator[nn.Module]:
@@ -209,12 +262,26 @@ class DistModel:
         """
         self._saver().begin(Path(dir), extra or {}).finish()
 
+    def start_save(self, dir: Path, weights_only: bool, kept: Collection[str]) -> CheckpointWrite:
+        """Begin a `save` that a thread writes while the steps go on. Every rank must `finish` it.
+
+        With `weights_only`, only the entries `kept` of the optimizer's state are written.
+        """
+        return self._saver(weights_only, kept).begin(dir, {}, background=True)
+
     @torch.inference_mode(False)
     def load(
-        self, dir: str | os.PathLike[str], extra: Mapping[str, Stateful] | None = None
+        self,
+        dir: str | os.PathLike[str],
+        extra: Mapping[str, Stateful] | None = None,
+        *,
+        weights_only: bool = False,
     ) -> None:
-        """Go on from what `save` wrote. A checkpoint that is damaged changes nothing."""
-        self._saver().load(Path(dir), extra or {})
+        """Go on from what `save` wrote. A checkpoint that is damaged changes nothing.
+
+        With `weights_only`, the optimizer and the count of steps stay as they are.
+        """
+        self._saver(weights_only).load(Path(dir), extra or {})
 
     def _saver(self, weights_only: bool = False, kept: Collection[str] = ()) -> Saver:
         self._require_shards("save or load a checkpoint")

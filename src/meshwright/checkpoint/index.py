@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
-from meshwright.errors import CheckpointError
+from meshwright.errors import CheckpointError, DamagedCheckpointError
 from meshwright.layout.placement import Shape
 
 NAME = "checkpoint.json"
 FORMAT, VERSION = "meshwright checkpoint", 1
-LOAD_AN_EARLIER_ONE = " Load an earlier one."
 DATA_FILE = re.compile(r"__\d+_[0-9a-f]{16}\.distcp")
 
 
@@ -69,7 +68,8 @@ def _digest(content: Any) -> str:
 
 
 def damaged(folder: Path, cause: str) -> CheckpointError:
-    return CheckpointError(f"the checkpoint {folder} is damaged: {cause}.{LOAD_AN_EARLIER_ONE}")
+    remedy = DamagedCheckpointError.remedy
+    return DamagedCheckpointError(f"the checkpoint {folder} is damaged: {cause}. {remedy}")
 
 
 def read_index(folder: Path) -> Index:

@@ -87,14 +87,20 @@ def check_not_quantized(location: Location, model: nn.Module) -> None:
         _Files(path).arranged(model, types)
 
 
-def weights_checksum(location: Location) -> int:
-    """Of up to 1 GiB from all over the files of weights, wherever those are kept."""
+def find_weight_files(location: Location) -> list[Path]:
+    """The files that hold a model's weights, in a folder or in the hub's cache."""
     path = _local(location)
     with _explaining(location):
         try:
-            files = _files(path)
+            return _files(path)
         except _NoSafetensors:
-            files = weight_files(path)
+            return weight_files(path)
+
+
+def weights_checksum(location: Location) -> int:
+    """Of up to 1 GiB from all over the files of weights, wherever those are kept."""
+    files = find_weight_files(location)
+    with _explaining(location):
         sizes, total = [file.stat().st_size for file in files], 0
         for file, size in zip(files, sizes):
             with file.open("rb") as data:

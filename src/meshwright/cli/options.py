@@ -1,7 +1,6 @@
 """The options that the commands share, derived from the fields of `RunConfig` and `Strategy`."""
 
 import inspect
-import re
 import typing
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -116,6 +115,4 @@ def _metavar(hint: Any) -> str:
 
 
 def _strategy_help(key: str) -> str:
-    """The entry for `key` under "Attributes:" in the docstring of `Strategy`."""
-    entry = re.search(rf"^( +){key}: (.*(?:\n\1 .*)*)", Strategy.__doc__ or "", re.MULTILINE)
-    return " ".join(entry[2].split()) if entry else ""
+    return Strategy.__dataclass_fields__[key].metadata["help"]

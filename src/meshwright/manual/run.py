@@ -23,7 +23,7 @@ from meshwright.manual.pipeline import Pipeline, check_schedule, own_stages
 from meshwright.manual.precision import LowCopies, read_dtype, run_under_autocast, with_cudas_table
 from meshwright.models.dit.dit import DiT
 from meshwright.models.dit.large import LargeDiT
-from meshwright.strategy import Strategy
+from meshwright.strategy import Strategy, changed_fields
 
 _FAMILIES: dict[type, type[LanguageFamily | DiffusionFamily]] = {
     LlamaForCausalLM: LanguageFamily,
@@ -31,6 +31,12 @@ _FAMILIES: dict[type, type[LanguageFamily | DiffusionFamily]] = {
     DiT: DiffusionFamily,
     LargeDiT: DiffusionFamily,
 }
+_CARRIED_OUT = {
+    *("micro_batches", "sharding_stage", "sharding_degree", "sequence_parallel", "schedule"),
+    *("virtual_stages", "pipeline_cuts", "recompute", "precision", "autocast", "clip_grad_norm"),
+    "compile",
+}
+"""The fields of `Strategy` that this package implements. Any other must have its default."""
 
 
 def check_supported(
@@ -207,9 +213,9 @@ def _family(model: nn.Module, sizes: Mapping[str, int], strategy: Strategy) -> F
             )
     if strategy.precision == "fp16":
         raise UnsupportedError('the manual run has no precision "fp16". Give "bf16" or "fp32".')
-    for option in ("high_precision_ops", "low_precision_ops"):
-        if getattr(strategy, option):
-            raise UnsupportedError(f"torch's autocast has no {option}. Leave it out.")
+    for option in changed_fields(strategy):
+        if option not in _CARRIED_OUT:
+            raise UnsupportedError(f"the manual run has no {option}. Leave it out.")
     axes = Axes.of(sizes, strategy)
     family = _FAMILIES[type(model)](model, axes, strategy)
     if axes.pp > 1:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.errors import InputError, MeshwrightWarning
-from meshwright.train.config.files import RUN_FILE, RUN_VERSION, RunFile, read_run_file
+from meshwright.train.config.files import RUN_FILE, RunFile, read_run_file
 
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
 MODEL_FOLDER, TENSORBOARD, PLOT, PREVIEWS = "model", "tensorboard", "loss.png", "previews"
@@ -114,10 +114,6 @@ def check_same_run(folder: Path, ours: RunFile, theirs: RunFile) -> int | None:
     return theirs.diverged_at - 2 if changed and theirs.diverged_at else None
 
 
-def run_file_bytes(run: RunFile) -> bytes:
-    return json.dumps({"version": RUN_VERSION, **vars(run)}, indent=2).encode()
-
-
 def numbered_checkpoints(folder: Path) -> dict[int, Path]:
     paths = folder.iterdir() if os.path.isdir(folder) else ()
     matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in paths)
@@ -128,6 +124,11 @@ def whole_checkpoints(folder: Path) -> dict[int, Path]:
     """By step, oldest first. One whose save was cut short has no index."""
     found = numbered_checkpoints(folder)
     return {step: path for step, path in found.items() if (path / _INDEX).exists()}
+
+
+def earlier_checkpoint(checkpoint: Path) -> Path | None:
+    found = list(whole_checkpoints(checkpoint.parent).values())
+    return found[found.index(checkpoint) - 1] if checkpoint in found[1:] else None
 
 
 def run_of(checkpoint: Path) -> Path | None:

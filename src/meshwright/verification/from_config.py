@@ -9,6 +9,7 @@ from typing import Any
 from meshwright.errors import ShardLoadError
 from meshwright.job.process_mesh import init_mesh
 from meshwright.planner.plan import Plan
+from meshwright.strategy import measuring_norm
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.tasks.base import open_task
 from meshwright.train.trainer.optimizer import make_optimizer, prepare_update
@@ -17,7 +18,7 @@ from meshwright.verification.comparison import compare
 from meshwright.verification.report import Report
 from meshwright.verification.request import VerifyProgress, VerifyRequest
 from meshwright.verification.shrinking import shrunk
-from meshwright.verification.verify import measuring, simulated
+from meshwright.verification.verify import simulated
 
 
 def verify_request(request: VerifyRequest, report: Callable[[Any], None]) -> Report:
@@ -63,7 +64,7 @@ def _case(request: VerifyRequest, original: RunConfig) -> tuple[Case, list[str]]
         workload.meta_model,
         partial(make_optimizer, config=config),
         [workload.for_comparison(batch, config.seed + step) for step, batch in zip(steps, batches)],
-        measuring(config.strategy),
+        measuring_norm(config.strategy),
         config.seed,
         loss_fn=workload.loss_fn,
         forward_fn=workload.forward_fn,

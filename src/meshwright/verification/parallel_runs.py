@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 
 from meshwright.api.distribute import compiled_if_possible, distribute
-from meshwright.api.state.saving import boxes_of_share
-from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
+from meshwright.checkpoint.boxes import Box, whole_box
 from meshwright.errors import InputError
 from meshwright.introspection.reachable import has_memory
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.planner.plan import Plan
 from meshwright.verification.case import Case
 from meshwright.verification.reference import plain_model
-from meshwright.verification.shards import LocalShards
+from meshwright.verification.shards import BoxesByName
 
 
 @dataclass(frozen=True)
@@ -28,11 +27,11 @@ class Snapshot:
         skipped: The step overflowed in fp16, at `loss_scale`.
     """
 
-    weights: LocalShards
-    in_use: LocalShards = field(default_factory=dict)
-    buffers: LocalShards = field(default_factory=dict)
-    results: LocalShards = field(default_factory=dict)
-    gradients: LocalShards = field(default_factory=dict)
+    weights: BoxesByName
+    in_use: BoxesByName = field(default_factory=dict)
+    buffers: BoxesByName = field(default_factory=dict)
+    results: BoxesByName = field(default_factory=dict)
+    gradients: BoxesByName = field(default_factory=dict)
     grad_norm: float = 0.0
     skipped: bool = False
     loss_scale: float = 1.0
@@ -76,15 +75,13 @@ class _Ours(ParallelRun):
             plan=case.plan,
             weights=case.weights,
         )
-        self.plan, self._store = self._run.plan, self._run._updater.store
-        self._gradients: LocalShards = {}
-        self._run._updater.before_step = self._note_gradients
+        self.plan = self._run.plan
+        self._gradients: BoxesByName = {}
+        self._run.watch_gradients(self._note_gradients)
 
-    def _note_gradients(self) -> None:
-        """An optimizer, or a hook on it, may write to them."""
-        store = self._store
-        used = (name for name in self._run._updater.last_used if store.share(name).numel())
-        self._gradients = {name: self._share(name, store.gradient(name)) for name in used}
+    def _note_gradients(self, gradients: BoxesByName) -> None:
+        """They are copied now, because an optimizer, or a hook on it, may write to them."""
+        self._gradients = _copied(gradients)
 
     def start(self) -> Snapshot:
         return Snapshot(*self._state())
@@ -106,20 +103,9 @@ class _Ours(ParallelRun):
             loss_scale=scale,
         )
 
-    def _state(self) -> tuple[LocalShards, LocalShards, LocalShards]:
-        store, task = self._store, self._run._task
-        weights = {name: self._share(name, store.share(name)) for name in store.plans}
-        in_use = {}
-        for name, plan in store.plans.items():
-            storage, rank = store.storage_of[name], store.transport.rank
-            if rank in plan.stored.mesh and storage.keeps_a_copy:
-                region = plan.stored.region(plan.shape, rank)
-                in_use[name] = _copied(boxes_of(storage.weight(name), region, 0))
-        buffers = {name: task.tensor(name) for name in task.buffers}
-        return weights, in_use, _wholes({n: b for n, b in buffers.items() if b is not None})
-
-    def _share(self, name: str, share: Tensor) -> list[Box]:
-        return _copied(boxes_of_share(self._store, name, share))
+    def _state(self) -> tuple[BoxesByName, BoxesByName, BoxesByName]:
+        weights, in_use, buffers = map(_copied, self._run.local_shards())
+        return weights, in_use, buffers
 
 
 class _Manual(ParallelRun):
@@ -152,9 +138,12 @@ class _Manual(ParallelRun):
         )
 
 
-def _wholes(tensors: dict[str, Tensor]) -> LocalShards:
-    return {name: _copied(whole_box(tensor)) for name, tensor in tensors.items()}
+def _wholes(tensors: dict[str, Tensor]) -> BoxesByName:
+    return _copied({name: whole_box(tensor) for name, tensor in tensors.items()})
 
 
-def _copied(boxes: list[Box]) -> list[Box]:
-    return [Box(corner, data.to("cpu", copy=True)) for corner, data in boxes]
+def _copied(tensors: BoxesByName) -> BoxesByName:
+    return {
+        name: [Box(corner, data.to("cpu", copy=True)) for corner, data in boxes]
+        for name, boxes in tensors.items()
+    }

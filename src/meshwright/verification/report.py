@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 from meshwright.errors import InputError
 from meshwright.layout.mesh import format_sizes
-from meshwright.strategy import Strategy
+from meshwright.strategy import Strategy, changed_fields
 from meshwright.verification.findings import ONE_DEVICE, Difference, RunRecord
 
 FORMAT, VERSION = "meshwright-verification", 1
@@ -64,10 +64,9 @@ class Report:
 
     def setting(self) -> str:
         changed = [
-            f"{field.name}={value}"
-            for field in dataclasses.fields(Strategy)
-            if (value := getattr(self.strategy, field.name)) not in (field.default, math.inf)
-            and field.name != "precision"
+            f"{name}={value}"
+            for name, value in changed_fields(self.strategy).items()
+            if name != "precision" and value != math.inf
         ]
         steps = f"{self.steps} step{'s' * (self.steps != 1)}"
         subject = f"{self.model} on " if self.model else ""

@@ -11,7 +11,7 @@ from torch import Tensor
 from meshwright.checkpoint.boxes import Box
 from meshwright.layout.placement import Shape
 
-LocalShards = dict[str, list[Box]]
+BoxesByName = dict[str, list[Box]]
 """One rank's own numbers of each tensor. No collective has touched them on the way."""
 
 
@@ -46,7 +46,7 @@ class Shards:
     parts: Mapping[int, Sequence[Box]]
 
     @classmethod
-    def of(cls, name: str, shape: Sequence[int], ranks: Sequence[LocalShards]) -> "Shards":
+    def of(cls, name: str, shape: Sequence[int], ranks: Sequence[BoxesByName]) -> "Shards":
         return cls(tuple(shape), {r: held[name] for r, held in enumerate(ranks) if held.get(name)})
 
     def scaled(self, factors: Sequence[float]) -> "Shards":

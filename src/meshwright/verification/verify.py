@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,7 +19,7 @@ from meshwright.introspection.python_state import rewindable
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.simulator import simulate
 from meshwright.planner.plan import Plan
-from meshwright.strategy import Strategy
+from meshwright.strategy import Strategy, measuring_norm
 from meshwright.verification.case import Case
 from meshwright.verification.comparison import Progress, compare
 from meshwright.verification.report import Report
@@ -67,7 +66,7 @@ def verify(
             raise InputError(f'mode is {mode!r}. Give "static" or "dynamic", or None for both.')
         if not isinstance(strategy, Strategy | None):
             raise InputError(f"the strategy is {strategy!r}. Give a meshwright.Strategy.")
-        options = (measuring(strategy or Strategy()), seed, loss_fn, forward_fn, plan, weights)
+        options = (measuring_norm(strategy or Strategy()), seed, loss_fn, forward_fn, plan, weights)
         runs = {mode: True} if mode else {"dynamic": False, "static": False}
         return Case(make_model, make_optimizer, _listed(batches), *options), runs
 
@@ -81,11 +80,6 @@ def verify(
             raise BatchError("the ranks have different numbers of batches. Give all the same ones.")
         with rewindable(*case.functions):
             return compare(dataclasses.replace(case, seed=seen[0][0]), mesh, runs, lambda *_: None)
-
-
-def measuring(strategy: Strategy) -> Strategy:
-    """An infinite limit has the gradient norm measured, and clips nothing."""
-    return dataclasses.replace(strategy, clip_grad_norm=strategy.clip_grad_norm or math.inf)
 
 
 def simulated(

@@ -104,7 +104,7 @@ def test_own_rows_give_the_same_losses_with_no_more_exchanges(kinds, tmp_path, k
         run.save(tmp_path / "start")
         for data in opened.data, opened.workload.read_data():
             run.load(tmp_path / "start")
-            held_out = held_out_loss(run, data.validation, rows, lambda: None)
+            held_out = held_out_loss(run, transport, data.validation, rows, lambda: None)
             first = run.train()(data.batch(1)).item()
             calls.clear()
             found.append((held_out, first, run(data.batch(2)).item(), dict(calls)))
@@ -128,7 +128,7 @@ def test_a_bad_held_out_sample_of_one_rank_is_raised_on_all(kinds, tmp_path):
 
         samples = HeldOut(6, read, opened.data.validation.own)
         with pytest.raises(InputError, match="sample 3 is damaged"):
-            held_out_loss(opened.run, samples, 2, lambda: None)
+            held_out_loss(opened.run, mesh._transport, samples, 2, lambda: None)
 
     simulate({"dp": 2}, script)
 

@@ -22,14 +22,17 @@ from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.checkpoint.reading import Reader
 from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, TensorShards
 from meshwright.dynamic.marks import unshard_dtensor
-from meshwright.errors import CheckpointError, DriftError
+from meshwright.errors import (
+    CheckpointError,
+    DriftError,
+    NotFiniteError,
+    WeightsOnlyCheckpointError,
+)
 from meshwright.ir.call import TensorType
 from meshwright.runtime.optimizer import Updater
 from meshwright.runtime.storage import Storage
 from meshwright.runtime.store import Store
 from meshwright.runtime.stored_tensors import StoredTensor
-
-BEGIN_FROM_WEIGHTS = " Load it into a run with no optimizer, and start from that run's export."
 
 
 class Stateful(Protocol):
@@ -178,7 +181,7 @@ class Saver:
         found = torch.stack(flags).tolist() if flags else []
         own = len(names) - found.index(True) if any(found) else 0
         if first := self._transport.largest(own)[0]:
-            raise CheckpointError(
+            raise NotFiniteError(
                 f"{names[-first]}, or its optimizer state, is not finite, so the run has diverged. "
                 f"Nothing is saved, and {folder} is as it was. Load a checkpoint, and go on with a "
                 "lower learning rate. To look at the weights, use run.full_state_dict()."
@@ -261,8 +264,9 @@ class Saver:
             )
         groups = self._groups()
         if groups is not None and rest["groups"] is None:
-            raise CheckpointError(
-                f"{where} holds weights alone, and no optimizer's state.{BEGIN_FROM_WEIGHTS}"
+            raise WeightsOnlyCheckpointError(
+                f"{where} holds weights alone, and no optimizer's state. "
+                + WeightsOnlyCheckpointError.remedy
             )
         if groups is not None and (
             rest["optimizer"] != type(self._optimizer).__name__

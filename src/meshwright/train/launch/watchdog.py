@@ -15,7 +15,6 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -35,10 +34,8 @@ _LONG_SECONDS = 3600.0
 _ANSWER_SECONDS = 3.0
 _SILENT_SECONDS = 20.0
 _GONE = b"done"
-_WAITING_IN = (
-    os.path.dirname(dist.__file__),
-    *(module.__file__ or "?" for module in (process_transport, shared_memory, async_copies)),
-)
+_WAITING_IN = (dist, process_transport, shared_memory, async_copies)
+"""A rank whose innermost frame belongs to one of these modules is waiting for other ranks."""
 _TRACES = "nccl-traces"
 _NAMED = 8
 
@@ -139,11 +136,13 @@ class Watchdog:
             self._answers = {rank: _Position(*position) for rank, *position in answers}
 
     def _position(self) -> _Position:
-        frame = traceback.extract_stack(sys._current_frames().get(self._thread))[-1]
-        waits = any(part in frame.filename for part in _WAITING_IN)
+        frame = sys._current_frames().get(self._thread) or sys._getframe()
+        module = f"{frame.f_globals.get('__name__')}."
+        waits = any(module.startswith(f"{known.__name__}.") for known in _WAITING_IN)
         # A GPU's host does not wait in a collective. It runs on, until the GPU's queue is full.
         waits = waits or (self._has_nccl and has_unfinished_nccl_work())
-        return _Position(waits, f"{frame.name} ({frame.filename}, line {frame.lineno})")
+        code = frame.f_code
+        return _Position(waits, f"{code.co_name} ({code.co_filename}, line {frame.f_lineno})")
 
     def _leave_trace(self) -> None:
         """Torch would write it only at its own time limit, which is far longer than ours."""

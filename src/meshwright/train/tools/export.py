@@ -9,18 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.checkpoint.export import check_holds_no_model, export
-from meshwright.checkpoint.index import LOAD_AN_EARLIER_ONE
 from meshwright.checkpoint.reading import Reader
-from meshwright.errors import CheckpointError, InputError
+from meshwright.errors import CheckpointError, DamagedCheckpointError, InputError
 from meshwright.files import explaining_write_errors
 from meshwright.job.process_transport import ProcessTransport
 from meshwright.models.auxiliary_files import copy_auxiliary_files
 from meshwright.models.sizes import find_size
 from meshwright.train.config.files import read_run_file
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.run_folder import MODEL_FOLDER, find_checkpoint
+from meshwright.train.run_folder import MODEL_FOLDER, earlier_checkpoint, find_checkpoint
 from meshwright.train.tasks.base import open_task
-from meshwright.train.trainer.checkpoints import earlier_checkpoint
 from meshwright.train.trainer.ema import EMA
 
 _DTYPES = {
@@ -41,14 +39,12 @@ def export_run(source: Path, target: Path, dtype: str = "fp32") -> tuple[int, Pa
         try:
             step = (reader := Reader(checkpoint)).rest()["counters"]["attempts"]
             return step, _export(reader, described, target, kind)
-        except CheckpointError as error:
-            if (cause := str(error).removesuffix(LOAD_AN_EARLIER_ONE)) == str(error):
-                raise
+        except DamagedCheckpointError as error:
             earlier = earlier_checkpoint(checkpoint)
             remedy = "There is no earlier one. Restore it from a copy."
             if earlier:
                 remedy = f"Export an earlier one: meshwright export {earlier} {target}"
-            raise CheckpointError(f"{cause} {remedy}") from error
+            raise CheckpointError(f"{error.cause} {remedy}") from error
 
 
 def _complete(described: Path, folder: Path) -> None:

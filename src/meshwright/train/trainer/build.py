@@ -1,7 +1,5 @@
 """From a workload to its run on a mesh."""
 
-import dataclasses
-import math
 import warnings
 
 import torch
@@ -13,6 +11,7 @@ from meshwright.checkpoint.hub import once_a_host
 from meshwright.errors import CannotFitError, InputError, ShardLoadError
 from meshwright.host import memory_bytes
 from meshwright.job.process_mesh import ProcessMesh
+from meshwright.strategy import measuring_norm
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.tasks.base import Batch, TrainingTask, count_parameters, uses_hub
 from meshwright.train.trainer.optimizer import make_optimizer
@@ -22,8 +21,6 @@ def start_run(
     workload: TrainingTask, config: RunConfig, example: Batch, mesh: ProcessMesh, local_ranks: int
 ) -> tuple[DistModel, torch.optim.Optimizer | None]:
     """Weights go straight into shards. Where they cannot, each rank first holds the whole model."""
-    # An infinite limit has the gradient norm measured, and clips nothing.
-    limit = config.strategy.clip_grad_norm or math.inf
 
     def start(
         model: nn.Module, weights: str | None
@@ -37,7 +34,7 @@ def start_run(
                 mesh,
                 forward_fn=workload.forward_fn,
                 loss_fn=workload.loss_fn,
-                strategy=dataclasses.replace(config.strategy, clip_grad_norm=limit),
+                strategy=measuring_norm(config.strategy),
                 mode=config.mode,
                 weights=weights,
                 hardware=config.hardware,

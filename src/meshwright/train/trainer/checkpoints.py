@@ -5,11 +5,17 @@ import warnings
 from pathlib import Path
 
 from meshwright.api.dist_model import DistModel
-from meshwright.api.state.saving import BEGIN_FROM_WEIGHTS
-from meshwright.checkpoint.index import LOAD_AN_EARLIER_ONE
 from meshwright.checkpoint.writing import CheckpointWrite
 from meshwright.comm.transport import Transport
-from meshwright.errors import CheckpointError, InputError, MeshwrightWarning
+from meshwright.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    InputError,
+    MeshwrightWarning,
+    NotFiniteError,
+    UnloadableCheckpointError,
+    WeightsOnlyCheckpointError,
+)
 from meshwright.files import explaining_write_errors
 from meshwright.train import run_folder
 from meshwright.train.config.files import RunFile, read_run_file
@@ -64,32 +70,26 @@ def resume(run: DistModel, candidates: list[Path], weights_only: bool) -> Path |
     """Load the first that is intact."""
     for path in candidates:
         try:
-            run._saver(weights_only).load(path, {})
-        except CheckpointError as error:
-            cause = str(error).removesuffix(LOAD_AN_EARLIER_ONE).removesuffix(BEGIN_FROM_WEIGHTS)
-            if path == candidates[-1]:
-                raise CheckpointError(cause + _remedy(str(error), path)) from error
-            warnings.warn(f"{cause} Trying the one before it.", MeshwrightWarning, stacklevel=1)
-        else:
+            run.load(path, weights_only=weights_only)
             return path
+        except CheckpointError as error:
+            cause = error.cause if isinstance(error, UnloadableCheckpointError) else str(error)
+            if path == candidates[-1]:
+                raise CheckpointError(cause + _remedy(error, path)) from error
+            warnings.warn(f"{cause} Trying the one before it.", MeshwrightWarning, stacklevel=1)
     return None
 
 
-def earlier_checkpoint(checkpoint: Path) -> Path | None:
-    found = list(run_folder.whole_checkpoints(checkpoint.parent).values())
-    return found[found.index(checkpoint) - 1] if checkpoint in found[1:] else None
-
-
-def _remedy(message: str, checkpoint: Path) -> str:
+def _remedy(error: CheckpointError, checkpoint: Path) -> str:
     """The command line's form of what the library advises."""
-    if message.endswith(BEGIN_FROM_WEIGHTS):
+    if isinstance(error, WeightsOnlyCheckpointError):
         return (
             f" To begin a new run from them, give another --out, --set resume_from={checkpoint} "
             "and --set load_optimizer=false."
         )
-    if not message.endswith(LOAD_AN_EARLIER_ONE):
+    if not isinstance(error, DamagedCheckpointError):
         return ""
-    if earlier := earlier_checkpoint(checkpoint):
+    if earlier := run_folder.earlier_checkpoint(checkpoint):
         return f" Take an earlier one, with --set resume_from={earlier}."
     return " There is no earlier one. Restore it from a copy, or begin anew with another --out."
 
@@ -120,12 +120,11 @@ class Checkpointer:
         """
         self.finish()
         self.tidy()
-        store = self._run._updater.store
-        broken = not all(bool(storage.master.isfinite().all()) for storage in store.storages)
-        if self._transport.largest(broken)[0]:
+        path, weights_only = self._folder / f"checkpoint-{step}", not self._config.save_optimizer
+        try:
+            self._pending = self._run.start_save(path, weights_only, kept=[EMA])
+        except NotFiniteError:
             return False
-        saver = self._run._saver(weights_only=not self._config.save_optimizer, kept=[EMA])
-        self._pending = saver.begin(self._folder / f"checkpoint-{step}", {}, background=True)
         self.newest, self._since = step, time.monotonic()
         if by_clock and (self._config.save_every or not self._config.keep_checkpoints):
             self._passing.add(step)

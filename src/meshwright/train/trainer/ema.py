@@ -48,7 +48,7 @@ def attach_ema(optimizer: optim.Optimizer) -> None:
 
 def drop_ema(optimizer: optim.Optimizer, run: DistModel) -> None:
     """One that came with another run's checkpoint would go stale."""
-    with run._updater.on_shares():
+    with run.optimizer_shards():
         for state in optimizer.state.values():
             state.pop(EMA, None)
 
@@ -59,12 +59,11 @@ def using_ema(optimizer: optim.Optimizer, run: DistModel) -> Iterator[None]:
 
     @torch.no_grad()
     def swap() -> None:
-        with run._updater.on_shares():
+        with run.optimizer_shards(edits_weights=True):
             for weight, average in _averages(optimizer).items():
                 kept = weight.clone()
                 weight.copy_(average)
                 average.copy_(kept)
-        run._updater.follow_handles()
 
     swap()
     yield  # After an error the run is over, and a second swap would wait for ranks that have left.

@@ -4,19 +4,24 @@ from collections.abc import Callable
 from contextlib import closing
 
 from meshwright.api.dist_model import DistModel
+from meshwright.comm.transport import Transport
 from meshwright.data.prefetch import read_ahead
 from meshwright.train.tasks.base import Batch, HeldOut
 
 
 def held_out_loss(
-    run: DistModel, samples: HeldOut, batch_size: int, after_batch: Callable[[], object]
+    run: DistModel,
+    transport: Transport,
+    samples: HeldOut,
+    batch_size: int,
+    after_batch: Callable[[], object],
 ) -> float:
     """Every rank calls this. It leaves the run in eval mode.
 
     Only the rank that reads a damaged sample knows of it. So while one batch is computed, the ranks
     agree whether all have read the next.
     """
-    transport, firsts, total = run._transport, range(0, samples.count, batch_size), 0.0
+    firsts, total = range(0, samples.count, batch_size), 0.0
 
     def read(first: int) -> Batch:
         return samples.read(slice(first, min(first + batch_size, samples.count)))

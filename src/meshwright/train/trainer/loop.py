@@ -1,11 +1,11 @@
 """What one rank does, from joining its job to its last step."""
 
-import json
 import math
 import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -15,12 +15,11 @@ import torch.distributed as dist
 from meshwright.backends.cuda.async_copies import Download, Moment
 from meshwright.data.prefetch import read_ahead
 from meshwright.errors import InputError
-from meshwright.files import explaining_write_errors, replace_file
+from meshwright.files import explaining_write_errors
 from meshwright.job.launcher import Place
 from meshwright.job.process_mesh import ProcessMesh, init_mesh
 from meshwright.job.process_transport import join_job
 from meshwright.planner.plan import model_flops
-from meshwright.train.config.files import RUN_FILE
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import Evaluated, Finished, Previewed, Reporter, Stepped, Working
 from meshwright.train.launch.stopping import RunError, on_stop_signals
@@ -33,7 +32,7 @@ from meshwright.train.trainer.ema import using_ema
 from meshwright.train.trainer.evaluation import held_out_loss
 from meshwright.train.trainer.metrics import Metrics
 from meshwright.train.trainer.optimizer import prepare_update
-from meshwright.train.trainer.startup import PreparedRun, prepare_run
+from meshwright.train.trainer.startup import PreparedRun, prepare_run, write_run_file
 
 _PROFILED_STEP = 3
 
@@ -220,8 +219,7 @@ class _Loop:
         assert folder is not None
         with self._transport.failing_together(), explaining_write_errors(folder):
             if self._mesh.is_main:
-                noted = json.loads((folder / RUN_FILE).read_bytes()) | {"diverged_at": step}
-                replace_file(folder / RUN_FILE, json.dumps(noted, indent=2).encode())
+                write_run_file(folder, replace(self._opened.run_file, diverged_at=step))
         config = self._config
         floor = " and --set min_lr=0" * bool(config.min_lr and config.lr_schedule != "constant")
         clip = ", or with --clip-grad-norm 1" * ((config.strategy.clip_grad_norm or math.inf) > 1)
@@ -278,7 +276,9 @@ class _Loop:
         config, task = self._config, f"the evaluation after step {self._done}"
         self._watchdog.expect(task, slow=True)
         rows = config.eval_batch_size or config.batch_size
-        loss = held_out_loss(self._run, samples, rows, lambda: self._watchdog.expect(task, True))
+        loss = held_out_loss(
+            self._run, self._transport, samples, rows, lambda: self._watchdog.expect(task, True)
+        )
         workload = self._opened.workload
         tokens = samples.count * workload.sample_tokens
         exponential = math.inf if loss > 700 else math.exp(loss)

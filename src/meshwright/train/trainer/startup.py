@@ -1,22 +1,25 @@
 """What one rank does before its first step: it agrees with the others, builds, and resumes."""
 
+import json
 import tempfile
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from meshwright.api.dist_model import DistModel
 from meshwright.checkpoint.hub import once_a_host
-from meshwright.checkpoint.pretrained import weights_checksum
-from meshwright.errors import CheckpointError, InputError
+from meshwright.checkpoint.pretrained import find_weight_files, weights_checksum
+from meshwright.data.cache import Arrays, cached
+from meshwright.errors import InputError
 from meshwright.files import explaining_write_errors, replace_file
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.layout.mesh import format_sizes
 from meshwright.train import run_folder
-from meshwright.train.config.files import RUN_FILE, RunFile
+from meshwright.train.config.files import RUN_FILE, RUN_VERSION, RunFile
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import Reporter, Resumed, Started, Working
 from meshwright.train.resolving import with_absolute_paths
@@ -52,6 +55,7 @@ class PreparedRun:
     optimizer: torch.optim.Optimizer | None
     folder: Path | None
     done: int
+    run_file: RunFile
     preview: Preview | None = None
 
 
@@ -83,7 +87,7 @@ def prepare_run(
         if mesh.is_main:
             if config.do_train:
                 if workload.weights is not None:
-                    ours.run[run_folder.STARTING_WEIGHTS] = weights_checksum(workload.weights)
+                    ours.run[run_folder.STARTING_WEIGHTS] = _weights_checksum(workload.weights)
                 folder, last = _claim(config, ours, stack)
             replaced = config.do_train and config.overwrite
             candidates = checkpoints.starting_points(config, None if replaced else folder, last)
@@ -110,18 +114,25 @@ def prepare_run(
     loaded = checkpoints.resume(run, candidates, weights_only=anew)
     if optimizer is not None and not config.use_ema:
         drop_ema(optimizer, run)
-    done = run._updater.attempts
+    done = run.attempted_steps
     if loaded is not None:
         report(Resumed(done, loaded))
     if not config.do_train:
-        return PreparedRun(workload, data, run, None, None, done)
+        return PreparedRun(workload, data, run, None, None, done, ours)
     assert folder is not None
+    if config.resume_from is not None and checkpoints.is_own(config.resume_from, folder):
+        ours = replace(ours, config=ours.config | {"resume_from": None})
     with transport.failing_together(), explaining_write_errors(folder):
         if mesh.is_main:
             if loaded is not None and from_outside and not anew:
                 checkpoints.warn_of_other_run(loaded, ours)
             _take_over(folder, config, workload, ours, done)
-    return PreparedRun(workload, data, run, optimizer, folder, done, preview)
+    return PreparedRun(workload, data, run, optimizer, folder, done, ours, preview)
+
+
+def write_run_file(folder: Path, run: RunFile) -> None:
+    content = json.dumps({"version": RUN_VERSION, **vars(run)}, indent=2)
+    replace_file(folder / RUN_FILE, content.encode())
 
 
 def _run_file(config: RunConfig, workload: TrainingTask, data: Data) -> RunFile:
@@ -145,13 +156,20 @@ def _claim(config: RunConfig, ours: RunFile, stack: ExitStack) -> tuple[Path, in
         return folder, None
     key, began_from = run_folder.STARTING_WEIGHTS, theirs.config["model"]
     if key in ours.run and key not in theirs.run and began_from != ours.config["model"]:
-        with suppress(
-            CheckpointError
-        ):  # Version 1 has only the name, and the model may have moved.
-            theirs.run[key] = weights_checksum(began_from)
+        with suppress(InputError):  # Version 1 has only the name, and the model may have moved.
+            theirs.run[key] = _weights_checksum(began_from)
     last = run_folder.check_same_run(folder, ours, theirs)
     checkpoints.check_same_start(config.resume_from, folder, theirs)
     return folder, last
+
+
+def _weights_checksum(location: str) -> int:
+    """It reads up to 1 GiB, so the result is cached for as long as the files stay unchanged."""
+
+    def compute() -> Arrays:
+        return [np.array([weights_checksum(location)])]
+
+    return int(cached("weights", location, compute, find_weight_files(location))[0][0])
 
 
 def _check_shared(folder: Path, rank: int) -> None:
@@ -175,9 +193,7 @@ def _take_over(
     else:  # Later ones are damaged or left behind. They must not push sound ones out.
         found = run_folder.whole_checkpoints(folder)
         run_folder.set_aside(folder, (path for step, path in found.items() if step > done))
-    if config.resume_from is not None and checkpoints.is_own(config.resume_from, folder):
-        ours = replace(ours, config=ours.config | {"resume_from": None})
-    replace_file(folder / RUN_FILE, run_folder.run_file_bytes(ours))
+    write_run_file(folder, ours)
     if not run_folder.whole_checkpoints(folder):
         # An earlier start that took no step may have described another model.
         with tempfile.TemporaryDirectory(prefix=".", dir=folder) as spare:
