@@ -27,7 +27,7 @@ from meshwright.predict.timeline import walk
 from meshwright.train.config_loader import load_config
 from meshwright.train.launch.processes import launch
 from meshwright.train.resolving import resolved
-from meshwright.train.tasks.base import open_task
+from meshwright.train.tasks.registry import open_task
 from meshwright.train.tools.planning import preview_run
 
 DIT = {"model": "dit-s/2", "num_layers": 4, "batch_size": 4, "use_ema": False}
@@ -69,7 +69,7 @@ class Measure:
     def __call__(self, place, send):
         contenders, resident = [], []
         for config in self.configs:
-            mesh = init_mesh(**config.mesh)
+            mesh = init_mesh(**config.parallel.mesh)
             before = measuring.resident_bytes(mesh.device)
             contenders.append(build_contender("static", open_task(config), config, mesh, None))
             for _ in range(2):

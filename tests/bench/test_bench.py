@@ -37,7 +37,7 @@ def test_lanes_and_what_the_user_fixed():
         config = resolved(request.config, 4)
         configs = type(request)(**vars(request) | {"config": config}).configs()
         return {
-            lane: (own.mesh, own.strategy.sharding_stage, own.strategy.micro_batches)
+            lane: (own.parallel.mesh, own.strategy.sharding_stage, own.strategy.micro_batches)
             for lane, own in configs.items()
         }
 

@@ -23,7 +23,7 @@ from meshwright.layout import cuts, pieces
 from meshwright.layout.placement import whole
 from meshwright.models.causal_lm import load_model
 from meshwright.models.source import find_model
-from meshwright.train.tasks.base import open_task
+from meshwright.train.tasks.registry import open_task
 from meshwright.train.trainer.build import start_run
 
 

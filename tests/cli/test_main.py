@@ -7,7 +7,8 @@ import pytest
 
 from meshwright import Strategy
 from meshwright.cli.main import main
-from meshwright.train.config_loader import KEYS, flag_of
+from meshwright.train.config.keys import flag_of
+from meshwright.train.config_loader import STRATEGY_KEYS, declared_keys
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,7 @@ def test_each_field_of_strategy_has_a_flag(capsys, command):
 
 def test_the_manual_lists_every_key():
     manual = (Path(__file__).parents[2] / "docs/configs.md").read_text()
-    assert [key for key in KEYS if f"| `{key}` |" not in manual] == []
+    assert [key for key in (*declared_keys(), *STRATEGY_KEYS) if f"| `{key}` |" not in manual] == []
 
 
 def test_the_launching_process_loads_neither_torch_nor_transformers():

@@ -54,7 +54,11 @@ def test_auto_writes_a_page_and_a_config_that_train_takes(tmp_path, capfd):
     assert page.count("<img") == 2 and "<b>" not in page
 
     config = load_config(tmp_path / "plan.toml", {})
-    assert (config.mesh, config.out, config.auto) == (answer["mesh"], None, None)
+    assert (config.parallel.mesh, config.checkpoint.out, config.auto) == (
+        answer["mesh"],
+        None,
+        None,
+    )
     assert config.strategy.clip_grad_norm == float("inf")
     assert json.loads(plan(capfd, tmp_path / "plan.toml", "--json")) == answer | {"others": []}
 
@@ -83,7 +87,7 @@ def test_auto_keeps_the_global_batch_of_a_paddle_config(tmp_path, capfd):
 
 def test_auto_fills_the_job_around_a_fixed_dp():
     config = resolved(load_config(None, {"model": "m", "mesh": "auto, DP=2"}), 8)
-    assert math.prod(config.mesh.values()) == 8 and config.auto.axes == {"dp": 2}
+    assert math.prod(config.parallel.mesh.values()) == 8 and config.auto.axes == {"dp": 2}
 
 
 def test_a_layout_that_does_not_fit_says_by_how_much(capfd):

@@ -9,9 +9,10 @@ from verification.faults import summing
 
 from meshwright.cli.main import main
 from meshwright.planner.plan import Plan
+from meshwright.train.config_loader import load_config
 from meshwright.train.resolving import resolved
 from meshwright.train.tools.planning import plan_of
-from meshwright.verification import request as requests
+from meshwright.verification.request import VerifyRequest
 from meshwright.verification.shrinking import shrunk
 
 SMALL = ("--steps", 2, "--batch-size", 4, "--seq-len", 16)
@@ -21,16 +22,16 @@ SMALL = ("--steps", 2, "--batch-size", 4, "--seq-len", 16)
 def here(monkeypatch, capfd):
     """The command, with its one simulating process being this one."""
 
-    def in_this_process(task, config, place, processes, report):
-        assert processes == 1
-        return task(report)
+    def in_this_process(task, config, place, report, simulate):
+        assert simulate
+        return task(place, report, report)
 
     def command(*arguments):
         with pytest.raises(SystemExit) as stop:
             main(["verify", *map(str, arguments)])
         return (stop.value.code, *capfd.readouterr())
 
-    monkeypatch.setattr(requests, "result_of_job", in_this_process)
+    monkeypatch.setattr("meshwright.cli.verify.run_on_ranks", in_this_process)
     return command
 
 
@@ -78,9 +79,9 @@ def test_a_large_model_is_shrunk_and_the_report_says_so(here):
 def test_a_shrunk_model_has_the_placements_of_the_full_one(model, layers):
 
     flags = {"model": model, "mesh": "dp=2,tp=8", "batch_size": 16}
-    request = requests.load_request(None, flags, ())
-    full = resolved(request.config, None).model_copy(update={layers: 2})
-    small = shrunk(request.with_config("", mesh=full.mesh), torch.device("cpu"))
+    request = VerifyRequest.of(load_config(None, flags, ()))
+    full = resolved(request.config, None).replace(**{layers: 2})
+    small = shrunk(request.with_config("", mesh=full.parallel.mesh), torch.device("cpu"))
     wanted, found = (
         {name: list(map(str, own.stored.placements)) for name, own in plan.parameters.items()}
         for plan in (plan_of(full), Plan.from_json(small.plan))
@@ -91,11 +92,11 @@ def test_a_shrunk_model_has_the_placements_of_the_full_one(model, layers):
 def test_a_config_is_verified_for_its_first_steps_and_its_folder_is_left_alone(tmp_path):
     keys = {"model_name_or_path": "llama2-7b", "max_steps": 9000, "output_dir": "out"}
     (tmp_path / "c.json").write_text(json.dumps(keys | {"to_static": 1, "bf16": 1}))
-    request = requests.load_request(tmp_path / "c.json", {}, ())
-    assert (request.steps, request.config.steps, request.out) == (10, 9000, None)
+    request = VerifyRequest.of(load_config(tmp_path / "c.json", {}, ()))
+    assert (request.steps, request.config.training.steps, request.out) == (10, 9000, None)
     assert list(request.runs) == ["manual", "dynamic", "static"]
     assert "save_every" in request.config.no_effect
-    assert requests.load_request(tmp_path / "c.json", {}, ["max_steps=60"]).steps == 60
+    assert VerifyRequest.of(load_config(tmp_path / "c.json", {}, ["max_steps=60"])).steps == 60
 
 
 def test_bad_input_is_named(here, tiny_folder):

@@ -16,7 +16,7 @@ from meshwright.data.tokens.files import open_token_file
 from meshwright.data.tokens.sample_order import TokenSamples
 from meshwright.errors import InputError, MeshwrightWarning
 from meshwright.train.tasks import pretraining
-from meshwright.train.tasks.base import open_task
+from meshwright.train.tasks.registry import open_task
 
 
 @pytest.fixture(autouse=True)

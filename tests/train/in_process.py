@@ -9,7 +9,7 @@ from meshwright.train.config_loader import load_config
 from meshwright.train.events import Warned, reporting_warnings
 from meshwright.train.resolving import resolved
 from meshwright.train.run_folder import earlier_run
-from meshwright.train.trainer.loop import train_rank
+from meshwright.train.trainer.loop import set_up_device, train_rank
 from meshwright.train.trainer.metrics import read_records
 
 SMALL = {"batch_size": 4, "seq_len": 16, "lr": 0.003, "compile": False, "tensorboard": False}
@@ -17,7 +17,7 @@ SMALL = {"batch_size": 4, "seq_len": 16, "lr": 0.003, "compile": False, "tensorb
 
 def configured(file=None, load=load_config, **keys):
     config = load(file, {"mesh": {"dp": 1}, **({} if file else SMALL), **keys})
-    return resolved(config, None, earlier_run(config.out))
+    return resolved(config, None, earlier_run(config.checkpoint.out))
 
 
 def on_rank(config):
@@ -26,6 +26,7 @@ def on_rank(config):
     with reporting_warnings(events.append):
         warnings.simplefilter("always", MeshwrightWarning)
         try:
+            set_up_device(config)
             train_rank(config, Place(0, 1, 0, 1), events.append, print)
         except MeshwrightError as error:
             events.append(error)
@@ -35,7 +36,7 @@ def on_rank(config):
 def train(workers=None, **keys):
     """Rank 0's events. An error must have been raised on every rank."""
     config = configured(**keys)
-    size = math.prod(config.mesh.values())
+    size = math.prod(config.parallel.mesh.values())
     by_rank = workers(size).run(on_rank, config) if size > 1 else [on_rank(config)]
     if isinstance(error := by_rank[0][-1], Exception):
         assert {str(events[-1]) for events in by_rank} == {str(error)}

@@ -56,7 +56,7 @@ def sleep_with_a_child(place, report):
 
 def die_while_saving(config, step, place, report):
     from meshwright.checkpoint import writing
-    from meshwright.train.trainer.loop import train
+    from meshwright.train.trainer.loop import train_rank
 
     append = writing._append
 
@@ -66,7 +66,7 @@ def die_while_saving(config, step, place, report):
         return append(file, path, data)
 
     writing._append = dying
-    train(config, place, report, report)
+    train_rank(config, place, report, report)
 
 
 def stall(how, culprit, place, report):

@@ -17,7 +17,12 @@ def test_flags_win_over_the_file_and_set_over_both(tmp_path):
     config = load_config(
         tmp_path / "run.toml", {"steps": "2", "seed": "2"}, ["seed=3", "clip-grad-norm = 0.5"]
     )
-    assert (config.lr, config.steps, config.seed, config.mesh) == (1, 2, 3, {"tp": 2})
+    assert (
+        config.optimizer.lr,
+        config.training.steps,
+        config.training.seed,
+        config.parallel.mesh,
+    ) == (1, 2, 3, {"tp": 2})
     assert config.strategy == Strategy(clip_grad_norm=0.5, compile=False)
 
 
@@ -31,8 +36,8 @@ def test_values_are_read_as_people_type_them():
     assignments = ["compile=False", "mesh=dp=2, tp=-1", "data=~/a=b.txt", "clip_grad_norm=null"]
     config = load_config(None, {"model": "m", "clip_grad_norm": "1"}, assignments)
     assert config.strategy == Strategy(compile=False)
-    assert config.mesh == {"dp": 2, "tp": -1}
-    assert config.data == Path.home() / "a=b.txt"
+    assert config.parallel.mesh == {"dp": 2, "tp": -1}
+    assert config.data.path == Path.home() / "a=b.txt"
 
 
 def test_strategy_takes_numbers_names_and_lists_from_text():

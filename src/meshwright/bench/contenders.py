@@ -46,54 +46,54 @@ class Contender:
 
 def build_contender(
     name: str,
-    workload: TrainingTask,
+    task: TrainingTask,
     config: RunConfig,
     mesh: ProcessMesh,
     same_kernel: bool | None,
 ) -> Contender:
-    batch = workload.for_comparison(workload.random_batch(config.batch_size, 0), 0)
+    batch = task.for_comparison(task.random_batch(config.training.batch_size, 0), 0)
     if name in STOCK:
-        return _stock(name == "compiled", workload, config, mesh, batch, same_kernel)
-    torch.manual_seed(config.seed)
-    model = workload.meta_model()
+        return _stock(name == "compiled", task, config, mesh, batch, same_kernel)
+    torch.manual_seed(config.training.seed)
+    model = task.meta_model()
     run = distribute(
         model,
         make_optimizer(model, config),
         batch,
         ProcessMesh._on(mesh._grid, _Silent(mesh._transport)) if name == SILENT else mesh,
-        loss_fn=workload.loss_fn,
-        forward_fn=workload.forward_fn,
+        loss_fn=task.loss_fn,
+        forward_fn=task.forward_fn,
         strategy=config.strategy,
         mode="static" if name == SILENT else name,
-        weights=workload.weights,
+        weights=task.weights,
     )
     return Contender(run, batch, run.plan)
 
 
 def _stock(
     compiled: bool,
-    workload: TrainingTask,
+    task: TrainingTask,
     config: RunConfig,
     mesh: ProcessMesh,
     batch: Batch,
     same_kernel: bool | None,
 ) -> Contender:
     strategy, notes = dataclasses.replace(config.strategy, compile=compiled), []
-    if "pp" in config.mesh and (strategy.schedule, strategy.virtual_stages) != ("1f1b", 1):
+    if "pp" in config.parallel.mesh and (strategy.schedule, strategy.virtual_stages) != ("1f1b", 1):
         strategy = dataclasses.replace(
             strategy, schedule="1f1b", virtual_stages=1, pipeline_cuts=()
         )
         notes.append("Stock PyTorch's pipeline is 1F1B, with one stage on each rank.")
-    check_supported(workload.meta_model(), batch, config.mesh, strategy)
+    check_supported(task.meta_model(), batch, config.parallel.mesh, strategy)
 
     def fused(model: nn.Module) -> torch.optim.Optimizer:
         return make_optimizer(model, config, fused=True)
 
-    case = Case(workload.meta_model, fused, (), strategy, config.seed, weights=workload.weights)
+    case = Case(task.meta_model, fused, (), strategy, config.training.seed, weights=task.weights)
     with mesh._transport.failing_together():
         model = plain_model(case, mesh.device).model
     mesh.get_group(0)  # One process alone has no process group until it asks for one.
-    run = ManualRun(model, fused, batch, config.mesh, strategy, mesh.device)
+    run = ManualRun(model, fused, batch, config.parallel.mesh, strategy, mesh.device)
 
     kernel = choose_kernel(strategy, mesh._transport)
     is_lent = strategy.precision != "fp32" if same_kernel is None else same_kernel

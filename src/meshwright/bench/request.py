@@ -1,21 +1,13 @@
 """What `meshwright bench` is asked for. This module does not load torch."""
 
-import dataclasses
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from meshwright.bench.results import CONTENDERS, Results
-from meshwright.errors import InputError
-from meshwright.job.launcher import Place
+from meshwright.bench.results import CONTENDERS
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.config_loader import load_config, only_steps, typed_keys
-from meshwright.train.events import NoEffect
-from meshwright.train.resolving import laid_out, resolved
-from meshwright.train.start import job_devices, result_of_job
 
 LLAMA = {
     "model": "llama2-7b",
@@ -53,57 +45,34 @@ class BenchRequest:
 
     config: RunConfig
     steps: int
-    typed: frozenset[str]
     lanes: tuple[str, ...]
     contenders: Mapping[str, bool]
     same_kernel: bool | None = None
 
     def configs(self) -> dict[str, RunConfig]:
-        config, ranks = self.config, math.prod(self.config.mesh.values())
-        found = {}
-        for lane in self.lanes:
+        """The config of each lane. One rank has nothing to divide, and so has a single lane."""
+        config, ranks, found = self.config, self.config.parallel.world_size, {}
+        for lane in self.lanes if ranks > 1 else ():
             axis, needs = LANES[lane]
-            own = {key: value for key, value in needs.items() if key not in self.typed}
-            strategy = dataclasses.replace(config.strategy, **own)
-            found[lane] = config.model_copy(update={"mesh": {axis: ranks}, "strategy": strategy})
+            own = {key: value for key, value in needs.items() if key not in config.typed}
+            found[lane] = config.replace(mesh={axis: ranks}, **own)
         return found or {"as given": config}
 
 
 def load_request(
-    file: Path | None, flags: Mapping[str, Any], assignments: Iterable[str]
+    file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str]
 ) -> BenchRequest:
-    assignments = list(assignments)
-    typed = typed_keys(flags, assignments)
-    if file is None and not typed & {"model", "model_name_or_path", "config_file"}:
-        flags = {**LLAMA, **flags}
-    config = only_steps(load_config(file, flags, assignments), "bench")
-    idle = {key: "bench trains on one random batch" for key in ("data",) if getattr(config, key)}
-    idle |= {"out": "bench writes no files"} if "out" in typed else {}
-    config = config.model_copy(update={"data": None, "no_effect": config.no_effect | idle})
-    has_layout = file is not None or bool(config.mesh) or "sharding_stage" in typed
+    named = typed_keys(flags, assignments) & {"model", "model_name_or_path", "config_file"}
+    config = load_config(file, flags if file or named else {**LLAMA, **flags}, assignments)
+    config, typed = only_steps(config, "bench"), config.typed
+    config = config.without({"data": "bench trains on one random batch"})
+    if "out" in typed:
+        config = config.replace(no_effect=config.no_effect | {"out": "bench writes no files"})
+    has_layout = file is not None or bool(config.parallel.mesh) or "sharding_stage" in typed
     contenders = dict.fromkeys(CONTENDERS, False)
     if "mode" in typed:
-        del contenders["dynamic" if config.mode == "static" else "static"]
+        del contenders["dynamic" if config.parallel.mode == "static" else "static"]
     if not config.strategy.compile:
         del contenders["compiled"]
-    steps = config.steps if typed & {"steps", "max_steps"} else _STEPS
-    return BenchRequest(config, steps, typed, () if has_layout else tuple(LANES), contenders)
-
-
-def carry_out(
-    request: BenchRequest, place: Place | None, devices: int | None, report: Callable[[Any], None]
-) -> Results:
-    if request.lanes and request.typed & {"mesh", "sharding_stage"}:
-        raise InputError("a lane has its own mesh and sharding_stage. Give those, or --lanes.")
-    config = laid_out(resolved(request.config, job_devices(place, devices)), place, report)
-    ranks = math.prod(config.mesh.values())
-    report(NoEffect(config.no_effect))
-    lanes = request.lanes if ranks > 1 else ()
-    task = partial(_on_rank, dataclasses.replace(request, config=config, lanes=lanes))
-    return result_of_job(task, config, place, ranks, report)
-
-
-def _on_rank(request: BenchRequest, report: Callable[[Any], None]) -> Results:
-    from meshwright.bench.timing import time_lanes
-
-    return time_lanes(request, report)
+    steps = config.training.steps if typed & {"steps", "max_steps"} else _STEPS
+    return BenchRequest(config, steps, () if has_layout else tuple(LANES), contenders)

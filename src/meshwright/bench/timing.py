@@ -20,7 +20,8 @@ from meshwright.job.process_mesh import init_mesh
 from meshwright.job.process_transport import join_job
 from meshwright.planner.plan import model_flops
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.tasks.base import count_parameters, open_task
+from meshwright.train.tasks.base import count_parameters
+from meshwright.train.tasks.registry import open_task
 from meshwright.train.trainer import meters
 
 _WARM_UP = 3
@@ -34,7 +35,7 @@ def time_lanes(request: BenchRequest, report: Callable[[Any], None]) -> Results:
     on_gpus = mesh.device.type == "cuda"
     device = torch.cuda.get_device_name() if on_gpus else f"{processor()}, {threads} thread(s)"
     return Results(
-        config.model,
+        config.model.name,
         count_parameters(open_task(config).meta_model()),
         config.strategy.precision,
         f"{len(mesh.process_ids)} x {device}; torch {torch.__version__}",
@@ -50,7 +51,7 @@ def _as_compilers_allow(request: BenchRequest) -> BenchRequest:
     if request.contenders.get("compiled"):
         raise InputError('the contender "compiled" needs a compiler. Install one, or leave it out.')
     contenders = {name: asked for name, asked in request.contenders.items() if name != "compiled"}
-    config = request.config.model_copy(update={"strategy": strategy})
+    config = request.config.replace(strategy=strategy)
     return replace(request, config=config, contenders=contenders)
 
 
@@ -61,7 +62,7 @@ def _lane(
     notes: list[str],
     report: Callable[[Any], None],
 ) -> Lane:
-    mesh, workload = init_mesh(**config.mesh), open_task(config)
+    mesh, task = init_mesh(**config.parallel.mesh), open_task(config)
     transport, contenders, timings, resident = mesh._transport, dict[str, Contender](), {}, {}
     for name, is_required in request.contenders.items():
         if name == SILENT and transport.world_size == 1:
@@ -69,7 +70,7 @@ def _lane(
         report(BenchProgress(lane, name))
         before = measuring.resident_bytes(mesh.device)
         try:
-            contender = build_contender(name, workload, config, mesh, request.same_kernel)
+            contender = build_contender(name, task, config, mesh, request.same_kernel)
         except UnsupportedError as error:
             if is_required:
                 raise
@@ -107,7 +108,9 @@ def _lane(
     plan = next((contenders[name].plan for name in contenders if name not in STOCK), None)
     (flops,) = transport.largest(int(meters.peak_flops(config, mesh.device)))
     ideal = model_flops(plan) / (transport.world_size * flops) if plan else None
-    return Lane(lane, config.mesh, config.batch_size * workload.sample_tokens, ideal, timings)
+    return Lane(
+        lane, config.parallel.mesh, config.training.batch_size * task.sample_tokens, ideal, timings
+    )
 
 
 def _timed(contender: Contender, timing: Timing, transport: Transport) -> None:

@@ -2,16 +2,19 @@
 
 import dataclasses
 import sys
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
-from meshwright.bench.request import LANES, BenchRequest, carry_out, load_request
-from meshwright.bench.results import CONTENDERS, BenchProgress
-from meshwright.cli.display import WarningLines, stdout_to_stderr
-from meshwright.cli.options import Devices, chosen, with_run_options
+from meshwright.bench.request import LANES, BenchRequest, load_request
+from meshwright.bench.results import CONTENDERS, BenchProgress, Results
+from meshwright.cli.display import WarningLines, is_main, on_main, stdout_to_stderr
+from meshwright.cli.options import AsJson, Devices, chosen, with_run_options
+from meshwright.errors import InputError
 from meshwright.job.launcher import Place
 from meshwright.train.events import reporting_warnings
+from meshwright.train.start import prepare, run_on_ranks
 
 
 def _bench(
@@ -30,7 +33,7 @@ def _bench(
             help="Give stock PyTorch our matrix kernel. Default: in bf16, and not in fp32."
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time a step beside hand-parallel stock PyTorch. With no --model, that of a small Llama."""
     request = dataclasses.replace(request, same_kernel=same_kernel)
@@ -39,22 +42,31 @@ def _bench(
     if contenders is not None:
         names = dict.fromkeys(chosen(contenders, "contender", CONTENDERS), True)
         request = dataclasses.replace(request, contenders=names)
+    if request.lanes and request.config.typed & {"mesh", "sharding_stage"}:
+        raise InputError("a lane has its own mesh and sharding_stage. Give those, or --lanes.")
     place, warn = Place.from_environment(), WarningLines()
-    is_main = place is None or place.rank == 0
 
-    def show(event: Any) -> None:
-        if is_main and isinstance(event, BenchProgress):
-            task = f"warming up {event.contender}" if event.contender else "timing"
-            print(f"{event.lane}: {task}", file=sys.stderr, flush=True)
-        elif is_main:
+    def show_event(event: Any) -> None:
+        if isinstance(event, BenchProgress):
+            work = f"warming up {event.contender}" if event.contender else "timing"
+            print(f"{event.lane}: {work}", file=sys.stderr, flush=True)
+        else:
             warn(event)
 
-    with stdout_to_stderr(), reporting_warnings(show):
-        results = carry_out(request, place, devices, show)
-    if is_main:
+    with stdout_to_stderr(), reporting_warnings(show := on_main(place, show_event)):
+        config = prepare(request.config, place, devices, show)
+        request = dataclasses.replace(request, config=config)
+        results = run_on_ranks(partial(_bench_on_rank, request), config, place, show)
+    if is_main(place):
         print(results.to_json() if as_json else results, flush=True)
         if not results.same_loss:
             raise typer.Exit(1)
+
+
+def _bench_on_rank(request: BenchRequest, place: Place, report: Any, abort: Any) -> Results:
+    from meshwright.bench.timing import time_lanes  # This loads torch.
+
+    return time_lanes(request, report)
 
 
 bench = with_run_options(_bench, load_request)

@@ -5,13 +5,15 @@ import signal
 import statistics
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from meshwright.job.launcher import Place
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import (
     Chosen,
@@ -53,6 +55,16 @@ def _unless_unread() -> Iterator[None]:
                 os.dup2(nowhere.fileno(), descriptor)
 
 
+def is_main(place: Place | None) -> bool:
+    """Whether this process speaks for its job."""
+    return place is None or place.rank == 0
+
+
+def on_main(place: Place | None, show: Callable[[Any], None]) -> Callable[[Any], None]:
+    """`show` on the process that speaks for its job, and silence on the others."""
+    return show if is_main(place) else lambda event: None
+
+
 class WarningLines:
     """Shows each warning once, however many ranks or steps repeat it."""
 
@@ -75,13 +87,15 @@ class TrainingDisplay:
     """Call it with each event of a run, and close it at the end."""
 
     def __init__(self, config: RunConfig) -> None:
-        self._config, self._steps = config, config.steps
+        self._config, self._steps = config, config.training.steps
         self._warn, self.has_finished = WarningLines(), False
         self._seconds: deque[float] = deque(maxlen=20)
         self._losses: list[float] = []
-        self._first_loss: float | None = None
+        self.evaluations: list[Evaluated] = []
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-        self._has_bar = config.progress_bar and sys.stdout.isatty() and self._console.is_interactive
+        self._has_bar = (
+            config.logging.progress_bar and sys.stdout.isatty() and self._console.is_interactive
+        )
         self._bar = Progress(
             SpinnerColumn(),
             BarColumn(bar_width=20),
@@ -90,7 +104,7 @@ class TrainingDisplay:
             refresh_per_second=4,
             redirect_stderr=sys.stderr.isatty(),
         )
-        self._task = self._bar.add_task("", total=config.steps)
+        self._task = self._bar.add_task("", total=config.training.steps)
 
     def __call__(self, event: Event) -> None:
         with _unless_unread():
@@ -106,7 +120,7 @@ class TrainingDisplay:
             case Working():
                 self._progress(event.task)
             case Resumed():
-                verb = "resumed" if self._config.do_train else "the weights are those"
+                verb = "resumed" if self._config.training.do_train else "the weights are those"
                 self._line(f"{verb} after step {event.step}, from {event.checkpoint}")
             case Stepped():
                 self._stepped(event)
@@ -134,7 +148,7 @@ class TrainingDisplay:
     def _stepped(self, event: Stepped) -> None:
         self._seconds.append(event.seconds)
         self._losses.append(event.loss)
-        is_due = event.step % self._config.log_every == 0 or event.step == self._steps
+        is_due = event.step % self._config.logging.log_every == 0 or event.step == self._steps
         if is_due or self._has_bar:
             left = statistics.median_low(self._seconds) * (self._steps - event.step)
             self._progress(
@@ -155,14 +169,14 @@ class TrainingDisplay:
     def _evaluated(self, event: Evaluated) -> None:
         name = "held-out" if event.part == "validation" else event.part
         when = f" after step {event.step}" if event.step else " before training"
-        was = "" if self._first_loss is None or name == "test" else f", was {self._first_loss:.4f}"
+        before = [each.loss for each in self.evaluations if not each.step]
+        was = f", was {before[-1]:.4f}" if before and name != "test" else ""
         perplexity = "" if event.perplexity is None else f"perplexity {event.perplexity:.5g}, "
         self._line(
-            f"{name} loss{when if self._config.do_train else ''}: {event.loss:.4f} "
+            f"{name} loss{when if self._config.training.do_train else ''}: {event.loss:.4f} "
             f"({perplexity}{event.tokens:,} tokens{was})"
         )
-        if not event.step:
-            self._first_loss = event.loss
+        self.evaluations.append(event)
 
     def close(self) -> None:
         if self._bar.live.is_started:

@@ -11,12 +11,11 @@ from typing import Annotated, NoReturn
 import typer
 
 from meshwright.cli.bench import bench
-from meshwright.cli.evaluate import evaluate
 from meshwright.cli.export import export
 from meshwright.cli.plan import plan
 from meshwright.cli.prepare import prepare
 from meshwright.cli.sample import sample
-from meshwright.cli.train import train
+from meshwright.cli.train import evaluate, train
 from meshwright.cli.verify import verify
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.job.launcher import Place

@@ -1,5 +1,6 @@
 """The options that the commands share, derived from the fields of `RunConfig` and `Strategy`."""
 
+import dataclasses
 import inspect
 import typing
 from collections.abc import Callable, Iterable, Iterator
@@ -11,31 +12,9 @@ import typer
 from meshwright.cli.display import WarningLines
 from meshwright.errors import InputError
 from meshwright.strategy import Strategy
-from meshwright.train.config.run_config import RunConfig
-from meshwright.train.config_loader import STRATEGY_KEYS, flag_of, load_config
+from meshwright.train.config.keys import Flag, flag_of, marks_of
+from meshwright.train.config_loader import STRATEGY_KEYS, declared_keys, load_config
 from meshwright.train.events import reporting_warnings
-
-# The keys of RunConfig that have a flag, with the name of its value. `--set` reaches the others.
-_FLAGS = {
-    "model": "NAME_OR_DIR",
-    "tokenizer": "NAME_OR_DIR",
-    "data": "PATH",
-    "text_key": "KEY",
-    "data_format": "NAME",
-    "mesh": "AXIS=N,...|auto",
-    "hardware": "NAME_OR_FILE",
-    "mode": "static|dynamic",
-    "device": "cuda|cpu",
-    "steps": "N",
-    "batch_size": "N",
-    "seq_len": "N",
-    "lr": "X",
-    "seed": "N",
-    "out": "DIR",
-    "save": "",
-    "save_every": "N",
-    "profile": "",
-}
 
 _ConfigFile = Annotated[
     Path | None,
@@ -48,6 +27,7 @@ Devices = Annotated[
     int | None,
     typer.Option(min=1, metavar="N", help="The job's size. Default: what this machine has."),
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 _Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set any config key.")
 ]
@@ -87,32 +67,26 @@ def chosen(text: str, what: str, known: Iterable[str]) -> tuple[str, ...]:
 
 def _flags() -> Iterator[tuple[str, Any]]:
     """Values stay strings here: the config checks them, wherever they come from."""
-    for key, metavar in _FLAGS.items():
-        field = RunConfig.model_fields[key]
-        shown = type(field.default) in (str, int, float)
-        text = f"{field.description}{f' Default: {field.default}.' if shown else ''}"
-        yield key, _option(key, not metavar, metavar=metavar or None, help=text)
-    for key, hint in STRATEGY_KEYS.items():
-        if hint in (bool, bool | None):
-            yield key, _option(key, True, help=_strategy_help(key))
-        else:
-            yield key, _option(key, False, metavar=_metavar(hint), help=_strategy_help(key))
+    for key, field in declared_keys().items():
+        shown = f" Default: {field.default}." if type(field.default) in (str, int, float) else ""
+        for flag in marks_of(field, Flag):
+            yield key, _option(key, flag.metavar, flag.help + shown)
+    for option in dataclasses.fields(Strategy):
+        metavar = _metavar(STRATEGY_KEYS[option.name])
+        yield option.name, _option(option.name, metavar, option.metadata["help"])
 
 
-def _option(key: str, is_switch: bool, **settings: Any) -> Any:
-    if is_switch:
-        names = f"{flag_of(key)}/{flag_of('no_' + key)}"
-        return Annotated[bool | None, typer.Option(names, show_default=False, **settings)]
-    return Annotated[str | None, typer.Option(flag_of(key), show_default=False, **settings)]
+def _option(key: str, metavar: str, help: str) -> Any:
+    names = flag_of(key) if metavar else f"{flag_of(key)}/{flag_of('no_' + key)}"
+    option = typer.Option(names, show_default=False, metavar=metavar or None, help=help)
+    return Annotated[str | None, option] if metavar else Annotated[bool | None, option]
 
 
 def _metavar(hint: Any) -> str:
+    if hint in (bool, bool | None):
+        return ""
     if typing.get_origin(hint) is tuple:
         return "NAME,..."
     if hint in (int, int | None):
         return "N"
     return "X" if hint in (float, float | None) else "NAME"
-
-
-def _strategy_help(key: str) -> str:
-    return Strategy.__dataclass_fields__[key].metadata["help"]

@@ -1,23 +1,22 @@
 """`meshwright plan`."""
 
 import dataclasses
-import os
 import sys
 import zlib
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING
 
-import typer
 from pydantic_core import to_json
 
 from meshwright.cli.display import WarningLines, stdout_to_stderr
-from meshwright.cli.options import Devices, with_run_options
+from meshwright.cli.options import AsJson, Devices, with_run_options
 from meshwright.errors import InputError
+from meshwright.files import explaining_write_errors, replace_file
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.config_loader import as_toml, load_config, typed_keys
+from meshwright.train.config_loader import as_toml
 from meshwright.train.events import NoEffect, reporting_warnings
-from meshwright.train.resolving import resolved, with_absolute_paths
+from meshwright.train.launch.devices import hide_gpus_from_cpu_run
+from meshwright.train.resolving import resolved
 from meshwright.train.run_folder import check_writable
 
 if TYPE_CHECKING:
@@ -26,46 +25,27 @@ if TYPE_CHECKING:
 PAGE, CONFIG = "plan.html", "plan.toml"
 
 
-class _Request(NamedTuple):
-    """`out` is the one on the command line. One in a file is that of the run."""
-
-    config: RunConfig
-    out: Path | None
-
-
-def _load(file: Path | None, flags: Mapping[str, Any], assignments: Iterable[str]) -> _Request:
-    assignments = list(assignments)
-    config = load_config(file, flags, assignments)
-    if "out" not in typed_keys(flags, assignments):
-        return _Request(config, None)
-    return _Request(config.model_copy(update={"out": None}), config.out)
-
-
-def _plan(
-    request: _Request,
-    devices: Devices = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-) -> None:
+@with_run_options
+def plan(config: RunConfig, devices: Devices = None, as_json: AsJson = False) -> None:
     """Predict a run's memory and speed, or find its layout. --out gets a page and a config."""
-    config, warn = resolved(request.config, devices), WarningLines()
-    if config.device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    if request.out is not None:
-        check_writable(request.out)
-        _check_unedited(request.out / CONFIG)
+    out = None
+    if "out" in config.typed:  # One from a file is the folder of the run, and is kept for that.
+        out, config = config.checkpoint.out, config.replace(out=None)
+    config, warn = resolved(config, devices), WarningLines()
+    hide_gpus_from_cpu_run(config.parallel.device)
+    if out is not None:
+        check_writable(out)
+        _check_unedited(out / CONFIG)
     with reporting_warnings(warn), stdout_to_stderr():
         from meshwright.train.tools.planning import preview_run  # This loads torch.
 
         found = preview_run(config)
     warn(NoEffect(config.no_effect))
     print(_as_json(found) if as_json else _as_text(found), flush=True)
-    if request.out is not None:
-        _save(found, request.out)
-        written = f"the page is {request.out / PAGE}, and the config {request.out / CONFIG}"
+    if out is not None:
+        _save(found, out)
+        written = f"the page is {out / PAGE}, and the config {out / CONFIG}"
         print(written, file=sys.stderr if as_json else sys.stdout)
-
-
-plan = with_run_options(_plan, _load)
 
 
 def _as_json(found: "RunPreview") -> str:
@@ -73,10 +53,10 @@ def _as_json(found: "RunPreview") -> str:
     from meshwright.predict.text import why_it_lost
 
     summary = {
-        "model": config.model,
-        "mode": config.mode,
+        "model": config.model.name,
+        "mode": config.parallel.mode,
         "parameters": found.parameters,
-        "global_batch": config.batch_size,
+        "global_batch": config.training.batch_size,
         "seq_len": found.sample_tokens,
         **dataclasses.asdict(config.strategy),
         "devices": best.devices,
@@ -84,7 +64,7 @@ def _as_json(found: "RunPreview") -> str:
         "usable_memory_bytes": best.hardware.usable_bytes,
         **best.to_dict(),
         "tokens_per_second": found.length.step_tokens / best.step_seconds,
-        "total_seconds": config.steps * best.step_seconds,
+        "total_seconds": config.training.steps * best.step_seconds,
         "others": [{**other.to_dict(), "why": why_it_lost(other, best)} for other in others],
         "no_effect": config.no_effect,
         **found.layout.to_dict(),
@@ -96,13 +76,13 @@ def _setting(found: "RunPreview") -> list[str]:
     config, search = found.config, found.search
     best = search.predictions[0]
     lines = [
-        f"model {config.model}: {found.parameters:,} parameters, {config.strategy.precision}",
-        f"batch {config.batch_size} samples of {found.sample_tokens} tokens",
+        f"model {config.model.name}: {found.parameters:,} parameters, {config.strategy.precision}",
+        f"batch {config.training.batch_size} samples of {found.sample_tokens} tokens",
         f"on    {best.devices:,} x {best.hardware.name}",
     ]
     if search.considered > 1:
         lines.append(f"of    {search.considered:,} layouts, {search.too_large:,} would not fit")
-    if config.mode == "dynamic":
+    if config.parallel.mode == "dynamic":
         lines.append(
             "Dynamic mode finds its collectives as it runs, and spends time in Python. These "
             "figures are those of static mode without the compiler."
@@ -125,14 +105,13 @@ def _as_text(found: "RunPreview") -> str:
 
 
 def _save(found: "RunPreview", folder: Path) -> None:
-    from meshwright.files import explaining_write_errors, replace_file
     from meshwright.predict.html_report import page
 
     html = page(found.search.predictions, found.length, _setting(found), str(found.layout.plan))
     with explaining_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         replace_file(folder / PAGE, html.encode())
-        replace_file(folder / CONFIG, _sealed(as_toml(with_absolute_paths(found.config)).encode()))
+        replace_file(folder / CONFIG, _sealed(as_toml(found.config.with_absolute_paths()).encode()))
 
 
 def _sealed(config: bytes) -> bytes:

@@ -1,26 +1,40 @@
-"""`meshwright train`."""
+"""`meshwright train`, and `meshwright eval`, which is a run with no training steps."""
 
-from contextlib import closing
+import sys
+from contextlib import closing, nullcontext, redirect_stdout
 
-from meshwright.cli.display import TrainingDisplay
-from meshwright.cli.options import Devices, with_run_options
+from pydantic_core import to_json
+
+from meshwright.cli.display import TrainingDisplay, is_main, on_main
+from meshwright.cli.options import AsJson, Devices, with_run_options
 from meshwright.job.launcher import Place
+from meshwright.train import start
 from meshwright.train.config.run_config import RunConfig
+from meshwright.train.config_loader import load_evaluation_config
 from meshwright.train.events import Warned
-from meshwright.train.start import start
 
 
 @with_run_options
 def train(config: RunConfig, devices: Devices = None) -> None:
     """Train a model, on local processes or inside a torchrun job."""
     place = Place.from_environment()
-    if place is not None and place.rank != 0:
-        start(config, place, devices, lambda event: None)
-        return
     with closing(TrainingDisplay(config)) as display:
         try:
-            start(config, place, devices, display)
+            start.train(config, place, devices, on_main(place, display))
         except (KeyboardInterrupt, SystemExit):
-            if not display.has_finished:
+            if is_main(place) and not display.has_finished:
                 display(Warned("stopped without a new save. Whole checkpoints are kept."))
             raise
+
+
+def _evaluate(config: RunConfig, devices: Devices = None, as_json: AsJson = False) -> None:
+    """Show the loss and perplexity of a model, or of the newest checkpoint in a run's folder."""
+    place = Place.from_environment()
+    elsewhere = redirect_stdout(sys.stderr) if as_json else nullcontext()
+    with elsewhere, closing(TrainingDisplay(config)) as display:
+        start.train(config, place, devices, on_main(place, display))
+    if as_json and display.evaluations:
+        print(to_json(display.evaluations[0], indent=2, inf_nan_mode="null").decode())
+
+
+evaluate = with_run_options(_evaluate, load_evaluation_config)

@@ -3,24 +3,33 @@
 import dataclasses
 import sys
 import time
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
-from meshwright.cli.display import WarningLines, stdout_to_stderr
-from meshwright.cli.options import Devices, chosen, with_run_options
+from meshwright.cli.display import WarningLines, is_main, on_main, stdout_to_stderr
+from meshwright.cli.options import AsJson, Devices, chosen, with_run_options
 from meshwright.errors import InputError
 from meshwright.job.launcher import Place
+from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import reporting_warnings
 from meshwright.train.run_folder import check_writable
+from meshwright.train.start import prepare, run_on_ranks
 from meshwright.verification.findings import RUNS
-from meshwright.verification.request import VerifyProgress, VerifyRequest, carry_out, load_request
+from meshwright.verification.report import Report
+from meshwright.verification.request import (
+    VerifyProgress,
+    VerifyRequest,
+    fitted_to_this_machine,
+)
 
 _SECONDS_BETWEEN_LINES = 10
 
 
-def _verify(
-    request: VerifyRequest,
+@with_run_options
+def verify(
+    config: RunConfig,
     devices: Devices = None,
     runs: Annotated[
         str | None,
@@ -32,31 +41,32 @@ def _verify(
     simulate: Annotated[
         bool | None, typer.Option(help="Run all ranks in one process. Default: if they are many.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check, step by step, that a run on a mesh is the run on one device. --out gets a report."""
-    if runs is not None and any(request.runs.values()):
-        raise InputError("--mode and --runs are both given. Keep one.")
-    asked = request.runs if runs is None else dict.fromkeys(chosen(runs, "run", RUNS), True)
-    request = dataclasses.replace(request, runs=asked, shrink=shrink, simulate=simulate)
+    named = None if runs is None else chosen(runs, "run", RUNS)
+    request = VerifyRequest.of(config, named, shrink, simulate)
     place, warn, shown = Place.from_environment(), WarningLines(), 0.0
-    is_main = place is None or place.rank == 0
-    if request.out is not None and is_main:
+    if request.out is not None and is_main(place):
         check_writable(request.out)
+    if place is not None and simulate:
+        raise InputError("in a job, verify runs on its ranks. Leave out --simulate.")
 
-    def show(event: Any) -> None:
+    def show_event(event: Any) -> None:
         nonlocal shown
-        if not is_main:
-            return
         if not isinstance(event, VerifyProgress):
             warn(event)
         elif not event.done or time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
             shown = time.monotonic()
             print(f"{event.run}: {event.done} of {event.steps} steps", file=sys.stderr)
 
-    with stdout_to_stderr(), reporting_warnings(show):
-        report = carry_out(request, place, devices, show)
-    if not is_main:
+    with stdout_to_stderr(), reporting_warnings(show := on_main(place, show_event)):
+        config = prepare(request.config, place, devices, show, may_simulate=True)
+        request = dataclasses.replace(request, config=config)
+        request = request if place else fitted_to_this_machine(request)
+        work = partial(_verify_on_rank, request)
+        report = run_on_ranks(work, request.config, place, show, bool(request.simulate))
+    if not is_main(place):
         return
     print(report.to_json() if as_json else report, flush=True)
     if request.out is not None:
@@ -66,4 +76,7 @@ def _verify(
         raise typer.Exit(1)
 
 
-verify = with_run_options(_verify, load_request)
+def _verify_on_rank(request: VerifyRequest, place: Place, report: Any, abort: Any) -> Report:
+    from meshwright.verification.from_config import verify_request  # This loads torch.
+
+    return verify_request(request, report)

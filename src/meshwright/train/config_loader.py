@@ -1,21 +1,33 @@
-"""From a config file, flags and `--set` to a `RunConfig`, with errors in the user's terms."""
+"""From a config file, flags and `--set` to a `RunConfig`, with errors in the user's terms.
+
+The sources are merged in that order, as flat keys, and PaddleNLP's keys are translated into ours
+on the way. The model then decides the task, and the keys are sorted into their sections.
+"""
 
 import dataclasses
 import difflib
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tomli_w
-from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
 from meshwright.errors import InputError
 from meshwright.layout.mesh import AXES, format_sizes
 from meshwright.models.dit.source import is_dit
-from meshwright.strategy import SEARCHED, Strategy
+from meshwright.strategy import SEARCHED, Strategy, fields_where
 from meshwright.train.config.files import TOML_VERSION, ConfigFile, read_config_file
-from meshwright.train.config.keys import listed, lowered
+from meshwright.train.config.keys import (
+    ARCHITECTURE,
+    BETWEEN_STEPS,
+    Section,
+    listed,
+    lowered,
+    validated,
+)
 from meshwright.train.config.paddle.keys import (
     DIFFUSION_DEFAULTS,
     LANGUAGE_DEFAULTS,
@@ -24,28 +36,12 @@ from meshwright.train.config.paddle.keys import (
 )
 from meshwright.train.config.paddle.no_effect import without_effect
 from meshwright.train.config.paddle.translation import MESH_KEYS, refinements, translate
-from meshwright.train.config.run_config import DIT_KEYS, SIZE_KEYS, Auto, RunConfig, fixed_axes
+from meshwright.train.config.run_config import SECTIONS, MeshSearch, RunConfig, fixed_axes
 from meshwright.train.run_folder import MODEL_FOLDER, run_of, whole_checkpoints
-from meshwright.train.task_keys import fitted_to_task
+from meshwright.train.tasks.registry import TASKS
 
 STRATEGY_KEYS = typing.get_type_hints(Strategy)
 """The fields of `Strategy`, with their types."""
-
-_NO_KEYS = ("strategy", "no_effect", "auto", "text_version")
-KEYS = (
-    *(key for key in RunConfig.model_fields if key not in _NO_KEYS),
-    *STRATEGY_KEYS,
-)
-
-_LAYOUT_KEYS = ("mesh", "device", "pipeline_cuts", "schedule", "virtual_stages", "sharding_degree")
-
-_WITH_THE_MESH = (*SEARCHED, "sharding_degree", "pipeline_cuts")
-"""A PaddleNLP config and an earlier run have these for their own mesh, so `auto` replaces them."""
-
-_AROUND_THE_STEPS = (
-    *("save_every", "resume_from", "profile", "eval_every", "preview_every", "test_batches"),
-    *("overwrite", "tensorboard_dir"),
-)
 
 _RIVALS = (
     {"batch_size", "rank_batch_size"},
@@ -53,11 +49,24 @@ _RIVALS = (
     {"eval_tokens", "eval_batches"},
     {"held_out", "split"},
 )
-"""Two ways to say one thing. The later source's holds."""
+"""Pairs of keys that say one thing in two ways. The one from the later source holds."""
+
+_SWITCHED = {
+    "ema_decay": "use_ema",
+    **dict.fromkeys(("save_minutes", "keep_checkpoints", "save_optimizer"), "save"),
+    "tensorboard_dir": "tensorboard",
+}
+"""Keys that have no effect while another key is false."""
+
+
+def declared_keys() -> dict[str, FieldInfo]:
+    """The keys of every section and of every task. `STRATEGY_KEYS` are keys too."""
+    sections = (*SECTIONS.values(), *TASKS)
+    return {key: field for section in sections for key, field in section.declared().items()}
 
 
 def load_config(
-    file: Path | ConfigFile | None, flags: Mapping[str, Any], assignments: Iterable[str] = ()
+    file: Path | ConfigFile | None, flags: Mapping[str, Any], assignments: Sequence[str] = ()
 ) -> RunConfig:
     """Merge the three sources. Flags win over the file, and `KEY=VALUE` assignments over both."""
     merger = _Merger()
@@ -71,22 +80,24 @@ def load_config(
             merger.written.clear()
     merger.add(flags, "")
     merger.add(dict(map(_parse_assignment, assignments)), " in --set")
-    return merger.config()
+    return merger.config().replace(typed=typed_keys(flags, assignments))
 
 
 def load_evaluation_config(
-    file: Path | None, flags: Mapping[str, Any], assignments: Iterable[str] = ()
+    file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str] = ()
 ) -> RunConfig:
     """A run's folder gives its model and data, and not its layout. New data is evaluated whole."""
     if file is not None and (run := run_of(file)) is not None:
         file, flags = run, {"resume_from": file, **flags}
     source = read_config_file(file) if file else ConfigFile(Path(), {})
-    values, assignments = dict(source.values), list(assignments)
+    values = dict(source.values)
     if source.path.is_dir() and file is not None:
         if not whole_checkpoints(source.path):
             raise InputError(f"{source.path} holds no checkpoint. Give a run that has saved one.")
-        of_model = (*SIZE_KEYS, *DIT_KEYS, "pretrained", "fit_vocabulary")
-        dropped = (*_LAYOUT_KEYS, *of_model, "resume_from", "hardware")
+        # The run's `model` folder has the overridden sizes already.
+        dropped = [key for key, field in declared_keys().items() if ARCHITECTURE in field.metadata]
+        dropped += ["pretrained", "resume_from", "mesh", "device", "hardware"]
+        dropped += fields_where("per_mesh")
         values = {key: value for key, value in values.items() if key not in dropped}
         values["model"] = str(source.path / MODEL_FOLDER)
         values["tokenizer"] = "bytes" if values.get("tokenizer") == "bytes" else None
@@ -94,38 +105,29 @@ def load_evaluation_config(
         values.pop("data_format", None)
         flags = {"split": "0,1", "eval_tokens": 0, **flags}
     config = load_config(dataclasses.replace(source, values=values), flags, assignments)
-    return config.model_copy(update={"do_train": False, "do_eval": True, "test_batches": 0})
+    return config.replace(do_train=False, do_eval=True, test_batches=0)
 
 
 def as_toml(config: RunConfig) -> str:
     """A file that `load_config` reads as this config. It leaves out the defaults."""
-    values = config.model_dump(
-        mode="json", exclude_defaults=True, exclude={"no_effect", "strategy"}
-    )
-    values["mesh"] = format_sizes(config.mesh)
-    for key, value in vars(config.strategy).items():
-        if key in SEARCHED or value != getattr(Strategy, key):
-            values[key] = value
-    return tomli_w.dumps({"version": TOML_VERSION, **values})
+    values = {k: v for k, v in config.values().items() if k in SEARCHED or v != config.default(k)}
+    values["mesh"] = format_sizes(config.parallel.mesh)
+    return tomli_w.dumps({"version": TOML_VERSION, **to_jsonable_python(values)})
 
 
-def typed_keys(flags: Mapping[str, Any], assignments: Iterable[str]) -> frozenset[str]:
-    """Those on the command line, and not in a file."""
-    assigned = (key.lower().replace("-", "_") for key, _ in map(_parse_assignment, assignments))
-    return frozenset((*flags, *assigned))
+def typed_keys(flags: Mapping[str, Any], assignments: Sequence[str]) -> frozenset[str]:
+    """The keys that are given on the command line, and not in a file."""
+    return frozenset((*flags, *_checked(dict(map(_parse_assignment, assignments)), " in --set")))
 
 
 def only_steps(config: RunConfig, command: str) -> RunConfig:
-    """For a command that neither saves nor evaluates. The keys for those are listed."""
-    defaults = {key: RunConfig.model_fields[key].default for key in _AROUND_THE_STEPS}
-    asked = (key for key in (*defaults, "do_eval", "use_ema") if getattr(config, key))
-    idle = dict.fromkeys(asked, f"{command} only takes steps")
-    unused = {"do_train": True, "do_eval": False, "use_ema": False, "out": None}
-    return config.model_copy(update={**defaults, **unused, "no_effect": config.no_effect | idle})
-
-
-def flag_of(key: str) -> str:
-    return "--" + key.replace("_", "-")
+    """The config for a command that neither saves nor evaluates. It lists the keys it ignores."""
+    reason = f"{command} only takes steps"
+    config = config.without(dict.fromkeys(config.values(BETWEEN_STEPS), reason))
+    idle = {key: reason for key in ("do_eval", "use_ema") if config.values()[key]}
+    return config.replace(
+        do_train=True, do_eval=False, use_ema=False, out=None, no_effect=config.no_effect | idle
+    )
 
 
 @dataclasses.dataclass
@@ -188,38 +190,63 @@ class _Merger:
             self.values[key] = _strategy_value(key, value) if key in STRATEGY_KEYS else value
 
     def _paddle(self) -> PaddleKeys:
-        try:
-            return PaddleKeys.model_validate(self.paddle)
-        except ValidationError as error:
-            raise _explain(error, {}) from None
+        return validated(PaddleKeys, self.paddle)
 
     def config(self) -> RunConfig:
         paddle = self._paddle()
         values = refinements(paddle, self.paddle_keys, self.values) | self.values
         strategy = {key: values.pop(key) for key in STRATEGY_KEYS if key in values}
-        replaced = self._leave_to_search(values, strategy) if self.auto_axes is not None else {}
-        try:
-            config = RunConfig.model_validate({**values, "strategy": strategy})
-        except ValidationError as error:
-            raise _explain(error, self.origins) from None
-        config = fitted_to_task(config, self.origins)
-        no_effect = without_effect(paddle, config) | config.no_effect | replaced
-        return config.model_copy(update={"no_effect": no_effect})
+        auto, replaced = None, {}
+        if self.auto_axes is not None:
+            auto = MeshSearch(self.auto_axes, frozenset(self.written.intersection(SEARCHED)))
+            replaced = self._leave_to_search(values, strategy)
+        config = _in_sections(values, strategy, self.origins)
+        idle = {self.origins.get(key, key): reason for key, reason in config.no_effect.items()}
+        return config.replace(auto=auto, no_effect=without_effect(paddle, config) | idle | replaced)
 
     def _leave_to_search(self, values: dict[str, Any], strategy: dict[str, Any]) -> dict[str, str]:
         """Changes both. Gives the reason for each key that then has no effect."""
         assert self.auto_axes is not None
-        values["auto"] = Auto(self.auto_axes, frozenset(self.written.intersection(SEARCHED)))
         if not (values.get("rank_batch_size") or values.get("rank_eval_batch_size")):
             free = [axis for axis in ("dp", *AXES) if axis not in self.auto_axes]
             values["mesh"] = dict.fromkeys(free[:1], -1) | self.auto_axes
-        dropped = {k: strategy.pop(k, None) for k in _WITH_THE_MESH if k not in self.written}
+        # A PaddleNLP config and an earlier run have these fields for their own mesh.
+        of_mesh = dict.fromkeys((*SEARCHED, *fields_where("per_mesh")))
+        dropped = {k: strategy.pop(k, None) for k in of_mesh if k not in self.written}
         keys = (k for k, value in dropped.items() if value not in (None, [], getattr(Strategy, k)))
         degrees = (key for key in MESH_KEYS if getattr(self._paddle(), key) > 1)
         return {
             **dict.fromkeys(degrees, "--mesh auto chooses the sizes. To keep one: auto,tp=N"),
             **dict.fromkeys(keys, "--mesh auto chooses the layout. Give it as a flag to keep it"),
         }
+
+
+def _in_sections(
+    values: dict[str, Any], strategy: dict[str, Any], origins: Mapping[str, str]
+) -> RunConfig:
+    """Validate flat keys, and choose the task. The keys that do nothing in this run are listed."""
+
+    def section(kind: type[Section]) -> Any:
+        return validated(kind, {k: values[k] for k in kind.declared() if k in values}, origins)
+
+    sections = {name: section(kind) for name, kind in SECTIONS.items()}
+    tasks, model = [section(kind) for kind in TASKS], sections["model"].name
+    sections["task"] = own = next(t for t in tasks if t.accepts(model, sections["data"].path))
+    unused = {
+        key: other.why_unused(model)
+        for other in tasks
+        for key, value in other.values().items()
+        if key not in own.declared() and value != other.declared()[key].default
+    }
+    config = RunConfig(
+        **sections, strategy=validated(Strategy, strategy, origins), no_effect=unused
+    )
+    if config.optimizer.use_ema is None:
+        config = config.replace(use_ema=own.ema_by_default)
+    on = config.values()
+    return config.without(
+        {k: f"{switch} is false" for k, switch in _SWITCHED.items() if not on[switch]}
+    )
 
 
 def _is_paddle(key: str, value: Any) -> bool:
@@ -242,7 +269,7 @@ def _parse_assignment(text: str) -> tuple[str, str | None]:
 
 
 def _checked(values: Mapping[str, Any], where: str) -> dict[str, Any]:
-    checked, known = {}, (*KEYS, *PaddleKeys.model_fields)
+    checked, known = {}, (*declared_keys(), *STRATEGY_KEYS, *PaddleKeys.model_fields)
     for written, value in values.items():
         key = written.strip().lower().replace("-", "_")
         if key not in known:
@@ -256,16 +283,3 @@ def _checked(values: Mapping[str, Any], where: str) -> dict[str, Any]:
 
 def _strategy_value(key: str, value: Any) -> Any:
     return listed(value) if typing.get_origin(STRATEGY_KEYS[key]) is tuple else lowered(value)
-
-
-def _explain(error: ValidationError, origins: Mapping[str, str]) -> InputError:
-    first = error.errors()[0]
-    cause = first.get("ctx", {}).get("error")
-    if isinstance(cause, InputError):
-        return cause
-    key = ".".join(part for part in first["loc"] if isinstance(part, str) and part != "strategy")
-    if first["type"] == "missing":
-        return InputError(f'no {key} is given. Add {flag_of(key)}, or "{key}" to the config.')
-    if key == "recompute":
-        return InputError(f"recompute is {first['input']!r}. Give none, selective or full.")
-    return InputError(f"{origins.get(key, key)} is {first['input']!r}. {cause or first['msg']}.")

@@ -93,9 +93,14 @@ class Finished:
     stopped_by: int
 
 
-_Opening = NoEffect | Chosen | Started | Resumed
-Event = _Opening | Working | Stepped | Evaluated | Previewed | Warned | Finished
+_BeforeTheSteps = NoEffect | Chosen | Started | Resumed
+Event = _BeforeTheSteps | Working | Stepped | Evaluated | Previewed | Warned | Finished
 Reporter = Callable[[Event], None]
+
+
+def warn(message: str) -> None:
+    """Give a `MeshwrightWarning`, which the command shows as one line."""
+    warnings.warn(message, MeshwrightWarning, stacklevel=2)
 
 
 @contextmanager

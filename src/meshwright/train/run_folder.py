@@ -8,14 +8,14 @@ import re
 import shutil
 import tempfile
 import time
-import warnings
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.errors import InputError
 from meshwright.train.config.files import RUN_FILE, RunFile, read_run_file
+from meshwright.train.events import warn
 
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
 MODEL_FOLDER, TENSORBOARD, PLOT, PREVIEWS = "model", "tensorboard", "loss.png", "previews"
@@ -104,11 +104,9 @@ def check_same_run(folder: Path, ours: RunFile, theirs: RunFile) -> int | None:
             remedy += f" To take its progress along, add --set resume_from={found[max(found)]}."
         raise InputError(f"{folder} holds a different run: {fact}. {remedy}")
     if by_steps := differences(ours.by_steps, theirs.by_steps):
-        warnings.warn(
+        warn(
             f"the run in {folder} was made for {theirs.config['steps']} steps. From here on it has "
-            f"the {' and the '.join(by_steps)} of one of {ours.config['steps']}.",
-            MeshwrightWarning,
-            stacklevel=1,
+            f"the {' and the '.join(by_steps)} of one of {ours.config['steps']}."
         )
     # The weights that gave the first loss that is not finite are no place to go on from.
     return theirs.diverged_at - 2 if changed and theirs.diverged_at else None
@@ -175,6 +173,4 @@ def set_aside(folder: Path, paths: Iterable[Path]) -> None:
         aside.mkdir()
         for path in present:
             path.rename(aside / path.name)
-        warnings.warn(
-            f"what this run replaces has been moved to {aside}.", MeshwrightWarning, stacklevel=1
-        )
+        warn(f"what this run replaces has been moved to {aside}.")

@@ -1,124 +1,128 @@
-"""Start a run: on processes of our own, or as one rank of a torchrun job."""
+"""How `train`, `eval`, `verify` and `bench` get from a config to work on every rank.
 
-import math
+`prepare` makes the config definite and checks it, and `run_on_ranks` does the work: on processes
+that it starts, or on this one if torchrun or srun has started it as a rank of a job. `place` is
+None in the first case. This module loads torch only where it must.
+"""
+
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from meshwright.data.features import is_feature_folder
-from meshwright.data.tokens.sources import find_sources
 from meshwright.errors import InputError
 from meshwright.job.launcher import Place
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.events import NoEffect, Reporter, reporting_warnings
+from meshwright.train.events import Chosen, NoEffect, Reporter, Working, reporting_warnings
+from meshwright.train.launch.devices import hide_gpus_from_cpu_run
 from meshwright.train.launch.processes import check_processes, launch
 from meshwright.train.launch.stopping import RunError, blame
-from meshwright.train.resolving import after_restart, laid_out, resolved
+from meshwright.train.resolving import after_restart, resolved
 from meshwright.train.run_folder import check_folder, earlier_run
-from meshwright.train.text_files import text_files
 
 T = TypeVar("T")
+Work = Callable[[Place, Callable[[Any], None], Callable[[RunError], None]], T]
+"""What each rank does, given its place, a function for its events, and one that ends the job from
+any thread. It is pickled, so it is a module's function or a `partial` of one."""
 
 
-def start(config: RunConfig, place: Place | None, devices: int | None, report: Reporter) -> None:
-    """Carry out the run. `place` is that of this process, if it belongs to a job already."""
-    devices = job_devices(place, devices)
-    if not (config.do_train or config.do_eval or config.test_batches):
+@dataclass(frozen=True)
+class _Result:
+    value: Any
+
+
+def train(config: RunConfig, place: Place | None, devices: int | None, report: Reporter) -> None:
+    """Train, or with `do_train` false only evaluate. A run that a signal stops exits with it."""
+    if not (
+        config.training.do_train or config.evaluation.do_eval or config.evaluation.test_batches
+    ):
         raise InputError("do_train, do_eval and do_predict are all false. Make one of them true.")
-    if config.device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with reporting_warnings(report):
-        config = after_restart(config)
-        goes_on = config.do_train and not config.overwrite
-        earlier = earlier_run(config.out) if goes_on else None
-        config = resolved(config, devices, earlier)
-        report(NoEffect(config.no_effect))
-        # These mistakes can be found at once, before any process has loaded torch.
-        if config.out is not None and config.do_train and (place is None or place.rank == 0):
-            check_folder(config.out, config.overwrite)
-        if place is None:
-            check_processes(math.prod(config.mesh.values()))
-        check_data(config)
-        config = laid_out(config, place, report)
-        if place is None:
-            launch(partial(_launched_rank, config), math.prod(config.mesh.values()), report)
-            return
-        from meshwright.train.trainer.loop import train
-
-        try:
-            train(config, place, report, _leave)
-        except Exception as error:
-            raise blame(place.rank, error) from error
+        config = prepare(config, place, devices, report)
+        if stopped_by := run_on_ranks(partial(_train_rank, config), config, place, report):
+            raise SystemExit(128 + stopped_by)
 
 
-def job_devices(place: Place | None, devices: int | None) -> int | None:
-    if place is not None and devices not in (None, place.world_size):
-        raise InputError(f"--devices is {devices}, in a job of {place.world_size}. Leave it out.")
-    return place.world_size if place else devices
+def _train_rank(config: RunConfig, *arguments: Any) -> int:
+    from meshwright.train.trainer.loop import train_rank
+
+    return train_rank(config, *arguments)
 
 
-def result_of_job(
-    task: Callable[[Reporter], T],
+def prepare(
     config: RunConfig,
     place: Place | None,
-    processes: int,
-    report: Any,
+    devices: int | None,
+    report: Reporter,
+    may_simulate: bool = False,
+) -> RunConfig:
+    """The config with its mesh and batch sizes, after every check that needs no worker."""
+    if place is not None and devices not in (None, place.world_size):
+        raise InputError(f"--devices is {devices}, in a job of {place.world_size}. Leave it out.")
+    hide_gpus_from_cpu_run(config.parallel.device)
+    config = after_restart(config)
+    out, overwrite = config.checkpoint.out, config.checkpoint.overwrite
+    earlier = earlier_run(out) if config.training.do_train and not overwrite else None
+    config = resolved(config, place.world_size if place else devices, earlier)
+    report(NoEffect(config.no_effect))
+    if out is not None and config.training.do_train and (place is None or place.rank == 0):
+        check_folder(out, overwrite)
+    if place is None and not may_simulate:
+        check_processes(config.parallel.world_size)
+    config.task.check_data(config)
+    if config.auto is not None:
+        report(Working("searching for a layout"))
+        from meshwright.train.tools.planning import search_together  # This loads torch.
+
+        config, flags = search_together(config, in_job=place is not None)
+        report(Chosen(flags))
+    return config
+
+
+def run_on_ranks(
+    work: Work[T], config: RunConfig, place: Place | None, report: Reporter, simulate: bool = False
 ) -> T:
-    """Rank 0's result of `task`, which is pickled: in this job, or on processes of our own."""
+    """The result of `work`: this rank's in a job, and otherwise rank 0's.
+
+    With `simulate`, one process is started, which stands in for all ranks.
+    """
     if place is not None:
         try:
-            return _in_job(task, config, report)
+            return _on_rank(work, config, place, report, _exit_with)
         except Exception as error:
             raise blame(place.rank, error) from error
-    results: list[Any] = []
+    results = []
 
-    def receive(event: Any) -> None:
-        (results.extend if isinstance(event, list) else report)(event)
+    def receive(message: Any) -> None:
+        if isinstance(message, _Result):
+            results.append(message.value)
+        else:
+            report(message)
 
-    launch(partial(_launched_task, task, config), processes, receive)
+    launch(
+        partial(_on_worker, work, config), 1 if simulate else config.parallel.world_size, receive
+    )
     return results[0]
 
 
-def _launched_task(
-    task: Callable[[Reporter], T], config: RunConfig, place: Place, send: Any
-) -> None:
-    result = _in_job(task, config, lambda event: None if place.rank else send(event))
-    if not place.rank:
-        send([result])
+def _on_worker(work: Work[T], config: RunConfig, place: Place, send: Any) -> None:
+    """The launcher takes an error that is sent to it for the end of the job."""
+    report: Any = send if place.rank == 0 else lambda event: None
+    report(_Result(_on_rank(work, config, place, report, send)))
 
 
-def _in_job(task: Callable[[Reporter], T], config: RunConfig, report: Reporter) -> T:
-    if config.device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+def _on_rank(work: Work[T], config: RunConfig, place: Place, report: Any, abort: Any) -> T:
+    hide_gpus_from_cpu_run(config.parallel.device)
     from meshwright.train.trainer.loop import leave_job, set_up_device
 
     set_up_device(config)
-    result = task(report)
+    result = work(place, report, abort)
     leave_job()
     return result
 
 
-def check_data(config: RunConfig) -> None:
-    if config.is_diffusion or config.data is None:
-        return
-    if is_feature_folder(config.data):
-        raise InputError(
-            f"{config.data} holds the features of images, and {config.model} is no DiT. Give "
-            "text or token files, or a --model such as dit-s/2."
-        )
-    if not find_sources(config.data) and config.text_version > 1:
-        text_files(config).pieces()
-
-
-def _launched_rank(config: RunConfig, place: Place, send: Any) -> None:
-    """The launcher takes an error that is sent to it for the end of the job."""
-    from meshwright.train.trainer.loop import train
-
-    train(config, place, send if place.rank == 0 else lambda event: None, send)
-
-
-def _leave(error: RunError) -> NoReturn:
+def _exit_with(error: RunError) -> NoReturn:
     print(f"error: {error}", file=sys.stderr, flush=True)
     os._exit(1)

@@ -10,7 +10,7 @@ from meshwright import Strategy
 from meshwright.errors import InputError, MeshwrightWarning
 from meshwright.train.config.files import RunFile
 from meshwright.train.config.paddle.keys import PaddleKeys
-from meshwright.train.config_loader import KEYS, load_config
+from meshwright.train.config_loader import STRATEGY_KEYS, declared_keys, load_config
 from meshwright.train.resolving import resolved
 from meshwright.train.trainer.optimizer import learning_rate
 
@@ -29,16 +29,33 @@ def load(tmp_path):
 
 def test_what_a_file_leaves_out_has_paddlenlps_default(load):
     config = resolved(load({}), 4)
-    assert (config.batch_size, config.seq_len, config.seed, config.mesh) == (
+    assert (
+        config.training.batch_size,
+        config.task.seq_len,
+        config.training.seed,
+        config.parallel.mesh,
+    ) == (
         32,
         1024,
         42,
         {"dp": 4},
     )
-    assert (config.lr, config.min_lr, config.lr_schedule) == (5e-5, 1e-5, "linear")
-    assert (config.weight_decay, config.no_decay) == (0, ("bias", "norm"))
-    assert (config.mode, config.device, config.pretrained) == ("dynamic", "cuda", False)
-    assert (config.save_every, config.keep_checkpoints, config.split) == (500, 0, (949, 50, 1))
+    assert (config.optimizer.lr, config.optimizer.min_lr, config.optimizer.lr_schedule) == (
+        5e-5,
+        1e-5,
+        "linear",
+    )
+    assert (config.optimizer.weight_decay, config.optimizer.no_decay) == (0, ("bias", "norm"))
+    assert (config.parallel.mode, config.parallel.device, config.model.pretrained) == (
+        "dynamic",
+        "cuda",
+        False,
+    )
+    assert (
+        config.checkpoint.save_every,
+        config.checkpoint.keep_checkpoints,
+        config.data.split,
+    ) == (500, 0, (949, 50, 1))
     assert config.strategy == Strategy(clip_grad_norm=1, sequence_parallel=False)
     assert config.no_effect == {}
 
@@ -82,18 +99,23 @@ def test_either_kind_of_key_overrides_the_file(load):
     keys = {"bf16": 1, "amp_custom_white_list": ["lookup_table"], "per_device_train_batch_size": 2}
     flags = {"steps": "3", "precision": "FP32", "batch_size": "5", "tokenizer": "bytes"}
     config = resolved(load(keys, flags, "max_seq_length=16", "model_name_or_path=m"), 2)
-    assert (config.steps, config.batch_size, config.seq_len, config.model) == (3, 5, 16, "m")
-    assert (config.strategy.precision, config.tokenizer) == ("fp32", "bytes")
+    assert (
+        config.training.steps,
+        config.training.batch_size,
+        config.task.seq_len,
+        config.model.name,
+    ) == (3, 5, 16, "m")
+    assert (config.strategy.precision, config.task.tokenizer) == ("fp32", "bytes")
     assert "amp_custom_white_list" in config.no_effect
-    assert resolved(load(keys, flags, "gradient_accumulation_steps=3"), 2).batch_size == 12
+    assert resolved(load(keys, flags, "gradient_accumulation_steps=3"), 2).training.batch_size == 12
 
 
 def test_a_run_keeps_its_global_batch_on_fewer_devices(load):
     config = load({"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4})
-    earlier = RunFile({}, {}, resolved(config, 8).model_dump())
+    earlier = RunFile({}, {}, resolved(config, 8).values())
     with pytest.warns(MeshwrightWarning, match="global batch of 24, but .* has 64"):
         config = resolved(config, 3, earlier)
-    assert (config.batch_size, config.strategy.micro_batches) == (64, 11)
+    assert (config.training.batch_size, config.strategy.micro_batches) == (64, 11)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +178,11 @@ def test_every_documented_key_and_token_is_known(load):
     keys, tokens = page.split("## Degrees and batch")[0].split("## Tokens in")
     firsts = (line.split("|")[1] for line in keys.splitlines() if line.startswith("| `"))
     documented = {key for cell in firsts for key in re.findall(r"`(\w+)`", cell)}
-    assert len(documented) > 70 and documented <= {*KEYS, *PaddleKeys.model_fields}
+    assert len(documented) > 70 and documented <= {
+        *declared_keys(),
+        *STRATEGY_KEYS,
+        *PaddleKeys.model_fields,
+    }
     strings = []
     for cells in (line.split("|") for line in tokens.splitlines() if re.match(r"\| [`|]", line)):
         strings = re.findall(r"`(\w+)`", cells[1]) or strings

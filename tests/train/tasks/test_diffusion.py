@@ -197,11 +197,27 @@ def test_paddlemix_flags_are_keys(tmp_path):
     }
     (tmp_path / "run.json").write_text(json.dumps(flags))
     config = load_config(tmp_path / "run.json", {})
-    assert (config.model, str(config.data), config.vae) == ("largedit-3b", "latents", "my/vae")
-    assert (config.lr, config.min_lr, config.lr_schedule) == (1e-4, 0, "cosine")
-    assert (config.use_ema, config.preview_every, config.preview_steps) == (True, None, 50)
-    assert (config.no_decay, config.split, config.do_eval) == ((), None, False)
-    assert (config.strategy.recompute, str(config.tensorboard_dir)) == ("full", "board")
+    assert (config.model.name, str(config.data.path), config.task.vae) == (
+        "largedit-3b",
+        "latents",
+        "my/vae",
+    )
+    assert (config.optimizer.lr, config.optimizer.min_lr, config.optimizer.lr_schedule) == (
+        1e-4,
+        0,
+        "cosine",
+    )
+    assert (config.optimizer.use_ema, config.task.preview_every, config.task.preview_steps) == (
+        True,
+        None,
+        50,
+    )
+    assert (config.optimizer.no_decay, config.data.split, config.evaluation.do_eval) == (
+        (),
+        None,
+        False,
+    )
+    assert (config.strategy.recompute, str(config.logging.tensorboard_dir)) == ("full", "board")
     assert set(config.no_effect) == {"dp_degree", "enable_xformers_memory_efficient_attention"}
 
 

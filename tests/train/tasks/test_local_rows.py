@@ -17,8 +17,9 @@ from meshwright.data.tokens.sample_order import TokenSamples
 from meshwright.errors import DriftError, InputError
 from meshwright.job.simulator import simulate
 from meshwright.train.run_folder import whole_checkpoints
-from meshwright.train.tasks.base import HeldOut, open_task
+from meshwright.train.tasks.base import HeldOut
 from meshwright.train.tasks.local_rows import LocalRows
+from meshwright.train.tasks.registry import open_task
 from meshwright.train.trainer.checkpoints import Checkpointer
 from meshwright.train.trainer.evaluation import held_out_loss
 from meshwright.train.trainer.startup import prepare_run
@@ -50,8 +51,8 @@ def kinds(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", ["text", "tokens", "blend", "features"])
 def test_the_ranks_rows_make_up_the_batch_and_no_others_are_read(kinds, kind, monkeypatch):
-    workload = open_task(configured(**kinds[kind], batch_size=6))
-    whole, read = workload.read_data(), []
+    task = open_task(configured(**kinds[kind], batch_size=6))
+    whole, read = task.read_data(), []
     expected = whole.batch(2), whole.validation.read(slice(0, 3))
     for owner, name in (Sampler, "batch"), (TokenSamples, "__getitem__"), (Features, "read"):
         original = getattr(owner, name)
@@ -64,7 +65,7 @@ def test_the_ranks_rows_make_up_the_batch_and_no_others_are_read(kinds, kind, mo
         monkeypatch.setattr(owner, name, counting)
 
     def script(mesh):
-        data = workload.read_data(LocalRows(mesh._grid, mesh.rank))
+        data = task.read_data(LocalRows(mesh._grid, mesh.rank))
         read.clear()
         batch, count = data.batch(2), sum(read)
         return batch, data.validation.read(slice(0, 3)), count
@@ -100,9 +101,9 @@ def test_own_rows_give_the_same_losses_with_no_more_exchanges(kinds, tmp_path, k
                 return original(*given, **options)
 
             setattr(transport, name, counting)
-        found, rows = [], config.eval_batch_size or config.batch_size
+        found, rows = [], config.evaluation.eval_batch_size or config.training.batch_size
         run.save(tmp_path / "start")
-        for data in opened.data, opened.workload.read_data():
+        for data in opened.data, opened.task.read_data():
             run.load(tmp_path / "start")
             held_out = held_out_loss(run, transport, data.validation, rows, lambda: None)
             first = run.train()(data.batch(1)).item()

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, GPT2Config
 from meshwright.errors import InputError
 from meshwright.train.config_loader import load_evaluation_config
 from meshwright.train.events import Evaluated
-from meshwright.train.tasks.base import open_task
+from meshwright.train.tasks.registry import open_task
 from meshwright.train.tools.export import export_run
 from meshwright.train.trainer import build
 
@@ -192,7 +192,7 @@ def test_ranks_that_disagree_are_stopped_at_the_start(workers, tmp_path, fault, 
         changes = {"config": {"lr": 0.5}, "data": {"data": tmp_path / "1"}}.get(fault)
         other = mock.patch("meshwright.train.trainer.agreement.VERSION", "0.0")
         with other if odd and fault == "version" else nullcontext():
-            return on_rank(config.model_copy(update=changes) if odd else config)[-1]
+            return on_rank(config.replace(**changes or {}) if odd else config)[-1]
 
     for error in workers(2).run(rank):
         assert isinstance(error, InputError) and message in str(error)

@@ -64,7 +64,7 @@ def test_a_bf16_resume_has_the_same_rates_moments_and_steps(workers, base, tmp_p
 
     def load_and_save():
         import meshwright as mw
-        from meshwright.train.tasks.base import open_task
+        from meshwright.train.tasks.registry import open_task
         from meshwright.train.trainer.build import start_run
 
         config = configured(**keys, mesh={"tp": 2})

@@ -3,14 +3,14 @@
 import json
 import os
 import tomllib
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from meshwright.data.text.decoding import read_text
-from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.errors import InputError
 from meshwright.limits import check_nesting
+from meshwright.train.events import warn
 
 TOML_VERSION = 1
 RUN_FILE, RUN_VERSION = "run.json", 2
@@ -108,11 +108,7 @@ def _parse_json(path: Path, text: str) -> dict[str, Any]:
     def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values = dict(pairs)
         for key in {key for key, value in pairs if value != values[key]}:
-            warnings.warn(
-                f'{path} has "{key}" twice. The last value holds, as in PaddleNLP.',
-                MeshwrightWarning,
-                stacklevel=1,
-            )
+            warn(f'{path} has "{key}" twice. The last value holds, as in PaddleNLP.')
         return values
 
     check_nesting(text, path)

@@ -1,232 +1,142 @@
-"""Everything that decides a run, as one validated value."""
+"""`RunConfig`: everything that decides a run, as one frozen and validated value.
 
+Users write flat keys, and code reads them by section. docs/configs.md explains each key.
+
+    config = load_config(None, {"model": "llama2-7b", "lr": "3e-4", "micro_batches": "4"})
+    config.optimizer.lr, config.strategy.micro_batches  # 0.0003, 4
+    config.replace(lr=-1)                               # InputError, as from a file
+"""
+
+import dataclasses
 import math
 import os
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from meshwright.data.text.formats import TextFormat
+from meshwright.data.tokens.sources import absolute
 from meshwright.errors import InputError, MeshError
 from meshwright.layout.mesh import searchable
-from meshwright.limits import check_limit
-from meshwright.models.dit.source import is_dit
-from meshwright.predict.hardware import LOCAL
-from meshwright.strategy import Strategy
+from meshwright.predict.hardware import LOCAL, is_name
+from meshwright.strategy import Strategy, fields_where
 from meshwright.train.config.files import RUN_VERSION
-from meshwright.train.config.keys import AnyCase, Count, Location, Name, Names, Real, Whole, lowered
-
-SIZE_KEYS = (
-    *("vocab_size", "hidden_size", "intermediate_size"),
-    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+from meshwright.train.config.keys import (
+    ARCHITECTURE,
+    BETWEEN_STEPS,
+    DECIDES,
+    INDIRECT,
+    NAME_OR_PATH,
+    NEUTRAL,
+    PER_HOST,
+    AnyCase,
+    Count,
+    Effect,
+    Flag,
+    Limit,
+    Location,
+    Name,
+    Names,
+    Real,
+    Section,
+    Trait,
+    Whole,
+    lowered,
+    validated,
 )
-DIT_KEYS = (
-    *("sample_size", "patch_size", "in_channels", "num_layers", "attention_head_dim", "mlp_ratio"),
-    *("num_classes", "class_dropout_prob", "learn_sigma", "n_kv_heads", "multiple_of"),
-    *("ffn_dim_multiplier", "norm_eps", "qk_norm"),
-)
-_LIMITED = {
-    "layers": ("num_hidden_layers", "num_layers"),
-    "heads": ("num_attention_heads", "num_key_value_heads"),
-    "width": ("hidden_size", "intermediate_size"),
-    "vocabulary": ("vocab_size",),
-    "rows": ("batch_size", "rank_batch_size", "eval_batch_size", "rank_eval_batch_size"),
-    "seq_len": ("seq_len",),
-    "steps": ("steps", "eval_batches", "test_batches"),
-    "pixels": ("resolution",),
-    "seconds": ("timeout",),
-}
+
+Size = Annotated[Count | None, INDIRECT, ARCHITECTURE]
+"""A size of the model. None keeps the model's own."""
 
 
-class Auto(NamedTuple):
-    """What a search must keep: sizes of mesh axes, and fields of the strategy."""
-
-    axes: dict[str, int]
-    fields: frozenset[str]
-
-
-class RunConfig(BaseModel):
-    """The keys of a run, which docs/configs.md explains. Those with a flag have a description.
-
-    Users write the fields of `strategy` beside the others, not nested. `no_effect` is no key: it
-    has the reason for each key that was written and does nothing. Nor is `auto`: while it is set,
-    `mesh` only gives the job's size and the global batch. Nor is `text_version`: that of the run
-    folder format under which the run began, by whose rules its text is read.
-    """
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    model: Name = Field(
-        description="A hub name, a folder, a DiT's JSON, or a size such as llama2-7b or dit-xl/2."
-    )
-    pretrained: bool | None = None
-    vocab_size: Count | None = None
-    hidden_size: Count | None = None
-    intermediate_size: Count | None = None
-    num_hidden_layers: Count | None = None
-    num_attention_heads: Count | None = None
-    num_key_value_heads: Count | None = None
-    sample_size: Count | None = None
-    patch_size: Count | None = None
-    in_channels: Count | None = None
-    num_layers: Count | None = None
-    attention_head_dim: Count | None = None
-    mlp_ratio: Real | None = None
-    num_classes: Count | None = None
-    class_dropout_prob: Real | None = None
-    learn_sigma: bool | None = None
-    n_kv_heads: Count | None = None
-    multiple_of: Count | None = None
-    ffn_dim_multiplier: Real | None = None
-    norm_eps: Real | None = None
-    qk_norm: bool | None = None
-    fit_vocabulary: bool = False
-    tokenizer: Name | None = Field(
-        None, description='A hub name, a folder, or "bytes". Default: that of the model.'
-    )
-
-    data: Location | None = Field(
-        None,
-        description="Text, JSON, CSV, Parquet, Arrow, token files or a folder of them; a DiT's "
-        "feature folder. Default: Python's language reference.",
-    )
-    text_key: Name = Field("text", description="The key or the column that holds the text.")
-    data_format: Annotated[TextFormat | None, AnyCase] = Field(
-        None, description="text, json, csv, tsv or unquoted-tsv. Default: as each name says."
-    )
-    resolution: Count | None = None
-    held_out: Annotated[Real, Field(ge=0, lt=1)] | None = None
-    split: tuple[Real, Real, Real] | None = None
-    steps: Whole = Field(100, ge=1, description="Optimizer steps.")
-    batch_size: Whole = Field(8, ge=1, description="Samples in a step, over all ranks.")
-    rank_batch_size: Count | None = None
-    seq_len: Whole = Field(128, ge=2, description="Tokens in a sample.")
-    seed: Whole = Field(0, ge=0, lt=2**32, description="Of fresh weights and the sample order.")
-
-    lr: Real = Field(1e-4, ge=0, description="AdamW's learning rate, at its peak.")
-    lr_schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase] = "constant"
-    min_lr: Real = Field(0.0, ge=0)
-    warmup_steps: Whole = Field(0, ge=0)
-    warmup_ratio: Real = Field(0.0, ge=0, le=1)
-    decay_steps: Count | None = None
-    weight_decay: Real = Field(0.01, ge=0)
-    no_decay: Names = ()
-    adam_beta1: Real = Field(0.9, ge=0, lt=1)
-    adam_beta2: Real = Field(0.999, ge=0, lt=1)
-    adam_epsilon: Real = Field(1e-8, ge=0)
-    use_ema: bool | None = None
-    ema_decay: Real = Field(0.9999, ge=0, lt=1)
-
-    mesh: dict[str, Whole] = Field(
-        {},
-        description='Such as dp=2,tp=2, or "auto" to search for the fastest layout that fits. '
-        "Default: dp over every GPU, or two CPU processes.",
-    )
-    hardware: Name = Field(
-        LOCAL, description="For predictions: a100-80gb, h100-80gb, h200-141gb, or a TOML file."
-    )
-    mode: Annotated[Literal["static", "dynamic"], AnyCase] = Field(
-        "static", description="How the model is run."
-    )
-    device: Literal["auto", "cuda", "cpu"] = Field("auto", description="What the ranks run on.")
-    timeout: Real = Field(600, gt=0)
-    strategy: Strategy = Strategy()
-
-    do_train: bool = True
-    do_eval: bool | None = None
-    eval_every: Count | None = None
-    eval_tokens: Annotated[Whole, Field(ge=0)] | None = None
-    eval_batches: Count | None = None
-    eval_batch_size: Count | None = None
-    rank_eval_batch_size: Count | None = None
-    test_batches: Whole = Field(0, ge=0)
-    preview_every: Count | None = None
-    preview_steps: Whole = Field(25, ge=1, le=1000)
-    vae: Name | None = None
-
-    out: Location | None = Field(
-        None, description="The folder for the run's files. Default: a new one under runs/."
-    )
-    save: bool = Field(True, description="Save checkpoints: the last step, and by the clock.")
-    save_every: Count | None = Field(None, description="Also save every N steps.")
-    save_minutes: Real = Field(15, ge=0)
-    keep_checkpoints: Whole = Field(2, ge=0)
-    save_optimizer: bool = True
-    resume_from: Location | None = None
-    load_optimizer: bool = True
-    overwrite: bool = False
-    log_every: Count = 1
-    progress_bar: bool = True
-    tensorboard: bool = True
-    tensorboard_dir: Location | None = None
-    profile: bool = Field(False, description="Write a profiler trace of the third step.")
-    peak_tflops: Annotated[Real, Field(gt=0)] | None = None
-
-    no_effect: dict[str, str] = {}
-    auto: Auto | None = Field(None, exclude=True)
-    text_version: int = Field(RUN_VERSION, exclude=True)
-
-    @model_validator(mode="after")
-    def _within_limits(self) -> Self:
-        for kind, keys in _LIMITED.items():
-            for key in keys:
-                check_limit(key, getattr(self, key), kind)
-        if self.save_every and not self.save:
-            raise InputError("save_every is given, and save is false. Keep one.")
-        return self
-
-    @field_validator("mesh", mode="before")
-    @classmethod
-    def _parse_mesh(cls, value: Any) -> Any:
-        return parse_mesh(lowered(value)) if isinstance(value, str) else value
-
-    @field_validator("device", mode="before")
-    @classmethod
-    def _parse_device(cls, value: Any) -> Any:
-        return "cuda" if lowered(value) == "gpu" else lowered(value)
-
-    @field_validator("split", mode="before")
-    @classmethod
-    def _parse_split(cls, value: Any) -> Any:
-        if value is None:
-            return None
-        words = (
-            value if isinstance(value, list | tuple) else str(value).replace("/", ",").split(",")
-        )
-        try:
-            shares = [float(word) for word in words]
-        except (TypeError, ValueError):
-            shares = []
-        if not (len(shares) <= 3 and 0 < sum(shares) < math.inf and min(shares) >= 0):
-            raise ValueError('Give up to three proportions, such as "949,50,1"')
-        return (*shares, 0, 0)[:3]
+class ModelConfig(Section):
+    name: Annotated[
+        Name,
+        Field(alias="model"),
+        INDIRECT,
+        PER_HOST,
+        NAME_OR_PATH,
+        Flag(
+            "NAME_OR_DIR",
+            "A hub name, a folder, a DiT's JSON, or a size such as llama2-7b or dit-xl/2.",
+        ),
+    ]
+    pretrained: Annotated[bool | None, INDIRECT] = None
+    vocab_size: Annotated[Size, Limit("vocabulary")] = None
+    hidden_size: Annotated[Size, Limit("width")] = None
+    intermediate_size: Annotated[Size, Limit("width")] = None
+    num_hidden_layers: Annotated[Size, Limit("layers")] = None
+    num_attention_heads: Annotated[Size, Limit("heads")] = None
+    num_key_value_heads: Annotated[Size, Limit("heads")] = None
 
     @property
     def sizes(self) -> dict[str, int]:
         """The model's sizes that are overridden."""
-        return {key: size for key in SIZE_KEYS if (size := getattr(self, key))}
-
-    @property
-    def dit_keys(self) -> dict[str, Any]:
-        """Those of a DiT's config that are overridden."""
-        return {key: value for key in DIT_KEYS if (value := getattr(self, key)) is not None}
-
-    @property
-    def is_diffusion(self) -> bool:
-        return is_dit(os.path.expanduser(self.model))
+        return {key: size for key, size in self.values(ARCHITECTURE).items() if size}
 
 
-def fixed_axes(mesh: Any) -> dict[str, int] | None:
-    """For `auto`, or `auto,tp=8`: the sizes beside it. None for any other mesh."""
-    parts = [part.strip() for part in mesh.lower().split(",")] if isinstance(mesh, str) else []
-    if "auto" not in parts:
+def _parse_split(value: Any) -> Any:
+    if value is None:
         return None
-    sizes = ",".join(part for part in parts if part != "auto")
-    return searchable(parse_mesh(sizes) if sizes else {})
+    words = value if isinstance(value, list | tuple) else str(value).replace("/", ",").split(",")
+    try:
+        shares = [float(word) for word in words]
+    except (TypeError, ValueError):
+        shares = []
+    if not (len(shares) <= 3 and 0 < sum(shares) < math.inf and min(shares) >= 0):
+        raise ValueError('Give up to three proportions, such as "949,50,1"')
+    return (*shares, 0, 0)[:3]
 
 
-def parse_mesh(text: str) -> dict[str, int]:
+_DATA_HELP = (
+    "Text, JSON, CSV, Parquet, Arrow, token files or a folder of them; a DiT's feature folder. "
+    "Default: Python's language reference."
+)
+
+
+class DataConfig(Section):
+    path: Annotated[
+        Location | None, Field(alias="data"), INDIRECT, PER_HOST, Flag("PATH", _DATA_HELP)
+    ] = None
+    held_out: Annotated[Annotated[Real, Field(ge=0, lt=1)] | None, INDIRECT] = None
+    split: Annotated[tuple[Real, Real, Real] | None, BeforeValidator(_parse_split), INDIRECT] = None
+
+
+class TrainingConfig(Section):
+    do_train: Annotated[bool, NEUTRAL] = True
+    steps: Annotated[Count, INDIRECT, Limit("steps"), Flag("N", "Optimizer steps.")] = 100
+    batch_size: Annotated[
+        Count, DECIDES, Limit("rows"), Flag("N", "Samples in a step, over all ranks.")
+    ] = 8
+    rank_batch_size: Annotated[Count | None, INDIRECT, Limit("rows")] = None
+    seed: Annotated[
+        Whole, Field(ge=0, lt=2**32), DECIDES, Flag("N", "Of fresh weights and the sample order.")
+    ] = 0
+
+
+class OptimizerConfig(Section):
+    lr: Annotated[Real, Field(ge=0), DECIDES, Flag("X", "AdamW's learning rate, at its peak.")] = (
+        1e-4
+    )
+    lr_schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase, DECIDES] = "constant"
+    min_lr: Annotated[Real, Field(ge=0), DECIDES] = 0.0
+    warmup_steps: Annotated[Whole, Field(ge=0), DECIDES] = 0
+    warmup_ratio: Annotated[Real, Field(ge=0, le=1), DECIDES] = 0.0
+    decay_steps: Annotated[Count | None, DECIDES] = None
+    weight_decay: Annotated[Real, Field(ge=0), DECIDES] = 0.01
+    no_decay: Annotated[Names, DECIDES] = ()
+    adam_beta1: Annotated[Real, Field(ge=0, lt=1), DECIDES] = 0.9
+    adam_beta2: Annotated[Real, Field(ge=0, lt=1), DECIDES] = 0.999
+    adam_epsilon: Annotated[Real, Field(ge=0), DECIDES] = 1e-8
+    use_ema: Annotated[bool | None, DECIDES] = None
+    ema_decay: Annotated[Real, Field(ge=0, lt=1), DECIDES] = 0.9999
+
+
+def parse_mesh(text: Any) -> Any:
     """`"dp=2,tp=2"` as a mapping. The names and sizes are checked against the job later."""
+    if not isinstance(text := lowered(text), str):
+        return text
     remedy = "Write sizes such as dp=2,tp=2, or auto."
     sizes = {}
     for part in text.split(","):
@@ -238,3 +148,201 @@ def parse_mesh(text: str) -> dict[str, int]:
         except ValueError:
             raise MeshError(f'cannot read "{part}" in the mesh "{text}". {remedy}') from None
     return sizes
+
+
+def fixed_axes(mesh: Any) -> dict[str, int] | None:
+    """For `auto`, or `auto,tp=8`, the sizes that the search must keep. None for any other mesh."""
+    parts = [part.strip() for part in mesh.lower().split(",")] if isinstance(mesh, str) else []
+    if "auto" not in parts:
+        return None
+    sizes = ",".join(part for part in parts if part != "auto")
+    return searchable(parse_mesh(sizes) if sizes else {})
+
+
+_MESH_HELP = (
+    'Such as dp=2,tp=2, or "auto" to search for the fastest layout that fits. '
+    "Default: dp over every GPU, or two CPU processes."
+)
+_HARDWARE_HELP = "For predictions: a100-80gb, h100-80gb, h200-141gb, or a TOML file."
+_Mode = Annotated[Literal["static", "dynamic"], AnyCase]
+_Device = Annotated[
+    Literal["auto", "cuda", "cpu"],
+    BeforeValidator(lambda word: "cuda" if lowered(word) == "gpu" else lowered(word)),
+]
+
+
+class ParallelConfig(Section):
+    mesh: Annotated[
+        dict[str, Whole], BeforeValidator(parse_mesh), NEUTRAL, Flag("AXIS=N,...|auto", _MESH_HELP)
+    ] = {}  # noqa: RUF012
+    hardware: Annotated[
+        Name, NEUTRAL, PER_HOST, NAME_OR_PATH, Flag("NAME_OR_FILE", _HARDWARE_HELP)
+    ] = LOCAL
+    mode: Annotated[_Mode, NEUTRAL, Flag("static|dynamic", "How the model is run.")] = "static"
+    device: Annotated[_Device, NEUTRAL, Flag("cuda|cpu", "What the ranks run on.")] = "auto"
+    timeout: Annotated[Real, Field(gt=0), NEUTRAL, Limit("seconds")] = 600.0
+
+    @property
+    def world_size(self) -> int:
+        return math.prod(self.mesh.values())
+
+
+class EvaluationConfig(Section):
+    do_eval: Annotated[bool | None, NEUTRAL] = None
+    eval_every: Annotated[Count | None, NEUTRAL, BETWEEN_STEPS] = None
+    eval_tokens: Annotated[Annotated[Whole, Field(ge=0)] | None, NEUTRAL] = None
+    eval_batches: Annotated[Count | None, NEUTRAL, Limit("steps")] = None
+    eval_batch_size: Annotated[Count | None, NEUTRAL, Limit("rows")] = None
+    rank_eval_batch_size: Annotated[Count | None, NEUTRAL, Limit("rows")] = None
+    test_batches: Annotated[Whole, Field(ge=0), NEUTRAL, BETWEEN_STEPS, Limit("steps")] = 0
+
+
+class CheckpointConfig(Section):
+    out: Annotated[
+        Location | None,
+        NEUTRAL,
+        Flag("DIR", "The folder for the run's files. Default: a new one under runs/."),
+    ] = None
+    save: Annotated[
+        bool, NEUTRAL, Flag("", "Save checkpoints: the last step, and by the clock.")
+    ] = True
+    save_every: Annotated[
+        Count | None, NEUTRAL, BETWEEN_STEPS, Flag("N", "Also save every N steps.")
+    ] = None
+    save_minutes: Annotated[Real, Field(ge=0), NEUTRAL] = 15.0
+    keep_checkpoints: Annotated[Whole, Field(ge=0), NEUTRAL] = 2
+    save_optimizer: Annotated[bool, NEUTRAL] = True
+    resume_from: Annotated[Location | None, INDIRECT, BETWEEN_STEPS] = None
+    load_optimizer: Annotated[bool, INDIRECT] = True
+    overwrite: Annotated[bool, NEUTRAL, BETWEEN_STEPS] = False
+
+    @model_validator(mode="after")
+    def _saves_if_asked_to(self) -> Self:
+        if self.save_every and not self.save:
+            raise InputError("save_every is given, and save is false. Keep one.")
+        return self
+
+
+class LoggingConfig(Section):
+    log_every: Annotated[Count, NEUTRAL] = 1
+    progress_bar: Annotated[bool, NEUTRAL, PER_HOST] = True
+    tensorboard: Annotated[bool, NEUTRAL] = True
+    tensorboard_dir: Annotated[Location | None, NEUTRAL, BETWEEN_STEPS] = None
+    profile: Annotated[
+        bool, NEUTRAL, BETWEEN_STEPS, Flag("", "Write a profiler trace of the third step.")
+    ] = False
+    peak_tflops: Annotated[Annotated[Real, Field(gt=0)] | None, NEUTRAL] = None
+
+
+class TaskConfig(Section):
+    """The keys of one task, and the checks that the command makes before it loads torch."""
+
+    ema_by_default: ClassVar[bool] = False
+
+    @classmethod
+    def accepts(cls, model: str, data: Path | None) -> bool:
+        """Whether this is the task for that model and that data."""
+        raise NotImplementedError
+
+    def why_unused(self, model: str) -> str:
+        """Why these keys have no effect in a run of another task. It may refuse them instead."""
+        return "it is a key of another task"
+
+    def check(self, config: "RunConfig") -> None:
+        """Refuse keys of the other sections that do not go with this task."""
+
+    def check_data(self, config: "RunConfig") -> None:
+        """Refuse wrong data, as far as that is quick, before any worker is started."""
+
+    def uses_hub(self, config: "RunConfig") -> bool:
+        """Whether the task may download files. Then one rank of each host goes first."""
+        return False
+
+
+class MeshSearch(NamedTuple):
+    """What `--mesh auto` must keep: sizes of mesh axes, and fields of the strategy."""
+
+    axes: dict[str, int]
+    fields: frozenset[str]
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """The sections of a run's keys, and what was found out while they were read.
+
+    Attributes:
+        no_effect: The reason, for each key that was written and does nothing.
+        typed: The keys that were given on the command line, and not in a file.
+        auto: Set until `--mesh auto` has chosen. Until then, the mesh only gives the job's size.
+        text_version: The version of the run folder under which the run began, by whose rules its
+            text is read.
+    """
+
+    model: ModelConfig
+    data: DataConfig
+    task: TaskConfig
+    training: TrainingConfig
+    optimizer: OptimizerConfig
+    parallel: ParallelConfig
+    evaluation: EvaluationConfig
+    checkpoint: CheckpointConfig
+    logging: LoggingConfig
+    strategy: Strategy
+    no_effect: dict[str, str] = field(default_factory=dict)
+    typed: frozenset[str] = field(default=frozenset(), compare=False)
+    auto: MeshSearch | None = None
+    text_version: int = RUN_VERSION
+
+    def __post_init__(self) -> None:
+        self.task.check(self)
+
+    @property
+    def eval_batch_size(self) -> int:
+        return self.evaluation.eval_batch_size or self.training.batch_size
+
+    def values(self, mark: Effect | Trait | None = None) -> dict[str, Any]:
+        """The flat keys of all sections and of the strategy, or those that have `mark`."""
+        found = {k: v for name in SECTIONS for k, v in getattr(self, name).values(mark).items()}
+        if mark is DECIDES:
+            found |= {key: getattr(self.strategy, key) for key in fields_where("decides_numbers")}
+        return found | vars(self.strategy) if mark is None else found
+
+    def default(self, key: str) -> Any:
+        for name in SECTIONS:
+            if key in (declared := getattr(self, name).declared()):
+                return declared[key].default
+        return getattr(Strategy, key)
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy. `changes` are flat keys, or attributes such as `strategy`."""
+        changed = {}
+        for name in (*SECTIONS, "strategy"):
+            section = getattr(self, name)
+            values = vars(section) if name == "strategy" else section.values()
+            if own := {key: changes.pop(key) for key in values if key in changes}:
+                changed[name] = validated(type(section), values | own)
+        return dataclasses.replace(self, **changed, **changes)
+
+    def without(self, reasons: dict[str, str]) -> Self:
+        """With these keys back at their defaults. Those that were set are listed in `no_effect`."""
+        values, defaults = self.values(), {key: self.default(key) for key in reasons}
+        idle = {key: reason for key, reason in reasons.items() if values[key] != defaults[key]}
+        return self.replace(**defaults, no_effect=self.no_effect | idle)
+
+    def with_absolute_paths(self) -> Self:
+        """For a config that is written down, and may be read from another folder."""
+        data, resume_from = self.data.path, self.checkpoint.resume_from
+        paths: dict[str, Any] = {"data": data and absolute(data)}
+        paths["resume_from"] = resume_from and resume_from.absolute()
+        for key, name in self.values(NAME_OR_PATH).items():
+            is_built_in = key == "hardware" and is_name(name)
+            if name and not is_built_in and os.path.exists(path := os.path.expanduser(name)):
+                paths[key] = os.path.abspath(path)
+        return self.replace(**paths)
+
+
+SECTIONS: dict[str, type[Section]] = {
+    each.name: each.type
+    for each in dataclasses.fields(RunConfig)
+    if isinstance(each.type, type) and issubclass(each.type, Section)
+}

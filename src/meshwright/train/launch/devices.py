@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import math
+import os
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -30,6 +31,12 @@ def count_gpus() -> int:
     # Only torch knows which GPUs it can use: its build, the driver and the environment all count.
     probe = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
     return int(subprocess.run(probe, stdout=subprocess.PIPE, check=True).stdout.split()[-1])
+
+
+def hide_gpus_from_cpu_run(device: str) -> None:
+    """Call this before torch looks for GPUs. The workers inherit the variable."""
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def one_device(asked: str) -> str:

@@ -24,7 +24,7 @@ from meshwright.limits import MOST
 from meshwright.train.events import Event, Reporter
 from meshwright.train.launch.stopping import STOP_SIGNALS, RunError, on_stop_signals
 
-Task = Callable[[Place, Reporter], None]
+RankFunction = Callable[[Place, Reporter], None]
 """What each rank does. It is pickled, so it is a module's function or a `partial` of one."""
 
 _POLL_SECONDS = 0.2
@@ -44,8 +44,8 @@ class _Worker:
             os.killpg(self.process.pid, number)
 
 
-def launch(task: Task, world_size: int, report: Reporter) -> None:
-    """Run `task` on every rank, and pass their events to `report`.
+def launch(function: RankFunction, world_size: int, report: Reporter) -> None:
+    """Run `function` on every rank, and pass their events to `report`.
 
     Raises:
         InputError: A rank raised one.
@@ -69,7 +69,9 @@ def launch(task: Task, world_size: int, report: Reporter) -> None:
             # Left to itself, torch's store listens on every interface. Rank 0 inherits this one.
             with socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN) as store:
                 for rank in range(world_size):
-                    workers.append(_start(task, Place(rank, world_size, rank, world_size), store))
+                    workers.append(
+                        _start(function, Place(rank, world_size, rank, world_size), store)
+                    )
             _supervise(workers, report)
         finally:
             _stop(workers)
@@ -84,7 +86,7 @@ def check_processes(count: int) -> None:
         )
 
 
-def _start(task: Task, place: Place, store: socket.socket) -> _Worker:
+def _start(function: RankFunction, place: Place, store: socket.socket) -> _Worker:
     host, port = store.getsockname()
     threads = str(threads_for(place.world_size))
     environment = {
@@ -111,7 +113,7 @@ def _start(task: Task, place: Place, store: socket.socket) -> _Worker:
             start_new_session=True,
         )
     with suppress(OSError):  # A worker that is dead already is found by `_supervise`.
-        ours.send(task)
+        ours.send(function)
     return _Worker(place.rank, process, ours)
 
 

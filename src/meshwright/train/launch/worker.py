@@ -19,7 +19,7 @@ def main(pipe_descriptor: int, store_descriptor: int | None = None) -> None:
     assert place is not None
     os.set_inheritable(pipe_descriptor, False)
     pipe = Connection(pipe_descriptor)
-    task = pipe.recv()
+    function = pipe.recv()
     lifeline = threading.Thread(target=_end_with_launcher, args=(pipe,), daemon=True)
     lifeline.start()
     try:
@@ -27,7 +27,7 @@ def main(pipe_descriptor: int, store_descriptor: int | None = None) -> None:
 
         _store = None if store_descriptor is None else serve_store(store_descriptor)
         with reporting_warnings(pipe.send):
-            task(place, pipe.send)
+            function(place, pipe.send)
     except Exception as error:
         with suppress(OSError):
             pipe.send(blame(place.rank, error))
@@ -38,7 +38,7 @@ def main(pipe_descriptor: int, store_descriptor: int | None = None) -> None:
 
 def _end_with_launcher(pipe: Connection) -> None:
     with suppress(OSError):
-        pipe.poll(None)  # Nothing follows the task, so this returns when the pipe closes.
+        pipe.poll(None)  # Nothing follows the function, so this returns when the pipe closes.
     os.killpg(0, signal.SIGKILL)
 
 

@@ -1,25 +1,32 @@
-"""What is trained: a model, its loss and its data. The loop knows nothing more of them."""
+"""What a task gives the trainer: a model, its loss and its data. The loop knows nothing more.
 
-import os
+A task is one module with two classes: a `TaskConfig` that declares its keys, and a `TrainingTask`.
+The command reads the keys before it has loaded torch, so a task's module imports torch, and our
+modules that load it, inside the functions that need them.
+"""
+
+from __future__ import annotations
+
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
-from meshwright.api.dist_model import DistModel
-from meshwright.api.specification import ForwardFunction, LossFunction
-from meshwright.job.process_mesh import ProcessMesh
-from meshwright.models.sizes import find_size
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.tasks.local_rows import ALL_ROWS, LocalRows
 
+if TYPE_CHECKING:
+    from torch import nn
+
+    from meshwright.api.dist_model import DistModel
+    from meshwright.api.specification import ForwardFunction, LossFunction
+    from meshwright.job.process_mesh import ProcessMesh
+
 Batch = Mapping[str, Any]
 """Tensors, or a `Part` of each where a rank has read only its own rows."""
-Preview = Callable[[DistModel, Path], None]
+Preview = Callable[["DistModel", Path], None]
 """Writes a picture of what the run's model makes. Every rank calls it."""
 
 
@@ -60,19 +67,27 @@ class Data:
 
 
 class TrainingTask(ABC):
-    """Making one reads the model's config, and no weights or data.
+    """A kind of training. Making one reads the model's config, and no weights or data.
 
     Attributes:
         weights: Where the starting weights are. None for fresh ones.
         sample_tokens: The positions in one sample.
+        forward_fn, loss_fn: As for `distribute`.
         has_perplexity: Whether the loss is a cross-entropy.
+        random_inputs: For a task with no demo data, what `verify` says that it has made up.
+        preview_every: The steps between the pictures that `open_preview` makes, if any.
     """
 
     weights: str | None
     sample_tokens: int
     forward_fn: ForwardFunction
     loss_fn: LossFunction | None = None
-    has_perplexity: bool
+    has_perplexity = False
+    random_inputs = ""
+    preview_every: int | None = None
+
+    def __init__(self, config: RunConfig) -> None:
+        self._config = config
 
     @abstractmethod
     def meta_model(self) -> nn.Module:
@@ -87,10 +102,12 @@ class TrainingTask(ABC):
         """A batch of the right shapes, for a plan."""
 
     @abstractmethod
-    def random_batch(self, rows: int, seed: int) -> Batch: ...
+    def random_batch(self, rows: int, seed: int) -> Batch:
+        """A batch of made-up samples, for `bench` and `verify`."""
 
     @abstractmethod
-    def read_data(self, own: LocalRows = ALL_ROWS) -> Data: ...
+    def read_data(self, own: LocalRows = ALL_ROWS) -> Data:
+        """Open the run's data, of whose batches this rank will read its `own` rows."""
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
@@ -104,6 +121,10 @@ class TrainingTask(ABC):
     def smaller(self, layers: int, tp: int) -> tuple[dict[str, int], dict[str, int]]:
         """Config keys for about so many layers, and for less width. The heads stay as they are."""
 
+    def shorter(self, tp: int) -> dict[str, int]:
+        """Config keys that make the samples short, for `verify`."""
+        return {}
+
     @abstractmethod
     def for_comparison(self, batch: Batch, seed: int) -> Batch:
         """A batch that a smaller model takes too, and that stock PyTorch reads as we do."""
@@ -111,28 +132,6 @@ class TrainingTask(ABC):
     def open_preview(self, mesh: ProcessMesh) -> Preview | None:
         """None where the config asks for no previews."""
         return None
-
-
-def open_task(config: RunConfig) -> TrainingTask:
-    if config.is_diffusion:
-        from meshwright.train.tasks.diffusion import Diffusion
-
-        return Diffusion(config)
-    from meshwright.train.tasks.pretraining import Pretraining
-
-    quiet_libraries()
-    return Pretraining(config)
-
-
-def uses_hub(config: RunConfig) -> bool:
-    """Whether the model or the tokenizer may be named by its repository on the hub."""
-    if config.is_diffusion:  # Its VAE is for previews, which rank 0 alone decodes.
-        return False
-    size = find_size(config.model)
-    is_fresh = size is not None and not config.pretrained and config.model != size.hub_name
-    names = [] if is_fresh else [config.model]
-    names += [config.tokenizer] if config.tokenizer and config.tokenizer != "bytes" else []
-    return not all(os.path.exists(os.path.expanduser(name)) for name in names)
 
 
 def count_parameters(model: nn.Module) -> int:

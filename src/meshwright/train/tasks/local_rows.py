@@ -4,12 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
-from meshwright.api.batch import Part
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Split
-from meshwright.planner.axis import DATA_AXES
 
 
 @dataclass(frozen=True)
@@ -23,8 +19,11 @@ class LocalRows:
     mesh: Mesh | None = None
     rank: int = 0
 
-    def of(self, count: int, read: Callable[[slice], Mapping[str, Tensor]]) -> Mapping[str, Any]:
+    def of(self, count: int, read: Callable[[slice], Mapping[str, Any]]) -> Mapping[str, Any]:
         """A batch of `count` rows, of which `read` gives any range that is not empty."""
+        from meshwright.api.batch import Part
+        from meshwright.planner.axis import DATA_AXES
+
         mesh = self.mesh
         if mesh is None or count == 1:  # A single row is not divided.
             return read(slice(0, count))

@@ -1,85 +1,182 @@
-"""Next-token prediction, with a causal language model of transformers."""
+"""Pretraining: next-token prediction with a causal language model of transformers.
+
+The data is text, which is tokenized once and cached, or Megatron's `.bin`/`.idx` token files.
+Either way it is one stream of tokens, cut into samples of `seq_len`.
+"""
+
+from __future__ import annotations
 
 import json
 import math
+import os
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
-import torch
-from torch import nn
+from pydantic import Field
 
 from meshwright.data import corpus
 from meshwright.data.cache import cached_folder
+from meshwright.data.features import is_feature_folder
 from meshwright.data.samples import Items, Rows
 from meshwright.data.text.demo import demo_documents
 from meshwright.data.text.documents import TextFiles, TextPiece
+from meshwright.data.text.folders import find_files
+from meshwright.data.text.formats import TextFormat
+from meshwright.data.text.version_1 import Version1Files
 from meshwright.data.tokens.sources import find_sources
 from meshwright.data.tokens.stream import TokenStream, write_stream
 from meshwright.data.tokens.tokenizing import encode_pieces
 from meshwright.errors import InputError
-from meshwright.models.auxiliary_files import copy_auxiliary_files
-from meshwright.models.causal_lm import as_batch, load_model, meta_model, next_token_loss
-from meshwright.models.source import ModelSource, find_model
-from meshwright.models.tokenizer import PretrainedTokenizer, load_tokenizer, tokenizer_if_any
-from meshwright.train.config.run_config import RunConfig
+from meshwright.limits import check_limit
+from meshwright.models.sizes import find_size
+from meshwright.train.config.keys import (
+    ARCHITECTURE,
+    DECIDES,
+    INDIRECT,
+    NAME_OR_PATH,
+    PER_HOST,
+    AnyCase,
+    Flag,
+    Limit,
+    Name,
+    Whole,
+)
+from meshwright.train.config.run_config import RunConfig, TaskConfig
+from meshwright.train.events import warn
 from meshwright.train.tasks import splits
-from meshwright.train.tasks.base import Batch, Data, HeldOut, TrainingTask
+from meshwright.train.tasks.base import Batch, Data, HeldOut, TrainingTask, quiet_libraries
 from meshwright.train.tasks.local_rows import ALL_ROWS, LocalRows
-from meshwright.train.text_files import text_files
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from meshwright.models.source import ModelSource
 
 _HELD_OUT, _SPLIT = 0.05, (949, 50, 1)
-_EVAL_TOKENS, _VOCABULARY_MULTIPLE, _HEAD = 1024, 128, 8
+_EVAL_TOKENS, _VOCABULARY_MULTIPLE, _HEAD, _SHORT = 1024, 128, 8, 32
+_TOKENIZER_HELP = 'A hub name, a folder, or "bytes". Default: that of the model.'
+_FORMAT_HELP = "text, json, csv, tsv or unquoted-tsv. Default: as each name says."
+
+
+class PretrainingConfig(TaskConfig):
+    seq_len: Annotated[
+        Whole, Field(ge=2), DECIDES, Limit("seq_len"), Flag("N", "Tokens in a sample.")
+    ] = 128
+    tokenizer: Annotated[
+        Name | None, INDIRECT, PER_HOST, NAME_OR_PATH, Flag("NAME_OR_DIR", _TOKENIZER_HELP)
+    ] = None
+    text_key: Annotated[
+        Name, INDIRECT, Flag("KEY", "The key or the column that holds the text.")
+    ] = "text"
+    data_format: Annotated[TextFormat | None, AnyCase, INDIRECT, Flag("NAME", _FORMAT_HELP)] = None
+    fit_vocabulary: Annotated[bool, INDIRECT, ARCHITECTURE] = False
+
+    @classmethod
+    def accepts(cls, model: str, data: Path | None) -> bool:
+        return True
+
+    def why_unused(self, model: str) -> str:
+        return "a DiT reads no text, and its tokens are its patches"
+
+    def check(self, config: RunConfig) -> None:
+        batches = {
+            "batch_size": config.training.batch_size,
+            "eval_batch_size": config.eval_batch_size,
+        }
+        for key, rows in batches.items():
+            check_limit(f"{key} times seq_len", rows * self.seq_len, "tokens in a step")
+
+    def check_data(self, config: RunConfig) -> None:
+        if (path := config.data.path) is None:
+            return
+        if is_feature_folder(path):
+            raise InputError(
+                f"{path} holds the features of images, and {config.model.name} is no DiT. Give "
+                "text or token files, or a --model such as dit-s/2."
+            )
+        if not find_sources(path) and config.text_version > 1:
+            self.text_files(path, config.text_version).pieces()
+
+    def uses_hub(self, config: RunConfig) -> bool:
+        size = find_size(model := config.model.name)
+        is_fresh = size is not None and not config.model.pretrained and model != size.hub_name
+        names = [] if is_fresh else [model]
+        names += [self.tokenizer] if self.tokenizer and self.tokenizer != "bytes" else []
+        return not all(os.path.exists(os.path.expanduser(name)) for name in names)
+
+    def text_files(self, path: Path, version: int) -> TextFiles:
+        if version > 1:
+            files = find_files(path, any_name=self.data_format is not None)
+            return TextFiles(files, self.text_key, self.data_format)
+        warn(
+            "this run began under version 1 of the run folder, so it keeps the tokens that it had: "
+            "with no blank lines, and with all but JSON Lines read as plain text."
+        )
+        return Version1Files.at(path, self.text_key)
 
 
 class Pretraining(TrainingTask):
-    forward_fn = staticmethod(next_token_loss)
     has_perplexity = True
 
     def __init__(self, config: RunConfig) -> None:
-        self._config = config
-        self.source = self._fitted(find_model(config.model, config.pretrained))
+        from meshwright.models.causal_lm import next_token_loss
+        from meshwright.models.source import find_model
+
+        assert isinstance(config.task, PretrainingConfig)
+        quiet_libraries()
+        super().__init__(config)
+        self._keys, self.forward_fn = config.task, next_token_loss
+        self.source = self._fitted(find_model(config.model.name, config.model.pretrained))
         self.weights = self.source.location if self.source.has_weights else None
-        self.sample_tokens = config.seq_len
+        self.sample_tokens = self._keys.seq_len
 
     def _fitted(self, source: ModelSource) -> ModelSource:
-        config, sizes = self._config, self._config.sizes
+        """Apply the overridden sizes. A fresh model also grows to fit its tokenizer and samples."""
+        from meshwright.models.tokenizer import tokenizer_if_any
+
+        sizes = self._config.model.sizes
         if not source.has_weights:
-            if config.fit_vocabulary and "vocab_size" not in sizes:
-                tokenizer = tokenizer_if_any(source, config.tokenizer)
+            if self._keys.fit_vocabulary and "vocab_size" not in sizes:
+                tokenizer = tokenizer_if_any(source, self._keys.tokenizer)
                 wanted = math.ceil((tokenizer.size if tokenizer else 0) / _VOCABULARY_MULTIPLE)
                 if wanted * _VOCABULARY_MULTIPLE > source.vocab_size:
                     sizes["vocab_size"] = wanted * _VOCABULARY_MULTIPLE
             trained_length = getattr(source.config, "max_position_embeddings", math.inf)
-            if source.longest_sequence is None and 0 < trained_length < config.seq_len:
-                sizes["max_position_embeddings"] = config.seq_len
+            if source.longest_sequence is None and 0 < trained_length < self._keys.seq_len:
+                sizes["max_position_embeddings"] = self._keys.seq_len
         limit = source.longest_sequence
-        if limit is not None and config.seq_len > limit:
+        if limit is not None and self._keys.seq_len > limit:
             raise InputError(
-                f"seq_len is {config.seq_len}, but the model {source.name} has positions for only "
-                f"{limit} tokens. Give --seq-len {limit} or less."
+                f"seq_len is {self._keys.seq_len}, but the model {source.name} has positions "
+                f"for only {limit} tokens. Give --seq-len {limit} or less."
             )
         return source.resized(sizes)
 
     def meta_model(self) -> nn.Module:
+        from meshwright.models.causal_lm import meta_model
+
         return meta_model(self.source)
 
     def whole_model(self) -> nn.Module:
+        from meshwright.models.causal_lm import load_model
+
         return load_model(self.source)
 
     def blank_batch(self, rows: int) -> Batch:
-        length = self._config.seq_len
         try:
-            shifted = self._config.data is not None and bool(find_sources(self._config.data))
+            shifted = self._config.data.path is not None and bool(
+                find_sources(self._config.data.path)
+            )
         except InputError:
             shifted = True
-        return as_batch(torch.zeros(rows, length + shifted, dtype=torch.int64), length)
+        return self._batch(np.zeros((rows, self._keys.seq_len + shifted), np.int64))
 
     def random_batch(self, rows: int, seed: int) -> Batch:
-        shape = (rows, self._config.seq_len)
+        shape = (rows, self._keys.seq_len)
         return self._batch(np.random.default_rng(seed).integers(self.source.vocab_size, size=shape))
 
     def smaller(self, layers: int, tp: int) -> tuple[dict[str, int], dict[str, int]]:
@@ -97,51 +194,60 @@ class Pretraining(TrainingTask):
             narrow["intermediate_size"] = inner * (2 if self.source.is_qwen1 else 1)
         return {"num_hidden_layers": min(layers, config.num_hidden_layers)}, narrow
 
+    def shorter(self, tp: int) -> dict[str, int]:
+        length = self._keys.seq_len
+        return {"seq_len": min(length, math.ceil(_SHORT / tp) * tp + length % tp)}
+
     def for_comparison(self, batch: Batch, seed: int) -> Batch:
         return {name: ids % self.source.vocab_size for name, ids in batch.items()}
 
     def identity(self) -> dict[str, Any]:
         model = json.loads(self.source.config.to_json_string())
         ignored = ("transformers_version", "_name_or_path", "architectures", "dtype")
-        own = {f"model's {key}": value for key, value in model.items() if key not in ignored}
-        return {"seq_len": self._config.seq_len, **own}
+        return {f"model's {key}": value for key, value in model.items() if key not in ignored}
 
     def describe(self, folder: Path) -> None:
+        from meshwright.models.auxiliary_files import copy_auxiliary_files
+        from meshwright.models.tokenizer import PretrainedTokenizer
+
         self.source.config.save_pretrained(folder)
         if has_tokenizer := isinstance(self._tokenizer, PretrainedTokenizer):
             self._tokenizer.tokenizer.save_pretrained(folder)
-        if self.source.location is not None and not self._config.vocab_size:
-            is_own = has_tokenizer and self._config.tokenizer is None
+        if self.source.location is not None and not self._config.model.vocab_size:
+            is_own = has_tokenizer and self._keys.tokenizer is None
             copy_auxiliary_files(self.source.location, folder, is_own)
 
     @cached_property
     def _tokenizer(self) -> Any:
         """Token files need one only for an export."""
-        is_text = self._config.data is None or not find_sources(self._config.data)
-        return (load_tokenizer if is_text else tokenizer_if_any)(
-            self.source, self._config.tokenizer
-        )
+        from meshwright.models.tokenizer import load_tokenizer, tokenizer_if_any
+
+        is_text = self._config.data.path is None or not find_sources(self._config.data.path)
+        return (load_tokenizer if is_text else tokenizer_if_any)(self.source, self._keys.tokenizer)
 
     def read_data(self, own: LocalRows = ALL_ROWS) -> Data:
         config, vocabulary = self._config, self.source.vocab_size
         _ = self._tokenizer  # A wrong one is refused before the data is read.
-        if sources := find_sources(config.data) if config.data else []:
-            request = _request(config, _SPLIT)
-            found = corpus.from_token_files(sources, vocabulary, request)
+        if sources := find_sources(config.data.path) if config.data.path else []:
+            spec = _corpus_spec(config, self._keys.seq_len, _SPLIT)
+            found = corpus.from_token_files(sources, vocabulary, spec)
         else:
-            request = _request(config, (1 - _HELD_OUT, _HELD_OUT, 0))
+            spec = _corpus_spec(config, self._keys.seq_len, (1 - _HELD_OUT, _HELD_OUT, 0))
             tokens = self._tokenized_text()
             if tokens.largest >= vocabulary:
                 raise InputError(
-                    f"the tokenizer gave the id {tokens.largest}, but the model {config.model} "
-                    f"has a vocabulary of {vocabulary}. Name one that fits it with --tokenizer."
+                    f"the tokenizer gave the id {tokens.largest}, but the model "
+                    f"{config.model.name} has a vocabulary of {vocabulary}. Name one that fits it "
+                    "with --tokenizer."
                 )
-            found = corpus.from_text(tokens, request)
-        for part in request.held_out.keys() - found.held_out.keys():
+            found = corpus.from_text(tokens, spec)
+        for part in spec.held_out.keys() - found.held_out.keys():
             splits.explain_empty(config, part)
         data = Data(
             f"{found.tokens:,} tokens to train on",
-            lambda step: own.of(config.batch_size, lambda at: self._batch(found.batch(step, at))),
+            lambda step: own.of(
+                config.training.batch_size, lambda at: self._batch(found.batch(step, at))
+            ),
             {"checksum of the training tokens": found.checksum},
             {"order of the samples": found.order},
         )
@@ -151,9 +257,9 @@ class Pretraining(TrainingTask):
 
     def _tokenized_text(self) -> TokenStream:
         """The first rank to come here tokenizes, on all cores. The others wait for it."""
-        config, tokenizer = self._config, self._tokenizer
-        text = text_files(config) if config.data else TextFiles([])
-        demo = [] if config.data else list(demo_documents())
+        config, tokenizer, path = self._config, self._tokenizer, self._config.data.path
+        text = self._keys.text_files(path, config.text_version) if path else TextFiles([])
+        demo = [] if path else list(demo_documents())
 
         def write(folder: Path) -> None:
             reading = (
@@ -167,20 +273,26 @@ class Pretraining(TrainingTask):
         return cached_folder("text", described, write, TokenStream, text.files)
 
     def _batch(self, rows: Rows) -> Batch:
-        return as_batch(torch.tensor(rows, dtype=torch.int64), self._config.seq_len)
+        import torch
+
+        from meshwright.models.causal_lm import as_batch
+
+        return as_batch(torch.tensor(rows, dtype=torch.int64), self._keys.seq_len)
 
     def _held_out(self, items: Items, own: LocalRows) -> HeldOut:
         return HeldOut(len(items), lambda at: self._batch(items[at]), own)
 
 
-def _request(config: RunConfig, default: tuple[float, float, float]) -> corpus.CorpusSpec:
+def _corpus_spec(
+    config: RunConfig, seq_len: int, default: tuple[float, float, float]
+) -> corpus.CorpusSpec:
     shares = splits.shares(config, default)
     return corpus.CorpusSpec(
-        config.seq_len,
-        config.batch_size,
-        config.steps if config.do_train else 0,
-        config.seed,
+        seq_len,
+        config.training.batch_size,
+        config.training.steps if config.training.do_train else 0,
+        config.training.seed,
         shares,
-        splits.evaluated_samples(config, shares, config.seq_len, _EVAL_TOKENS),
-        config.steps // (config.eval_every or config.steps) + 1,
+        splits.evaluated_samples(config, shares, seq_len, _EVAL_TOKENS),
+        config.training.steps // (config.evaluation.eval_every or config.training.steps) + 1,
     )

@@ -4,12 +4,12 @@ import importlib.metadata
 import zlib
 from pathlib import Path
 
+from pydantic_core import to_jsonable_python
+
 from meshwright.comm.transport import Transport
+from meshwright.train.config.keys import PER_HOST
 from meshwright.train.config.run_config import RunConfig
 from meshwright.version import VERSION
-
-_MAY_DIFFER = {"model", "tokenizer", "data", "hardware", "no_effect", "strategy", "progress_bar"}
-"""Hosts may keep their copies in other places. What is in them is compared."""
 
 
 def agree_on_software(transport: Transport) -> None:
@@ -22,5 +22,7 @@ def agree_on_software(transport: Transport) -> None:
 
 
 def agree_on_config(transport: Transport, config: RunConfig) -> None:
-    values = config.model_dump(mode="json", exclude=_MAY_DIFFER) | vars(config.strategy)
+    """Hosts may keep their files in different places. What is in them is compared later."""
+    per_host = config.values(PER_HOST)
+    values = to_jsonable_python({k: v for k, v in config.values().items() if k not in per_host})
     transport.require_alike(values, "Start every host with the same config and flags.")

@@ -1,4 +1,4 @@
-"""From a workload to its run on a mesh."""
+"""From a task to its run on a mesh."""
 
 import warnings
 
@@ -13,46 +13,46 @@ from meshwright.host import memory_bytes
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.strategy import measuring_norm
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.tasks.base import Batch, TrainingTask, count_parameters, uses_hub
+from meshwright.train.tasks.base import Batch, TrainingTask, count_parameters
 from meshwright.train.trainer.optimizer import make_optimizer
 
 
 def start_run(
-    workload: TrainingTask, config: RunConfig, example: Batch, mesh: ProcessMesh, local_ranks: int
+    task: TrainingTask, config: RunConfig, example: Batch, mesh: ProcessMesh, local_ranks: int
 ) -> tuple[DistModel, torch.optim.Optimizer | None]:
     """Weights go straight into shards. Where they cannot, each rank first holds the whole model."""
 
     def start(
         model: nn.Module, weights: str | None
     ) -> tuple[DistModel, torch.optim.Optimizer | None]:
-        optimizer = make_optimizer(model, config) if config.do_train else None
+        optimizer = make_optimizer(model, config) if config.training.do_train else None
         with warnings.catch_warnings(action="error", category=CannotFitError):
             run = distribute(
                 model,
                 optimizer,
                 example,
                 mesh,
-                forward_fn=workload.forward_fn,
-                loss_fn=workload.loss_fn,
+                forward_fn=task.forward_fn,
+                loss_fn=task.loss_fn,
                 strategy=measuring_norm(config.strategy),
-                mode=config.mode,
+                mode=config.parallel.mode,
                 weights=weights,
-                hardware=config.hardware,
+                hardware=config.parallel.hardware,
             )
         return run, optimizer
 
-    torch.manual_seed(config.seed)
-    model = workload.meta_model()
+    torch.manual_seed(config.training.seed)
+    model = task.meta_model()
     try:
-        return start(model, workload.weights)
+        return start(model, task.weights)
     except ShardLoadError as error:
         cause = str(error)
     with mesh._transport.failing_together():
         needed = count_parameters(model) * torch.float32.itemsize * local_ranks
         if needed > memory_bytes():
             raise InputError(
-                f"{cause} Or else each rank loads {config.model} whole, which takes "
+                f"{cause} Or else each rank loads {config.model.name} whole, which takes "
                 f"{needed / 2**30:.0f} GiB on this host, and it has {memory_bytes() / 2**30:.0f}."
             )
-    model = once_a_host(workload.whole_model, uses_hub(config), mesh._transport)
+    model = once_a_host(task.whole_model, config.task.uses_hub(config), mesh._transport)
     return start(model, None)

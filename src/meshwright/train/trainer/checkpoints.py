@@ -1,7 +1,6 @@
 """A run's checkpoints: where it resumes from, and saves that do not hold up its steps."""
 
 import time
-import warnings
 from pathlib import Path
 
 from meshwright.api.dist_model import DistModel
@@ -11,7 +10,6 @@ from meshwright.errors import (
     CheckpointError,
     DamagedCheckpointError,
     InputError,
-    MeshwrightWarning,
     NotFiniteError,
     UnloadableCheckpointError,
     WeightsOnlyCheckpointError,
@@ -20,6 +18,7 @@ from meshwright.files import explaining_write_errors
 from meshwright.train import run_folder
 from meshwright.train.config.files import RunFile, read_run_file
 from meshwright.train.config.run_config import RunConfig
+from meshwright.train.events import warn
 from meshwright.train.trainer.ema import EMA
 
 
@@ -27,11 +26,11 @@ def starting_points(config: RunConfig, folder: Path | None, last: int | None) ->
     """The checkpoints to try, best first. One from elsewhere gives way to the run's own."""
     whole = run_folder.whole_checkpoints(folder) if folder else {}
     own = [path for step, path in reversed(whole.items()) if last is None or step <= last]
-    named = config.resume_from
+    named = config.checkpoint.resume_from
     if named is not None and not is_own(named, folder):
         return own or [named]
     found = [named] if named else own
-    if found and config.do_train and not config.load_optimizer:
+    if found and config.training.do_train and not config.checkpoint.load_optimizer:
         raise InputError(
             f"load_optimizer is false, which begins a new run at step 1, but {folder} holds one. "
             f"Give another --out, and --set resume_from={found[0]}."
@@ -58,11 +57,9 @@ def is_own(checkpoint: Path, folder: Path | None) -> bool:
 def warn_of_other_run(checkpoint: Path, ours: RunFile) -> None:
     theirs = read_run_file(checkpoint.parent)
     if changed := run_folder.differences(ours.run, theirs.run) if theirs else []:
-        warnings.warn(
+        warn(
             f"{checkpoint} is of a run with another {', '.join(changed)}. This one goes on from "
-            "its step with the new values.",
-            MeshwrightWarning,
-            stacklevel=1,
+            "its step with the new values."
         )
 
 
@@ -76,7 +73,7 @@ def resume(run: DistModel, candidates: list[Path], weights_only: bool) -> Path |
             cause = error.cause if isinstance(error, UnloadableCheckpointError) else str(error)
             if path == candidates[-1]:
                 raise CheckpointError(cause + _remedy(error, path)) from error
-            warnings.warn(f"{cause} Trying the one before it.", MeshwrightWarning, stacklevel=1)
+            warn(f"{cause} Trying the one before it.")
     return None
 
 
@@ -111,7 +108,7 @@ class Checkpointer:
 
     def is_due(self) -> bool:
         """By this rank's clock."""
-        return 0 < 60 * self._config.save_minutes < time.monotonic() - self._since
+        return 0 < 60 * self._config.checkpoint.save_minutes < time.monotonic() - self._since
 
     def begin(self, step: int, by_clock: bool = False) -> bool:
         """False, and nothing is written, if some weight is not finite.
@@ -120,13 +117,18 @@ class Checkpointer:
         """
         self.finish()
         self.tidy()
-        path, weights_only = self._folder / f"checkpoint-{step}", not self._config.save_optimizer
+        path, weights_only = (
+            self._folder / f"checkpoint-{step}",
+            not self._config.checkpoint.save_optimizer,
+        )
         try:
             self._pending = self._run.start_save(path, weights_only, kept=[EMA])
         except NotFiniteError:
             return False
         self.newest, self._since = step, time.monotonic()
-        if by_clock and (self._config.save_every or not self._config.keep_checkpoints):
+        if by_clock and (
+            self._config.checkpoint.save_every or not self._config.checkpoint.keep_checkpoints
+        ):
             self._passing.add(step)
         return True
 
@@ -143,6 +145,6 @@ class Checkpointer:
         """Delete the old ones. Call it once the newest has shown that it gives a finite step."""
         if self._untidy and self._transport.rank == 0:
             with explaining_write_errors(self._folder):
-                keep = self._config.keep_checkpoints
+                keep = self._config.checkpoint.keep_checkpoints
                 run_folder.delete_old_checkpoints(self._folder, self.newest, keep, self._passing)
         self._untidy = False

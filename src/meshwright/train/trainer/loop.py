@@ -37,16 +37,6 @@ from meshwright.train.trainer.startup import PreparedRun, prepare_run, write_run
 _PROFILED_STEP = 3
 
 
-def train(
-    config: RunConfig, place: Place, report: Reporter, abort: Callable[[RunError], None]
-) -> None:
-    """Carry out a resolved config, and leave the job. `abort` ends it from another thread."""
-    stopped_by = train_rank(config, place, report, abort)
-    leave_job()
-    if stopped_by:
-        raise SystemExit(128 + stopped_by)
-
-
 def leave_job() -> None:
     """Only for a run that ended well: after an error, this could block."""
     if dist.is_initialized():
@@ -57,7 +47,7 @@ def leave_job() -> None:
 def set_up_device(config: RunConfig) -> None:
     # By default cuDNN rounds the operands of an fp32 convolution to 10 bits.
     torch.backends.cudnn.allow_tf32 = False
-    if config.device == "cuda" and not torch.cuda.is_available():
+    if config.parallel.device == "cuda" and not torch.cuda.is_available():
         raise InputError("device is gpu, but torch finds no GPU here. Give --device cpu.")
 
 
@@ -65,18 +55,17 @@ def train_rank(
     config: RunConfig, place: Place, report: Reporter, abort: Callable[[RunError], None]
 ) -> int:
     """Gives the signal that has stopped the run before its end, or 0."""
-    set_up_device(config)
     # Torch's own limit names no rank, so ours must come first.
-    transport = join_job(timedelta(seconds=2 * long_timeout(config.timeout)))
+    transport = join_job(timedelta(seconds=2 * long_timeout(config.parallel.timeout)))
     with ExitStack() as stack:
         watchdog = stack.enter_context(
-            closing(Watchdog(transport, config.timeout, abort, config.out))
+            closing(Watchdog(transport, config.parallel.timeout, abort, config.checkpoint.out))
         )
         agreement.agree_on_software(transport)
         agreement.agree_on_config(transport, config)
-        mesh = init_mesh(**config.mesh)
-        opened = prepare_run(config, mesh, place.local_world_size, report, stack)
-        return _Loop(config, opened, mesh, watchdog, report).run(stack)
+        mesh = init_mesh(**config.parallel.mesh)
+        prepared = prepare_run(config, mesh, place.local_world_size, report, stack)
+        return _Loop(config, prepared, mesh, watchdog, report).run(stack)
 
 
 class _Queued(NamedTuple):
@@ -103,20 +92,20 @@ class _Loop:
     def __init__(
         self,
         config: RunConfig,
-        opened: PreparedRun,
+        prepared: PreparedRun,
         mesh: ProcessMesh,
         watchdog: Watchdog,
         report: Reporter,
     ) -> None:
-        self._config, self._opened, self._mesh = config, opened, mesh
-        self._run, self._data, self._done = opened.run, opened.data, opened.done
+        self._config, self._prepared, self._mesh = config, prepared, mesh
+        self._run, self._data, self._done = prepared.run, prepared.data, prepared.done
         self._transport, self._watchdog, self._report = mesh._transport, watchdog, report
         self._metrics: Metrics | None = None
         self._stop_asked, self._ideal_seconds = 0, 0.0
 
     def run(self, stack: ExitStack) -> int:
         """Signals are heard until `stack` closes."""
-        config, folder = self._config, self._opened.folder
+        config, folder = self._config, self._prepared.folder
         if folder is None:
             self._evaluate("validation", self._data.validation)
             self._evaluate("test", self._data.test)
@@ -124,22 +113,24 @@ class _Loop:
         stopped_by = 0
         with self._transport.failing_together():
             if self._mesh.is_main:
-                board = config.tensorboard_dir or folder / TENSORBOARD
-                self._metrics = Metrics(folder, self._done, board if config.tensorboard else None)
+                board = config.logging.tensorboard_dir or folder / TENSORBOARD
+                self._metrics = Metrics(
+                    folder, self._done, board if config.logging.tensorboard else None
+                )
         try:
             if not self._done:
                 self._evaluate("validation", self._data.validation)
             saves = Checkpointer(self._run, config, folder, self._transport, self._done)
             stopped_by = self._train(saves, stack)
-            if self._done >= config.steps > self._opened.done:
+            if self._done >= config.training.steps > self._prepared.done:
                 self._evaluate("validation", self._data.validation)
                 self._evaluate("test", self._data.test)
-                if config.preview_every:
+                if self._prepared.task.preview_every:
                     self._preview()
         finally:
             if self._metrics is not None:
                 self._metrics.close()
-        stopped_by *= self._done < config.steps
+        stopped_by *= self._done < config.training.steps
         if self._metrics is not None:
             self._watchdog.expect("the plot", slow=True)
             self._metrics.plot()
@@ -150,7 +141,7 @@ class _Loop:
     def _train(self, saves: Checkpointer, stack: ExitStack) -> int:
         """A GPU is never left idle: a step is read and recorded once the next one is queued."""
         config, first, device = self._config, self._done + 1, self._mesh.device
-        steps = range(first, config.steps + 1)
+        steps = range(first, config.training.steps + 1)
         (peak,) = self._transport.largest(int(meters.peak_flops(config, device)))
         self._ideal_seconds = model_flops(self._run.plan) / (self._transport.world_size * peak)
         batches = read_ahead(self._data.batch, steps)
@@ -165,7 +156,7 @@ class _Loop:
             assert batch is not None and not isinstance(batch, Exception)
             runs_ahead = device.type == "cuda" and step != first
             asked = self._ask_hosts(saves, following) if runs_ahead else None
-            with self._profiling(step == min(first + _PROFILED_STEP - 1, config.steps)):
+            with self._profiling(step == min(first + _PROFILED_STEP - 1, config.training.steps)):
                 queued = self._queue(step, batch, began)
             if step == first:  # Until now there was nothing to save.
                 stack.enter_context(on_stop_signals(self._ask_to_stop, self._stop_if_interrupted))
@@ -173,11 +164,11 @@ class _Loop:
             if unread is not None:
                 self._record(unread, hosts, saves)
 
-            ends = hosts.stop or hosts.unreadable or step == config.steps
-            is_asked = bool(ends or _is_due(step, config.save_every))
-            is_saved = config.save and (is_asked or bool(hosts.save_is_due))
-            is_evaluated = _is_due(step, config.eval_every)
-            is_previewed = _is_due(step, config.preview_every)
+            ends = hosts.stop or hosts.unreadable or step == config.training.steps
+            is_asked = bool(ends or _is_due(step, config.checkpoint.save_every))
+            is_saved = config.checkpoint.save and (is_asked or bool(hosts.save_is_due))
+            is_evaluated = _is_due(step, config.evaluation.eval_every)
+            is_previewed = _is_due(step, self._prepared.task.preview_every)
             if runs_ahead and not (ends or is_saved or is_evaluated or is_previewed):
                 unread = queued
                 continue
@@ -200,8 +191,8 @@ class _Loop:
 
     def _ask_to_stop(self, number: int) -> None:
         self._stop_asked = number
-        if self._mesh.is_main and self._done < self._config.steps:
-            then = "saving it, and " * self._config.save
+        if self._mesh.is_main and self._done < self._config.training.steps:
+            then = "saving it, and " * self._config.checkpoint.save
             text = f"\rfinishing this step, {then}stopping. A second Ctrl-C stops at once.\n"
             with suppress(OSError):  # `print` may be what the signal has interrupted.
                 os.write(1, text.encode())
@@ -215,13 +206,15 @@ class _Loop:
 
     def _diverged(self, step: int, cause: str) -> RunError:
         """Noted in the folder, which then takes a start with a lower learning rate."""
-        folder = self._opened.folder
+        folder = self._prepared.folder
         assert folder is not None
         with self._transport.failing_together(), explaining_write_errors(folder):
             if self._mesh.is_main:
-                write_run_file(folder, replace(self._opened.run_file, diverged_at=step))
+                write_run_file(folder, replace(self._prepared.run_file, diverged_at=step))
         config = self._config
-        floor = " and --set min_lr=0" * bool(config.min_lr and config.lr_schedule != "constant")
+        floor = " and --set min_lr=0" * bool(
+            config.optimizer.min_lr and config.optimizer.lr_schedule != "constant"
+        )
         clip = ", or with --clip-grad-norm 1" * ((config.strategy.clip_grad_norm or math.inf) > 1)
         return RunError(
             f"the run diverged at step {step}: {cause}. Run `meshwright train {folder}` with a "
@@ -236,7 +229,7 @@ class _Loop:
         return self._transport.start_largest(*own)
 
     def _queue(self, step: int, batch: Batch, began: Moment) -> _Queued:
-        run, optimizer, updates = self._run.train(), self._opened.optimizer, self._run.steps
+        run, optimizer, updates = self._run.train(), self._prepared.optimizer, self._run.steps
         assert optimizer is not None
         lr = prepare_update(optimizer, self._config, updates + 1)
         loss = run(batch)
@@ -260,7 +253,7 @@ class _Loop:
         if not durably:
             self._watchdog.expect(f"step {step + 1}")
         self._done = step
-        rate = self._config.batch_size * self._opened.workload.sample_tokens / seconds
+        rate = self._config.training.batch_size * self._prepared.task.sample_tokens / seconds
         mfu = self._ideal_seconds / seconds or None
         event = Stepped(step, loss, grad_norm, lr, seconds, rate, skipped, mfu, hosts.memory)
         self._note(event, durably)
@@ -273,25 +266,25 @@ class _Loop:
     def _evaluate(self, part: str, samples: HeldOut | None) -> None:
         if samples is None:
             return
-        config, task = self._config, f"the evaluation after step {self._done}"
-        self._watchdog.expect(task, slow=True)
-        rows = config.eval_batch_size or config.batch_size
+        work = f"the evaluation after step {self._done}"
+        self._watchdog.expect(work, slow=True)
+        rows = self._config.eval_batch_size
         loss = held_out_loss(
-            self._run, self._transport, samples, rows, lambda: self._watchdog.expect(task, True)
+            self._run, self._transport, samples, rows, lambda: self._watchdog.expect(work, True)
         )
-        workload = self._opened.workload
-        tokens = samples.count * workload.sample_tokens
+        task = self._prepared.task
+        tokens = samples.count * task.sample_tokens
         exponential = math.inf if loss > 700 else math.exp(loss)
-        perplexity = exponential if workload.has_perplexity else None
+        perplexity = exponential if task.has_perplexity else None
         self._note(Evaluated(self._done, loss, part, tokens, perplexity))
 
     def _preview(self) -> None:
-        opened, step = self._opened, self._done
-        assert opened.preview and opened.optimizer and opened.folder
+        prepared, step = self._prepared, self._done
+        assert prepared.preview and prepared.optimizer and prepared.folder
         self._watchdog.expect(f"the preview after step {step}", slow=True)
-        picture = opened.folder / PREVIEWS / f"step-{step}.png"
-        with using_ema(opened.optimizer, self._run):
-            opened.preview(self._run, picture)
+        picture = prepared.folder / PREVIEWS / f"step-{step}.png"
+        with using_ema(prepared.optimizer, self._run):
+            prepared.preview(self._run, picture)
         self._report(Previewed(step, picture))
 
     def _note(self, event: Stepped | Evaluated, durably: bool = False) -> None:
@@ -302,9 +295,9 @@ class _Loop:
     @contextmanager
     def _profiling(self, is_due: bool) -> Iterator[None]:
         """The first rank of each pipeline stage writes a trace."""
-        folder, rank = self._opened.folder, self._mesh.rank
-        stage_ranks = self._transport.world_size // self._config.mesh.get("pp", 1)
-        if not (is_due and self._config.profile and folder and rank % stage_ranks == 0):
+        folder, rank = self._prepared.folder, self._mesh.rank
+        stage_ranks = self._transport.world_size // self._config.parallel.mesh.get("pp", 1)
+        if not (is_due and self._config.logging.profile and folder and rank % stage_ranks == 0):
             yield
             return
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints its every stage

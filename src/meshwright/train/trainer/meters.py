@@ -26,8 +26,8 @@ _MEASURING_SECONDS = 0.25
 
 def peak_flops(config: RunConfig, device: torch.device) -> float:
     """Of one rank. Where no figure is known, that of the quickest of a few large products."""
-    if config.peak_tflops:
-        return config.peak_tflops * 1e12
+    if config.logging.peak_tflops:
+        return config.logging.peak_tflops * 1e12
     dtype = LOW_TYPES.get(config.strategy.precision, torch.float32)
     if device.type == "cuda" and dtype != torch.float32:
         name = torch.cuda.get_device_name(device)

@@ -96,7 +96,8 @@ def _conditions(keys: PaddleKeys, config: RunConfig) -> Iterator[tuple[str, bool
     yield "scale_loss", strategy.precision != "fp16", "only fp16 scales the loss"
     yield (
         "tokenizer_name_or_path",
-        config.tokenizer is None and bool(find_size(keys.tokenizer_name_or_path or "")),
+        config.values().get("tokenizer") is None
+        and bool(find_size(keys.tokenizer_name_or_path or "")),
         "token files need no tokenizer, and none is downloaded for a built-in size",
     )
     yield "sharding", keys.sharding_parallel_degree == 1, "sharding_parallel_degree is 1"
@@ -109,15 +110,19 @@ def _conditions(keys: PaddleKeys, config: RunConfig) -> Iterator[tuple[str, bool
     yield "pipeline_schedule_mode", mode == "eager1f1b", "1F1B runs in its place"
     yield (
         "pipeline_schedule_mode",
-        mode.startswith("zb") and config.mode == "dynamic",
+        mode.startswith("zb") and config.parallel.mode == "dynamic",
         f'dynamic mode has no zero-bubble schedule, so "{strategy.schedule}" runs in its place',
     )
     yield "virtual_pp_degree", not mode.endswith("vpp"), "the schedule is not VPP"
     for key in "pipeline_schedule_mode", "virtual_pp_degree":
-        yield key, config.mesh.get("pp", 1) == 1, "there is no pipeline"
+        yield key, config.parallel.mesh.get("pp", 1) == 1, "there is no pipeline"
     yield "recompute_granularity", strategy.recompute == "none", "recompute is off"
-    yield "eval_steps", not config.do_eval, "do_eval is false"
-    yield "per_device_eval_batch_size", not (config.do_eval or keys.do_predict), "do_eval is false"
+    yield "eval_steps", not config.evaluation.do_eval, "do_eval is false"
+    yield (
+        "per_device_eval_batch_size",
+        not (config.evaluation.do_eval or keys.do_predict),
+        "do_eval is false",
+    )
 
 
 def _tokens(keys: PaddleKeys, config: RunConfig) -> Iterator[tuple[str, str]]:
@@ -125,8 +130,8 @@ def _tokens(keys: PaddleKeys, config: RunConfig) -> Iterator[tuple[str, str]]:
     is_off = {
         "data_parallel_config": config.strategy.sharding_stage > 0,
         "sharding_parallel_config": config.strategy.sharding_stage == 0,
-        "tensor_parallel_config": config.mesh.get("tp", 1) == 1,
-        "pipeline_parallel_config": config.mesh.get("pp", 1) == 1,
+        "tensor_parallel_config": config.parallel.mesh.get("tp", 1) == 1,
+        "pipeline_parallel_config": config.parallel.mesh.get("pp", 1) == 1,
     }
     for key, known in _TOKENS.items():
         for token in getattr(keys, key):
