@@ -1,4 +1,4 @@
-"""The adapter of a model that PEFT has wrapped, as the folder that PEFT opens."""
+"""Exports the LoRA or other adapter of a PEFT model, as the folder that PEFT opens."""
 
 import copy
 from collections.abc import Callable, Collection, Mapping

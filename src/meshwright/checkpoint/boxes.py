@@ -1,4 +1,8 @@
-"""A rank's part of a tensor as boxes, a form that covers segments and ZeRO's flat shards alike."""
+"""Describes a rank's shard of a tensor as boxes: dense blocks, each with its global position.
+
+Any shard is a few boxes, so loading on another mesh only has to intersect them. For example, ZeRO's
+flat elements 2 to 8 of a 3 x 4 matrix are the boxes [0:1, 2:4], [1:2, 0:4] and [2:3, 0:1].
+"""
 
 import itertools
 import math
@@ -23,7 +27,7 @@ def whole_box(tensor: Tensor) -> list[Box]:
 
 
 def boxes_of(share: Tensor, region: Region, start: int) -> list[Box]:
-    """`share` holds the elements of `region`, counted flat, from `start` on."""
+    """Cut `share`, which holds the flattened elements of `region` from `start` on, into boxes."""
     flat, found = share.detach().view(-1), []
     for corner, shape in _slabs(extent(region), start, start + len(flat)):
         slab, flat = flat[: math.prod(shape)].view(shape), flat[math.prod(shape) :]

@@ -1,7 +1,8 @@
-"""Between a transformers model's tensors and those of its files, by transformers' own mapping.
+"""Maps between the tensors of a transformers model in memory and those in its files.
 
-It renames keys as it loads them, and stacks, joins, splits or transposes some tensors. Here its
-converters run on meta tensors, which tells where each element lies without reading any.
+transformers renames keys as it loads them, and stacks, joins, splits or transposes some tensors.
+Here its own converters run on meta tensors, which tells where each element lies without reading
+any.
 """
 
 import copy

@@ -1,4 +1,4 @@
-"""A model's weights as a folder of safetensors, written one file at a time."""
+"""Exports a model's weights as a folder of safetensors that `from_pretrained` opens."""
 
 import copy
 import json

@@ -1,4 +1,4 @@
-"""Where the tensors of transformers' Llama and Qwen2 lie in Qwen 1's and PaddleNLP's files."""
+"""Finds the tensors of transformers' Llama and Qwen2 in the files of Qwen 1 and of PaddleNLP."""
 
 import re
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _FUSED = {"c_attn": _QKV, "qkv_proj": _QKV, "gate_up_fused_proj": ("gate_proj", 
 
 
 def from_foreign_format(stored: Mapping[str, Shape], config: Any) -> dict[str, Lazy] | None:
-    """None unless the files are of one of these kinds, and the model is the one they map onto."""
+    """The model's tensors by name, or None unless the files are of such a kind and suit it."""
     prefixes = {"llama": ("llama",), "qwen2": ("transformer", "qwen")}
     known = prefixes.get(getattr(config, "model_type", ""), ())
     prefix = next((p for p in known if any(key.startswith(f"{p}.") for key in stored)), None)

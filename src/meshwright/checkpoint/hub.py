@@ -1,4 +1,4 @@
-"""Reading from the Hugging Face hub, without a request from every rank of a job."""
+"""Downloads from the Hugging Face hub once for each host, and not once for each rank."""
 
 import socket
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""checkpoint.json: what a checkpoint holds, and where. docs/checkpoints.md describes the format."""
+"""Reads and writes checkpoint.json, which says where each chunk lies (docs/checkpoints.md)."""
 
 import hashlib
 import json

@@ -1,7 +1,10 @@
-"""Tensors that are made of stored ones, and of which any part can be read without the rest.
+"""Lazy tensors, which are made of stored ones, and of which a rank can read just its shard.
 
 `trace` runs a function on meta tensors and notes how it rearranges them. Reading then goes the
 other way: from the indices that are wanted of a result to those that are needed of its inputs.
+
+    lazy = trace(lambda t: {"w": torch.cat([t["q"], t["k"]])}, types)["w"]  # q and k are [4, 8]
+    lazy.read(stored, (((5, 7),), ((0, 8),)))  # rows 5:7 of w: fetches rows 1:3 of k, and no q
 """
 
 import bisect
@@ -46,7 +49,7 @@ class Lazy(ABC):
         return list(dict.fromkeys(itertools.chain(*(each.stored_keys() for each in self.inputs))))
 
     def read(self, stored: TensorSource, region: Region | None = None) -> Tensor:
-        """The result may be a view of what was fetched."""
+        """Read a region, by default all. The result may be a view of what was fetched."""
         region = whole(self.shape) if region is None else region
         if not all(region):
             return torch.empty(extent(region), device="cpu")

@@ -1,4 +1,4 @@
-"""Weights in safetensors files, of which a rank reads only the rows and columns that it stores."""
+"""Loads pretrained safetensors so that each rank reads only the rows and columns that it stores."""
 
 import json
 import os
@@ -75,7 +75,7 @@ def pretrained_sources(
 
 
 def check_not_quantized(location: Location, model: nn.Module) -> None:
-    """For a model that transformers has loaded whole, since it takes integers for numbers."""
+    """Check the files of a model that transformers loaded whole: it casts integers silently."""
     path = Path(location).expanduser()
     if not path.exists():
         from huggingface_hub import try_to_load_from_cache
@@ -111,14 +111,14 @@ def weights_checksum(location: Location) -> int:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Also those in formats that we cannot load. Token files are not among them."""
+    """The folder's files of weights, also in formats that we cannot load, but no token files."""
     files = sorted(folder.iterdir()) if folder.is_dir() else []
     tokens = {f"{file.stem}.bin".lower() for file in files if file.suffix.lower() == ".idx"}
     return [f for f in files if (name := f.name.lower()).endswith(_WEIGHTS) and name not in tokens]
 
 
 class _Files:
-    """Each is opened once, and mapped into memory."""
+    """The safetensors files of one model. Each is opened once, and mapped into memory."""
 
     def __init__(self, path: Path) -> None:
         self.paths: dict[str, Path] = {}
@@ -139,7 +139,7 @@ class _Files:
     def arranged(
         self, model: nn.Module, types: Mapping[str, TensorType]
     ) -> tuple[dict[str, Lazy], dict[str, CheckpointError]]:
-        """As `from_hub_format`, for any files that we know. Integers for numbers are refused."""
+        """Like `from_hub_format`, for any layout that we know. Quantized weights are refused."""
         shapes = {key: tuple(part.get_shape()) for key, part in self._tensors.items()}
         foreign = from_foreign_format(shapes, getattr(model, "config", None))
         found, failures = (foreign, {}) if foreign else from_hub_format(model, shapes, types)

@@ -1,4 +1,4 @@
-"""Reading any part of a checkpoint's tensors. No code from its files is ever run."""
+"""Reads any part of a checkpoint's tensors, and checks it. No code from the files is ever run."""
 
 import io
 import pickle

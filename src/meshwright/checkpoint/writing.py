@@ -1,4 +1,8 @@
-"""Writing a checkpoint. It exists once its index has replaced the old one, and not before."""
+"""Writes a distributed checkpoint, which is atomic: it exists only once it is whole.
+
+Each rank writes its boxes to a new file of its own. Rank 0 then collects where they lie, and
+replaces the index. Only after that are the files of an older checkpoint removed.
+"""
 
 import io
 import os
@@ -23,7 +27,7 @@ from meshwright.files import durable, explaining_write_errors, replace_file
 from meshwright.ir.call import TensorType
 
 TENSOR = "<tensor>"
-"""Stands, in an outline among the `rest`, for a tensor that is saved by itself."""
+"""In the nested dicts of `rest`, this marks the place of a tensor that is saved by itself."""
 
 
 class TensorShards(NamedTuple):
@@ -36,8 +40,8 @@ class TensorShards(NamedTuple):
 class CheckpointWrite:
     """A checkpoint under way. Every rank makes one, for a folder that all can see, and finishes it.
 
-    `rest` is taken from rank 0. In the `background`, a thread writes copies of the tensors, and the
-    caller may change them at once.
+    `rest` is all but the tensors, and is taken from rank 0. In the `background`, a thread writes
+    copies of the tensors, and the caller may change them at once.
     """
 
     def __init__(
@@ -113,7 +117,7 @@ class CheckpointWrite:
 
 
 def _own_copy(data: torch.Tensor) -> torch.Tensor:
-    """`torch.save` would write the whole buffer that a view lies in."""
+    """A compact copy on the CPU. `torch.save` would write the whole buffer behind a view."""
     return data.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 

@@ -1,4 +1,4 @@
-"""Files that one process builds on disk, and that all others map into memory.
+"""A disk cache for prepared data: one process builds an entry, and all map it into memory.
 
 An entry is named by all that it depends on, so one that is out of date is never found. The cache
 only saves time and memory: an entry that is damaged, or cannot be written, is built again.
@@ -87,7 +87,7 @@ def cached(
 
 
 def cached_listing(folders: Sequence[Path], kind: str, build: Callable[[], Arrays]) -> Arrays:
-    """As `cached`, for a `build` that reads nothing but the names in these folders."""
+    """Like `cached`, for a `build` that reads nothing but the names in these folders."""
     try:
         found = [folder.stat() for folder in folders]
     except OSError:
@@ -102,7 +102,7 @@ def _times(path: Path, stat: os.stat_result) -> object:
 
 
 def _signature(files: Sequence[Path]) -> list[object]:
-    """It changes when a file does. Large ones are known by their times, so as not to be read.
+    """A value that changes when a file does. Large files are known by their times, and not read.
 
     Unlike the time of modification, that of the last change cannot be set back by a copy.
     """

@@ -1,4 +1,4 @@
-"""The samples of a language run, for training, validation and test, from text or token files."""
+"""Splits a language model's data into training, validation and test, and gives its batches."""
 
 import zlib
 from collections.abc import Sequence
@@ -39,17 +39,17 @@ class CorpusSpec:
 
 class Batches(Protocol):
     def __call__(self, step: int, rows: slice = ...) -> Rows:
-        """Some rows of a step, which counts from 1. No others are read."""
+        """Read only these rows of the batch of `step`, which counts from 1."""
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """Rows of token files have one token more than `seq_len`, and those of text do not.
+    """The samples of a run. A row has `seq_len` tokens from text, and one more from token files.
 
     Attributes:
-        tokens: How many there are to train on.
+        tokens: How many tokens there are to train on.
         held_out: The rows of each evaluated part. A part with no sample is left out.
-        order: What the order depends on that follows from the number of steps.
+        order: What the sample order takes from the number of steps, which a resumed run may change.
     """
 
     tokens: int

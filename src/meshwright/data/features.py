@@ -1,4 +1,7 @@
-"""Reading a DiT feature folder, in PaddleMIX's order."""
+"""The training data of a DiT: a folder of latents and labels, read in PaddleMIX's order.
+
+`Features` opens and checks such a folder, and `FeatureBatches` gives the batch of each step.
+"""
 
 import hashlib
 import os
@@ -34,7 +37,7 @@ class Features:
 
     Attributes:
         manifest: None for a folder that meshwright did not write.
-        fingerprint: Of all names and those samples. It is the same for a copy of the folder.
+        fingerprint: A hash of all names and of those samples. A copy of the folder has the same.
     """
 
     def __init__(
@@ -141,7 +144,7 @@ class FeatureBatches:
 def _find(
     root: Path, shape: tuple[int, int, int], resolution: int | None
 ) -> tuple[FeaturePaths, Manifest | None]:
-    """A manifest gives its folder's shape. Without one, R is 8 S, or else S for pixels."""
+    """Pick the resolution R whose manifest has this shape. With no manifest, R is 8 S or S."""
     present = FeaturePaths.all_in(root)
     if not present:
         what = "holds no folder imagenet<R>_features" if root.exists() else "does not exist"

@@ -1,4 +1,4 @@
-"""Reading that runs ahead of the step."""
+"""Prefetching: a thread reads the next batches while the current step computes."""
 
 import threading
 from collections.abc import Callable, Generator, Iterable
@@ -11,7 +11,7 @@ T = TypeVar("T")
 def read_ahead(
     read: Callable[[int], T], steps: Iterable[int], depth: int = 2
 ) -> Generator[T | Exception, None, None]:
-    """What `read` gives for each step, from a thread. A failure is handed over in its turn."""
+    """Yield `read(step)` for each step. An exception is yielded in its turn, and not raised."""
     ready: SimpleQueue[list[T | Exception]] = SimpleQueue()
     room, closed = threading.Semaphore(depth), threading.Event()
 

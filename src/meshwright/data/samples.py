@@ -1,4 +1,4 @@
-"""Fixed-length samples of a token stream, and the order in which they are trained on."""
+"""Cuts a stream of tokens into samples of one length, and shuffles them into batches."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ EVERY_ROW = slice(None)
 
 
 class Items(Protocol):
-    """Samples in some order, which may be read only when they are asked for."""
+    """A sequence of tokens or of samples, which may be read only when it is sliced."""
 
     def __len__(self) -> int: ...
 
@@ -24,7 +24,7 @@ class Items(Protocol):
 
 @dataclass(frozen=True)
 class Samples:
-    """Of the rows of `length` into which `tokens` are cut, those with these `numbers`."""
+    """Some of the rows of `length` into which `tokens` are cut: those with these `numbers`."""
 
     tokens: Items
     length: int

@@ -1,1 +1,1 @@
-"""One-device models and their tokenizers. Nothing here knows of sharding."""
+"""The models that the commands train, as plain one-device modules that know nothing of sharding."""

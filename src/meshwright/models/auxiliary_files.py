@@ -1,4 +1,4 @@
-"""The files that belong to a model, beside its config, its weights and its saved tokenizer."""
+"""Copies a model's licence, generation config and original tokenizer files, for an export."""
 
 import json
 import os
@@ -25,7 +25,7 @@ _GENERATION = "generation_config.json"
 
 
 def copy_auxiliary_files(location: str, folder: Path, with_tokenizer: bool) -> None:
-    """From a folder or a hub name. They replace the files that `folder` has."""
+    """`location` is a folder or a hub name. Its files replace those that `folder` has."""
     patterns = [*_OF_THE_MODEL, *_OF_THE_TOKENIZER * with_tokenizer]
     try:
         with as_input_error(f"cannot read {location}", "Copy them into the export yourself."):

@@ -1,4 +1,4 @@
-"""Causal language models of transformers, unmodified, in fp32 and in training mode."""
+"""Builds transformers' causal language models, unmodified and in fp32, and computes their loss."""
 
 from collections.abc import Mapping
 from typing import Any

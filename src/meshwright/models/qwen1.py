@@ -1,4 +1,4 @@
-"""The config of Qwen 1 as that of transformers' Qwen2, which computes the same function."""
+"""Translates a config of Qwen 1 to transformers' Qwen2, which computes the same function."""
 
 from collections.abc import Mapping
 from typing import Any

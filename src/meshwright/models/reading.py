@@ -1,4 +1,4 @@
-"""What the loaders of configs, weights and tokenizers share."""
+"""Turns the failures of other libraries' loaders into one-line input errors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""A transformers config with other sizes, and with what follows from them."""
+"""Changes sizes in a transformers config, and keys that follow from them, such as `head_dim`."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Well-known architectures by name. They need no download. This module does not load torch."""
+"""The built-in configs, such as `llama2-7b`, which need no download. This does not load torch."""
 
 from typing import Any, NamedTuple
 

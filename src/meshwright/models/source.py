@@ -1,4 +1,4 @@
-"""What the name of a model stands for: a built-in size, a folder or a hub repository."""
+"""Resolves `--model` (a built-in size, a folder or a hub name) to a config and its weights."""
 
 import codecs
 import json
@@ -50,7 +50,7 @@ class ModelSource:
     is_qwen1: bool = False
 
     def resized(self, sizes: Mapping[str, int]) -> "ModelSource":
-        """`sizes` count as the model's own config.json does."""
+        """`sizes` mean what they do in the model's own config.json."""
         if self.is_qwen1 and "intermediate_size" in sizes:
             sizes = {**sizes, "intermediate_size": qwen1.mlp_width(sizes["intermediate_size"])}
         return replace(self, config=resized(self.name, self.config, sizes))
@@ -130,7 +130,7 @@ def _read_config(
 
 
 def _check_sizes(name: str, values: Mapping[str, Any]) -> None:
-    """Before a config is built, which may already make a list with an entry for each layer."""
+    """Refuse absurd sizes before the config is built, which may make a list entry per layer."""
     for key, value in values.items():
         if isinstance(value, Mapping):
             _check_sizes(name, value)

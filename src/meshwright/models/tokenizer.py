@@ -1,4 +1,4 @@
-"""The tokenizer of a run: the model's own, another by name, or plain bytes."""
+"""Loads the tokenizer of a run: the model's own, another by name, or plain bytes."""
 
 import hashlib
 import importlib.metadata
@@ -46,7 +46,7 @@ class PretrainedTokenizer:
 
     @property
     def fingerprint(self) -> str:
-        """Of all that decides the ids, and of nothing that tells where it was loaded from."""
+        """A hash of all that decides the ids, and not of where the tokenizer was loaded from."""
         tokenizer: Any = self.tokenizer
         if backend := getattr(tokenizer, "backend_tokenizer", None):
             rules = backend.to_str()
@@ -95,7 +95,7 @@ def named_tokenizer(name: str) -> ByteTokenizer | PretrainedTokenizer:
 
 
 def tokenizer_if_any(source: ModelSource, name: str | None) -> PretrainedTokenizer | None:
-    """For a run that may do without one. Only a tokenizer that was named has to load."""
+    """For a run on token files, which can do without. Only a named tokenizer has to load."""
     if name is not None:
         return None if name == "bytes" else _load(os.path.expanduser(name))
     if source.location is None or _lacks_tokenizer(source.location):

@@ -1,4 +1,8 @@
-"""What each part of a model costs for a micro-batch, read off Programs of its short graph."""
+"""Predicts the time and memory of each block of a model for one micro-batch, for `estimate`.
+
+The figures are read off real Programs of the folded Graph, for each `tp` and `recompute`. A "run"
+here is a block, or the nodes between two blocks: what `stage_partition.runs_of` gives.
+"""
 
 import math
 from collections import defaultdict
@@ -36,8 +40,8 @@ class Costs:
     Attributes:
         saved: Bytes that its forward pass leaves for the backward.
         scratch: The most bytes that it takes on top of those.
-        put_off: Bytes that its weights' gradients are the products of.
-        weights: Elements. `of_experts` are those of them that `ep` divides.
+        put_off: Bytes that stay alive if a zero-bubble schedule defers its weight gradients.
+        weights: The elements of its parameters. `of_experts` are those of them that `ep` divides.
         passed_on: Bytes of the hidden state that leaves it.
     """
 
@@ -52,10 +56,10 @@ class Costs:
 
 
 class BlockCosts:
-    """Programs for one row and for a few are made. Other numbers of rows lie on their line.
+    """Programs are made for one row and for a few. Other numbers of rows are extrapolated.
 
     Attributes:
-        most_stages: That the model can be cut into.
+        most_stages: The most pipeline stages that the model can be cut into.
         couples_rows: Whether micro-batches would change the result, and so are not carried out.
         keys: For each run, the bytes of one row's keys and values.
         routed: For each run, the bytes of one row that go to experts.
@@ -109,7 +113,7 @@ class BlockCosts:
         return np.array((count > 1 and self._named) or stage_partition.balanced(self._work, count))
 
     def _costs(self, tp: int, recompute: str, rows: float) -> Costs:
-        """A part of a row stands for that of its sequence."""
+        """Under `cp`, `rows` may be below 1: a rank has only that share of a sequence."""
         many = min(self.rows, _MANY_ROWS)
         if rows < 1:
             one = self._measured(tp, recompute, 1)
@@ -155,7 +159,7 @@ class BlockCosts:
 
 
 def _by_block(timeline: Timeline) -> dict[str, list[float]]:
-    """Seconds forward and backward, and bytes saved and scratch."""
+    """Each block's seconds forward and backward, and its saved and scratch bytes."""
     found: dict[str, list[float]] = defaultdict(lambda: [0.0] * 4)
     held = 0
     for span in timeline.spans:
@@ -195,7 +199,7 @@ def _twin(name: str, stand_ins: dict[str, str]) -> str:
 
 
 def _parameter_names(graph: Graph) -> dict[Value, str]:
-    """Those of their views and casts too."""
+    """The name of each parameter, by its value and by those of its views and casts."""
     names = {i.value: i.name for i in graph.inputs if i.kind == "parameter"}
     for node in graph.nodes:
         if (node.call.op in VIEWS or node.call.op == CAST) and node.inputs[0] in names:

@@ -1,4 +1,4 @@
-"""The hardware `local`: a few seconds of measuring on the devices at hand, kept in the cache."""
+"""Measures the devices at hand for a few seconds, to describe the hardware `local`."""
 
 import hashlib
 import itertools
@@ -28,17 +28,17 @@ from meshwright.predict.durations import visible_share
 from meshwright.predict.hardware import BUILT_IN, LOCAL, Hardware
 
 UNMEASURED_GB_PER_SECOND = 25
-"""Between hosts."""
+"""The speed that is assumed for the network between hosts."""
 
 Work = Callable[[], object]
 
 _SECONDS = 2
 _KEPT_SECONDS = 3600
-"""So `plan` and a `train` after it agree, and a measurement in a slow spell does not last."""
+"""A measurement is kept so that `plan` and `train` agree, but not so long that a bad one lasts."""
 
 
 def local_memory(device: torch.device, ranks: int) -> int:
-    """Of each of the `ranks` on this host."""
+    """The bytes of memory that each of the `ranks` on this host has."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return host.memory_bytes() // ranks
@@ -52,7 +52,7 @@ def with_local_memory(device: torch.device, ranks: int) -> Hardware:
 
 
 def local(device: torch.device, ranks: int, kernels: Callable[[torch.dtype], str]) -> Hardware:
-    """For `ranks` on this host. `kernels` gives the matrix kernel that a CPU uses for a type."""
+    """This host's hardware when shared by `ranks`. `kernels` names a CPU's matmul for a dtype."""
     threads = host.threads_for(ranks)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else matmul.processor()
     side_by_side = max(min(ranks, host.count_cores() // threads), 1)
@@ -117,7 +117,7 @@ def _threads(count: int) -> Iterator[None]:
 
 
 def _seconds(works: Mapping[Hashable, Work], device: torch.device) -> dict[Hashable, float]:
-    """They take turns, so each finds the caches as cold as a step does, and all share slow spells.
+    """Time each work. They take turns, so that caches are as cold as in a step for all of them.
 
     On a CPU it is this thread's own time, which other processes do not lengthen. It is the mean,
     since a step adds up its slow kernels too.

@@ -1,4 +1,4 @@
-"""The layouts that a search considers."""
+"""Lists the meshes and strategies that the search considers for a number of devices."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ _PIPELINES = (
     ("interleaved", 4),
 )
 _SHORTEST_PIECE, _LONG_PIECE = 2048, 8192
-"""Of a sequence on a rank of `cp`: inside a host, and across hosts."""
+"""The fewest tokens of a sequence on each rank of `cp`: inside a host, and across hosts."""
 
 
 class Candidate(NamedTuple):
@@ -50,7 +50,7 @@ class SearchSpace:
         axes: The sizes that are fixed.
         strategy: Has the values of the fields named in `fixed`.
         experts: A number that divides those of all layers; 1 in a model with none.
-        length: Of the longest sequence in attention.
+        length: The length of the longest sequence in attention.
     """
 
     axes: Mapping[str, int]
@@ -101,7 +101,7 @@ class SearchSpace:
                 yield pp, dp, ep, cp, tp
 
     def _counts(self, share: int) -> list[int]:
-        """Of micro-batches: those of a power of two rows, and a few that divide the rows evenly."""
+        """Micro-batch counts that give a power of two rows, and a few that divide rows evenly."""
         if self.couples_rows:
             return [1]
         sizes = {2**power for power in range(share.bit_length())}

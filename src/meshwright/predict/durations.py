@@ -1,4 +1,4 @@
-"""The seconds that a kernel or an exchange takes on some hardware."""
+"""The cost model: how many seconds a kernel or a collective takes on some hardware."""
 
 import math
 from collections.abc import Collection
@@ -12,7 +12,7 @@ _ATTENTION_TILE = {"cuda": 128, "cpu": 512}
 
 
 def kernel_seconds(hardware: Hardware, kernel: Kernel) -> float:
-    """Its launch, its arithmetic and its passes over memory, one after another."""
+    """A kernel's launch, its arithmetic and its passes over memory count one after another."""
     seconds = hardware.kernel_microseconds / 1e6 + kernel.bytes / hardware.bandwidth
     if kernel.kind == "memory":
         return seconds

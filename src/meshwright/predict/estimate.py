@@ -1,4 +1,4 @@
-"""A quick estimate of a layout, from the costs of the model's parts and closed forms for the rest.
+"""Estimates a layout's step time and memory by formulas, from the costs of the model's blocks.
 
 It only decides which of thousands of layouts are worth a Program of their own.
 """
@@ -56,13 +56,13 @@ class _Estimator:
         return np.bincount(self.owner, column, self.layout.pp)
 
     def exchange(self, kind: str, size: Any, ranks: int, span: int) -> Any:
-        """Of `size` bytes, block by block, in a group that lies within `span` neighbours."""
+        """Seconds to exchange `size` bytes, block by block, among `ranks` of `span` neighbours."""
         hosts = min(math.ceil(span / self.hardware.devices_per_host), ranks)
         sent = size / self.parts * (ranks - 1) / ranks * (1 + (kind == "all_reduce"))
         return self.parts * durations.exchange_seconds(self.hardware, kind, sent, ranks, hosts)
 
     def beside(self, work: Any, traffic: Any) -> Any:
-        """What traffic adds to the work that it overlaps. One bucket's is always in the open."""
+        """The seconds of `traffic` that `work` does not hide. One bucket's is never hidden."""
         if self.hardware.device == "cpu":
             return traffic
         return np.maximum(traffic - work, traffic / self.parts)
@@ -79,7 +79,7 @@ class _Estimator:
         return forward + gather + 2 * send, backward + 2 * gather + 3 * send
 
     def times(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each micro-batch, and once a step."""
+        """The seconds that each micro-batch takes, and those that are spent once in a step."""
         (_, dp, ep, cp, tp), sharers, zero = self.layout.sizes, self.sharers, self.zero
         inner, setting, sums = ep * cp * tp, self.blocks.setting, self.trained * self.master
         span, shard = self.dp_sharers * inner, self.shard * self.blocks.trained_share * self.master

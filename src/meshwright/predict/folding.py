@@ -1,6 +1,6 @@
-"""A short graph that stands for a long one: each run of equal blocks keeps its first and last.
+"""Shortens a Graph, so that it is quick to plan: of equal blocks in a row, it keeps the ends.
 
-Before:  embed  0  1  2  3  4  head  ...  4' 3' 2' 1' 0'
+Before:  embed  0  1  2  3  4  head  ...  4' 3' 2' 1' 0'    (n' is the backward pass of n)
 After:   embed  0           4  head  ...  4'          0'
 """
 

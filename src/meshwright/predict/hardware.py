@@ -1,4 +1,4 @@
-"""Hardware as data: the built-in clusters, and a user's file. This module does not load torch."""
+"""Describes hardware: the built-in clusters, and TOML files. This module does not load torch."""
 
 import difflib
 import os
@@ -104,7 +104,7 @@ _SHORT_NAMES = {"a100": "a100-80gb", "h100": "h100-80gb", "h200": "h200-141gb"}
 
 
 def is_name(hardware: str) -> bool:
-    """Or else it is a path."""
+    """Whether this names built-in hardware or `local`. Anything else is a path."""
     return hardware.strip().lower() in (LOCAL, *BUILT_IN, *_SHORT_NAMES)
 
 

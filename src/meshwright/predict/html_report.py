@@ -1,4 +1,4 @@
-"""A search, or one prediction, as an HTML page with the timeline and the memory curve."""
+"""Draws `plan.html`: the table of layouts, the pipeline's timeline and the memory curve."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ _PHASES = {
 }
 _KINDS = ("#0072b2", "#cc79a7", "#e69f00", "#009e73")
 _LABELLED_SHARE = 0.018
-"""Of the step. A shorter bar has no room for the number of its micro-batch."""
+"""A bar that is shorter than this share of the step has no room for its micro-batch's number."""
 
 
 def page(

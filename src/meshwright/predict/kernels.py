@@ -1,7 +1,7 @@
-"""The kernels that a local graph runs, and the memory that it takes meanwhile.
+"""Works out which kernels a rank's local graph launches, and how much memory it takes meanwhile.
 
-Run operation by operation, every result but a view is stored. Compiled, elementwise work is folded
-into its readers, and is stored only where it leaves the graph or a library's kernel reads it.
+Run eagerly, every result but a view is stored. Under Inductor, elementwise work is fused into its
+readers, and is stored only where it leaves the graph or a library's kernel reads it.
 """
 
 from collections.abc import Sequence
@@ -41,12 +41,12 @@ class Kernel(NamedTuple):
 
 @dataclass(frozen=True)
 class GraphCost:
-    """Buffers are numbered with the graph's inputs first.
+    """The cost of one local graph. Its buffers are numbered, with the graph's inputs first.
 
     Attributes:
         peak: The most bytes that it has allocated at once.
-        sizes: Those of the buffers that it leaves behind.
-        outputs: The buffer and the strides of each.
+        sizes: The bytes of each buffer that it leaves behind.
+        outputs: The buffer and the strides of each output.
     """
 
     kernels: tuple[Kernel, ...]

@@ -1,4 +1,4 @@
-"""The bytes that one rank holds, instruction by instruction. It follows `state/storage.py`."""
+"""Counts the bytes that one rank holds through its Program, as `runtime` would allocate them."""
 
 import math
 from collections import defaultdict
@@ -34,7 +34,7 @@ class Setting:
     """What decides a run's memory and time, beside its Program and the hardware.
 
     Attributes:
-        states: The tensors that the optimizer keeps for each weight.
+        states: How many tensors the optimizer keeps for each weight: 2 for Adam.
         widens: Whether 16-bit products are made from fp32 copies, as on some CPUs.
     """
 
@@ -51,7 +51,7 @@ class Setting:
 
 
 def resident(buckets: Sequence[Bucket], setting: Setting) -> Memory:
-    """What a rank keeps between steps, but for the gradients."""
+    """The weights and optimizer state that a rank keeps between steps."""
     weights = optimizer = 0
     for bucket in buckets:
         master, compute, trained = bucket.types
@@ -88,6 +88,8 @@ _Tensor = tuple[_Buffer | None, Strides]
 
 
 class MemoryTracker:
+    """Give each step of a Program to `follow`, in order, and ask for the bytes at any point."""
+
     def __init__(self, program: Program, buckets: Sequence[Bucket], setting: Setting) -> None:
         self._buckets, self._setting, self._rank = buckets, setting, program.rank
         self.bucket_of = {name: n for n, bucket in enumerate(buckets) for name in bucket.members}
@@ -224,7 +226,7 @@ class MemoryTracker:
         self._note()
 
     def _scatter(self, number: int, shard: int) -> None:
-        """One block is under way at a time, and holds its terms and their sum until the next."""
+        """One block's reduce-scatter runs at a time, and holds its buffers until the next one."""
         bucket = self._buckets[number]
         for other in list(self._scattering):
             if other == number or self._buckets[other].label != bucket.label:

@@ -1,4 +1,4 @@
-"""What a step will take, on the hardware that it was predicted for."""
+"""The result of predicting one layout: its step time, peak memory, traffic and MFU."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ from meshwright.strategy import SEARCHED, Strategy
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """One layout's step.
+    """One step of one mesh and strategy, on some hardware.
 
     Attributes:
-        timelines: That of the first rank of each pipeline stage, which has the largest shards.
-        model_flops: Of one step, as MFU counts them.
+        timelines: One for the first rank of each pipeline stage, which has the largest shards.
+        model_flops: The arithmetic of one step, as MFU (model FLOPs utilisation) counts it.
     """
 
     mesh: Mapping[str, int]
@@ -34,7 +34,7 @@ class Prediction:
 
     @property
     def memory(self) -> Memory:
-        """Of the fullest device, at its fullest."""
+        """What the fullest device holds at its fullest moment."""
         return max((timeline.peak for timeline in self.timelines), key=sum)
 
     @property

@@ -1,4 +1,4 @@
-"""Choosing a layout: all candidates are estimated, and the best predicted from their Programs."""
+"""Chooses a layout: it estimates all candidates, and predicts the best few from their Programs."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -94,7 +94,7 @@ class Searcher:
         errors: dict[tuple[object, ...], float] = {}
 
         def memory(layout: Candidate) -> float:
-            """Corrected by how far off the estimate of the likest layout was."""
+            """The estimate, corrected by how far off that of the most similar layout was."""
             known = (errors[key] for key in _kinds(layout) if key in errors)
             return estimates[layout].memory * next(known, 1)
 

@@ -1,4 +1,4 @@
-"""Predictions side by side, with why each of the others lost."""
+"""Formats predictions as a table of text, and says why each of the other layouts lost."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from meshwright.predict.prediction import Prediction
 
 
 class Length(NamedTuple):
-    """Of a run."""
+    """How long a run is."""
 
     steps: int
     step_tokens: int

@@ -1,4 +1,4 @@
-"""The Programs of a pipeline's ranks, walked side by side with a clock for each.
+"""Predicts a step's time by following the Programs of a pipeline's ranks, with a clock for each.
 
 A rank computes one instruction after another. On a GPU its exchanges run beside that, one at a time
 on each mesh axis, and cost only the time for which they are awaited. On a CPU the rank moves the
@@ -21,7 +21,7 @@ from meshwright.program.program import Program
 from meshwright.runtime.buckets import Bucket
 
 STAGES = "stages"
-"""The axis of a transfer."""
+"""The name that stands in for a mesh axis where data is sent between pipeline stages."""
 _NOTHING = Memory()
 
 
@@ -63,7 +63,7 @@ class Timeline:
 
 
 class RankProgram(NamedTuple):
-    """It stands for `peers`: all the ranks of its pipeline stage."""
+    """One rank's Program and buckets. It stands for `peers`, the ranks of its pipeline stage."""
 
     program: Program
     buckets: Sequence[Bucket]

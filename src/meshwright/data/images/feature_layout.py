@@ -1,4 +1,4 @@
-"""The names in a feature folder, and the manifest that says how it was made.
+"""The names of the files in a feature folder, and the manifest that says how it was made.
 
     imagenet<R>_features/<n>.npy    float32 [1, C, S, S]
     imagenet<R>_labels/<n>.npy      int64 [1]

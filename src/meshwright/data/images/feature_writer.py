@@ -1,4 +1,4 @@
-"""Making a DiT feature folder from a folder of images."""
+"""Turns a folder of images into a feature folder, as `meshwright prepare` does for a DiT."""
 
 import fcntl
 import os

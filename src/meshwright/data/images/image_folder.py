@@ -1,4 +1,4 @@
-"""A folder of images, with one sub-folder for each class."""
+"""Lists and decodes images that lie in a sub-folder for each class, as in `ImageFolder`."""
 
 import os
 from dataclasses import dataclass

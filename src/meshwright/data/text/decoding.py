@@ -1,4 +1,4 @@
-"""The one place where bytes become text, whichever editor, system or compressor saved the file."""
+"""Decompresses and decodes text files, whichever editor, system or compressor saved them."""
 
 import bz2
 import codecs
@@ -18,7 +18,7 @@ from meshwright.files import explaining_read_errors
 
 COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
 LONGEST_RECORD = 64_000_000
-"""In characters. A line of JSON or a table's cell is held whole, and plain text is not."""
+"""The most characters in a line of JSON or a table's cell, which are held in memory whole."""
 CHUNK_CHARACTERS = 1 << 16
 
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
@@ -32,7 +32,7 @@ _REMEDY = "Save it as UTF-8 text."
 _LONGEST_CONFIG = 4_000_000
 
 Progress = Callable[[int], object]
-"""Is told how many more bytes have been read from the disk."""
+"""A callback that is told how many more bytes have been read from the disk."""
 
 
 def _by_pyarrow(codec: str, file: Any) -> Any:
@@ -117,7 +117,7 @@ def too_long(place: str) -> InputError:
 
 
 def read_text(path: Path) -> str:
-    """Of a file of settings."""
+    """Read a config file whole. One that is too long to be a config is refused."""
     text = ""
     for chunk in read_chunks(path):
         if len(text := text + chunk) > _LONGEST_CONFIG:

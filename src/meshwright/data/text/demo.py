@@ -1,4 +1,4 @@
-"""The text that needs no download: the language reference inside every Python install."""
+"""The text that `train` uses with no `--data`: the language reference that comes with Python."""
 
 from collections.abc import Iterator
 from pydoc_data.topics import topics

@@ -1,4 +1,4 @@
-"""The documents of some files, in pieces of a size that a tokenizer can take."""
+"""Streams the documents of some files, in pieces that are small enough for a tokenizer."""
 
 import os
 import re
@@ -47,7 +47,7 @@ class TextFiles(NamedTuple):
 
     @contextmanager
     def with_progress(self, task: str) -> Iterator[Iterator[TextPiece]]:
-        """The pieces, and a bar that follows them."""
+        """Give the pieces, and show a progress bar named `task` while they are read."""
         self.check()
         done, size = 0, sum(file.stat().st_size for file in self.files)
 
@@ -78,7 +78,7 @@ def _with_last_line_end(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def in_pieces(chunks: Iterable[str]) -> Iterator[TextPiece]:
-    """The cuts depend on the document alone, and not on the `chunks` in which it comes."""
+    """Cut one document into pieces. The cuts do not depend on the `chunks` in which it comes."""
     text = context = ""
     for chunk in chunks:
         text, start = text + chunk, 0

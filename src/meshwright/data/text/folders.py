@@ -1,4 +1,4 @@
-"""Which files a path stands for. A dataset's folder also holds its card, and its other splits."""
+"""Finds the data files below a path, leaving out a dataset's card and its held-out splits."""
 
 import os
 import re
@@ -84,7 +84,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _refuse_copies(files: Sequence[Path]) -> None:
-    """Such as `a.jsonl` beside `a.jsonl.gz` or `a.parquet`. Held-out text would be trained on."""
+    """Refuse `a.jsonl` beside `a.jsonl.gz` or `a.parquet`: held-out text would be trained on."""
     first: dict[object, Path] = {}
     shards: dict[object, tuple[Path, str]] = {}
     for file in files:

@@ -1,4 +1,7 @@
-"""Which format a data file has. Its name and its content must not contradict each other."""
+"""The table of data formats, and how a file's format is told from its name and its content.
+
+To add a format, write a `ColumnReader` in `records.py` and give it a row in `FORMATS`.
+"""
 
 import csv
 import re
@@ -61,7 +64,7 @@ _HEADER = re.compile(rf"\s*({_NAME})?(?P<between>[{SEPARATORS}]){_NAME}((?P=betw
 
 
 def endings_of(file: Path) -> list[str]:
-    """In lower case, less those of compression."""
+    """The file's suffixes in lower case, without those of compression."""
     return [ending for ending in map(str.lower, file.suffixes) if ending not in COMPRESSED]
 
 
@@ -74,7 +77,10 @@ def named_format(file: Path) -> str | None:
 
 
 def format_of(file: Path, key: str, given: TextFormat | None) -> str:
-    """`key` names the column that holds the text."""
+    """The name of the file's row in `FORMATS`. `key` names the column that holds the text.
+
+    Magic bytes decide first, then `given`, the file's name, and last how its text begins.
+    """
     with opened(file) as data:
         head = data.peek()
     for magic, what in _REFUSED.items():
@@ -97,14 +103,17 @@ def format_of(file: Path, key: str, given: TextFormat | None) -> str:
 
 
 def _sniffed_format(start: str, key: str) -> str:
+    """Guess from the start of a text. It is stricter than the readers, to leave prose alone."""
     if _JSON.match(start):
         return "json"
     first = start.lstrip().partition("\n")[0]
     first = first if len(first) < _LONGEST_HEADER else ""
+    # A header of any names, if one cell is the key. In prose, a space follows the comma.
     cell = rf'(^|[{SEPARATORS}])"?(?i:{re.escape(key)})"?([{SEPARATORS}](?! )|$)'
     is_labelled = re.search(cell, first) and re.search(f"[{SEPARATORS}]", first)
     if is_labelled or re.fullmatch(f'"?{re.escape(key)}"?|sep=.', first):
         return "tsv" if "\t" in first else "csv"
+    # A header of identifiers, if the key is among them or the next rows have its separator.
     if header := _HEADER.match(start):
         between, rows = header["between"], start[header.end() :].split("\n")[:-1]
         names = [name.strip('" \n').lower() for name in header[0].split(between)]

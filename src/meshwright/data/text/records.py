@@ -1,4 +1,4 @@
-"""One column of a file of records: JSON, CSV, TSV, Parquet or Arrow. No file is held whole."""
+"""Reads the text column of JSON, CSV, TSV, Parquet and Arrow files, holding none of them whole."""
 
 import csv
 import io
@@ -48,7 +48,7 @@ def read_column(
 
 
 def _position(key: str, names: Sequence[str]) -> int | None:
-    """Letter case and spaces around a name count only where they tell two names apart."""
+    """The index of the column `key`. Case and spaces count only where they tell names apart."""
     for spelled in str, lambda name: name.strip().lower():
         if len(found := [i for i, name in enumerate(names) if spelled(name) == spelled(key)]) == 1:
             return found[0]
@@ -101,7 +101,7 @@ def _json_lines(file: Path, key: str, progress: Progress | None) -> Cells:
 
 
 def _streamed_json(file: Path, is_array: bool, key: str, progress: Progress | None) -> Cells:
-    """An array, or indented objects one after another. Either may be one line of any length."""
+    """Read an array, or indented objects in a row. Either may be one line of any length."""
     import ijson
 
     def events() -> Iterator[tuple[str, Any]]:
@@ -131,7 +131,7 @@ def _streamed_json(file: Path, is_array: bool, key: str, progress: Progress | No
 
 
 def _flat_records(events: Iterable[tuple[str, Any]], top: int) -> Iterator[Any]:
-    """What lies `top` deep, less what its fields nest. `ijson.items` needs the depth squared."""
+    """The values at depth `top`, without nested content. `ijson.items` is quadratic in depth."""
     record: Any = None
     name: Any = None
     depth = 0
@@ -183,7 +183,7 @@ def read_table(usual: str, quoting: Any, file: Path, key: str, progress: Progres
 
 
 def _header(file: Path, usual: str, key: str, quoting: Any) -> tuple[int, str, list[str]]:
-    """Its line, the separator and the names. Empty rows and titles may stand above it."""
+    """The header's line number, separator and names. Empty rows and titles may stand above it."""
     first = None
     widths: set[tuple[str, int]] = set()
     for number, line in islice(read_lines(file), _LINES_ABOVE_A_HEADER):

@@ -1,4 +1,4 @@
-"""Text as it was read for a run folder of version 1, which must go on with the same tokens.
+"""Reads text by the rules of version 1 of the run folder, so that such runs keep their tokens.
 
 Blank lines were dropped, every format but JSON Lines was plain text, linked folders were skipped,
 and a long document was cut at a line end after each 2**20 characters.

@@ -1,4 +1,4 @@
-"""Several sources of samples, mixed by weight with no randomness.
+"""Mixes several datasets by weight with no randomness, as Megatron-LM's blended dataset does.
 
 Item i comes from the source that is furthest behind: the first with the largest
 `weight * max(i, 1) - taken`. That rule is sequential, but it soon forgets where it began. So it is
@@ -25,7 +25,7 @@ def share_of(count: int, weight: float) -> int:
 
 
 class Blend:
-    """It holds the choices for one window of items, and is quickest when read in order."""
+    """The mixed samples. It keeps the choices for one window of items, so read it in order."""
 
     def __init__(self, sources: Sequence[Items], weights: Sequence[float], count: int) -> None:
         self._sources, self._count = sources, count

@@ -1,4 +1,4 @@
-"""Memory-mapped token files: a `.bin`/`.idx` pair, or the older `_ids.npy`/`_idx.npz` pair."""
+"""Opens and checks token files: Megatron-LM's `.bin`/`.idx` pair, or `_ids.npy`/`_idx.npz`."""
 
 import os
 import struct
@@ -28,7 +28,7 @@ _SAMPLED_BLOCKS, _BLOCK = 256, 1 << 14
 
 @dataclass(frozen=True, eq=False)
 class TokenFile:
-    """Sequence i is `tokens[starts[i] : starts[i + 1]]`."""
+    """A memory-mapped pair of files. Sequence i is `tokens[starts[i] : starts[i + 1]]`."""
 
     path: Path
     tokens: NDArray[np.integer]
@@ -38,11 +38,11 @@ class TokenFile:
         return len(self.starts) - 1
 
     def _blocks(self) -> range:
-        """Where the blocks begin that stand for the file: all of a small one."""
+        """Where the blocks begin that are sampled for checks. They cover all of a small file."""
         return range(0, len(self.tokens), max(_BLOCK, len(self.tokens) // _SAMPLED_BLOCKS))
 
     def checksum(self) -> int:
-        """Of every length, and of blocks of tokens throughout. The stored type does not count."""
+        """A CRC-32 of all lengths and of the sampled blocks, whatever type the ids have."""
         total = zlib.crc32(self.starts.astype("<i8", copy=False).data)
         for start in self._blocks():
             total = zlib.crc32(self.tokens[start : start + _BLOCK].astype("<i8").data, total)

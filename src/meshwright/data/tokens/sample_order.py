@@ -1,4 +1,4 @@
-"""Samples of a token file, in the order of Megatron-LM and PaddleNLP (docs/data.md)."""
+"""Cuts a token file into samples, shuffled as Megatron-LM and PaddleNLP do (docs/data.md)."""
 
 import hashlib
 from collections.abc import Sequence

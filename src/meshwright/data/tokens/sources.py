@@ -1,4 +1,4 @@
-"""Which token files a path stands for: a prefix, a folder of them, or a weighted blend."""
+"""Finds the token files that `--data` names: a prefix, a folder of them, or a weighted blend."""
 
 import math
 import os
@@ -19,7 +19,7 @@ class TokenSource(NamedTuple):
 
 
 def find_sources(path: Path) -> list[TokenSource]:
-    """None at all where `path` is something else, such as text."""
+    """The list is empty where `path` is something else, such as text."""
     if os.path.isdir(path):
         return _in_folder(path)
     if (prefix := _prefix_of(path)) != path and os.path.exists(path):
@@ -32,7 +32,7 @@ def find_sources(path: Path) -> list[TokenSource]:
 
 
 def absolute(path: Path) -> Path:
-    """The same data, from any working directory."""
+    """Rewrite a path or a blend so that it names the same data from any working directory."""
     if os.path.exists(path) or not (blend := _blend(str(path).split())):
         return path.absolute()
     words = [f"{weight!r} {prefix.absolute()}" for prefix, weight in blend]

@@ -1,4 +1,4 @@
-"""A corpus's tokens end to end, in a cache entry that is never read or held whole.
+"""Stores tokenized text in the cache as one array of ids, which is never read or held whole.
 
 The entry has the running CRC-32 at the end of each block. So a block is checked when it is read,
 and the checksum of any beginning costs one block.
@@ -38,7 +38,7 @@ def write_stream(folder: Path, pieces: Iterable[Sequence[int]], vocabulary: int)
 
 
 class TokenStream:
-    """Opening one checks blocks from all over it: all of a small one.
+    """What `write_stream` wrote. Opening checks blocks from all over it, and all of a small one.
 
     Attributes:
         largest: The highest id.

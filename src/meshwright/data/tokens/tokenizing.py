@@ -1,4 +1,4 @@
-"""Text to token ids."""
+"""Tokenizes pieces of documents, in batches that are large enough to keep all cores busy."""
 
 from collections.abc import Iterable, Iterator
 from typing import Protocol

@@ -1,4 +1,4 @@
-"""Writing a `.bin`/`.idx` pair as the tokens come. It has its name only once it is whole."""
+"""Streams token ids into a `.bin`/`.idx` pair, which gets its name only once it is whole."""
 
 import os
 import shutil
@@ -35,7 +35,7 @@ def type_for(vocabulary: int) -> str:
 def write_token_file(
     prefix: Path, pieces: Iterable[tuple[Sequence[int], bool]], vocabulary: int
 ) -> Totals:
-    """Each piece comes with whether it ends its document."""
+    """Each piece is some ids, and whether they end their document."""
     for ending in (ending for pair in PAIRS for ending in pair):
         if os.path.exists(f"{prefix}{ending}"):
             raise InputError(f"{prefix}{ending} exists already. Remove it, or give another --out.")

@@ -1,1 +1,1 @@
-"""DiT and LargeDiT, their loss and their sampling. `config` and `source` do not load torch."""
+"""The diffusion transformers DiT and LargeDiT. `config` and `source` do not load torch."""

@@ -1,4 +1,4 @@
-"""The model of a config."""
+"""Builds a DiT or a LargeDiT from its config, with fresh weights or with saved ones."""
 
 import os
 from collections.abc import Mapping
@@ -17,12 +17,12 @@ from meshwright.models.reading import as_input_error
 
 
 def build_model(config: DiTConfig) -> DiffusionTransformer:
-    """With fresh weights. Under `torch.device("meta")`, `distribute` initialises it in shards."""
+    """A new model. Built under `torch.device("meta")`, `distribute` initialises it in shards."""
     return LargeDiT(config) if isinstance(config, LargeDiTConfig) else DiT(config)
 
 
 def load_weights(config: DiTConfig, folder: str | os.PathLike[str]) -> DiffusionTransformer:
-    """With the weights of an export."""
+    """A model with the weights that an export wrote to `folder`."""
     tensors: dict[str, Tensor] = {}
     for file in sorted(Path(folder).glob("*.safetensors")):
         with as_input_error(f"cannot read {file}", "Export the run again."):
@@ -33,7 +33,7 @@ def load_weights(config: DiTConfig, folder: str | os.PathLike[str]) -> Diffusion
 def filled(
     config: DiTConfig, tensors: Mapping[str, Tensor], origin: str | os.PathLike[str]
 ) -> DiffusionTransformer:
-    """The model takes the tensors over, so that the weights are held once."""
+    """A model that takes `tensors` over as its weights, so that they are held only once."""
     with torch.device("meta"):
         model = build_model(config)
     for name, wanted in model.state_dict().items():

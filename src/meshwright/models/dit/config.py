@@ -1,4 +1,4 @@
-"""The sizes of a DiT or a LargeDiT, under PaddleMIX's keys."""
+"""The validated configs of DiT and LargeDiT. Their keys are PaddleMIX's."""
 
 import difflib
 import json

@@ -1,4 +1,4 @@
-"""Sampled latents as images, and images as one PNG grid."""
+"""Decodes sampled latents to images, and saves images as one PNG grid."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""What DiT and LargeDiT share: the conditioning, its modulation, and the last layer."""
+"""The layers that DiT and LargeDiT share: time and label embeddings, adaLN, and the last layer."""
 
 import math
 

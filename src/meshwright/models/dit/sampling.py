@@ -1,4 +1,4 @@
-"""Latents from noise: classifier-free guidance, on one of diffusers' schedulers."""
+"""Draws latents from a trained DiT with classifier-free guidance, on a scheduler of diffusers."""
 
 import difflib
 import inspect

@@ -1,4 +1,4 @@
-"""The noise schedule of training: beta rises in a line, and `kept` is the product of 1 - beta."""
+"""The linear noise schedule of DDPM, as a table of coefficients for each time step."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class Coefficients(NamedTuple):
     Attributes:
         signal, noise: x_t = signal * x_0 + noise * eps.
         gap: The true posterior's mean less the model's, for each unit of predicted less true noise.
-        log_variance: Of the true posterior. Step 0, where it is 0, has that of step 1.
+        log_variance: That of the true posterior. Step 0, whose variance is 0, takes step 1's.
         log_range: ln beta less `log_variance`.
     """
 
@@ -28,7 +28,7 @@ class Coefficients(NamedTuple):
 
 
 def coefficients(timesteps: Tensor, dtype: torch.dtype) -> Coefficients:
-    """Worked out in float64 and rounded once."""
+    """They are worked out in float64 and rounded once. `kept` is what DDPM calls alpha-bar."""
     beta = np.linspace(FIRST_BETA, LAST_BETA, STEPS, dtype=np.float64)
     kept = np.cumprod(1 - beta)
     variance = beta * (1 - np.append(1, kept[:-1])) / (1 - kept)

@@ -1,4 +1,4 @@
-"""A config from what the user names: a size, PaddleMIX's JSON, or a JSON file of our own."""
+"""Loads a DiT's config from what the user names: a size, PaddleMIX's JSON, or our own JSON."""
 
 import difflib
 import json

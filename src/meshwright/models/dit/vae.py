@@ -1,4 +1,4 @@
-"""Between images and latents, through a VAE of diffusers."""
+"""Encodes images to latents and decodes them again, with a frozen VAE of diffusers."""
 
 import os
 
@@ -12,7 +12,7 @@ from meshwright.extras import diffusion_extra
 from meshwright.models.reading import as_input_error
 
 USUAL_VAE = "stabilityai/sd-vae-ft-mse"
-"""That of the feature folders that PaddleMIX and fast-DiT publish."""
+"""The VAE that made the feature folders that PaddleMIX and fast-DiT publish."""
 
 _DECODED_AT_ONCE = 8
 
