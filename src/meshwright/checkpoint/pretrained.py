@@ -98,7 +98,7 @@ def find_weight_files(location: Location) -> list[Path]:
 
 
 def weights_checksum(location: Location) -> int:
-    """Of up to 1 GiB from all over the files of weights, wherever those are kept."""
+    """A CRC-32 of up to 1 GiB from all over the files of weights, whatever their path."""
     files = find_weight_files(location)
     with _explaining(location):
         sizes, total = [file.stat().st_size for file in files], 0
