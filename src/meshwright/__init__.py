@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from meshwright.api.state_dicts import load_state_dict, save_state_dict
     from meshwright.api.to_static import to_static
     from meshwright.capture.loss import Mean
-    from meshwright.dynamic.gradients import clip_grad_norm_
     from meshwright.dynamic.local import dtensor_from_local, dtensor_to_local
     from meshwright.dynamic.marks import dtensor_from_fn, reshard, shard_tensor, unshard_dtensor
     from meshwright.dynamic.placements import Partial, Replicate, SegmentedShard, Shard
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from meshwright.planner.plan import Plan
     from meshwright.semi_auto.default_mesh import get_mesh, set_mesh
     from meshwright.semi_auto.draw_layout import draw_layout
+    from meshwright.semi_auto.gradients import clip_grad_norm_
     from meshwright.semi_auto.layers import shard_layer
     from meshwright.semi_auto.loader import shard_dataloader
     from meshwright.semi_auto.local_map import local_map

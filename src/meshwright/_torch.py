@@ -8,7 +8,6 @@ from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.utils.checkpoint
@@ -59,11 +58,9 @@ def next_autograd_node_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
-@contextmanager
-def replaying_views() -> Iterator[None]:
+def replaying_views() -> Any:
     """Autograd repeats view operations, where it would call `as_strided`."""
-    with torch.autograd._force_original_view_tracking(True):
-        yield
+    return torch.autograd._force_original_view_tracking(True)
 
 
 is_all_true = torch._is_all_true
@@ -77,25 +74,24 @@ def gradient_hooks(leaf: torch.Tensor) -> tuple[Any, Any]:
 
 
 @contextmanager
-def replacing_truncated_normal(function: Callable[..., torch.Tensor]) -> Iterator[None]:
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Inside, an attribute of torch's has another value, where torch has no switch of its own."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def replacing_truncated_normal(function: Callable[..., torch.Tensor]) -> Any:
     """`nn.init.trunc_normal_` has no `__torch_function__` hook, and is often imported by name."""
-    original = torch.nn.init._no_grad_trunc_normal_
-    torch.nn.init._no_grad_trunc_normal_ = function
-    try:
-        yield
-    finally:
-        torch.nn.init._no_grad_trunc_normal_ = original
+    return patched(torch.nn.init, "_no_grad_trunc_normal_", function)
 
 
-@contextmanager
-def quiet_fake_tensors() -> Iterator[None]:
+def quiet_fake_tensors() -> Any:
     """A failing shape rule logs its traceback, and then raises the error that we report."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = disabled
+    return patched(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
 
 
 def write_count(tensor: torch.Tensor) -> int:
@@ -120,21 +116,6 @@ def global_module_hooks() -> list[Callable[..., Any]]:
     forward = module._global_forward_pre_hooks, module._global_forward_hooks
     backward = module._global_backward_pre_hooks, module._global_backward_hooks
     return [hook for hooks in (*forward, *backward) for hook in hooks.values()]
-
-
-@cache
-def written_arguments(func: Any) -> tuple[tuple[int, str], ...]:
-    """The positions and names of the arguments that an operation writes to.
-
-    The schemas of batch norm do not say that it updates its running statistics.
-    """
-    is_batch_norm = "batch_norm" in func.name() and "backward" not in func.name()
-    return tuple(
-        (position, argument.name)
-        for position, argument in enumerate(func._schema.arguments)
-        if (argument.alias_info and argument.alias_info.is_write)
-        or (is_batch_norm and argument.name.startswith("running_"))
-    )
 
 
 def checkpoint_metadata(tensors: dict[str, Any]) -> Any:
@@ -256,7 +237,7 @@ def without_tiled_outer_fusion() -> Iterator[None]:
 
     tag = f"{torch.compiler.config.cache_key_tag} meshwright 1"
     with (
-        mock.patch.object(Fused, check.__name__, stricter),
+        patched(Fused, check.__name__, stricter),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
     ):
         yield
@@ -388,11 +369,6 @@ def global_step_hooks() -> tuple[Any, Any]:
     return _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 
 
-def with_subclasses() -> Any:
-    """Undoes `without_torch_function`."""
-    return torch._C._EnableTorchFunction()
-
-
 strided_wrapper = torch.Tensor._make_wrapper_subclass
 """Of a class, a shape and strides: a tensor with no memory."""
 
@@ -427,7 +403,7 @@ def without_torch_function() -> Any:
 is_mask_left_aligned = torch._nested_tensor_from_mask_left_aligned
 set_grad_enabled = torch._C._set_grad_enabled
 with_torch_function = torch._C._EnableTorchFunction
-"""It undoes `without_function_modes`."""
+"""It undoes `without_function_modes` and `without_torch_function`."""
 function_modes = torch.overrides._get_current_function_mode_stack
 
 
@@ -438,6 +414,7 @@ def profiler_operations() -> list[Any]:
 
 
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+"""A mode's own handler runs outside that mode."""
 is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 """Whether a tensor belongs to `vmap` or another of `torch.func`'s transforms."""
 
@@ -445,11 +422,6 @@ is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 """Given True, the pack and unpack hooks that are in force, or None."""
 is_any_autocast_on = torch._C._is_any_autocast_enabled
-
-
-def has_dispatch_modes() -> bool:
-    """A mode's own handler runs outside that mode."""
-    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def without_dispatch() -> Any:
@@ -523,13 +495,6 @@ def without_override_check(func: Any) -> Any:
     copy = type(func)(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
     copy.__kwdefaults__ = func.__kwdefaults__
     return copy
-
-
-@cache
-def is_only_composite(func: Any) -> bool:
-    """Whether an operation has no kernel of its own, and is written in terms of others."""
-    has, keys = torch._C._dispatch_has_kernel_for_dispatch_key, torch.DispatchKey
-    return has(func.name(), keys.CompositeImplicitAutograd) and not has(func.name(), keys.CPU)
 
 
 def composite_kernel(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -623,11 +588,6 @@ def _diverting_forward(current: Callable[[], Any]) -> Callable[[type, str], Any]
 def in_backward() -> bool:
     """Whether autograd's engine is running this code."""
     return torch._C._current_graph_task_id() != -1
-
-
-def may_run_again() -> bool:
-    """Whether hooks decide what autograd saves, as they do in both runs of a checkpoint."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def backward_keeps_graph() -> bool:

@@ -1,5 +1,7 @@
 """The errors and the warning that meshwright raises. Importing this module does not load torch."""
 
+import warnings
+
 ONE_ORDER = (
     "A loop over a set has another order in each process. Loop over sorted(...), or give all ranks "
     "one order by starting the job with PYTHONHASHSEED=0 in its environment."
@@ -88,3 +90,8 @@ class MeshwrightWarning(UserWarning):
 
 class CannotFitError(MeshwrightWarning, InputError):
     """The run cannot fit this machine's memory. `distribute` warns of it, and `train` raises it."""
+
+
+def warn(message: str) -> None:
+    """Issue a `MeshwrightWarning`. Python shows each text once."""
+    warnings.warn(message, MeshwrightWarning, stacklevel=2)

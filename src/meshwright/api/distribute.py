@@ -1,7 +1,6 @@
 """`distribute`: an unmodified model, on a mesh."""
 
 import os
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -27,7 +26,7 @@ from meshwright.api.static_mode import StaticEngine, prepare_together
 from meshwright.capture.trie import Traces
 from meshwright.checkpoint.pretrained import locate_weights
 from meshwright.comm.transport import Transport
-from meshwright.errors import InputError, MeshError, MeshwrightWarning
+from meshwright.errors import InputError, MeshError, warn
 from meshwright.ir.call import TensorType
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.layout.mesh import Mesh
@@ -95,7 +94,7 @@ def distribute(
                 f"to_static. Give the plain optimizer, and Strategy(sharding_stage={asked.stage})."
             )
     modes = MODES[optimizer is None :]
-    sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree)
+    sharding = Sharding.of(strategy)
     grid, dynamic = mesh._grid, mode == "dynamic"
     return start_run(
         task,
@@ -200,7 +199,7 @@ def compiled_if_possible(strategy: Strategy, transport: Transport) -> Strategy:
     lack = transport.announce(lack, rank)
     if not transport.rank:
         message = f"compiling needs {lack}, so this run is not compiled, and is slower."
-        warnings.warn(message, MeshwrightWarning, stacklevel=1)
+        warn(message)
     return replace(strategy, compile=False)
 
 

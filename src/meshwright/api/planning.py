@@ -1,7 +1,5 @@
 """From a call to its Graph and its Plan. No weight is touched, and no other rank is needed."""
 
-import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,16 +20,21 @@ from meshwright.errors import (
     CaptureError,
     InputError,
     MeshError,
-    MeshwrightWarning,
     ShardingError,
     UnsupportedError,
+    warn,
 )
 from meshwright.introspection.origins import repeated_modules
 from meshwright.introspection.python_state import leaving_no_trace
 from meshwright.ir.graph import Graph
 from meshwright.layout.mesh import Mesh
 from meshwright.planner import parameter_meshes
-from meshwright.planner.micro_batches import RowsCoupledError, in_micro_batches, micro_cut
+from meshwright.planner.micro_batches import (
+    MicroBatches,
+    RowsCoupledError,
+    in_micro_batches,
+    warn_of_coupled_rows,
+)
 from meshwright.planner.plan import ParameterPlan, Plan
 from meshwright.planner.planning import Request, data_axes, fits, make_plan, warn_of_missing_rules
 from meshwright.planner.stage_partition import deal, warn_of_undivided_weights
@@ -139,16 +142,11 @@ def arranged(
         warn_of_missing_rules(graph)
     if task.strategy.micro_batches > 1:
         axes = data_axes(graph, task.data_axis)
-        ranks = math.prod(size for name, size in meshes[0].sizes.items() if name in axes)
+        micro = MicroBatches.of(rows, meshes[0], axes, task.strategy.micro_batches)
         try:
-            graph = in_micro_batches(graph, micro_cut(rows, ranks, task.strategy.micro_batches))
+            graph = in_micro_batches(graph, micro)
         except RowsCoupledError as cause:
-            warnings.warn(
-                f"{cause} couples the rows of a batch, so micro-batches would change the result. "
-                "The batch runs as one micro-batch instead, which takes more memory.",
-                MeshwrightWarning,
-                stacklevel=1,
-            )
+            warn_of_coupled_rows(cause)
     return Prepared(captured, graph, len(meshes))
 
 
@@ -176,18 +174,14 @@ def _in_stages(
     meshes, stages = by_marks(graph, mesh)
     distinct = list(dict.fromkeys(meshes))
     if not fixed and (idle := [r for r in mesh.ranks if all(r not in m for m in distinct)]):
-        warnings.warn(
+        warn(
             f"the marks put no work on the ranks {idle}: what is not marked stays on the mesh of "
-            "its inputs. To use those ranks, move the later layers there with `reshard`.",
-            MeshwrightWarning,
-            stacklevel=1,
+            "its inputs. To use those ranks, move the later layers there with `reshard`."
         )
     if not fixed and len(layers) > 1 and distinct == [mesh]:
-        warnings.warn(
+        warn(
             'the marks hold the model to the whole mesh, so "pp" splits tensors as "tp" does and '
-            "there is no pipeline. For one, mark on the stages' meshes, mesh[0], mesh[1], ...",
-            MeshwrightWarning,
-            stacklevel=1,
+            "there is no pipeline. For one, mark on the stages' meshes, mesh[0], mesh[1], ..."
         )
     if strategy.pipeline_cuts:
         raise ShardingError("the marks decide the stages of this model. Leave out pipeline_cuts.")

@@ -1,11 +1,9 @@
 """Telling a run that trains in fp32 on a GPU what it leaves unused."""
 
-import warnings
-
 import torch
 
 from meshwright.api.specification import Task
-from meshwright.errors import MeshwrightWarning
+from meshwright.errors import warn
 from meshwright.predict.hardware import BUILT_IN
 
 
@@ -19,10 +17,8 @@ def warn_of_fp32(task: Task, device: torch.device) -> None:
             gain = f"about {hardware.tflops / hardware.fp32_tflops:.0f} times as fast"
     if torch.backends.cuda.matmul.fp32_precision == "tf32":
         gain = "about twice as fast as in TF32"
-    warnings.warn(
+    warn(
         f"this run computes in fp32. In bf16, the {name} multiplies matrices {gain}, attention "
         "has a faster kernel, and activations take half the memory. Weights and their updates "
-        'stay in fp32. Give --precision bf16, or Strategy(precision="bf16").',
-        MeshwrightWarning,
-        stacklevel=1,
+        'stay in fp32. Give --precision bf16, or Strategy(precision="bf16").'
     )

@@ -94,7 +94,7 @@ class Foresight:
         hardware: Hardware | None = None,
     ) -> Preview:
         """With no `hardware`, these are the Programs that take the least memory."""
-        sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree)
+        sharding = Sharding.of(strategy)
         check_layout(mesh, strategy, self.is_dynamic)
         task = copy.copy(self.task)
         task.strategy, task.cuts_blocks = self.as_run(strategy), not self.is_dynamic
@@ -142,7 +142,7 @@ def may_stay_unsharded(strategy: Strategy, sharding: Sharding, mesh: Mesh) -> bo
 def check_layout(mesh: Mesh, strategy: Strategy, is_dynamic: bool) -> None:
     if is_dynamic:
         planning.check_dynamic_strategy(strategy)
-    sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree)
+    sharding = Sharding.of(strategy)
     planning.check_strategy(strategy, mesh, sharding)
 
 

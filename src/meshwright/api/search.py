@@ -14,7 +14,7 @@ from torch import nn
 from meshwright.api.kernel_choice import kernel_of_this_machine
 from meshwright.api.preview import Foresight, Preview
 from meshwright.api.specification import ForwardFunction, LossFunction, Task
-from meshwright.errors import CannotFitError, InputError, MeshwrightWarning, ShardingError
+from meshwright.errors import CannotFitError, InputError, MeshwrightWarning, ShardingError, warn
 from meshwright.job.launcher import Place
 from meshwright.job.process_groups import local_device
 from meshwright.job.process_transport import job_size, join_job
@@ -94,12 +94,10 @@ def measured(devices: int) -> Hardware:
     """`local`, for a job of this size. On a CPU, all its ranks share this host unless launched."""
     found = calibration.local(local_device(), _ranks_here(devices), kernel_of_this_machine)
     if devices > found.devices_per_host:
-        warnings.warn(
+        warn(
             f"{devices} devices take several hosts, and the network between them is not measured. "
             f"It counts as {calibration.UNMEASURED_GB_PER_SECOND} GB/s for each device. For other "
-            "figures, give a hardware file.",
-            MeshwrightWarning,
-            stacklevel=1,
+            "figures, give a hardware file."
         )
     return found
 

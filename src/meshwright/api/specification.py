@@ -1,7 +1,6 @@
 """The one-device program: a model, how it is called, its loss and its optimizer."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -26,7 +25,7 @@ from meshwright.capture.precision import (
     widened,
 )
 from meshwright.comm.transport import Transport
-from meshwright.errors import InputError, MeshwrightWarning, ShardingError
+from meshwright.errors import InputError, ShardingError, warn
 from meshwright.introspection.structure import Structure
 from meshwright.introspection.tensor_swap import setting_slots, tensor_slots
 from meshwright.ir.call import TensorType
@@ -90,11 +89,9 @@ class Task:
         self.structure = Structure(model)
         self._has_cuda_regions = False
         if self.widens:
-            warnings.warn(
+            warn(
                 'the model has 16-bit weights, and precision is "fp32", so it is trained in fp32. '
-                'For 16-bit compute, give Strategy(precision="bf16").',
-                MeshwrightWarning,
-                stacklevel=1,
+                'For 16-bit compute, give Strategy(precision="bf16").'
             )
 
     def set_marks(self, marks: Mapping[str, Layout]) -> None:

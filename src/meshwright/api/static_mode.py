@@ -3,7 +3,6 @@
 A Program is planned and partitioned once for each graph, and then replayed.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -27,7 +26,7 @@ from meshwright.comm.checksums import checksum
 from meshwright.comm.transport import Transport, digest
 from meshwright.compiler.partition import Partitioner
 from meshwright.dynamic.randomness import rank_0s_host_generators
-from meshwright.errors import BatchError, InputError, MeshwrightWarning
+from meshwright.errors import BatchError, InputError, warn
 from meshwright.ir.graph import Graph
 from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.layout.mesh import Mesh
@@ -115,11 +114,8 @@ class StaticEngine(Engine):
 
     def _program(self, prepared: Prepared, plan: Plan) -> Program:
         task, transport, hardware = self._task, self._transport, self._hardware
-        buckets = [storage.bucket for storage in self._store.storages]
-        unsharded, lacks_room = (
-            may_stay_unsharded(task.strategy, self._store.sharding, plan.mesh),
-            0,
-        )
+        buckets, lacks_room = self._store.buckets, False
+        unsharded = may_stay_unsharded(task.strategy, self._store.sharding, plan.mesh)
         with transport.failing_together():
             partitioner = Partitioner(prepared.graph, plan, prepared.stages, task.strategy)
             program = partitioner.program(buckets, transport.rank, unsharded)
@@ -143,11 +139,7 @@ class StaticEngine(Engine):
                 else f"since it did something new in {step.departure}. If a number changes "
                 "there, change it less often, or compute with it as a tensor"
             )
-            warnings.warn(
-                f"the model has been captured {self.captures} times, last {cause}.",
-                MeshwrightWarning,
-                stacklevel=1,
-            )
+            warn(f"the model has been captured {self.captures} times, last {cause}.")
 
     def _entry(self, call: Call, step: Step) -> _Entry:
         key, task, plan = _key(call, step), self._task, self._plan

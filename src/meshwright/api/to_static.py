@@ -163,7 +163,7 @@ def _data_axis(marks: Sequence[Layout]) -> str:
 
 def _sharding(task: Task, mesh: Mesh, data_axis: str) -> Sharding:
     strategy = task.strategy
-    sharding = Sharding(strategy.sharding_stage, strategy.sharding_degree, data_axis)
+    sharding = Sharding.of(strategy, data_axis)
     asked = sharding_of(task.optimizer) if task.optimizer is not None else None
     if asked is None:
         return sharding

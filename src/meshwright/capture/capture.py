@@ -18,16 +18,16 @@ from meshwright.capture.interpreter import Interpreter, Subject
 from meshwright.capture.proxy import Proxy, clear_caches_of_proxies
 from meshwright.capture.trace import Meta, Ref, current_flags, frozen, ref
 from meshwright.capture.tracer import Tracer
+from meshwright.capture.transformers_experts import routing_experts
 from meshwright.capture.trie import Traces
 from meshwright.errors import CaptureError, InputError
+from meshwright.introspection.callsite import is_users_frame
 from meshwright.introspection.original_tensors import Originals, memory_of
-from meshwright.introspection.origins import own_file
 from meshwright.introspection.python_state import leaving_no_trace
 from meshwright.introspection.structure import Structure
 from meshwright.introspection.tensor_swap import Slot, tensor_slots
 from meshwright.ir.graph import Graph
 from meshwright.ir.node import Origin
-from meshwright.rules.decompositions.experts import routing_experts
 
 Run = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 _Attributes = tuple[nn.Module, dict[str, Any], dict[str, Any]]
@@ -235,11 +235,12 @@ def _explaining_failures() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, InputError) and not isinstance(error, CaptureError):
             raise
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if own_file(f.filename)]
-        frames = [frame for frame in frames if not frame.filename.endswith("contextlib.py")]
+        frames = [
+            each for each in traceback.walk_tb(error.__traceback__) if is_users_frame(each[0])
+        ]
         where = ""
-        if frames:
-            where = f"\n  at {own_file(frames[-1].filename)}:{frames[-1].lineno}: {frames[-1].line}"
+        for last in traceback.StackSummary.extract(frames[-1:]):
+            where = f"\n  at {last.filename}:{last.lineno}: {last.line}"
         cause = str(error)
         if not isinstance(error, CaptureError):
             cause = (

@@ -10,8 +10,9 @@ from meshwright._torch import TorchDispatchMode, outside_dispatch_modes, without
 from meshwright.capture.marks import current_recorder, pin
 from meshwright.capture.proxy import Proxy
 from meshwright.errors import CaptureError
-from meshwright.ir.call import TensorType
+from meshwright.ir.call import TensorType, tensors_among
 from meshwright.ir.local_function import LOCAL_MAP, LocalFunction, pullback
+from meshwright.ir.schemas import draws_numbers
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, SUMMED, Layout, Pending, Placement
 
@@ -55,25 +56,17 @@ class _Pure(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         recorder = current_recorder()
-        if _draws(func, args, kwargs or {}):
+        if draws_numbers(func, args, kwargs or {}):
             raise CaptureError(f"{self._name} draws random numbers inside local_map. Pass them in")
-        flat = [x for item in args for x in (item if isinstance(item, list | tuple) else [item])]
         if any(
             isinstance(item, Proxy) or id(item) in recorder.state_ids or recorder.tape.knows(item)
-            for item in flat
+            for item in tensors_among(args, {})
         ):
             raise CaptureError(
                 f"{self._name} uses a tensor of the model that is not among the arguments of its "
                 "local_map. Pass it as one"
             )
         return func(*args, **(kwargs or {}))
-
-
-def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Attention has the tag even where it has no dropout."""
-    names = [argument.name for argument in func._schema.arguments]
-    dropout = (dict(zip(names, args)) | kwargs).get("dropout_p", "dropout_p" not in names)
-    return torch.Tag.nondeterministic_seeded in func.tags and bool(dropout)
 
 
 def map_locally(

@@ -51,7 +51,7 @@ class Proxy(_torch.FakeTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _torch.has_dispatch_modes():
+        if _torch.dispatch_mode_count():
             with _torch.without_torch_function():
                 return func(*args, **(kwargs or {}))
         return cls.__torch_dispatch__(func, types, args, kwargs)

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright._torch import tree_leaves, tree_map_only
-from meshwright.capture.recording.attention import unfused_attention
+from meshwright.ir.schemas import is_in_place
+from meshwright.rules.decompositions.attention import attention
 
 
 @dataclass(frozen=True)
@@ -59,18 +60,12 @@ def with_tensors(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return func(*args, **kwargs)
 
 
-def _writes(func: Any, kwargs: dict[str, Any]) -> bool:
-    name = func.__name__
-    is_method = name.startswith("__i") if name.endswith("__") else name.endswith("_")
-    return is_method or bool(kwargs.get("inplace"))
-
-
 def _formula(formula: Callable[..., Tensor] | None, func: Any, args: Any, kwargs: Any) -> Tensor:
     """Computed as torch's kernels do, in 32 bits or more, and then given their result's type.
 
     With no formula, the function itself takes tensors.
     """
-    writes = _writes(func, kwargs)
+    writes = is_in_place(func.__name__, kwargs)
     plain_args, plain_kwargs = _each(lambda number: number.value, (args, kwargs))
     like = args[0] if writes else func(*plain_args, **plain_kwargs)
     dtypes = [t.dtype for t in tree_leaves((plain_args, plain_kwargs)) if isinstance(t, Tensor)]
@@ -193,7 +188,7 @@ def _drawing(formula: Callable[..., Tensor], func: Any, args: Any, kwargs: Any) 
     """Like `_formula`, which would draw once more to find the type."""
     options = {name: item for name, item in kwargs.items() if name != "inplace"}
     result = with_tensors(formula, args, options)
-    return args[0].copy_(result) if _writes(func, kwargs) else result.to(args[0].dtype)
+    return args[0].copy_(result) if is_in_place(func.__name__, kwargs) else result.to(args[0].dtype)
 
 
 def _normal(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -244,14 +239,8 @@ def _attention(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         given["scale"] = 1.0
     if not isinstance(given.get("dropout_p"), Number):
         return func(**given)
-    q, k, v = (given[name] for name in names[:3])
-    if torch.is_autocast_enabled("cpu") and q.dtype != torch.float64:
-        q, k, v = (x.to(torch.get_autocast_dtype("cpu")) for x in (q, k, v))
-    drop, scale = partial(_dropout, p=given["dropout_p"].tensor), given.get("scale")
-    options = given.get("is_causal", False), q.shape[-1] ** -0.5 if scale is None else scale
-    with torch.autocast("cpu", enabled=False):
-        mask, grouped = given.get("attn_mask"), given.get("enable_gqa", False)
-        return unfused_attention(q, k, v, mask, drop, *options, grouped)
+    given["dropout_p"] = partial(_dropout, p=given["dropout_p"].tensor)
+    return attention(None, **given)
 
 
 def _assigned(func: Any, args: Any, kwargs: dict[str, Any]) -> None:

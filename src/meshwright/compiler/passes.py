@@ -9,10 +9,9 @@ import torch
 from meshwright.compiler.min_cut import cheapest_to_keep, compared_exactly, is_free
 from meshwright.compiler.redistributions import EXCHANGES, PACK, UNPACK, Placed, hop_of
 from meshwright.ir.call import VIEWS
+from meshwright.ir.flops import KEPT_BY_SELECTIVE_RECOMPUTE
 from meshwright.ir.kernels import SELECT
 from meshwright.ir.node import Node, Value, needed_for, producers, run_order
-
-_EXPENSIVE = {"mm", "routed_mm", "topk", "attention", "convolution", "lookup"}
 
 
 def recompute(placed: Placed, how: str) -> Placed:
@@ -33,7 +32,7 @@ def recompute(placed: Placed, how: str) -> Placed:
         if (
             arrives
             or node.call.op == SELECT
-            or (how == "selective" and node.call.name in _EXPENSIVE)
+            or (how == "selective" and node.call.name in KEPT_BY_SELECTIVE_RECOMPUTE)
         ):
             kept.update(node.outputs)
     return _repeating(placed, region, kept)

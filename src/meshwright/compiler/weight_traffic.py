@@ -1,8 +1,8 @@
 """Adding to a Program the traffic of the weights and their gradients, bucket by bucket."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache, partial
 from itertools import chain, groupby
-from typing import Any
 
 from meshwright.ir.node import Origin
 from meshwright.layout.mesh import Mesh
@@ -19,6 +19,7 @@ from meshwright.program.program import (
     Update,
 )
 from meshwright.runtime.buckets import Bucket
+from meshwright.runtime.zero import ZeroSchedule, to_refresh
 
 
 def with_weight_traffic(
@@ -28,144 +29,66 @@ def with_weight_traffic(
     stage_meshes: Collection[Mesh | None],
     unsharded: bool = False,
 ) -> list[Step]:
-    """The steps of all tasks, with each reduction begun as soon as its last term is in.
-
-    Gradients are reduced once a step. From ZeRO stage 2 on they are scattered once a task, and at
-    stage 3 each task gathers its weights. With `unsharded`, both happen once a step. A bucket that
-    several stages hold is reduced at the end, where all of them are.
-    """
+    """The steps of all tasks, with the actions that a `ZeroSchedule` takes between them."""
     number_of = {name: number for number, bucket in enumerate(buckets) for name in bucket.members}
-    scatters: dict[int, list[Instruction]] = {
-        n: [_scatter(n, buckets)] for n, bucket in enumerate(buckets) if bucket.stage >= 2
-    }
-    gathers = {
-        n: Gather(collective=bucket.gather(), **_fields(n, bucket, "weights", weights=True))
-        for n, bucket in enumerate(buckets)
-        if bucket.stage == 3
-    }
+    instruction = cache(partial(_instruction, buckets))
+    tasks = [list(chain(*tasks))] if unsharded else tasks
+    last_terms = [{n: at for at, n in _places(task, Accumulate, number_of)} for task in tasks]
+    last_task = {number: index for index, terms in enumerate(last_terms) for number in terms}
+    late = {n for n, b in enumerate(buckets) if b.mesh not in stage_meshes or n not in last_task}
     steps: list[Step] = []
-    for task in [list(chain(*tasks))] if unsharded else tasks:
-        task = _with_gathers(task, buckets, number_of, gathers, unsharded) if gathers else task
-        steps += _after_last_terms(task, number_of, scatters) if scatters else task
-
-    early: dict[int, list[Instruction]] = {}
-    after_scatter: dict[int, Reduce] = {}
-    late: list[Instruction] = []
-    local = {
-        number_of[s.instruction.parameter] for s in steps if isinstance(s.instruction, Accumulate)
-    }
-    active = sorted({number_of[name] for name in trained})
-    active = [number for number in active if buckets[number].rank in buckets[number].mesh]
-    for number in active:
-        bucket = buckets[number]
-        if bucket.stage and number not in local:
-            late.append(_scatter(number, buckets))
-        elif bucket.stage == 1:
-            early[number] = [_scatter(number, buckets)]
-        if len(bucket.copies) == 1:
-            continue
-        if bucket.mesh not in stage_meshes or number not in local:
-            late.append(_reduce(number, bucket))
-        elif bucket.stage:
-            after_scatter[number] = _reduce(number, bucket)
-        else:
-            early[number] = [_reduce(number, bucket)]
-    steps = _after_scatters(_after_last_terms(steps, number_of, early), buckets, after_scatter)
+    schedule = ZeroSchedule(
+        buckets, lambda *action: steps.append(Step(None, instruction(*action))), unsharded, late
+    )
+    for number in map(number_of.__getitem__, trained):
+        schedule.add_gradient(number)
+    for index, task in enumerate(tasks):
+        loads = [at for at in _places(task, Load, number_of) if buckets[at[1]].stage == 3]
+        uses = [dict(run) for _, run in groupby(loads, lambda load: buckets[load[1]].label)]
+        wanted = [list(dict.fromkeys(use.values())) for use in uses]
+        starts = {
+            min(use): (now, ahead) for use, now, ahead in zip(uses, wanted, [*wanted[1:], []])
+        }
+        last_use = {number: max(use) for use in uses for number in use.values()}
+        ends = {max(use): now for use, now in zip(uses, wanted)}
+        completed = {position: number for number, position in last_terms[index].items()}
+        for position, step in enumerate(task):
+            if position in starts:
+                schedule.use(*starts[position])
+            steps.append(step)
+            if position in ends:
+                done = (n for n in ends[position] if not unsharded or last_use[n] == position)
+                schedule.release(done)
+            if (number := completed.get(position, -1)) >= 0:
+                schedule.gradients_ready(number, last_task[number] == index)
+    schedule.finish()
     if trained:
-        late.append(Update(parameters=trained))
-    for number in active:
-        bucket = buckets[number]
-        if bucket.stage in (1, 2):
-            late.append(
-                Refresh(collective=bucket.gather(), **_fields(number, bucket, "update", True))
-            )
-    return steps + [Step(None, instruction) for instruction in late]
+        steps.append(Step(None, Update(parameters=trained)))
+    shared = (number for number in to_refresh(buckets, trained) if buckets[number].stage)
+    return steps + [Step(None, instruction("refresh", number)) for number in shared]
 
 
-def _fields(number: int, bucket: Bucket, phase: str, weights: bool = False) -> dict[str, Any]:
-    dtype = bucket.types.compute if weights else bucket.types.master
-    origin, axis = Origin(bucket.label), _axes(bucket, bucket.sharers)
-    return {"bucket": number, "dtype": dtype, "axis": axis, "origin": origin, "phase": phase}
+def _places(
+    steps: Sequence[Step], kind: type[Load | Accumulate], number_of: Mapping[str, int]
+) -> list[tuple[int, int]]:
+    """The position of each instruction of a kind, with its parameter's bucket."""
+    found = enumerate(step.instruction for step in steps)
+    return [(at, number_of[each.parameter]) for at, each in found if isinstance(each, kind)]
 
 
-def _axes(bucket: Bucket, ranks: Sequence[int]) -> str:
-    """A group is a grid, so its corners differ along each of its axes."""
-    columns = zip(bucket.mesh.names, *map(bucket.mesh.coordinate, (ranks[0], ranks[-1])))
-    return "+".join(name for name, first, last in columns if first != last)
-
-
-def _scatter(number: int, buckets: Sequence[Bucket]) -> Scatter:
+def _instruction(buckets: Sequence[Bucket], action: str, number: int) -> Instruction:
     bucket = buckets[number]
-    return Scatter(collective=bucket.scatter(), **_fields(number, bucket, "gradients"))
-
-
-def _reduce(number: int, bucket: Bucket) -> Reduce:
-    fields = _fields(number, bucket, "gradients")
-    fields["axis"] = _axes(bucket, bucket.copies)
-    return Reduce(collective=bucket.reduce(), **fields)
-
-
-def _after_last_terms(
-    steps: Sequence[Step], number_of: dict[str, int], added: dict[int, list[Instruction]]
-) -> list[Step]:
-    waiting, found = dict(added), []
-    for step in reversed(steps):
-        if isinstance(step.instruction, Accumulate):
-            following = waiting.pop(number_of[step.instruction.parameter], [])
-            found += [Step(None, instruction) for instruction in reversed(following)]
-        found.append(step)
-    return found[::-1]
-
-
-def _after_scatters(
-    steps: Sequence[Step], buckets: Sequence[Bucket], reductions: dict[int, Reduce]
-) -> list[Step]:
-    """A shard is summed with its copies when its last scatter ends, as the next block's begins."""
-    last = {s.instruction.bucket: s for s in steps if isinstance(s.instruction, Scatter)}
-    found, waiting = [], list[int]()
-    for step in steps:
-        found.append(step)
-        if isinstance(step.instruction, Scatter):
-            number = step.instruction.bucket
-            if waiting and buckets[waiting[0]].label != buckets[number].label:
-                found += [Step(None, reductions[ended]) for ended in waiting]
-                waiting = []
-            if number in reductions and step is last[number]:
-                waiting.append(number)
-    return found + [Step(None, reductions[ended]) for ended in waiting]
-
-
-def _with_gathers(
-    steps: Sequence[Step],
-    buckets: Sequence[Bucket],
-    number_of: dict[str, int],
-    gathers: dict[int, Gather],
-    until_last_use: bool,
-) -> Sequence[Step]:
-    """ZeRO-3: fetch the next block's weights while this one computes, and then free this one's."""
-    loads = [
-        (position, number_of[step.instruction.parameter])
-        for position, step in enumerate(steps)
-        if isinstance(step.instruction, Load)
-        and buckets[number_of[step.instruction.parameter]].stage == 3
-    ]
-    uses = [list(run) for _, run in groupby(loads, lambda load: buckets[load[1]].label)]
-    before: dict[int, list[Instruction]] = {}
-    after: dict[int, list[Instruction]] = {}
-    wanted = [dict.fromkeys(number for _, number in use) for use in uses]
-    present: set[int] = set()
-    last_use = {number: index for index, numbers in enumerate(wanted) for number in numbers}
-    for index, use in enumerate(uses):
-        ahead = [number for numbers in wanted[index : index + 2] for number in numbers]
-        for number in ahead:
-            if number not in present:
-                before.setdefault(use[0][0], []).append(gathers[number])
-        present.update(ahead)
-        done = [n for n in wanted[index] if not until_last_use or last_use[n] == index]
-        after[use[-1][0]] = [Release(bucket=number) for number in done]
-        present.difference_update(done)
-    found = []
-    for position, step in enumerate(steps):
-        found += [Step(None, instruction) for instruction in before.get(position, ())]
-        found += [step, *(Step(None, instruction) for instruction in after.get(position, ()))]
-    return found
+    if action == "release":
+        return Release(bucket=number)
+    master, compute, _ = bucket.types
+    kind, collective, dtype, phase = {
+        "gather": (Gather, bucket.gather, compute, "weights"),
+        "scatter": (Scatter, bucket.scatter, master, "gradients"),
+        "reduce": (Reduce, bucket.reduce, master, "gradients"),
+        "refresh": (Refresh, bucket.gather, compute, "update"),
+    }[action]
+    ranks = (exchange := collective()).to
+    axis, origin = bucket.mesh.axes_across((ranks[0], ranks[-1])), Origin(bucket.label)
+    return kind(
+        bucket=number, collective=exchange, dtype=dtype, axis=axis, origin=origin, phase=phase
+    )

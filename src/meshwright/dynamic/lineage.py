@@ -19,6 +19,7 @@ from meshwright import _torch
 from meshwright.dynamic import lockstep
 from meshwright.dynamic.lockstep import Lockstep
 from meshwright.dynamic.plain_inputs import summary_of
+from meshwright.ir.schemas import mutated, op_name
 
 _PRIME = (1 << 61) - 1
 _COPIES = frozenset({"clone", "_to_copy", "detach", "alias"})
@@ -103,7 +104,7 @@ def tell_apart(results: Sequence[Any]) -> None:
 
 class _Traits(NamedTuple):
     name: str
-    written: tuple[tuple[int, str], ...]
+    written: dict[str, int]
     is_view: bool
     is_random: bool
     is_for_each: bool
@@ -111,14 +112,11 @@ class _Traits(NamedTuple):
 
 @cache
 def _traits(func: Any) -> _Traits:
-    name, arguments = str(func).split(".")[1].removesuffix("_"), func._schema.arguments
-    written = [
-        (i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write
-    ]
+    name, written = op_name(func).removesuffix("_"), mutated(func)
     is_view = func.is_view or torch.Tag.inplace_view in func.tags
     is_for_each = name.startswith(("_foreach_", "_fused_ada", "_fused_sgd", "_amp_foreach"))
     is_random = torch.Tag.nondeterministic_seeded in func.tags
-    return _Traits(name, () if is_view else tuple(written), is_view, is_random, is_for_each)
+    return _Traits(name, {} if is_view else written, is_view, is_random, is_for_each)
 
 
 def following(operation: Callable[..., Any], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -128,7 +126,7 @@ def following(operation: Callable[..., Any], func: Any, args: Any, kwargs: dict[
     if not (watch := lockstep.of(lead.transport)).is_on:
         return operation(func, args, kwargs)
     traits, in_backward = _traits(func), _torch.in_backward()
-    written = [args[i] if i < len(args) else kwargs.get(name) for i, name in traits.written]
+    written = [args[i] if i < len(args) else kwargs.get(name) for name, i in traits.written.items()]
     if (
         written
         and not in_backward
@@ -172,8 +170,7 @@ def _first_shards(items: Sequence[Any]) -> Any:
 
 
 def _read(args: Sequence[Any], kwargs: dict[str, Any], traits: _Traits) -> list[Any]:
-    outs = [name for _, name in traits.written]
-    return [*args, *(item for name, item in kwargs.items() if name not in outs)]
+    return [*args, *(item for name, item in kwargs.items() if name not in traits.written)]
 
 
 def _rows(args: Sequence[Any]) -> list[list[Any]]:

@@ -8,7 +8,6 @@ In the first steps the hosts compare that name before each exchange, so a mismat
 rank and cannot hang. Later they compare one hash of all the names, before each update.
 """
 
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from torch import Tensor
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import plain_inputs
 from meshwright.dynamic.micro_batches import MicroTransport
-from meshwright.errors import ONE_ORDER, BatchError, InputError, MeshwrightWarning, ShardingError
+from meshwright.errors import ONE_ORDER, BatchError, InputError, ShardingError, warn
 from meshwright.introspection import callsite
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Replicated
@@ -161,11 +160,9 @@ class Lockstep:
         self._trail, self._block, self.backward = 0, 0, None
         self._compare(trail, backward, None, None)
         if "gradients" in self._put_off - self._put_off_for_good:
-            warnings.warn(
+            warn(
                 "the ranks compute their gradients in different orders, so all are reduced after "
-                f"the backward pass, which takes more time and memory. {ONE_ORDER}",
-                MeshwrightWarning,
-                stacklevel=1,
+                f"the backward pass, which takes more time and memory. {ONE_ORDER}"
             )
         self._put_off_for_good = set(self._put_off)
 

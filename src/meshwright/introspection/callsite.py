@@ -3,19 +3,15 @@
 import os
 import sys
 from collections.abc import Iterator
+from functools import cache
 from types import FrameType
 
-import torch
 from torch import nn
 
-from meshwright.introspection.origins import running_modules as running_modules
-
-_LIBRARIES = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    os.path.join(os.path.dirname(os.__file__), "contextlib.py"),
-)
 _MODULE_CALL = nn.Module._call_impl.__code__
+
+_CALLERS = ("meshwright.models.", "meshwright.train.")
+"""Our own packages that use the library as a user's script does."""
 
 
 def _frames() -> Iterator[FrameType]:
@@ -25,12 +21,26 @@ def _frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+@cache
+def _is_library(module: str) -> bool:
+    is_ours = module.startswith("meshwright.") and not module.startswith(_CALLERS)
+    return is_ours or module.partition(".")[0] in ("torch", "contextlib")
+
+
+def is_users_frame(frame: FrameType) -> bool:
+    """Whether a frame runs the model's code or the script's, and not torch's or ours."""
+    return not _is_library(str(frame.f_globals.get("__name__")))
+
+
 def source_line() -> str:
-    """`file:line` of the innermost code that is neither torch's nor ours."""
-    for frame in _frames():
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
-            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-    return ""
+    """`file:line` of the innermost frame of the user's code."""
+    frame = next(filter(is_users_frame, _frames()), None)
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+def running_modules() -> list[nn.Module]:
+    """The modules that are being called, outermost first."""
+    return [frame.f_locals["self"] for frame in _frames() if frame.f_code is _MODULE_CALL][::-1]
 
 
 class Paths:

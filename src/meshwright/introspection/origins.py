@@ -1,38 +1,13 @@
 """Which module, block and source line is running while the model is captured."""
 
-import os
-import sys
 from collections.abc import Iterator
-from functools import lru_cache
 from itertools import accumulate
-from types import FrameType
 
-import torch
 from torch import nn
 
 from meshwright._torch import autograd_node_number, next_autograd_node_number
+from meshwright.introspection.callsite import running_modules, source_line
 from meshwright.ir.node import Origin, Phase
-
-_MODULE_CALL = nn.Module._call_impl.__code__
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_MACHINERY = (
-    os.path.dirname(torch.__file__) + os.sep,
-    *(
-        os.path.join(_PACKAGE, part)
-        for part in (
-            "capture",
-            "introspection",
-            "rules",
-            "backends",
-            "api",
-            "dynamic",
-            "semi_auto",
-            "ir",
-            "_torch",
-        )
-    ),
-    "<",  # code that Python generated, such as a dataclass's __init__
-)
 
 
 def repeated_modules(model: nn.Module) -> list[str]:
@@ -65,33 +40,6 @@ def repeated_modules(model: nn.Module) -> list[str]:
 
 def _has_weights(module: nn.Module) -> bool:
     return any(True for _ in module.parameters())
-
-
-def source_line() -> str:
-    """The innermost line of the caller's own code, outside torch and our machinery."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and own_file(frame.f_code.co_filename) is None:
-        frame = frame.f_back
-    return f"{own_file(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
-
-
-@lru_cache(maxsize=1024)
-def own_file(path: str) -> str | None:
-    """A short name for a file of the caller's; None for one of torch or of our machinery."""
-    if path.startswith(_MACHINERY) and path not in ("<string>", "<stdin>"):
-        return None
-    return path.rpartition(f"site-packages{os.sep}")[2]
-
-
-def running_modules() -> list[nn.Module]:
-    """The modules that are being called, outermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    modules = []
-    while frame is not None:
-        if frame.f_code is _MODULE_CALL:
-            modules.append(frame.f_locals["self"])
-        frame = frame.f_back
-    return modules[::-1]
 
 
 class Locator:

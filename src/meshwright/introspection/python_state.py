@@ -19,6 +19,7 @@ from torch import Tensor
 from meshwright import _torch
 from meshwright.errors import UnsupportedError
 from meshwright.introspection.reachable import Content, Holder, Reach, State, has_memory
+from meshwright.ir.schemas import written_by
 
 Changes = Mapping[Holder, Content]
 
@@ -257,13 +258,6 @@ def _generator_states() -> list[Content]:
 def _as_bytes(state: Content) -> bytes:
     with _unseen():
         return pickle.dumps([each.numpy() if isinstance(each, Tensor) else each for each in state])
-
-
-def written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
-    """The tensors that one of torch's operations is about to write to."""
-    for position, name in _torch.written_arguments(func):
-        item = args[position] if position < len(args) else kwargs.get(name)
-        yield from filter(torch.is_tensor, item if isinstance(item, list | tuple) else [item])
 
 
 class WatchingWrites(_torch.TorchDispatchMode):

@@ -19,8 +19,8 @@ class Structure:
     """A model's modules and parameters at one time."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.modules = model, list(model.modules())
-        self.named = list(model.named_modules())
+        self.model, self.named = model, list(model.named_modules())
+        self.modules = [module for _, module in self.named]
         for path, module in self.named:
             if isinstance(module, ScriptModule):
                 raise InputError(

@@ -163,6 +163,36 @@ def tensors_in(result: Any) -> list[Tensor]:
     return [item for item in items if item is not None]
 
 
+def tensors_among(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    found: list[Tensor] = []
+    for item in (*args, *kwargs.values()):
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += tensors_among(item, {})
+    return found
+
+
+_IGNORED_OPTIONS = ("layout", "pin_memory", "memory_format", "non_blocking")
+
+
+def call_of(op: str, args: Any, kwargs: dict[str, Any], results: Sequence[TensorType]) -> Call:
+    """The call that a dispatch mode has seen. Its operands are in the order of `tensors_among`."""
+    inputs: list[TensorType] = []
+
+    def frozen(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            inputs.append(TensorType.of(item))
+            return Operand(len(inputs) - 1)
+        if isinstance(item, torch.device):
+            return DEVICE
+        return tuple(map(frozen, item)) if isinstance(item, tuple | list) else item
+
+    positional = frozen(args)
+    options = {name: frozen(item) for name, item in kwargs.items() if name not in _IGNORED_OPTIONS}
+    return Call(op, positional, options, tuple(inputs), tuple(results))
+
+
 def reshape(source: TensorType, shape: Shape) -> Call:
     return Call(RESHAPE, (FIRST, shape), {}, (source,), (TensorType(shape, source.dtype),))
 

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 from meshwright.layout.placement import Shape
 
+KEPT_BY_SELECTIVE_RECOMPUTE = {"mm", "routed_mm", "topk", "attention", "convolution", "lookup"}
+"""With recompute="selective", both modes keep the results of these, and compute the rest again."""
+
 
 def multiply_adds(name: str, inputs: Sequence[Shape], result: Shape) -> int:
     """Of the products in an operation. Attention counts as unmasked."""

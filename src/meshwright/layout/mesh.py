@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -75,6 +75,11 @@ class Mesh:
     def groups(self, *axes: int) -> tuple[tuple[int, ...], ...]:
         """Every `group` along these axes."""
         return _groups(self, axes)
+
+    def axes_across(self, ranks: Iterable[int]) -> str:
+        """The axes along which some ranks differ, such as "dp+cp"."""
+        columns = zip(self.names, zip(*map(self.coordinate, ranks)))
+        return "+".join(name for name, indices in columns if len(set(indices)) > 1)
 
     def __str__(self) -> str:
         if not self.names:

@@ -10,15 +10,18 @@ just as they do on a mesh. So a loss is normalised over the whole batch without 
 A gradient that would need a complete sum means that the rows are coupled.
 """
 
-from dataclasses import replace
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
+from meshwright.errors import warn
 from meshwright.ir import call as calls
 from meshwright.ir.call import FIRST, Call
 from meshwright.ir.graph import Graph, Output
 from meshwright.ir.kernels import COLLECT, SELECT
 from meshwright.ir.node import Node, Value, producers, run_order
 from meshwright.layout import cuts
-from meshwright.layout.cuts import Cut
+from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, SUMMED, Pending, Placement, Split
 from meshwright.rules.rule import Choice, Windows, end_to_end
 from meshwright.rules.table import rule_or_whole
@@ -35,18 +38,34 @@ class RowsCoupledError(Exception):
         super().__init__(f"`{node.call.name}` in {node.origin}")
 
 
-def micro_cut(rows: int, data_ranks: int, count: int) -> Cut:
-    """Each micro-batch takes the same stretch of every data-parallel rank's rows."""
-    ((_, share),) = cuts.chunked(rows, data_ranks)
-    piece = -(-share // count)
-    lengths = (min(share, rows - start) for start in range(0, rows, share))
-    return cuts.shortest(tuple((length, min(piece, length)) for length in lengths))
+@dataclass(frozen=True)
+class MicroBatches:
+    """How the rows of a batch are cut into `count` micro-batches, in both modes."""
+
+    rows: Split
+    count: int
+
+    @classmethod
+    def of(cls, rows: int, mesh: Mesh, axes: Collection[str], most: int) -> "MicroBatches":
+        """Each takes the same stretch of the rows of every rank along the data `axes`."""
+        ranks = math.prod(size for name, size in mesh.sizes.items() if name in axes)
+        ((_, share),) = cuts.chunked(rows, ranks)
+        piece = -(-share // most)
+        lengths = (min(share, rows - start) for start in range(0, rows, share))
+        cut = cuts.shortest(tuple((length, min(piece, length)) for length in lengths))
+        return cls(Split(0, cut), -(-share // piece))
 
 
-def in_micro_batches(graph: Graph, cut: Cut) -> Graph:
+def warn_of_coupled_rows(cause: object) -> None:
+    warn(
+        f"{cause} couples the rows of a batch, so micro-batches would change the result. "
+        "The batch runs as one micro-batch instead, which takes more memory."
+    )
+
+
+def in_micro_batches(graph: Graph, micro: MicroBatches) -> Graph:
     """The graph with each value's `micro` placement, and with "before" and "after" phases."""
-    count = max(-(-length // piece) for length, piece in cut)
-    return graph if count == 1 else _Splitter(graph, Split(0, cut), count).rebuilt()
+    return graph if micro.count == 1 else _Splitter(graph, micro.rows, micro.count).rebuilt()
 
 
 class _Splitter:

@@ -1,11 +1,10 @@
 """From a staged graph to its Plan: one integer program for each mesh axis, data axes first."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from meshwright.capture.marks import mesh_of_mark
-from meshwright.errors import MeshwrightWarning
+from meshwright.errors import warn
 from meshwright.ir.graph import Graph, Input
 from meshwright.ir.node import Node, Value
 from meshwright.layout.mesh import Mesh
@@ -62,11 +61,7 @@ def warn_of_missing_rules(graph: Graph) -> None:
         ):
             missing.setdefault(node.call.op, node)
     for op, node in missing.items():
-        warnings.warn(
-            f"{op} (in {node.origin}) has no splitting rule, so every rank computes it whole.",
-            MeshwrightWarning,
-            stacklevel=1,
-        )
+        warn(f"{op} (in {node.origin}) has no splitting rule, so every rank computes it whole.")
 
 
 def fits(plan: Plan, graph: Graph) -> bool:
@@ -148,11 +143,9 @@ class _Planner:
         graph, problem = self.graph, self.problem
         batch_axes = data_axes(graph, self.request.data_axis)
         if len(problem.units) > _MANY_UNITS and set(self.request.mesh.names) - batch_axes:
-            warnings.warn(
+            warn(
                 f"the planner has {len(problem.units):,} distinct operations to place, as a long "
-                "loop in a module gives. It may take several minutes. The plan is then cached.",
-                MeshwrightWarning,
-                stacklevel=1,
+                "loop in a module gives. It may take several minutes. The plan is then cached."
             )
 
         def given(unit: Unit) -> tuple[Layout | None, Layout | None]:

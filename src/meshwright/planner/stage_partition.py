@@ -1,13 +1,12 @@
 """Dealing a model's blocks to pipeline stages."""
 
 import difflib
-import warnings
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, groupby
 
 import numpy as np
 
-from meshwright.errors import MeshwrightWarning, ShardingError
+from meshwright.errors import ShardingError, warn
 from meshwright.ir.call import VIEWS
 from meshwright.ir.flops import multiply_adds
 from meshwright.ir.graph import Graph
@@ -63,12 +62,10 @@ def warn_of_undivided_weights(graph: Graph) -> None:
             held.setdefault(source.mesh, set()).add(source.name)
     names = set().union(*held.values())
     if len(held) > 1 and names in held.values():
-        warnings.warn(
+        warn(
             "one pipeline stage reads every weight of the model, so it has to hold them all. Run "
             "the model once, on its inputs joined along the rows, and give a penalty on the "
-            "weights as the optimizer's weight_decay.",
-            MeshwrightWarning,
-            stacklevel=1,
+            "weights as the optimizer's weight_decay."
         )
 
 

@@ -18,7 +18,7 @@ from meshwright.ir.graph import Graph
 from meshwright.ir.node import Node, Value
 from meshwright.layout.mesh import Mesh
 from meshwright.planner import stage_partition
-from meshwright.planner.micro_batches import RowsCoupledError, in_micro_batches, micro_cut
+from meshwright.planner.micro_batches import RowsCoupledError, in_micro_batches
 from meshwright.planner.plan import Plan
 from meshwright.planner.planning import Request, make_plan
 from meshwright.planner.stages import by_marks, staged

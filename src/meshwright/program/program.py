@@ -135,10 +135,14 @@ class Accumulate(Instruction):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Gather(Communicate):
-    """Begin to fetch a bucket's weights from the ranks that share them (ZeRO-3)."""
+class BucketExchange(Communicate):
+    """An exchange of a bucket of weights or gradients, which `runtime.zero` has scheduled."""
 
     bucket: int
+
+
+class Gather(BucketExchange):
+    """Begin to all-gather a bucket's weights from the ranks that share them (ZeRO-3)."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -148,18 +152,12 @@ class Release(Instruction):
     bucket: int
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Scatter(Communicate):
-    """Begin to sum a bucket's gradients onto the ranks that own their shards (ZeRO)."""
-
-    bucket: int
+class Scatter(BucketExchange):
+    """Begin to reduce-scatter a bucket's gradients onto the ranks that own their shards (ZeRO)."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Reduce(Communicate):
-    """Begin to sum a bucket's gradients over the ranks that hold copies of them."""
-
-    bucket: int
+class Reduce(BucketExchange):
+    """Begin to all-reduce a bucket's gradients over the ranks that hold copies of them."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -169,11 +167,8 @@ class Update(Instruction):
     parameters: frozenset[str]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Refresh(Communicate):
-    """Fetch the other shards of a bucket's updated weights (ZeRO-1 and 2)."""
-
-    bucket: int
+class Refresh(BucketExchange):
+    """All-gather a bucket's updated weights (ZeRO-1 and 2). `Store.refresh` begins these."""
 
 
 class Step(NamedTuple):

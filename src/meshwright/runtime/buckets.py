@@ -13,6 +13,7 @@ from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Pending, Shape, Split
 from meshwright.planner.axis import CONTEXT_AXIS, EXPERT_AXIS
 from meshwright.planner.plan import ParameterPlan
+from meshwright.strategy import Strategy
 
 ALIGNMENT = 16
 """Each parameter starts at a multiple of this many elements, as compiled kernels assume."""
@@ -32,6 +33,10 @@ class Sharding:
     stage: int = 0
     degree: int | None = None
     axis: str = "dp"
+
+    @classmethod
+    def of(cls, strategy: Strategy, axis: str = "dp") -> "Sharding":
+        return cls(strategy.sharding_stage, strategy.sharding_degree, axis)
 
 
 class Member(NamedTuple):

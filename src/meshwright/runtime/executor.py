@@ -98,14 +98,8 @@ class Executor:
                 return [part.clone(memory_format=torch.contiguous_format)]
             case code.Collect():
                 return [_collected(instruction, micro, read[0], whole.get(instruction.writes[0]))]
-            case code.Gather():
-                store.storages[instruction.bucket].gather()
-            case code.Release():
-                store.storages[instruction.bucket].release()
-            case code.Scatter():
-                store.scatter(store.storages[instruction.bucket])
-            case code.Reduce():
-                store.storages[instruction.bucket].reduce()
+            case code.BucketExchange() | code.Release():
+                store.act(type(instruction).__name__.lower(), instruction.bucket)
         return ()
 
     def _start(self, instruction: code.Start, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:

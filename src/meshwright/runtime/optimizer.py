@@ -3,19 +3,19 @@
 import copy
 import inspect
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
 from meshwright import _torch
-from meshwright.comm.transport import Collective, digest
-from meshwright.errors import InputError, MeshwrightWarning, UnsupportedError
+from meshwright.comm.transport import digest
+from meshwright.errors import InputError, UnsupportedError, warn
 from meshwright.introspection.python_state import leaving_no_trace
+from meshwright.runtime.clipping import clip_factor, local_norm, norm_over_ranks
 from meshwright.runtime.fused_adam import fused
 from meshwright.runtime.optimizer_state import OptimizerState
 from meshwright.runtime.parameters import Gradient, as_plain
@@ -49,19 +49,31 @@ def _is_torchs(optimizer: optim.Optimizer | None) -> bool:
 
 
 def states_per_weight(optimizer: optim.Optimizer | None) -> int:
-    """From a step of a twin on one small matrix. Where that cannot be taken, it counts as Adam."""
+    """For predictions of memory: from a step of a copy of the optimizer, on one small matrix."""
     if optimizer is None:
         return _ADAMS_STATES
-    count, weight = _ADAMS_STATES, nn.Parameter(torch.ones(32, 32, device="cpu"))
+    extra, weight = (
+        getattr(optimizer, EXTRA_STATES, 0),
+        nn.Parameter(torch.ones(32, 32, device="cpu")),
+    )
     weight.grad = torch.ones_like(weight)
     hooks = [hook for table in _torch.global_step_hooks() for hook in table.values()]
-    with suppress(Exception), leaving_no_trace(type(optimizer), *hooks), torch.no_grad():
-        twin, plain = copy.copy(optimizer), {"params": [weight], "fused": None, "capturable": False}
-        twin.state, twin.param_groups = defaultdict(dict), [optimizer.param_groups[0] | plain]
-        inspect.unwrap(type(twin).step)(twin)
-        states = filter(torch.is_tensor, twin.state[weight].values())
-        count = round(sum(state.nbytes for state in states) / weight.nbytes)
-    return count + getattr(optimizer, EXTRA_STATES, 0)
+    try:
+        with leaving_no_trace(type(optimizer), *hooks), torch.no_grad():
+            twin, plain = (
+                copy.copy(optimizer),
+                {"params": [weight], "fused": None, "capturable": False},
+            )
+            twin.state, twin.param_groups = defaultdict(dict), [optimizer.param_groups[0] | plain]
+            inspect.unwrap(type(twin).step)(twin)
+    except Exception as error:  # the user's own optimizer may need anything
+        warn(
+            f"the size of {type(optimizer).__name__}'s state is not known, since a trial step "
+            f"raised {error!r}. The predicted memory counts it as Adam's."
+        )
+        return _ADAMS_STATES + extra
+    states = filter(torch.is_tensor, twin.state[weight].values())
+    return round(sum(state.nbytes for state in states) / weight.nbytes) + extra
 
 
 def check_optimizer(optimizer: optim.Optimizer, sharding_stage: int) -> None:
@@ -136,12 +148,10 @@ class Updater:
         )
         new = sorted(set(found) - self.whole)
         if new and not self.whole:
-            warnings.warn(
+            warn(
                 f"{type(self.optimizer).__name__} is not known to treat each element by itself, "
                 "so it gets whole tensors: every rank keeps the weights that it updates, and their "
-                "state, in full.",
-                MeshwrightWarning,
-                stacklevel=1,
+                "state, in full."
             )
         self.whole.update(new)
         return new
@@ -348,20 +358,14 @@ class Updater:
         if self._limit is None and not self._scaling:
             return True
         transport = self.store.transport
-        squares = torch.zeros((), dtype=torch.float64, device=transport.device)
-        for storage, flat in zip(storages, sums):
-            if storage.bucket.counts:
-                squares += _sum_of_squares(flat)
-        if transport.world_size > 1:
-            everyone = Collective.all_reduce(tuple(range(transport.world_size)), ())
-            (squares,) = transport.start(everyone, [squares], squares.dtype)()
-        norm = squares.sqrt() / self.loss_scale
+        counted = (flat for storage, flat in zip(storages, sums) if storage.bucket.counts)
+        norm = norm_over_ranks(local_norm(counted, transport.device), transport) / self.loss_scale
         factor = torch.full_like(norm, 1 / self.loss_scale)
         if self._limit is not None:
             wide = any(s.bucket.types.master == torch.float64 for s in self.store.storages)
             self.grad_norm = norm if wide else norm.float()
             if self._limit < math.inf:
-                factor *= (self._limit / (norm + 1e-6)).clamp(max=1)
+                factor *= clip_factor(norm, self._limit)
         if self._scaling and not self._adjust_scale(overflowed=not norm.isfinite()):
             return False
         if (self._scaling or self._limit != math.inf) and not (factor.is_cpu and factor == 1):
@@ -400,10 +404,3 @@ def _convert(optimizer: optim.Optimizer, state: dict[str, Any], weight: Tensor) 
         if entry.ndim or not weight.ndim:
             dtype = weight.dtype if entry.is_floating_point() else entry.dtype
             state[key] = entry.to(weight.device, dtype)
-
-
-def _sum_of_squares(flat: Tensor, row: int = 1024) -> Tensor:
-    """Row by row, because one long fp32 sum loses digits."""
-    full = len(flat) // row * row
-    norms = [flat[:full].view(-1, row).norm(dim=1), flat[full:].norm(dim=0, keepdim=True)]
-    return torch.cat(norms).double().square().sum()

@@ -158,7 +158,7 @@ class OptimizerState(MutableMapping[Any, dict[str, Any]]):
         if shows_all(entry, name) and not self._is_whole(name):
             return memory_of(entry).share
         if isinstance(entry, StoredTensor):
-            with _torch.with_subclasses():
+            with _torch.with_torch_function():
                 entry = entry.clone()
         if not isinstance(entry, Tensor) or key == "step" or self._is_whole(name):
             return entry

@@ -14,6 +14,7 @@ from meshwright.layout.placement import Layout, Region, Split, extent
 from meshwright.planner.plan import ParameterPlan
 from meshwright.runtime.buckets import Bucket, Sharding, peer_axes
 from meshwright.runtime.storage import Storage
+from meshwright.runtime.zero import to_refresh
 
 Source = Callable[[Region], Tensor]
 """Gives any part of a parameter, by its global indices."""
@@ -38,7 +39,7 @@ class Store:
         transport: Transport,
     ) -> None:
         self.plans, self.sharding, self.transport = plans, sharding, transport
-        self.storages = [Storage(bucket, transport) for bucket in buckets]
+        self.buckets, self.storages = buckets, [Storage(bucket, transport) for bucket in buckets]
         self.storage_of = {name: s for s in self.storages for name in s.bucket.members}
         self._everywhere = Layout.replicated(Mesh.of({"all": transport.world_size}))
         self._scattering: list[Storage] = []
@@ -93,6 +94,10 @@ class Store:
     def fill_from_whole(self, name: str, share: Tensor, whole: Tensor) -> None:
         self.fill(name, share, lambda region: pieces.take(whole.detach(), region))
 
+    def own_stretch(self, name: str, local: Tensor) -> Tensor:
+        """What ZeRO leaves this rank of its shard on the mesh, flat."""
+        return local.reshape(-1)[slice(*self.storage_of[name].owned_range(name))]
+
     def local(self, name: str, share: Tensor) -> Tensor:
         """This rank's shard on the mesh, from ZeRO's shares of it. Every rank calls this."""
         storage = self.storage_of[name]
@@ -126,7 +131,7 @@ class Store:
 
         Where it can, the next forward pass begins at once, and each block awaits its own gather.
         """
-        kept = [storage for storage in self.storages_of(names) if storage.bucket.stage < 3]
+        kept = [self.storages[number] for number in to_refresh(self.buckets, names)]
         for storage in kept:
             storage.gather()
         transport = self.transport
@@ -162,13 +167,18 @@ class Store:
         for storage in self.storages:
             storage.begin_step()
 
-    def scatter(self, storage: Storage) -> None:
-        """Only one block is under way at a time, so the others hold no full-size gradients."""
-        while self._scattering and self._scattering[-1].bucket.label != storage.bucket.label:
-            self._scattering.pop().finish_sums()
-        if storage not in self._scattering:
-            self._scattering.append(storage)
-        storage.scatter()
+    def act(self, action: str, number: int) -> None:
+        """Carry out a `BucketAction`.
+
+        Only one block is scattered at a time, so the others hold no full-size gradients.
+        """
+        storage = self.storages[number]
+        if action == "scatter":
+            while self._scattering and self._scattering[-1].bucket.label != storage.bucket.label:
+                self._scattering.pop().finish_sums()
+            if storage not in self._scattering:
+                self._scattering.append(storage)
+        getattr(storage, action)()
 
 
 def _parts_of(region: Region, start: int, stop: int, limit: int) -> Iterator[Region]:

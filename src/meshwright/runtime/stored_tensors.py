@@ -10,7 +10,6 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, NoReturn
 
 import torch
@@ -20,7 +19,7 @@ from meshwright import _torch
 from meshwright.capture.marks import capturing
 from meshwright.comm.transport import digest
 from meshwright.errors import CaptureError, InputError, UnsupportedError
-from meshwright.introspection.python_state import written_by
+from meshwright.ir.schemas import foreach_row, is_elementwise_op, written_by
 from meshwright.runtime.whole_tensors import Memory
 
 MEMORY, GRADIENT, _IS_HELD = "_meshwright_memory", "_meshwright_gradient", "_meshwright_is_held"
@@ -174,7 +173,7 @@ def assign(tensor: Tensor, value: Tensor) -> None:
 
 
 def _whole_copy(tensor: Tensor) -> Tensor:
-    with _torch.with_subclasses():
+    with _torch.with_torch_function():
         return _undistributed(tensor).detach().clone(memory_format=torch.contiguous_format)
 
 
@@ -274,17 +273,12 @@ def _operate(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _for_each(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """One position of the lists at a time, so that few whole tensors are in memory at once."""
     count, results = len(args[0]), list[Tensor]()
-
-    def at(index: int, item: Any) -> Any:
-        is_list = isinstance(item, list | tuple)
-        if is_list and len(item) != count:
+    for item in (*args, *kwargs.values()):
+        if isinstance(item, list | tuple) and len(item) != count:
             raise RuntimeError(f"the lists must have one length, not {count} and {len(item)}")
-        is_column = is_list or (isinstance(item, Tensor) and item.shape == (count,))
-        return item[index : index + 1] if is_column else item
-
     for index in range(count):
-        options = {key: at(index, item) for key, item in kwargs.items()}
-        results += _operate(func, [at(index, item) for item in args], options) or ()
+        options = {key: foreach_row(item, index, count) for key, item in kwargs.items()}
+        results += _operate(func, [foreach_row(x, index, count) for x in args], options) or ()
     return args[0] if func.__name__.endswith("_") else tuple(results)
 
 
@@ -320,7 +314,8 @@ def _norm(func: Any, first: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _on_shares(func: Any, first: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
     """An elementwise update in place, from numbers and from tensors that are laid out alike."""
-    if not _is_elementwise_update(getattr(func, "__name__", "")):
+    name = getattr(func, "__name__", "")
+    if name.endswith("__") or not (name.endswith("_") and is_elementwise_op(name)):
         return NotImplemented
     memory, leaves = memory_of(first), _torch.tree_leaves((args, kwargs))
     for tensor in filter(torch.is_tensor, leaves):
@@ -337,18 +332,6 @@ def _on_shares(func: Any, first: Tensor, args: Any, kwargs: dict[str, Any]) -> A
         memory.access.operands += digest((memory.label, numbers))
         func(*given, **options)
     return args[0]
-
-
-@cache
-def _is_elementwise_update(name: str) -> bool:
-    name = name.removeprefix("_foreach_")
-    if name in ("zero_", "fill_", "copy_", "clip_"):
-        return True
-    packet = getattr(torch.ops.aten, name, None) if name[-1:] == "_" != name[0] else None
-    tags = (
-        {tag for each in packet.overloads() for tag in getattr(packet, each).tags} if packet else ()
-    )
-    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
 
 
 def _leaf(tensor: Tensor, requires_grad: bool) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from meshwright._torch import write_count
-from meshwright.comm.transport import Collective, digest
+from meshwright.comm.transport import digest
 from meshwright.errors import ONE_ORDER, InputError
+from meshwright.runtime.clipping import norm_over_ranks
 from meshwright.runtime.store import Store
 
 _ON_EVERY_RANK = (
@@ -148,11 +149,7 @@ class Memory:
     def norm(self, order: float, dtype: torch.dtype | None) -> Tensor:
         """The vector norm of a finite, positive order. Each rank sends one number."""
         self.access.agree(f"take the norm of {self.label}")
-        store, transport = self.access.store, self.access.transport
         own = torch.linalg.vector_norm(self.share, order, dtype=dtype)
-        power = own.double() ** order
-        if not store.storage_of[self.name].bucket.counts:
-            power.zero_()
-        everyone = Collective.all_reduce(tuple(range(transport.world_size)), ())
-        (total,) = transport.start(everyone, [power], power.dtype)()
-        return (total ** (1 / order)).to(own.dtype)
+        counts = self.access.store.storage_of[self.name].bucket.counts
+        counted = own.double() if counts else torch.zeros_like(own, dtype=torch.float64)
+        return norm_over_ranks(counted, self.access.transport, order).to(own.dtype)

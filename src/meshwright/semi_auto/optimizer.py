@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from meshwright.comm.checksums import checksum
 from meshwright.comm.transport import Transport, digest
 from meshwright.dynamic import lockstep, marks
-from meshwright.dynamic.gradients import finish_gradients, in_common_order, update_layout
 from meshwright.dynamic.randomness import Draws
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, copy_in, layout_of, mesh_of, name_of
@@ -22,6 +21,7 @@ from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.process_transport import join_job
 from meshwright.job.unmarked import on_one_device
 from meshwright.layout.placement import Layout
+from meshwright.semi_auto.gradients import finish_gradients, in_common_order, update_layout
 from meshwright.semi_auto.sharding_stages import ShardingStage1, share_out
 
 O = TypeVar("O", bound=Optimizer)  # noqa: E741

@@ -7,7 +7,6 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from meshwright.dynamic.gradients import finish_gradient_early
 from meshwright.dynamic.shards import Piece, weight_prices
 from meshwright.dynamic.tensors import MeshTensor, layout_of, mesh_of, name_of
 from meshwright.errors import MeshError, MeshwrightWarning, ShardingError
@@ -15,6 +14,7 @@ from meshwright.job.process_mesh import ProcessMesh
 from meshwright.layout import cuts
 from meshwright.layout.placement import REPLICATED, Layout, Shape, Split
 from meshwright.semi_auto.default_mesh import get_mesh
+from meshwright.semi_auto.gradients import finish_gradient_early
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from meshwright.api.call import Call
 from meshwright.api.specification import Task
 from meshwright.api.state.initialization import starting_values
 from meshwright.capture.precision import LOW_TYPES, widened
+from meshwright.capture.transformers_experts import routing_experts
 from meshwright.comm.transport import Transport
 from meshwright.dynamic.ops.plain_random import PlainDraws
 from meshwright.dynamic.randomness import Draws
@@ -25,7 +26,6 @@ from meshwright.introspection.python_state import WatchingWrites, rewindable
 from meshwright.job.process_transport import job_size
 from meshwright.job.unmarked import unmarked
 from meshwright.layout.placement import whole
-from meshwright.rules.decompositions.experts import routing_experts
 from meshwright.strategy import Strategy
 from meshwright.verification.case import Case
 from meshwright.verification.rounding import Alone, InPieces, widening

@@ -1,7 +1,5 @@
 """Dynamic mode: every call runs the model's own code, on weights in the layouts of the Plan."""
 
-import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -22,6 +20,7 @@ from meshwright.api.dynamic_mode.weights import Weights, copies_of
 from meshwright.api.engine import Engine, Outcome, Reading
 from meshwright.api.specification import Task
 from meshwright.backends.cuda.async_copies import upload
+from meshwright.capture.transformers_experts import routing_experts
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import lineage, lockstep, micro_batches
 from meshwright.dynamic.micro_batches import MicroTransport, Pipeline
@@ -32,17 +31,16 @@ from meshwright.dynamic.scope import Scope, entered
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import MeshTensor, copy_in, plain_copy, shards_of, wrap
 from meshwright.dynamic.whole import job_mesh
-from meshwright.errors import BatchError, InputError, MeshwrightWarning, UnsupportedError
+from meshwright.errors import BatchError, InputError, UnsupportedError
 from meshwright.introspection.original_tensors import Originals
 from meshwright.introspection.python_state import PythonState, rewindable
 from meshwright.ir.graph import Graph
 from meshwright.layout.placement import REPLICATED, Layout, Shape, Split
 from meshwright.planner.axis import DATA_AXES
-from meshwright.planner.micro_batches import micro_cut
+from meshwright.planner.micro_batches import MicroBatches, warn_of_coupled_rows
 from meshwright.planner.plan import Plan
 from meshwright.program.program import Program
 from meshwright.program.text import Traffic
-from meshwright.rules.decompositions.experts import routing_experts
 from meshwright.runtime.optimizer import Updater
 from meshwright.semi_auto.record_collectives import Log
 
@@ -86,9 +84,8 @@ class DynamicEngine(Engine):
 
     def run(self, call: Call, confirm: Callable[[], None]) -> Outcome:
         task, transport, training = self._task, self._transport, call.mode == "train"
-        ranks = math.prod(size for name, size in self._mesh.sizes.items() if name in DATA_AXES)
-        rows = Split(0, micro_cut(call.batch.rows, ranks, task.strategy.micro_batches))
-        count = max(-(-length // piece) for length, piece in rows.cut)
+        micro = MicroBatches.of(call.batch.rows, self._mesh, DATA_AXES, task.strategy.micro_batches)
+        rows, count = micro.rows, micro.count
         log = Log(transport, self._mesh, task.model)
         self._originals = Originals(task.model)
         # A hook must see the whole gradient, and not that of one stage's copy.
@@ -275,13 +272,7 @@ class DynamicEngine(Engine):
         if not differ:
             effects.join()
         if pipeline.meetings:
-            warnings.warn(
-                f"the code {pipeline.meetings[0]} couples the rows of a batch, so micro-batches "
-                "would change the result. They wait for each other there and run as one instead, "
-                "which takes more memory.",
-                MeshwrightWarning,
-                stacklevel=1,
-            )
+            warn_of_coupled_rows(f"the code {pipeline.meetings[0]}")
         return [passes[index] for index in range(count)]
 
     def _inputs(self, call: Call) -> dict[str, Tensor]:

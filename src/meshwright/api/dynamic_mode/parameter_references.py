@@ -14,6 +14,7 @@ from meshwright import _torch
 from meshwright.errors import UnsupportedError
 from meshwright.introspection import callsite
 from meshwright.introspection.python_state import PythonState
+from meshwright.ir.schemas import is_in_place
 from meshwright.runtime.earlier_views import VIEW_OF
 from meshwright.runtime.optimizer_state import LENT_FOR
 
@@ -86,8 +87,7 @@ class KeptParameters(TorchFunctionMode):
 
 
 def _writes_to_inference_tensor(func: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
-    name = getattr(func, "__name__", "")
-    in_place = name.startswith(("__i", "__setitem")) or name[-1:] == "_" != name[-2:-1]
-    target = args[0] if args and (in_place or kwargs.get("inplace")) else kwargs.get("out")
+    in_place = is_in_place(getattr(func, "__name__", ""), kwargs)
+    target = args[0] if args and in_place else kwargs.get("out")
     targets = target if isinstance(target, list | tuple) else [target]
     return any(type(each) is Tensor and each.is_inference() for each in targets)

@@ -17,7 +17,7 @@ from meshwright.api.preview import Foresight, may_stay_unsharded
 from meshwright.api.specification import Task
 from meshwright.capture.trie import Traces
 from meshwright.comm.transport import Transport
-from meshwright.errors import CaptureError, MeshwrightWarning
+from meshwright.errors import CaptureError, MeshwrightWarning, warn
 from meshwright.ir.graph import Graph, Input
 from meshwright.layout.mesh import Mesh
 from meshwright.planner import parameter_meshes
@@ -91,11 +91,9 @@ def _plan(task: Task, mesh: Mesh, call: Call) -> tuple[Plan, Graph | None]:
         prepared = planning.arranged(traced, mesh, step.captured.graph, call.batch.rows, {})
     except CaptureError as error:
         if any(size > 1 for name, size in mesh.sizes.items() if name not in DATA_AXES):
-            warnings.warn(
+            warn(
                 f"every rank holds the whole of each unmarked weight, since there is no graph to "
-                f"plan from. Mark them with parallelize or shard_layer to split them. ({error})",
-                MeshwrightWarning,
-                stacklevel=1,
+                f"plan from. Mark them with parallelize or shard_layer to split them. ({error})"
             )
         whole = {name: unplanned(s, mesh, task.marks.get(name)) for name, s in task.shapes.items()}
         return Plan(mesh, whole), None

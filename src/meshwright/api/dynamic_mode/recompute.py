@@ -1,17 +1,16 @@
 """Blocks that run again in the backward pass, instead of keeping what they computed."""
 
-import copy
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from enum import Enum
 from functools import partial
-from types import ModuleType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from meshwright import _torch
 from meshwright.api.dynamic_mode.wrapping import wrapping_forward
 from meshwright.capture.precision import mixed_precision
 from meshwright.dynamic.scope import Products, Scope
@@ -19,8 +18,6 @@ from meshwright.errors import UnsupportedError
 from meshwright.introspection.origins import repeated_modules
 from meshwright.introspection.python_state import PythonState
 from meshwright.strategy import Strategy
-
-_CONTAINERS = (list, dict, set)
 
 
 @contextmanager
@@ -42,30 +39,26 @@ class _Block:
         self._precision = partial(mixed_precision, strategy, device)
 
     def call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The second run starts from the first one's state, and leaves no trace."""
-        state = PythonState(self.module)
+        """The second run starts from the first one's state, a cache too, and leaves no trace."""
+        state, tensors = PythonState(self.module, args, kwargs), PythonState(args, kwargs).tensors
         self._scope.states.append(state)
-        arguments, tensors = _copy_of_arguments((args, kwargs))
-        versions = [tensor._version for tensor in tensors]
-        products = Products(deque()) if self._selective else None
-        first = [(args, kwargs)]
+        versions = list(map(_torch.write_count, tensors))
+        products, runs = Products(deque()) if self._selective else None, itertools.count()
 
         def run() -> Any:
-            if first:
-                given, options = first.pop()
+            if not next(runs):
                 with self._keeping(products):
-                    return forward(*given, **options)
-            if versions != [tensor._version for tensor in tensors]:
+                    return forward(*args, **kwargs)
+            if versions != list(map(_torch.write_count, tensors)):
                 raise UnsupportedError(
                     f"an argument of {self._name} is changed in place, so it cannot be recomputed. "
                     'Compute a new tensor instead, or give recompute="none".'
                 )
-            given, options = _copy_of_arguments(arguments)[0]
             now = state.changes()
             state.load()
             try:
                 with self._precision(), self._keeping(products and products.taken()):
-                    return forward(*given, **options)
+                    return forward(*args, **kwargs)
             finally:
                 state.load(now)
 
@@ -78,34 +71,3 @@ class _Block:
             yield
         finally:
             self._scope.products = outer
-
-
-def _change_items(container: Any, change: Callable[[Any], Any]) -> None:
-    if isinstance(container, list):
-        container[:] = map(change, container)
-    elif isinstance(container, dict):
-        for key, item in list(container.items()):
-            container[key] = change(item)
-
-
-def _copy_of_arguments(arguments: Any) -> tuple[Any, list[Tensor]]:
-    """A copy of all that a call could add to, such as a cache, and the tensors, which it shares."""
-    copies: dict[int, Any] = {}
-    tensors: list[Tensor] = []
-
-    def own(item: Any) -> Any:
-        if id(item) in copies:
-            return copies[id(item)]
-        if isinstance(item, Tensor):
-            tensors.append(item)
-        elif isinstance(item, tuple):
-            return getattr(item, "_make", type(item))(list(map(own, item)))
-        elif isinstance(item, _CONTAINERS):
-            _change_items(copies.setdefault(id(item), copy.copy(item)), own)
-        elif hasattr(item, "__dict__") and not (
-            callable(item) or isinstance(item, Enum | ModuleType)
-        ):
-            _change_items(vars(copies.setdefault(id(item), copy.copy(item))), own)
-        return copies.get(id(item), item)
-
-    return own(arguments), tensors

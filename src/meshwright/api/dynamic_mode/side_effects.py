@@ -16,7 +16,8 @@ from meshwright.dynamic.micro_batches import MicroTransport
 from meshwright.dynamic.ops.plain_random import PlainDraws
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor
-from meshwright.introspection.python_state import Branch, PythonState, written_by
+from meshwright.introspection.python_state import Branch, PythonState
+from meshwright.ir.schemas import written_by
 
 
 class WatchedDraws(PlainDraws):

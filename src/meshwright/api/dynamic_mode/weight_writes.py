@@ -75,6 +75,5 @@ class WeightWrites:
     def commit(self) -> bool:
         """Put the new values into the store. Gives whether there are any."""
         for name, local in self._values.items():
-            start, stop = self._store.storage_of[name].owned_range(name)
-            self._store.share(name).view(-1).copy_(local.reshape(-1)[start:stop])
+            self._store.share(name).view(-1).copy_(self._store.own_stretch(name, local))
         return bool(self._values)

@@ -1,7 +1,7 @@
 """A store's weights as distributed tensors for one step, and their gradients on the way back."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -16,8 +16,8 @@ from meshwright.api.dynamic_mode.wrapping import wrapping_forward
 from meshwright.comm.redistribute import relayout
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import lineage, lockstep
-from meshwright.dynamic import micro_batches as micro
 from meshwright.dynamic.gathered_weights import Fetched
+from meshwright.dynamic.micro_batches import lifted
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import MeshTensor, local_in, wrap
 from meshwright.layout.mesh import Mesh
@@ -26,6 +26,7 @@ from meshwright.planner import parameter_meshes
 from meshwright.planner.plan import Plan
 from meshwright.runtime.storage import Storage
 from meshwright.runtime.store import Store
+from meshwright.runtime.zero import BucketAction, ZeroSchedule
 from meshwright.semi_auto.record_collectives import Log
 
 Copies = Mapping[str, Mapping[tuple[nn.Module, str], Mesh]]
@@ -55,7 +56,6 @@ class Weights:
     """Every rank runs the same code on global tensors, so all use the same parameters.
 
     Attributes:
-        unsharded: What ZeRO shards stays whole from one micro-batch to the next.
         writes: What the model's code writes to them.
         used: The parameters that have had a gradient.
         unfrozen: Those that were frozen when the step began, and have had one all the same.
@@ -72,19 +72,18 @@ class Weights:
         unsharded: bool,
         recomputes: bool,
     ) -> None:
-        self.unsharded, self.writes = unsharded, WeightWrites(store, copies, recomputes)
+        self.writes = WeightWrites(store, copies, recomputes)
         self._store, self._transport, self._log = store, store.transport, log
         self._parameters, self._trained = parameters, trained
         self.copies, self._micro_batches = copies, micro_batches
-        self._blocks: dict[str, list[Storage]] = {}
-        for storage in store.storages:
-            if storage.bucket.stage == 3:
-                self._blocks.setdefault(storage.bucket.label, []).append(storage)
-        self._lockstep = lockstep.of(self._transport)
-        self._present: list[str] = []
+        self._blocks: dict[str, list[int]] = {}
+        for number, bucket in enumerate(store.buckets):
+            if bucket.stage == 3:
+                self._blocks.setdefault(bucket.label, []).append(number)
+        self._schedule = ZeroSchedule(store.buckets, self._act, unsharded)
+        self._block_in_use: str | None = None
+        self._numbers = {storage: number for number, storage in enumerate(store.storages)}
         self._finished: Counter[Storage] = Counter()
-        self._unsent: set[Storage] = set()
-        self._scattered: dict[Storage, None] = {}
         self._late: list[tuple[str, Tensor, Layout]] = []
         self.used: set[str] = set()
         self.unfrozen: set[str] = set()
@@ -124,7 +123,7 @@ class Weights:
         stack: ExitStack,
     ) -> Tensor:
         plan, storage = self._store.plans[name], self._store.storage_of[name]
-        layout = micro.lifted(parameter_meshes.seen_from(plan.stored, mesh, name), transport)
+        layout = lifted(parameter_meshes.seen_from(plan.stored, mesh, name), transport)
         nothing = storage.master.new_empty(0, dtype=storage.bucket.types.compute)
         if self._transport.rank not in mesh:
             tensor = wrap(nothing, plan.shape, layout, transport)
@@ -157,26 +156,19 @@ class Weights:
             self.unfrozen.add(name)
 
     def _fetch(self, name: str) -> Tensor:
-        """Two blocks are in memory: the one in use, and the next in the direction of the pass."""
+        """The block that comes next is the neighbour in the direction of the pass."""
         storage = self._store.storage_of[name]
-        label = storage.bucket.label
-        if self._present[:1] != [label]:
-            labels = list(self._blocks)
+        if self._block_in_use != (label := storage.bucket.label):
+            labels, self._block_in_use = list(self._blocks), label
             ahead = labels.index(label) + (-1 if _torch.in_backward() else 1)
             ahead = min(abs(ahead), 2 * (len(labels) - 1) - ahead)  # the pass turns at either end
-            kept = self._present if self.unsharded else []
-            self._hold(list(dict.fromkeys([label, labels[ahead], *kept])))
+            self._schedule.use(self._blocks[label], self._blocks[labels[ahead]])
         return storage.weight(name)
 
-    def _hold(self, labels: list[str]) -> None:
-        for label in (label for label in self._present if label not in labels):
-            for storage in self._blocks[label]:
-                storage.release()
-        for label in (label for label in labels if label not in self._present):
-            with self._log.labelled("weights", label):
-                for storage in self._blocks[label]:
-                    storage.gather()
-        self._present = labels
+    def _act(self, action: BucketAction, number: int) -> None:
+        phase = "weights" if action == "gather" else "gradients"
+        with self._log.labelled(phase, self._store.buckets[number].label):
+            self._store.act(action, number)
 
     @torch.no_grad()
     def _take_gradient(
@@ -194,7 +186,7 @@ class Weights:
             return
         layout = parameter_meshes.seen_from(self._store.plans[name].gradient, mesh, name)
         with self._log.labelled("gradients", name):
-            term = local_in(gradient, micro.lifted(layout, transport, SUMMED), transport)
+            term = local_in(gradient, lifted(layout, transport, SUMMED), transport)
         self.used.add(name)
         if self._finished[storage] == self._micro_batches:
             # A nested backward pass, as a reentrant checkpoint makes, or a use outside the module.
@@ -202,62 +194,33 @@ class Weights:
             return
         if inside:
             storage.accumulate(name, term)
-        self._unsent.add(storage)
+        self._schedule.add_gradient(self._numbers[storage])
         if (name, mesh) in awaited[storage]:
             awaited[storage].remove((name, mesh))
             if not awaited[storage]:
                 self._finished[storage] += 1
-                self._send_if_due(storage)
+                self._gradients_ready(storage)
 
-    def _send_if_due(self, storage: Storage) -> None:
+    def _gradients_ready(self, storage: Storage) -> None:
         """All ranks meet here, though a bucket has its ZeRO stage only on those that hold it."""
         is_last = self._finished[storage] == self._micro_batches
-        if is_last or (self._store.sharding.stage >= 2 and not self.unsharded):
+        if self._schedule.is_due(self._store.sharding.stage, is_last):
             name = lineage.named(next(iter(storage.bucket.members)))
-            may_begin = self._lockstep.meet(name, kind="gradients")
-            if may_begin and (is_last or storage.bucket.stage >= 2):
-                self._send(storage)
-
-    def _send(self, storage: Storage) -> None:
-        self._unsent.remove(storage)
-        with self._log.labelled("gradients", storage.bucket.label):
-            if storage.bucket.stage:
-                self._store.scatter(storage)
-            elif len(storage.bucket.copies) > 1:
-                storage.reduce()
-        if storage.bucket.stage:  # This scatter has seen those of other blocks to their end.
-            self._reduce_shards(
-                other
-                for other in self._scattered
-                if other.bucket.label != storage.bucket.label
-                and self._finished[other] == self._micro_batches
-                # Ranks of another stage do not come here, so they would begin it at another time.
-                and all(rank in storage.bucket.mesh for rank in other.bucket.copies)
-            )
-            self._scattered[storage] = None
-
-    def _reduce_shards(self, storages: Iterable[Storage]) -> None:
-        for storage in list(storages):
-            del self._scattered[storage]
-            if len(storage.bucket.copies) > 1:
-                with self._log.labelled("gradients", storage.bucket.label):
-                    storage.reduce()
+            if lockstep.of(self._transport).meet(name, kind="gradients"):
+                self._schedule.gradients_ready(self._numbers[storage], is_last)
 
     def finish_gradients(self) -> None:
         """Begin every exchange that is left."""
-        for storage in self._store.storages_of(self.used):
-            if storage in self._unsent:
-                self._send(storage)
-        self._reduce_shards(s for s in self._store.storages if s in self._scattered)
+        self._schedule.finish()
         for name, term, layout in sorted(self._late, key=lambda late: late[0]):
             plan = self._store.plans[name]
             total = relayout(term, plan.shape, layout, plan.stored, self._transport)
-            start, stop = self._store.storage_of[name].owned_range(name)
-            if start < stop:
-                self._store.gradient(name).view(-1).add_(total.reshape(-1)[start:stop])
+            if len(own := self._store.own_stretch(name, total)):
+                self._store.gradient(name).view(-1).add_(own)
 
     def release(self) -> None:
-        self._hold([])
+        self._block_in_use = None
+        self._schedule.release()
 
 
 def _with_parameter(

@@ -145,8 +145,7 @@ class Custody:
             store.fill_from_whole(name, share, self._from_rank_0(parameter, share.dtype))
         else:
             local = part.in_layout(store.plans[name].stored, self._transport)
-            start, stop = store.storage_of[name].owned_range(name)
-            share.view(-1).copy_(local.reshape(-1)[start:stop])
+            share.view(-1).copy_(store.own_stretch(name, local))
 
     @contextmanager
     def unguarded(self) -> Iterator[None]:

@@ -1,77 +1,37 @@
 """Keeping attention as one device-neutral operation, causal and with its KV heads unrepeated."""
 
-import math
-import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright._torch import outside_dispatch_modes
 from meshwright.capture.recording.constants import compact
 from meshwright.capture.recording.recorder import Recorder
-from meshwright.errors import CaptureError, MeshwrightWarning
 from meshwright.ir import call as calls
 from meshwright.ir.call import CAST, EXPAND, RESHAPE, TensorType
 from meshwright.ir.graph import Graph
 from meshwright.ir.node import Node, Value, consumers, producers
+from meshwright.rules.decompositions.attention import Emitter
 
 
-class KeptAttention:
-    """Stands for `scaled_dot_product_attention`, which would pick a kernel for the CPU."""
+class RecordedAttention(Emitter):
+    """Records fused attention. A mask that depends on shapes alone folds back to `is_causal`."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._folded: dict[tuple[Value, tuple[int, ...]], bool | None] = {}
 
-    def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> Tensor:
-        q, k, v, mask = query, key, value, attn_mask
-        if torch.is_autocast_enabled("cpu") and q.dtype != torch.float64:
-            q, k, v = (x.to(torch.get_autocast_dtype("cpu")) for x in (q, k, v))
-        scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
-        if dropout_p:
-            warnings.warn(
-                "attention with dropout runs unfused, because fused kernels draw masks that "
-                "depend on the mesh. Set the attention dropout to 0 to save time and memory.",
-                MeshwrightWarning,
-                stacklevel=1,
-            )
-        fused = (
-            not dropout_p
-            and not (mask is not None and (mask.requires_grad or is_causal))
-            and q.ndim == k.ndim == 4
-            and k.shape == v.shape
-            and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
-            and q.dtype == k.dtype == v.dtype
-            and (q.shape[1] == k.shape[1] or (enable_gqa and q.shape[1] % k.shape[1] == 0))
-        )
-        if not fused:
-            with torch.autocast("cpu", enabled=False):
-                return unfused_attention(q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
-        if mask is not None:
-            scores = (*q.shape[:3], k.shape[2])
-            mask.expand(scores)  # torch words the error if it does not fit
-            mask = mask.view(*[1] * (4 - mask.ndim), *mask.shape)
-            folded = self._as_causal_flag(mask, scores[2:])
-            if folded is not None:
-                mask, is_causal = None, folded
-        return _Attention.apply(self._recorder, q, k, v, mask, bool(is_causal), scale)
+    def emit(self, op: str, args: Sequence[Any], results: Sequence[TensorType]) -> list[Tensor]:
+        recorder = self._recorder
+        out, *rest = recorder.emit(op, args, results)
+        if op == "mw.attention":
+            out = recorder.tensor_of(recorder.value_of(out), like=args[0])
+        return [out, *rest]
 
-    def _as_causal_flag(self, mask: Tensor, lengths: tuple[int, ...]) -> bool | None:
-        """True for a mask known to be causal, False for one that hides nothing, else None."""
+    def as_causal_flag(self, mask: Tensor, lengths: tuple[int, ...]) -> bool | None:
         key = (self._recorder.value_of(mask), lengths)
         if key not in self._folded:
             numbers = self._recorder.known(key[0])
@@ -90,53 +50,6 @@ def _classify(mask: Tensor, lengths: tuple[int, ...]) -> bool | None:
         return False
     causal = torch.ones(lengths, dtype=torch.bool, device="cpu").tril()
     return True if mask.shape[2:] == lengths and (visible == causal).all() else None
-
-
-def unfused_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    dropout: float | Callable[[Tensor], Tensor],
-    causal: bool,
-    scale: float,
-    grouped: bool,
-) -> Tensor:
-    """Attention from plain operations, for what the fused kernels do not do."""
-    if grouped:
-        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], dim=-3) for x in (k, v))
-    scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) * scale
-    if causal:
-        rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])
-        scores = torch.where(rows[:, None] >= columns, scores, -math.inf)
-    if mask is not None:
-        scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
-    weights = torch.ops.aten._safe_softmax(scores, -1).to(v.dtype)
-    return (dropout(weights) if callable(dropout) else F.dropout(weights, dropout)) @ v
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, recorder: Recorder, *args: Any) -> Tensor:
-        q, k, v, mask, *options = args
-        lse_type = TensorType(tuple(q.shape[:3]), torch.promote_types(q.dtype, torch.float32))
-        out, lse = recorder.emit("mw.attention", args, [TensorType.of(q), lse_type])
-        out = recorder.tensor_of(recorder.value_of(out), like=q)  # the strides of torch's kernels
-        ctx.save_for_backward(q, k, v, out, lse, mask)
-        ctx.recorder, ctx.options = recorder, options
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise CaptureError(
-                "it takes a second derivative (create_graph=True) of fused attention, which has "
-                "none. Write that attention with matrix products and a softmax"
-            )
-        saved = ctx.saved_tensors
-        types = [TensorType.of(tensor) for tensor in saved[:3]]
-        args = (*gradients, *saved, *ctx.options)
-        return None, *ctx.recorder.emit("mw.attention_backward", args, types), None, None, None
 
 
 def unrepeat_heads(graph: Graph) -> Graph:

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from meshwright._torch import is_all_true, without_override_check
-from meshwright.capture.recording.attention import KeptAttention
+from meshwright._torch import is_all_true, patched, without_override_check
+from meshwright.capture.recording.attention import RecordedAttention
 from meshwright.capture.recording.recorder import Recorder
 from meshwright.capture.recording.strideless import STRIDELESS
+from meshwright.rules.decompositions.attention import attention
 
 _OPENED = {F.multi_head_attention_forward: without_override_check(F.multi_head_attention_forward)}
 """Functions that call attention themselves."""
@@ -22,7 +23,7 @@ class Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._replaced: dict[Any, Callable[..., Any]] = {
-            F.scaled_dot_product_attention: KeptAttention(recorder),
+            F.scaled_dot_product_attention: partial(attention, RecordedAttention(recorder)),
             Tensor.data.__set__: recorder.set_data,  # type: ignore[attr-defined]
             **STRIDELESS,
             torch.lstm: _lstm,
@@ -49,9 +50,5 @@ def _validate(recorder: Recorder, valid: Tensor) -> Tensor:
 
 def _lstm(*args: Any, **kwargs: Any) -> Any:
     """Step by step, from matrix products. The fused layer runs on a CPU only, and undivided."""
-    backend: Any = torch.backends.mkldnn
-    enabled, backend.enabled = backend.enabled, False
-    try:
+    with patched(torch.backends.mkldnn, "enabled", False):
         return torch.lstm(*args, **kwargs)
-    finally:
-        backend.enabled = enabled

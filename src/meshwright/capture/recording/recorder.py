@@ -4,7 +4,6 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from meshwright._torch import (
     FakeTensorMode,
     TorchDispatchMode,
     composite_kernel,
-    is_only_composite,
     outside_dispatch_modes,
     tree_leaves,
     tree_map_only,
@@ -27,14 +25,14 @@ from meshwright.capture.recording.tape import Tape
 from meshwright.errors import CaptureError
 from meshwright.introspection.origins import Origins
 from meshwright.ir import call as calls
-from meshwright.ir.call import DEVICE, Call, Operand, TensorType, tensors_in
+from meshwright.ir.call import DEVICE, Call, TensorType, call_of, tensors_among, tensors_in
 from meshwright.ir.graph import Output
 from meshwright.ir.node import Value
+from meshwright.ir.schemas import arguments_of, is_only_composite, mutated, op_name, out_of_place
 from meshwright.rules.decompositions.table import decomposition_of
 from meshwright.rules.decompositions.views import VIEW_NAMES, canonical_views
 
 _CPU = torch.device("cpu")
-_IGNORED_OPTIONS = ("layout", "pin_memory", "memory_format", "non_blocking")
 _IN_NUMBERS = {
     "aten._conj.default": "aten._conj_physical.default",
     "aten._neg_view.default": "aten.neg.default",
@@ -88,7 +86,7 @@ class Recorder(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
-        if func.namespace in ("prim", "profiler") or _name(func).startswith(("sym_", "is_")):
+        if func.namespace in ("prim", "profiler") or op_name(func).startswith(("sym_", "is_")):
             return func(*args, **kwargs)
         self.tape.origins.update()
         if func is torch.ops.aten.lift_fresh.default and not self.tape.knows(args[0]):
@@ -102,9 +100,9 @@ class Recorder(TorchDispatchMode):
         args = tuple(map(self._faked, args))
         kwargs = {name: self._faked(item) for name, item in kwargs.items()}
 
-        if _name(func).rstrip("_") in VIEW_NAMES and func is not torch.ops.aten.view.dtype:
+        if op_name(func).rstrip("_") in VIEW_NAMES and func is not torch.ops.aten.view.dtype:
             return self._view(func, args, kwargs)
-        if _name(func).startswith("as_strided"):
+        if op_name(func).startswith("as_strided"):
             raise CaptureError(
                 "it calls `as_strided`, whose result depends on how memory is laid out. "
                 "Use reshape, slices or unfold"
@@ -117,7 +115,7 @@ class Recorder(TorchDispatchMode):
             return result
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise CaptureError(
-                f"`{_name(func)}` draws random numbers that would depend on the mesh. "
+                f"`{op_name(func)}` draws random numbers that would depend on the mesh. "
                 "Build them from rand, randn, randint or bernoulli"
             )
         return self._plain(func, args, kwargs)
@@ -142,7 +140,7 @@ class Recorder(TorchDispatchMode):
         results = models = result if isinstance(result, tuple | list) else [result]
         tensors = (t for t in tree_leaves((args, result)) if isinstance(t, Tensor))
         # The shape rule of a grouped product refuses all types but bf16.
-        if _name(func) != "_grouped_mm" and not all(tensor.is_contiguous() for tensor in tensors):
+        if op_name(func) != "_grouped_mm" and not all(tensor.is_contiguous() for tensor in tensors):
             with outside_dispatch_modes(), self.fake_mode, suppress(DynamicOutputShapeException):
                 models = tree_leaves(func(*args, **kwargs))
 
@@ -166,29 +164,21 @@ class Recorder(TorchDispatchMode):
     def _view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         source = self.tape.read(args[0]).type
         result = func(*args, **kwargs)
-        rest = [
-            args[position] if position < len(args) else kwargs.get(a.name, a.default_value)
-            for position, a in enumerate(func._schema.arguments)
-        ]
+        rest = list(arguments_of(func, args, kwargs).values())
         results = tensors_in(result)
         types = list(map(TensorType.of, results))
-        chains = canonical_views(_name(func).rstrip("_"), source, rest[1:], types)
+        chains = canonical_views(op_name(func).rstrip("_"), source, rest[1:], types)
         for tensor, views in zip(results, chains):
             self.tape.bind_view(tensor, args[0], views)
         return result
 
     def _mutation(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """`x.op_(...)` and `op(..., out=x)` become `op(...)` and a write."""
-        name = _name(func)
-        if name.startswith("__i"):
-            name = "__" + name[3:]
-        elif not name.endswith("__"):
-            name = name.removesuffix("_")
+        name, written = out_of_place(op_name(func)), list(mutated(func))
         pure = getattr(getattr(torch.ops, func.namespace), name, None)
         target = kwargs.pop("out", args[0])
-        written = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
         if pure is not None and written in (["self"], ["out"]) and isinstance(target, Tensor):
-            result = pure(*args, **kwargs) if name != _name(func) or written == ["out"] else None
+            result = pure(*args, **kwargs) if name != op_name(func) or written == ["out"] else None
             if result is not None and result.shape == target.shape:
                 return self.assign(target, result)
             if result is not None and written == ["out"] and not target.numel():
@@ -197,12 +187,12 @@ class Recorder(TorchDispatchMode):
                 self.tape.bind(target, self.value_of(result.to(target.dtype)))
                 return target
         raise CaptureError(
-            f"`{_name(func)}` changes a tensor in a way that cannot be followed. "
+            f"`{op_name(func)}` changes a tensor in a way that cannot be followed. "
             "Compute a new tensor instead"
         )
 
     def _plain(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        options = {k: v for k, v in kwargs.items() if k not in _IGNORED_OPTIONS}
+        options = dict(kwargs)
         if any(argument.name == "device" for argument in func._schema.arguments):
             options["device"] = DEVICE
         try:
@@ -213,7 +203,9 @@ class Recorder(TorchDispatchMode):
             return self._folded(func, args, kwargs)
         results = tensors_in(result)
         if not all(isinstance(item, Tensor) for item in results):
-            raise CaptureError(f"`{_name(func)}` gives something other than tensors. Leave it out")
+            raise CaptureError(
+                f"`{op_name(func)}` gives something other than tensors. Leave it out"
+            )
         op = _IN_NUMBERS.get(str(func), str(func))
         call, inputs = self._call(op, args, options, list(map(TensorType.of, results)))
         if func.is_view:
@@ -236,7 +228,7 @@ class Recorder(TorchDispatchMode):
                     'depends on the data. Use mode="dynamic", or write it with torch.where'
                 )
             raise CaptureError(
-                f"the shape that `{_name(func)}` gives depends on the data. "
+                f"the shape that `{op_name(func)}` gives depends on the data. "
                 'Use mode="dynamic", or multiply by a mask instead of selecting with it'
             )
 
@@ -248,16 +240,8 @@ class Recorder(TorchDispatchMode):
     def _call(
         self, op: str, args: Any, kwargs: dict[str, Any], results: Sequence[TensorType]
     ) -> tuple[Call, list[Value]]:
-        inputs: list[Value] = []
-
-        def frozen(item: Any) -> Any:
-            if isinstance(item, Tensor):
-                inputs.append(self.tape.read(self._faked(item)))
-                return Operand(len(inputs) - 1)
-            return tuple(map(frozen, item)) if isinstance(item, tuple | list) else item
-
-        args, kwargs = frozen(args), {name: frozen(item) for name, item in kwargs.items()}
-        return Call(op, args, kwargs, tuple(v.type for v in inputs), tuple(results)), inputs
+        tensors = tensors_among(args, kwargs)
+        return call_of(op, args, kwargs, results), list(map(self.value_of, tensors))
 
     def _faked(self, item: Any) -> Any:
         """A real tensor that one of torch's functions brings along becomes a constant."""
@@ -344,8 +328,3 @@ class Recorder(TorchDispatchMode):
             self.tape.add_input("random", f"{module}#{self._draws[module]}", self._keys[token])
             self._draws[module] += 1
         return self._keys[token]
-
-
-@cache
-def _name(func: Any) -> str:
-    return str(func).split(".")[1]

@@ -18,15 +18,15 @@ from meshwright.dynamic.ops import (
     foreach,
     layout_hints,
     operands,
-    propagation,
     recipes,
     views,
 )
 from meshwright.dynamic.ops.eager import Eager, compute
-from meshwright.dynamic.ops.fallback import on_whole_tensors, written_arguments
+from meshwright.dynamic.ops.fallback import on_whole_tensors
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, plain_copy
-from meshwright.ir.call import TensorType, tensors_in
+from meshwright.ir.call import TensorType, call_of, tensors_among, tensors_in
+from meshwright.ir.schemas import is_only_composite, mutated, op_name, out_of_place, written_by
 from meshwright.layout.placement import SUMMED, Layout, Pending
 from meshwright.rules.decompositions.table import decomposition_of
 
@@ -44,7 +44,7 @@ _ONLY_ON_CUDA = ("cudnn_batch_norm_backward", "_fused_rms_norm", "_fused_rms_nor
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.without_torch_function():
         if _writes(func):
-            for tensor in operands.tensors_among(written_arguments(func, args, kwargs), {}):
+            for tensor in written_by(func, args, kwargs):
                 if isinstance(tensor, MeshTensor):
                     tensor._shards.prepare_write()
         operation = _handler(func) if micro_batches.running() is None else _in_micro_batch
@@ -68,14 +68,14 @@ def _writes(func: Any) -> bool:
 @cache
 def _effects(func: Any) -> tuple[bool, bool]:
     """Whether a recipe can repeat the operation, and whether it writes to its first operand."""
-    written = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+    written = list(mutated(func))
     unusual = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & set(func.tags)
     return func.namespace == "aten" and not unusual and written in ([], ["self"]), bool(written)
 
 
 @cache
 def _handler(func: Any) -> Handler:
-    name = _name(func)
+    name = op_name(func)
     special: dict[str, Handler] = {
         "detach": views.alias,
         "alias": views.alias,
@@ -92,11 +92,11 @@ def _handler(func: Any) -> Handler:
         "_amp_foreach_non_finite_check_and_unscale_": foreach.unscale,
     }
     if func.namespace != "aten":
-        return _composite if _is_composite(func) else _operate
+        return _torch.composite_kernel if is_only_composite(func) else _operate
     if name in special:
         return special[name]
-    if _is_composite(func):
-        return _composite
+    if is_only_composite(func):
+        return _torch.composite_kernel
     if views.is_view(func, name):
         return views.view
     if torch.Tag.inplace_view in func.tags:
@@ -106,23 +106,6 @@ def _handler(func: Any) -> Handler:
     if fast_path.may_serve(func):
         return _by_shortcut
     return foreach.for_each if foreach.is_list_operation(name) else _operate
-
-
-@cache
-def _name(func: Any) -> str:
-    return str(func).split(".")[1]
-
-
-def _is_composite(func: Any) -> bool:
-    """Whether torch has no kernel for it, and writes it with other operations."""
-    has = func.has_kernel_for_dispatch_key
-    return has(torch.DispatchKey.CompositeImplicitAutograd) and not (
-        has(torch.DispatchKey.CPU) or has(torch.DispatchKey.CompositeExplicitAutograd)
-    )
-
-
-def _composite(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return _torch.composite_kernel(func, args, kwargs)
 
 
 def _batch_norm(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
@@ -158,7 +141,7 @@ def _assign(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
 
 def _fill(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     """A new tensor has the layout of its model if it has that shape, and is replicated if not."""
-    model, like, name = args[0]._shards, operands.predict(func, args, kwargs), _name(func)
+    model, like, name = args[0]._shards, operands.predict(func, args, kwargs), op_name(func)
     shape, rank = tuple(like.shape), model.transport.rank
     layout = model.layout.reduced() if shape == model.shape else Layout.replicated(model.mesh)
     fill = args[-1] if "full" in name else int("ones" in name)
@@ -173,10 +156,10 @@ def _by_shortcut(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _operate(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    given = operands.tensors_among(args, kwargs)
+    given = tensors_among(args, kwargs)
     operands.keep_gradients_plain(given)
     mixed = len({t._shards.mesh for t in given if isinstance(t, MeshTensor)}) > 1
-    tensors = operands.on_one_mesh(_name(func), given)
+    tensors = operands.on_one_mesh(op_name(func), given)
     if mixed and not func._schema.is_mutable:  # a write must reach the tensor, not its copy
         moved = iter(tensors)
         args, kwargs = operands.mapped(lambda _: next(moved), (args, kwargs))
@@ -195,14 +178,14 @@ def operate(context: Eager, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
         return on_whole_tensors(context, func, args, kwargs)
     if func is aten.index.Tensor:
         args = (args[0], _without_masks(*args))
-        if operands.first_distributed(operands.tensors_among(args, {})) is None:
+        if operands.first_distributed(tensors_among(args, {})) is None:
             return on_whole_tensors(context, func, args, kwargs)
     mutates = func._schema.is_mutable
     predicted = None if mutates else operands.try_to_predict(func, args, kwargs)
     if not mutates and predicted is None:
         return on_whole_tensors(context, func, args, kwargs)
 
-    tensors = operands.tensors_among(args, kwargs)
+    tensors = tensors_among(args, kwargs)
     result = _decomposed(context, func, args, kwargs)
     if result is not NotImplemented:
         return result if mutates else _as_new(result, predicted, tensors)
@@ -213,7 +196,7 @@ def operate(context: Eager, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
         return on_whole_tensors(context, func, args, kwargs)
     call = operands.remembered(
         ("call", func, operands.signature((args, kwargs))),
-        lambda: propagation.call_of(str(func), args, kwargs, list(map(TensorType.of, results))),
+        lambda: call_of(str(func), args, kwargs, list(map(TensorType.of, results))),
     )
     computed = iter(compute(call, tensors))
     return operands.mapped(lambda like: MeshTensor(next(computed), like), predicted)
@@ -221,9 +204,9 @@ def operate(context: Eager, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
 
 def _decomposed(context: Eager, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (decomposition := decomposition_of(func)) is not None:
-        with layout_hints.during(_name(func), args, context.transport):
+        with layout_hints.during(op_name(func), args, context.transport):
             return decomposition(context, *args, **kwargs)
-    if _name(func) in _ONLY_ON_CUDA and (theirs := _torch.get_decompositions([func]).get(func)):
+    if op_name(func) in _ONLY_ON_CUDA and (theirs := _torch.get_decompositions([func]).get(func)):
         return theirs(*args, **kwargs)
     return NotImplemented
 
@@ -253,17 +236,17 @@ def _as_new(result: Any, predicted: Any, tensors: Sequence[Tensor]) -> Any:
 
 def _mutate(context: Eager, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`x.op_(...)` and `op(..., out=x)` become `op(...)` and a write."""
-    name = _name(func)
-    pure_name = "__" + name[3:] if name.startswith("__i") else name.removesuffix("_")
+    name = op_name(func)
+    pure_name = out_of_place(name)
     pure = getattr(aten, pure_name, None) if func.namespace == "aten" else None
-    written = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+    written = list(mutated(func))
     outs = [argument.name for argument in func._schema.arguments if argument.is_out]
     if pure is None or written != (outs if pure_name == name else ["self"]):
         return on_whole_tensors(context, func, args, kwargs)
     options = dict(kwargs)
     given = [options.pop(out) for out in outs] or [args[0]]
-    targets = operands.tensors_among(given, {})
-    results = operands.tensors_among([pure(*args, **options)], {})
+    targets = tensors_among(given, {})
+    results = tensors_among([pure(*args, **options)], {})
     if len(results) != len(targets) or any(
         result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype)
         for result, target in zip(results, targets)

@@ -16,13 +16,13 @@ from meshwright.dynamic.shards import Piece, Shards, shares_memory
 from meshwright.dynamic.tensors import MeshTensor, local_in, plain_copy
 from meshwright.errors import BatchError
 from meshwright.introspection import callsite
-from meshwright.ir.call import Call, TensorType
+from meshwright.ir.call import Call, TensorType, call_of, tensors_among
+from meshwright.ir.flops import KEPT_BY_SELECTIVE_RECOMPUTE
 from meshwright.ir.kernels import KERNELS
 from meshwright.layout import pieces
 from meshwright.layout.placement import Layout, Pending
 
 _DRAWS = ("mw.bits", "mw.uniform", "mw.normal")
-_PRODUCTS = ("mm", "routed_mm", "attention", "convolution")
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class Eager:
         )
 
     def _emit(self, op: str, args: Sequence[Any], results: Sequence[TensorType]) -> list[Tensor]:
-        tensors = operands.on_one_mesh(op, operands.tensors_among(args, {}))
+        tensors = operands.on_one_mesh(op, tensors_among(args, {}))
         key = (op, operands.signature(args))
-        call = operands.remembered(key, lambda: propagation.call_of(op, args, {}, results))
+        call = operands.remembered(key, lambda: call_of(op, args, {}, results))
         if operands.first_distributed(tensors) is None:
             return call.evaluate(tensors, tensors[0].device)
         return [MeshTensor(shards) for shards in compute(call, tensors)]
@@ -103,7 +103,7 @@ def compute(call: Call, tensors: Sequence[Tensor]) -> list[Shards]:
     """Run a canonical operation in the way that needs the least communication."""
     lead = operands.first_distributed(tensors)
     assert lead is not None
-    scope = scope_of(lead.transport) if call.name in _PRODUCTS else None
+    scope = scope_of(lead.transport) if call.name in KEPT_BY_SELECTIVE_RECOMPUTE else None
     products = scope and scope.products
     if products and products.reuses and products.kept and products.kept[0][0] == call:
         kept = zip(products.kept.popleft()[1], call.outputs)

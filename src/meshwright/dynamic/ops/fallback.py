@@ -13,15 +13,9 @@ from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, name_of, plain_copy
 from meshwright.errors import UnsupportedError
 from meshwright.introspection import callsite
+from meshwright.ir.call import tensors_among
+from meshwright.ir.schemas import written_by
 from meshwright.layout.placement import Layout
-
-
-def written_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    return [
-        args[position] if position < len(args) else kwargs.get(argument.name)
-        for position, argument in enumerate(func._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
 
 
 def on_whole_tensors(context: Eager, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -31,7 +25,7 @@ def on_whole_tensors(context: Eager, func: Any, args: Any, kwargs: dict[str, Any
             f"the code {callsite.here()} draws from a generator of its own, which each micro-batch "
             "would draw from again. Leave out `generator=`, or give micro_batches=1."
         )
-    tensors = {id(tensor): tensor for tensor in operands.tensors_among(args, kwargs)}
+    tensors = {id(tensor): tensor for tensor in tensors_among(args, kwargs)}
     plain = {key: plain_copy(tensor) for key, tensor in tensors.items()}
     with ExitStack() as stack:
         if torch.Tag.nondeterministic_seeded in func.tags and kwargs.get("generator") is None:
@@ -39,7 +33,7 @@ def on_whole_tensors(context: Eager, func: Any, args: Any, kwargs: dict[str, Any
         given, options = operands.mapped(lambda tensor: plain[id(tensor)], (args, kwargs))
         results = func(*given, **options)
 
-    written = operands.tensors_among(written_arguments(func, args, kwargs), {})
+    written = list(written_by(func, args, kwargs))
     for tensor in written:
         if isinstance(tensor, MeshTensor):
             if tensor.shape != plain[id(tensor)].shape:

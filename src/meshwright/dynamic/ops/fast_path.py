@@ -14,7 +14,7 @@ from meshwright.dynamic.ops import layout_hints, operands, propagation
 from meshwright.dynamic.scope import scope_of
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor
-from meshwright.ir.call import Call, TensorType
+from meshwright.ir.call import Call, TensorType, call_of
 from meshwright.layout.placement import Layout, Pending, Shape, Split
 from meshwright.rules.decompositions.table import decomposition_of
 from meshwright.rules.table import rule_for
@@ -93,7 +93,7 @@ def _find(
         )
     ):
         return None
-    call = propagation.call_of(str(func), args, {}, [TensorType.of(like)])
+    call = call_of(str(func), args, {}, [TensorType.of(like)])
     if func in _ALONG:
         is_local = _keeps_rows_apart(args[_ALONG[func]], args[0].ndim, like.ndim, layouts)
         is_local = is_local and None not in given and like.is_floating_point()

@@ -1,6 +1,5 @@
 """The operations on lists of tensors that optimizers and `GradScaler` use."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -10,9 +9,11 @@ from meshwright.dynamic import lockstep
 from meshwright.dynamic.gradients import settle_together
 from meshwright.dynamic.ops import operands
 from meshwright.dynamic.ops.eager import Eager
-from meshwright.dynamic.ops.fallback import on_whole_tensors, written_arguments
+from meshwright.dynamic.ops.fallback import on_whole_tensors
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, local_in, plain_copy
+from meshwright.ir.call import tensors_among
+from meshwright.ir.schemas import foreach_row, is_elementwise_op, op_name, written_by
 
 _FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 
@@ -28,27 +29,23 @@ def for_each(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in args[0]]
     count, results = len(args[0]), list[Tensor]()
     for index in range(count):
-        row = [_at(item, index, count) for item in args]
+        row = [foreach_row(item, index, count) for item in args]
         results += _one_position(func, row, kwargs) or []
     return results if func._schema.returns else None
 
 
-def _at(item: Any, index: int, count: int) -> Any:
-    is_column = isinstance(item, list) or (isinstance(item, Tensor) and item.shape == (count,))
-    return item[index : index + 1] if is_column else item
-
-
 def _one_position(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    first, tensors = args[0][0], operands.tensors_among(args, kwargs)
+    first, tensors = args[0][0], tensors_among(args, kwargs)
     lead = operands.first_distributed(tensors)
     if lead is None:
         return func(*args, **kwargs)
     context = Eager(lead.transport, lead)
     shapes = {tensor.shape for tensor in tensors if tensor.ndim}
-    if not (_is_elementwise(func) and isinstance(first, MeshTensor) and shapes == {first.shape}):
+    is_elementwise = op_name(func) in _FUSED_STEPS or is_elementwise_op(op_name(func).rstrip("_"))
+    if not (is_elementwise and isinstance(first, MeshTensor) and shapes == {first.shape}):
         return on_whole_tensors(context, func, args, kwargs)
 
-    written = operands.tensors_among(written_arguments(func, args, kwargs), {})
+    written = list(written_by(func, args, kwargs))
     for tensor in written:
         if isinstance(tensor, MeshTensor):
             tensor._shards.settle()
@@ -73,18 +70,6 @@ def _one_position(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         elif tensor.ndim:
             context.assign(tensor, distributed(local.clone()))
     return operands.mapped(distributed, results)
-
-
-@cache
-def _is_elementwise(func: Any) -> bool:
-    name = str(func).split(".")[1]
-    single = name.removeprefix("_foreach_").removesuffix("_")
-    if name in _FUSED_STEPS or single in ("zero", "copy"):
-        return True
-    packet = getattr(torch.ops.aten, single, None)
-    return packet is not None and any(
-        torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads()
-    )
 
 
 def unscale(func: Any, args: Any, kwargs: dict[str, Any]) -> None:

@@ -1,27 +1,24 @@
 """The few torch functions that are caught whole, before torch picks a kernel for the device."""
 
-import math
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from meshwright import _torch
-from meshwright.capture.recording.attention import unfused_attention
 from meshwright.capture.recording.strideless import STRIDELESS
 from meshwright.dynamic import lineage, marks, micro_batches
 from meshwright.dynamic.ops import linear, operands, set_data
 from meshwright.dynamic.ops.eager import Eager
 from meshwright.dynamic.scope import scope_of
-from meshwright.dynamic.tensors import MeshTensor
-from meshwright.errors import MeshwrightWarning, UnsupportedError
+from meshwright.dynamic.tensors import MeshTensor, shards_of
+from meshwright.errors import UnsupportedError
 from meshwright.introspection import callsite
-from meshwright.ir.call import TensorType
+from meshwright.ir.call import TensorType, tensors_among
+from meshwright.rules.decompositions.attention import Emitter, attention
 
 
 def call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -42,76 +39,25 @@ def _finish_loss(loss: Tensor) -> None:
             loss._shards.settle()
 
 
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    q, k, v, mask, device = query, key, value, attn_mask, query.device.type
-    if device == "meta":
+def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if query.is_meta:
         return query.new_empty((*query.shape[:-1], value.shape[-1]))
-    if torch.is_autocast_enabled(device) and q.dtype != torch.float64:
-        q, k, v = (x.to(torch.get_autocast_dtype(device)) for x in (q, k, v))
-    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
-    if dropout_p:
-        warnings.warn(
-            "attention with dropout runs unfused, because fused kernels draw masks that "
-            "depend on the mesh. Set the attention dropout to 0 to save time and memory.",
-            MeshwrightWarning,
-            stacklevel=1,
-        )
-    fused = (
-        not dropout_p
-        and not (mask is not None and (mask.requires_grad or is_causal))
-        and q.ndim == k.ndim == 4
-        and k.shape == v.shape
-        and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
-        and q.dtype == k.dtype == v.dtype
-        and (q.shape[1] == k.shape[1] or (enable_gqa and q.shape[1] % k.shape[1] == 0))
-    )
-    with torch.autocast(device, enabled=False):
-        if not fused:
-            return unfused_attention(q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
-        if mask is not None:
-            mask.expand(*q.shape[:3], k.shape[2])  # torch words the error if it does not fit
-            mask = mask.view(*[1] * (4 - mask.ndim), *mask.shape)
-        operands.keep_gradients_plain((q, k, v))
-        return _Attention.apply(q, k, v, mask, bool(is_causal), scale)
+    operands.keep_gradients_plain((query, key, value))
+    return attention(_EagerAttention(), query, key, value, *args, **kwargs)
 
 
-def _emit(op: str, args: tuple[Any, ...], results: list[TensorType]) -> list[Tensor]:
-    with _torch.without_torch_function():
-        lead = operands.first_distributed(operands.tensors_among(args, {}))
-        assert lead is not None
-        with lineage.making(op, args, lead.transport):
-            emitted = Eager(lead.transport, lead).emit(op, args, results)
-        lineage.tell_apart(emitted)
-        return emitted
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
-        q, k, v, mask, *ctx.options = args
-        lse_type = TensorType(tuple(q.shape[:3]), torch.promote_types(q.dtype, torch.float32))
-        out, lse = _emit("mw.attention", args, [TensorType.of(q), lse_type])
-        like = torch.empty_strided(q.shape, q.stride(), device="meta")
-        out = MeshTensor(out._shards, torch.empty_like(like))  # type: ignore[attr-defined]
-        ctx.save_for_backward(q, k, v, out, lse, mask)
-        return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        types = [TensorType.of(tensor) for tensor in saved[:3]]
-        gradients = _emit("mw.attention_backward", (gradient, *saved, *ctx.options), types)
-        return *gradients, None, None, None
+class _EagerAttention(Emitter):
+    def emit(self, op: str, args: Sequence[Any], results: Sequence[TensorType]) -> list[Tensor]:
+        with _torch.without_torch_function():
+            lead = operands.first_distributed(tensors_among(args, {}))
+            assert lead is not None
+            with lineage.making(op, args, lead.transport):
+                emitted = Eager(lead.transport, lead).emit(op, args, results)
+            lineage.tell_apart(emitted)
+            if op == "mw.attention":
+                like = torch.empty_strided(args[0].shape, args[0].stride(), device="meta")
+                emitted[0] = MeshTensor(shards_of(emitted[0]), torch.empty_like(like))
+            return emitted
 
 
 def _require_gradient(tensor: MeshTensor, requires_grad: bool = True) -> Tensor:

@@ -46,7 +46,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Any
         return F.linear(x, weight, bias)
     device, given = x.device.type, x
     # A checkpoint's second run may find the input in another layout, and must save the same.
-    if scope_of(x._shards.transport) is None or _torch.may_run_again():
+    if scope_of(x._shards.transport) is None or _torch.saved_tensors_hooks(True):
         return F.linear(x, weight, bias)
     if torch.is_autocast_enabled(device):
         if weight.dtype != torch.get_autocast_dtype(device) or x.dtype == torch.float64:

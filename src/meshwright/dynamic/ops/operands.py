@@ -23,16 +23,6 @@ _SIGNATURES_KEPT = 1 << 14
 _predictions: dict[Hashable, Any] = {}
 
 
-def tensors_among(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    found: list[Tensor] = []
-    for item in (*args, *kwargs.values()):
-        if isinstance(item, Tensor):
-            found.append(item)
-        elif isinstance(item, _SEQUENCES):
-            found += tensors_among(item, {})
-    return found
-
-
 def mapped(change: Callable[[Tensor], Any], item: Any) -> Any:
     """Arguments or results with each tensor changed, in the order of `tensors_among`."""
     if isinstance(item, Tensor):

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from meshwright import _torch
@@ -10,6 +9,8 @@ from meshwright.comm.transport import Transport
 from meshwright.dynamic.ops import dispatch, operands
 from meshwright.dynamic.ops.eager import Eager
 from meshwright.dynamic.tensors import MeshTensor
+from meshwright.ir.call import tensors_among
+from meshwright.ir.schemas import draws_numbers
 
 
 class PlainDraws(_torch.TorchDispatchMode):
@@ -25,19 +26,13 @@ class PlainDraws(_torch.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         _torch.allow_lazy_conjugation()
         kwargs = kwargs or {}
-        if types == (MeshTensor,) and not _torch.has_dispatch_modes():
+        if types == (MeshTensor,) and not _torch.dispatch_mode_count():
             return dispatch.run(func, args, kwargs)  # which saves a second trip through torch
-        if torch.Tag.nondeterministic_seeded not in func.tags or _drops_nothing(func, args, kwargs):
+        if not draws_numbers(func, args, kwargs):
             return func(*args, **kwargs)
-        tensors = operands.tensors_among(args, kwargs)
+        tensors = tensors_among(args, kwargs)
         if operands.first_distributed(tensors) is not None:
             return func(*args, **kwargs)
         result = dispatch.operate(self._context, func, args, kwargs)
         device = kwargs.get("device") or (tensors[0].device if tensors else "cpu")
         return result.to(device) if isinstance(result, Tensor) else result
-
-
-def _drops_nothing(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Attention kernels count as random. Without dropout, they must not use up a key."""
-    names = [argument.name for argument in func._schema.arguments]
-    return "dropout_p" in names and not (dict(zip(names, args)) | kwargs).get("dropout_p")

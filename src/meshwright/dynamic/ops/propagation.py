@@ -6,20 +6,18 @@ the first operation that does more than add to it. For a transformer with split 
 gives Megatron's collectives.
 """
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshwright.comm.redistribute import hop_kinds
 from meshwright.dynamic import micro_batches
-from meshwright.errors import MeshwrightWarning
-from meshwright.ir.call import ADD, DEVICE, EXPAND, Call, Operand, TensorType
+from meshwright.errors import warn
+from meshwright.ir.call import ADD, EXPAND, Call
 from meshwright.layout import cuts
 from meshwright.layout.placement import REPLICATED, SUMMED, Layout, Pending, Placement, Split
 from meshwright.rules.local import local_call
@@ -32,7 +30,6 @@ Prices = tuple[float, ...] | None
 _PASSES = {"all_reduce": 2.0, "all_gather": 1.0, "reduce_scatter": 1.0, "all_to_all": 1.01}
 _UNDIVIDED_MATRIX_WORK = 8.0
 _MOST_SEGMENTS = 64
-_IGNORED_OPTIONS = ("layout", "pin_memory", "memory_format", "non_blocking")
 
 
 @dataclass(frozen=True)
@@ -56,22 +53,6 @@ class Step:
         return self._local[rank].evaluate(inputs, device, kernel)
 
 
-def call_of(op: str, args: Any, kwargs: dict[str, Any], results: Sequence[TensorType]) -> Call:
-    inputs: list[TensorType] = []
-
-    def frozen(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            inputs.append(TensorType.of(item))
-            return Operand(len(inputs) - 1)
-        if isinstance(item, torch.device):
-            return DEVICE
-        return tuple(map(frozen, item)) if isinstance(item, tuple | list) else item
-
-    positional = frozen(args)
-    options = {name: frozen(item) for name, item in kwargs.items() if name not in _IGNORED_OPTIONS}
-    return Call(op, positional, options, tuple(inputs), tuple(results))
-
-
 @lru_cache(maxsize=16384)
 def choose(
     call: Call,
@@ -86,11 +67,7 @@ def choose(
     """
     mesh, rule = layouts[0].mesh, rule_or_whole(call)
     if rule_for(call) is None and any(layout.axes(Split) for layout in layouts):
-        warnings.warn(
-            f"{call.op} has no rule for splitting it, so every rank computes it whole.",
-            MeshwrightWarning,
-            stacklevel=1,
-        )
+        warn(f"{call.op} has no rule for splitting it, so every rank computes it whole.")
     choices = []
     for axis, ranks in enumerate(mesh.shape):
         arriving = [layout.placements[axis] for layout in layouts]

@@ -17,6 +17,7 @@ from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, shards_of
 from meshwright.errors import UnsupportedError
 from meshwright.introspection import callsite
+from meshwright.ir.call import tensors_among
 from meshwright.layout.placement import REPLICATED
 
 _DEEPEST = 64
@@ -49,7 +50,7 @@ class Recipe:
 
         if self not in known:
             results = self._make(*map(operand, self._given))
-            known[self] = operands.tensors_among([results], {})[self._index]
+            known[self] = tensors_among([results], {})[self._index]
         return known[self]
 
 
@@ -66,7 +67,7 @@ def following(
     writes: bool = False,
 ) -> Any:
     """`operation(args, kwargs)` in a micro-batch. It `writes` to its first operand, or to none."""
-    tensors = operands.tensors_among(args, kwargs)
+    tensors = tensors_among(args, kwargs)
     _require_own(tensors)
     given = _ingredients(tensors) if repeatable else None
     results = operation(args, kwargs)
@@ -78,7 +79,7 @@ def following(
         remaining = iter((_copy_of(wholes[0]), *wholes[1:]) if writes else wholes)
         return operation(*operands.mapped(lambda _: next(remaining), blank))
 
-    for index, result in enumerate(operands.tensors_among([results], {})):
+    for index, result in enumerate(tensors_among([results], {})):
         if isinstance(result, MeshTensor) and _is_divided(result) and not result._shards.recipe:
             result._shards.recipe = Recipe(make, given, index)
     return results

@@ -13,7 +13,8 @@ from meshwright.dynamic.shards import Piece, Shards, View
 from meshwright.dynamic.tensors import MeshTensor, name_of
 from meshwright.errors import UnsupportedError
 from meshwright.introspection import callsite
-from meshwright.ir.call import VIEWS, Call, TensorType, tensors_in
+from meshwright.ir.call import VIEWS, Call, TensorType, call_of, tensors_in
+from meshwright.ir.schemas import arguments_of, op_name
 from meshwright.layout.placement import Layout
 from meshwright.rules.decompositions.views import VIEW_NAMES, canonical_views
 
@@ -64,7 +65,7 @@ def as_strided(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
 
 def view_in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     """`squeeze_` and its kind change the tensor's shape, and not its memory."""
-    name, tensor = str(func).split(".")[1], args[0]
+    name, tensor = op_name(func), args[0]
     if name[:-1] not in VIEW_NAMES:
         raise UnsupportedError(
             f"`{name}` {callsite.here()} changes the memory of {name_of(tensor)}, and works on a "
@@ -88,14 +89,11 @@ def _beside(base: Tensor, shards: Shards, like: Tensor) -> MeshTensor:
 
 
 def _chains(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[list["_Viewer"]]]:
-    predicted, name = operands.predict(func, args, kwargs), str(func).split(".")[1]
+    predicted, name = operands.predict(func, args, kwargs), op_name(func)
     results = list(map(TensorType.of, tensors_in(predicted)))
     if name not in VIEW_NAMES or func is torch.ops.aten.view.dtype:
-        return predicted, [[_Viewer(propagation.call_of(str(func), args, kwargs, results))]]
-    rest = [
-        args[position] if position < len(args) else kwargs.get(a.name, a.default_value)
-        for position, a in enumerate(func._schema.arguments)
-    ]
+        return predicted, [[_Viewer(call_of(str(func), args, kwargs, results))]]
+    rest = list(arguments_of(func, args, kwargs).values())
     chains = canonical_views(name, TensorType.of(args[0]), rest[1:], results)
     return predicted, [[_Viewer(call) for call in chain if not _is_idle(call)] for chain in chains]
 
