@@ -6,12 +6,13 @@ import torch
 from support.routes import check_random_routes
 
 from meshwright.backends.cpu.shared_memory import Neighbours, find_links
-from meshwright.comm.redistribute import move, route
+from meshwright.comm.redistribute import move
 from meshwright.job.process_transport import join_job
 from meshwright.job.simulator import simulate
 from meshwright.layout import pieces
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout
+from meshwright.layout.routes import route
 
 
 def test_any_layout_reaches_any_other_in_the_simulator():

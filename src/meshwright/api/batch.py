@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from meshwright._torch import on_plain_tensors
 from meshwright.api.trees import Leaf, Named, map_leaves
@@ -16,6 +16,7 @@ from meshwright.backends.cuda.async_copies import upload
 from meshwright.comm.checksums import checksum
 from meshwright.comm.redistribute import relayout
 from meshwright.comm.transport import Transport, digest
+from meshwright.dynamic.tensors import MeshTensor, shards_of
 from meshwright.errors import BatchError
 from meshwright.ir.call import TensorType
 from meshwright.layout import pieces
@@ -42,13 +43,11 @@ class Part(Leaf):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Part":
-        if type(tensor) not in (Tensor, nn.Parameter):
-            from meshwright.dynamic.tensors import MeshTensor, layout_of
-
-            if isinstance(tensor, MeshTensor):
-                return cls(tensor._local_tensor, tuple(tensor.shape), layout_of(tensor), True)
-            if isinstance(tensor, StoredTensor):
-                tensor = tensor.detach().clone()
+        if isinstance(tensor, MeshTensor):
+            local, layout = shards_of(tensor).piece
+            return cls(local, tuple(tensor.shape), layout, True)
+        if isinstance(tensor, StoredTensor):
+            tensor = tensor.detach().clone()
         return cls(tensor.detach(), tuple(tensor.shape))
 
     @property

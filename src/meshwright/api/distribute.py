@@ -15,7 +15,6 @@ from meshwright.api.dist_model import DistModel
 from meshwright.api.dynamic_mode.engine import DynamicEngine
 from meshwright.api.dynamic_mode.planning import plan_dynamically, room_to_stay_unsharded
 from meshwright.api.engine import Reading
-from meshwright.api.kernel_choice import choose_kernel
 from meshwright.api.precision_advice import warn_of_fp32
 from meshwright.api.preview import Foresight
 from meshwright.api.search import memory_here, warn_if_too_large
@@ -23,6 +22,8 @@ from meshwright.api.specification import ForwardFunction, LossFunction, Task
 from meshwright.api.state.binding import Custody, check_free
 from meshwright.api.state.initialization import starting_values
 from meshwright.api.static_mode import StaticEngine, prepare_together
+from meshwright.backends.registry import backend_of
+from meshwright.capture.precision import LOW_TYPES
 from meshwright.capture.trie import Traces
 from meshwright.checkpoint.pretrained import locate_weights
 from meshwright.comm.transport import Transport
@@ -147,6 +148,7 @@ def start_run(
         described = None if hardware is None else named(hardware)
         call = planning.example_call(task, modes[0], example)
     seed = _agree_on_setup(task, mesh, transport)
+    task.take_order_of_rank_0(transport)
     if not dynamic:
         task.strategy = compiled_if_possible(task.strategy, transport)
     weights = locate_weights(weights, transport)
@@ -219,3 +221,11 @@ def _agree_on_setup(task: Task, mesh: Mesh, transport: Transport) -> int:
     }
     transport.require_alike(own, "Build the same run on every rank.")
     return transport.announce(torch.initial_seed())
+
+
+def choose_kernel(strategy: Strategy, transport: Transport) -> str:
+    """How the run multiplies matrices. Rank 0 decides, so that all ranks round alike."""
+    backend, dtype = backend_of(transport.device.type), LOW_TYPES.get(strategy.precision)
+    return transport.announce(
+        "" if transport.rank else backend.matmul_kernel(dtype or torch.float32)
+    )

@@ -29,13 +29,14 @@ from meshwright.introspection.python_state import leaving_no_trace
 from meshwright.ir.graph import Graph
 from meshwright.layout.mesh import Mesh
 from meshwright.planner import parameter_meshes
+from meshwright.planner.decisions import ParameterPlan
 from meshwright.planner.micro_batches import (
     MicroBatches,
     RowsCoupledError,
     in_micro_batches,
     warn_of_coupled_rows,
 )
-from meshwright.planner.plan import ParameterPlan, Plan
+from meshwright.planner.plan import Plan
 from meshwright.planner.planning import Request, data_axes, fits, make_plan, warn_of_missing_rules
 from meshwright.planner.stage_partition import deal, warn_of_undivided_weights
 from meshwright.planner.stages import by_marks, staged

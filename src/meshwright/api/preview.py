@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from meshwright.api import planning
-from meshwright.api.kernel_choice import kernel_of_this_machine
 from meshwright.api.specification import ForwardFunction, LossFunction, Task
 from meshwright.backends.cpu.matmul import serves
+from meshwright.backends.cpu.matmul_tuning import kernel_of_this_machine
 from meshwright.capture.precision import LOW_TYPES
 from meshwright.capture.trie import Traces
 from meshwright.compiler.partition import Partitioner

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from meshwright.api.kernel_choice import kernel_of_this_machine
 from meshwright.api.preview import Foresight, Preview
 from meshwright.api.specification import ForwardFunction, LossFunction, Task
+from meshwright.backends.cpu.matmul_tuning import kernel_of_this_machine
 from meshwright.errors import CannotFitError, InputError, MeshwrightWarning, ShardingError, warn
 from meshwright.job.launcher import Place
 from meshwright.job.process_groups import local_device

@@ -19,6 +19,7 @@ from meshwright.api.engine import Engine, Outcome, Reading
 from meshwright.api.planning import Prepared, arranged, plan_for, trace_call
 from meshwright.api.preview import may_stay_unsharded, setting_of
 from meshwright.api.specification import Task
+from meshwright.backends.registry import backend_of
 from meshwright.capture.capture import Step
 from meshwright.capture.captured import LOSS_SCALE
 from meshwright.capture.trie import Traces
@@ -49,7 +50,6 @@ def prepare_together(
     task: Task, mesh: Mesh, step: Step, rows: int, known: Plan | None, transport: Transport
 ) -> tuple[Prepared, Plan]:
     """Rank 0 solves, since ties could break differently elsewhere."""
-    task.take_order_of_rank_0(transport)
     captured, plan = _graph_of_rank_0(step, transport), None
     with transport.failing_together():
         prepared = arranged(task, mesh, captured, rows, known.parameters if known else {})
@@ -192,7 +192,7 @@ class StaticEngine(Engine):
         if mode == "train":
             self._store.begin_step()
         # On one stage of CPUs there is nothing to gain, and the walk takes time.
-        is_worth_it = transport.device.type == "cuda" or entry.prepared.stages > 1
+        is_worth_it = backend_of(transport.device.type).is_asynchronous or entry.prepared.stages > 1
         if not entry.has_run and self.compiler.compiles and is_worth_it:
             with transport.failing_together():
                 compile_ahead(program, self.compiler)
@@ -242,7 +242,7 @@ class StaticEngine(Engine):
 
 
 def _check(violations: Tensor, message: str) -> None:
-    if violations.is_cuda:
+    if backend_of(violations.device.type).is_asynchronous:
         assert_on_device(violations == 0, message)
     elif violations.item():
         raise BatchError(message)

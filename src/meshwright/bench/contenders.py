@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from meshwright.api.distribute import distribute
-from meshwright.api.kernel_choice import choose_kernel
+from meshwright.api.distribute import choose_kernel, distribute
 from meshwright.bench.results import SILENT, STOCK
 from meshwright.bench.stock_kernels import with_our_kernels
 from meshwright.comm.transport import Collective, Pieces, Transport, Wait
@@ -118,13 +117,8 @@ class _Silent(Transport):
     def open_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
         pass
 
-    def start(
-        self,
-        collective: Collective,
-        tensors: Pieces,
-        dtype: torch.dtype,
-        *,
-        into: Pieces | None = None,
+    def _start(
+        self, collective: Collective, tensors: Pieces, dtype: torch.dtype, into: Pieces | None
     ) -> Wait:
         if into is not None:
             # What is not sent is left as it is, and new memory might hold slow, denormal numbers.

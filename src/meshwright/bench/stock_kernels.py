@@ -11,7 +11,7 @@ from torch import Tensor
 
 from meshwright._torch import scoped_library
 from meshwright.backends.cpu import matmul
-from meshwright.ir import attention
+from meshwright.backends.cpu.backend import is_better_in_fp32
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
@@ -58,6 +58,6 @@ def _attention(kernel: str, stock: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _attention_backward(kernel: str, stock: Any, *args: Any, **kwargs: Any) -> Any:
-    if attention.is_better_in_fp32(args[1]):
+    if is_better_in_fp32(args[1]):
         return matmul.in_fp32(stock, *args, **kwargs)
     return _attention(kernel, stock, *args, **kwargs)

@@ -5,9 +5,9 @@ in every step although autograd does not.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -16,14 +16,21 @@ from torch.utils.hooks import RemovableHandle
 from meshwright import _torch
 from meshwright.capture.interpreter import Interpreter
 from meshwright.capture.proxy import use_once
-from meshwright.capture.trace import Ref, current_flags, with_flags
+from meshwright.capture.trace import Aside, Callback, Ref, current_flags, with_flags
 from meshwright.errors import CaptureError
 
-if TYPE_CHECKING:
-    from meshwright.capture.tracer import Tracer
+
+class Requests(Protocol):
+    """What these calls need of the tracer."""
+
+    def call(self, func: Any, args: Sequence[Any]) -> Any: ...
+
+    def callback(self, function: Callable[..., Any]) -> Callback: ...
+
+    def aside(self, item: Any) -> Aside: ...
 
 
-def hooked(tracer: "Tracer", owner: Any, method: str, hook: Callable[..., Any]) -> RemovableHandle:
+def hooked(tracer: Requests, owner: Any, method: str, hook: Callable[..., Any]) -> RemovableHandle:
     """`owner.method(hook)`, for a proxy or a node."""
     hooks: OrderedDict[int, Callable[..., Any]] = OrderedDict()
     handle = RemovableHandle(hooks)
@@ -39,7 +46,7 @@ def hooked(tracer: "Tracer", owner: Any, method: str, hook: Callable[..., Any]) 
 class Node:
     """A proxy's `grad_fn`. A module's backward hooks are registered on such nodes."""
 
-    def __init__(self, tracer: "Tracer", name: str, ref: Ref) -> None:
+    def __init__(self, tracer: Requests, name: str, ref: Ref) -> None:
         self.tracer, self._name, self.ref = tracer, name, ref
 
     def name(self) -> str:
@@ -68,7 +75,7 @@ class _Context(torch.autograd.function.FunctionCtx):
     materialize_grads = True
 
 
-def apply(tracer: "Tracer", function: Any, *args: Any, **kwargs: Any) -> Any:
+def apply(tracer: Requests, function: Any, *args: Any, **kwargs: Any) -> Any:
     """`function.apply(*args)`. Of its arguments, the trace has only the tensors."""
     ctx, given = _Context(), []
     positions = [index for index, item in enumerate(args) if isinstance(item, Tensor)]
@@ -107,7 +114,7 @@ def apply(tracer: "Tracer", function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def checkpoint(
-    tracer: "Tracer",
+    tracer: Requests,
     function: Callable[..., Any],
     keeps_random_state: bool,
     context_fn: Callable[[], Any],

@@ -11,10 +11,10 @@ from meshwright.capture.marks import current_recorder, pin
 from meshwright.capture.proxy import Proxy
 from meshwright.errors import CaptureError
 from meshwright.ir.call import TensorType, tensors_among
-from meshwright.ir.local_function import LOCAL_MAP, LocalFunction, pullback
+from meshwright.ir.local_function import LOCAL_MAP, LocalFunction, gradient_layout, pullback
 from meshwright.ir.schemas import draws_numbers
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import REPLICATED, SUMMED, Layout, Pending, Placement
+from meshwright.layout.placement import SUMMED, Layout, Pending
 
 OnPieces = Callable[..., Sequence[Tensor]]
 
@@ -96,11 +96,13 @@ class _Mapped(torch.autograd.Function):
         local: LocalFunction = ctx.local
         tensors, trained = ctx.saved_tensors, ctx.needs_input_grad[2:]
         seeded = [index for index, gradient in enumerate(gradients) if gradient is not None]
-        columns = zip(*(layout.placements for layout in local.outputs))
-        differing = [any(placement != REPLICATED for placement in column) for column in columns]
 
         def of_gradient(layout: Layout) -> Layout:
-            return Layout(layout.mesh, tuple(map(_dual, layout.placements, differing)))
+            for each in (p for p in layout.placements if isinstance(p, Pending) and p != SUMMED):
+                raise CaptureError(
+                    f'it differentiates a partial {each.reduction} of local_map. Use mode="dynamic"'
+                )
+            return gradient_layout(layout, local.outputs)
 
         backward = LocalFunction(
             f"{local.name} backward",
@@ -112,15 +114,3 @@ class _Mapped(torch.autograd.Function):
         types = [TensorType.of(tensor) for tensor, flag in zip(tensors, trained) if flag]
         found = iter(ctx.recorder.emit(LOCAL_MAP, args, types))
         return None, None, *(next(found) if flag else None for flag in trained)
-
-
-def _dual(placement: Placement, ranks_differ: bool) -> Placement:
-    """A term of a sum has the gradient of the sum. Copies that work apart each have a term."""
-    if isinstance(placement, Pending):
-        if placement != SUMMED:
-            raise CaptureError(
-                f"it differentiates a partial {placement.reduction} of local_map. "
-                'Use mode="dynamic"'
-            )
-        return REPLICATED
-    return SUMMED if placement == REPLICATED and ranks_differ else placement

@@ -7,38 +7,23 @@ The static partitioner writes hops into a Program; `relayout` carries them out a
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
 
-import torch
 from torch import Tensor
 
-from meshwright.comm.transport import Collective, CollectiveKind, Transport
-from meshwright.layout import cuts, pieces
+from meshwright.comm.transport import Collective, Transport
+from meshwright.layout import pieces
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import (
-    REPLICATED,
     SUMMED,
     Layout,
     Pending,
-    Placement,
     Region,
-    Replicated,
     Shape,
     Split,
     extent,
 )
-
-HopKind = CollectiveKind | Literal["slice", "keep_one"]
-
-
-@dataclass(frozen=True)
-class Hop:
-    """A change of placement along one axis, or (with no axis) a transfer between meshes."""
-
-    kind: HopKind
-    axis: int | None
-    source: Layout
-    target: Layout
+from meshwright.layout.routes import Hop, hop_groups, route
+from meshwright.verification.spread import within
 
 
 @dataclass(frozen=True)
@@ -58,56 +43,17 @@ class Move:
     places: tuple[Region, ...]
     shape: Shape | None
 
-
-def hop_kinds(source: Placement, target: Placement) -> tuple[HopKind, ...]:
-    """The hops that turn one placement into another on one axis."""
-    match source, target:
-        case _ if source == target:
-            return ()
-        case Replicated(), Split():
-            return ("slice",)
-        case Replicated(), Pending():
-            return ("keep_one",)
-        case Split(), Replicated():
-            return ("all_gather",)
-        case Split(), Split():
-            return ("all_to_all",)
-        case Pending(), Replicated():
-            return ("all_reduce",)
-        case Pending(), Split():
-            return ("reduce_scatter",)
-    return (*hop_kinds(source, REPLICATED), "keep_one")
-
-
-_SHRINKING_FIRST = ("slice", "reduce_scatter", "all_reduce", "all_to_all", "all_gather", "keep_one")
-
-
-@lru_cache(maxsize=4096)
-def route(source: Layout, target: Layout) -> tuple[Hop, ...]:
-    """The hops from one layout to another. Those that shrink the local tensor come first."""
-    if source.mesh != target.mesh:
-        leaving, arriving = source.reduced(), target.reduced()
-        transfer = Hop("transfer", None, leaving, arriving)
-        return (*route(source, leaving), transfer, *route(arriving, target))
-    wanted = [
-        (kind, axis)
-        for axis, pair in enumerate(zip(source.placements, target.placements))
-        for kind in hop_kinds(*pair)
-    ]
-    hops = []
-    for kind, axis in sorted(wanted, key=lambda hop: _SHRINKING_FIRST.index(hop[0])):
-        to_whole = kind in ("all_reduce", "all_gather")
-        after = source.along(axis, REPLICATED if to_whole else target.placements[axis])
-        hops.append(Hop(kind, axis, source, after))
-        source = after
-    return tuple(hops)
-
-
-def hop_groups(hop: Hop) -> tuple[tuple[int, ...], ...]:
-    """Every group of ranks that needs a process group of its own for this hop."""
-    if hop.axis is None or hop.kind in ("slice", "keep_one") or hop.source.mesh.shape[hop.axis] < 2:
-        return ()
-    return hop.source.mesh.groups(hop.axis)
+    def carry_out(self, local: Tensor, transport: Transport) -> Tensor:
+        parts = [pieces.take(local, region) for region in self.takes]
+        if self.collective is not None:
+            parts = transport.start(self.collective, parts, local.dtype)()
+        if self.shape is None:
+            return local.new_empty(0)
+        return (
+            pieces.join(parts, self.places, self.shape)
+            if self.places
+            else local.new_zeros(self.shape)
+        )
 
 
 @lru_cache(maxsize=4096)
@@ -119,21 +65,21 @@ def move(hop: Hop, shape: Shape, rank: int) -> Move:
     if rank not in mesh:
         return Move((), None, (), None)
     have, want = hop.source.region(shape, rank), hop.target.region(shape, rank)
-    everything, result = (_within(have, have),), (_within(want, want),)
+    everything, result = (within(have, have),), (within(want, want),)
     group = mesh.group(rank, hop.axis)
     if hop.kind == "keep_one":
         if rank != group[0] and hop.target.placements[hop.axis] == SUMMED:
             return Move((), None, (), extent(want))
         return Move(everything, None, result, extent(want))
     if hop.kind == "slice" or len(group) == 1:
-        return Move((_within(want, have),), None, result, extent(want))
+        return Move((within(want, have),), None, result, extent(want))
 
     takes: tuple[Region, ...] = everything
     places: tuple[Region, ...] = result
     if hop.kind in ("reduce_scatter", "all_to_all"):
-        takes = tuple(_within(hop.target.region(shape, peer), have) for peer in group)
+        takes = tuple(within(hop.target.region(shape, peer), have) for peer in group)
     if hop.kind in ("all_gather", "all_to_all"):
-        places = tuple(_within(hop.source.region(shape, peer), want) for peer in group)
+        places = tuple(within(hop.source.region(shape, peer), want) for peer in group)
     placement = hop.source.placements[hop.axis]
     collective = Collective(
         hop.kind,
@@ -146,21 +92,16 @@ def move(hop: Hop, shape: Shape, rank: int) -> Move:
     return Move(takes, collective, places, extent(want))
 
 
-def _within(region: Region, holder: Region) -> Region:
-    """The positions, in a tensor that holds `holder`, of what it has of `region`."""
-    return tuple(cuts.positions(cuts.common(a, b), b) for a, b in zip(region, holder))
-
-
 def _transfer(source: Layout, target: Layout, shape: Shape, rank: int) -> Move:
     """Each receiver gets each element that it needs once, from one of the ranks that hold it."""
     have, want = source.region(shape, rank), target.region(shape, rank)
     takes, places = {}, {}
     if rank in source.mesh:
         receivers = _receivers(source, target, rank)
-        takes = {peer: _within(target.region(shape, peer), have) for peer in receivers}
+        takes = {peer: within(target.region(shape, peer), have) for peer in receivers}
     if rank in target.mesh:
         places = {
-            sender: _within(source.region(shape, sender), want)
+            sender: within(source.region(shape, sender), want)
             for sender in _senders(source, target, rank)
         }
     takes = {peer: region for peer, region in takes.items() if all(extent(region))}
@@ -208,14 +149,5 @@ def relayout(
     """
     for hop in route(source, target):
         transport.open_groups(hop_groups(hop))
-        step = move(hop, shape, transport.rank)
-        parts = [pieces.take(local, region) for region in step.takes]
-        if step.collective is not None:
-            parts = transport.start(step.collective, parts, local.dtype)()
-        if step.shape is None:
-            local = local.new_empty(0)
-        elif step.places:
-            local = pieces.join(parts, step.places, step.shape)
-        else:
-            local = torch.zeros(step.shape, dtype=local.dtype, device=local.device)
+        local = move(hop, shape, transport.rank).carry_out(local, transport)
     return local

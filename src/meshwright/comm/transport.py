@@ -15,9 +15,9 @@ from torch import Tensor
 from meshwright.errors import InputError
 from meshwright.layout.pieces import FOLDS
 from meshwright.layout.placement import Reduction, Shape
+from meshwright.layout.routes import CollectiveKind
 
 T = TypeVar("T")
-CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "transfer"]
 Communicator = tuple[int, ...] | Literal["up", "down"]
 Pieces = Sequence[Tensor] | Tensor
 """Tensors, or the rows of one: thousands of ranks' equal shards need no tensor each."""
@@ -79,6 +79,12 @@ class Collective:
         total = sum(math.prod(shape) for peer, shape in shapes.items() if peer != rank)
         return 2 * total // len(self.to) if self.kind == "all_reduce" else total
 
+    def label(self, rank: int) -> str:
+        """The kind, with a transfer called what it is on this rank: "send", "receive" or both."""
+        sides = {"send": self.to, "receive": self.sources}
+        ways = "+".join(word for word, peers in sides.items() if set(peers) - {rank})
+        return ways if self.kind == "transfer" else self.kind
+
     def combine(self, arrived: list[Tensor], into: Pieces | None) -> list[Tensor]:
         """The results, from one tensor for each rank of `sources`."""
         if self.reduces:
@@ -100,12 +106,12 @@ class Transport(ABC):
     world_size: int
     device: torch.device
     compiles = runs_in_background = True
+    _observers: tuple[Callable[[Collective, torch.dtype], None], ...] = ()
 
     @abstractmethod
     def open_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
         """Get groups ready for collectives. All ranks name the same ones, members or not."""
 
-    @abstractmethod
     def start(
         self,
         collective: Collective,
@@ -120,6 +126,23 @@ class Transport(ABC):
         Where it is one tensor, read that after the wait, and not what the wait gives.
         What is sent must not be changed before the wait.
         """
+        for observer in self._observers:
+            observer(collective, dtype)
+        return self._start(collective, tensors, dtype, into)
+
+    @abstractmethod
+    def _start(
+        self, collective: Collective, tensors: Pieces, dtype: torch.dtype, into: Pieces | None
+    ) -> Wait: ...
+
+    @contextmanager
+    def observed_by(self, observer: Callable[[Collective, torch.dtype], None]) -> Iterator[None]:
+        """Inside, `observer` hears of each exchange that this rank starts. One rank may do this."""
+        before, self._observers = self._observers, (*self._observers, observer)
+        try:
+            yield
+        finally:
+            self._observers = before
 
     def widens(self, collective: Collective) -> bool:
         """Whether `start` takes this reduction's terms in a narrower type, and sends them so."""

@@ -6,13 +6,13 @@ A hop that communicates becomes three nodes: `pack` cuts out the pieces, `exchan
 
 from dataclasses import dataclass, replace
 
-from meshwright.comm.redistribute import Hop, route
 from meshwright.ir import call as calls
 from meshwright.ir.graph import Graph, Input, Output
 from meshwright.ir.kernels import SELECT
 from meshwright.ir.node import Node, Origin, Value, run_order
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout
+from meshwright.layout.routes import Hop, route
 from meshwright.planner import parameter_meshes
 from meshwright.planner.axis import CONTEXT_AXIS
 from meshwright.planner.plan import Plan

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from meshwright.comm.redistribute import relayout
+from meshwright.comm.redistribute import Move, relayout
 from meshwright.comm.transport import Collective, Transport
 from meshwright.dynamic.placements import (
     Partial,
@@ -21,9 +21,10 @@ from meshwright.dynamic.placements import (
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, local_in
 from meshwright.errors import ShardingError
-from meshwright.layout import cuts, pieces
+from meshwright.layout import cuts
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Pending, Region, Shape, Split, extent
+from meshwright.verification.spread import within
 
 
 @dataclass(frozen=True)
@@ -125,17 +126,11 @@ class Assembly:
     ) -> Tensor:
         rank = transport.rank
         peers = self.layout.mesh.group(rank, *self.layout.axes(Split))
-        takes = tuple(_positions(want(peer), have(rank)) for peer in peers)
-        places = tuple(_positions(have(peer), want(rank)) for peer in peers)
+        takes = tuple(within(want(peer), have(rank)) for peer in peers)
+        places = tuple(within(have(peer), want(rank)) for peer in peers)
         sent, received = (tuple(map(extent, side)) for side in (takes, places))
-        parts = [pieces.take(local, region) for region in takes]
         collective = Collective("transfer", peers, peers, sent, received)
-        arrived = transport.start(collective, parts, local.dtype)()
-        return pieces.join(arrived, places, extent(want(rank)))
-
-
-def _positions(region: Region, holder: Region) -> Region:
-    return tuple(cuts.positions(cuts.common(a, b), b) for a, b in zip(region, holder))
+        return Move(takes, collective, places, extent(want(rank))).carry_out(local, transport)
 
 
 def _checked(sketches: Sequence[Sketch | None], mesh: Mesh, name: str) -> dict[int, Sketch]:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import lru_cache, partial, reduce
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from meshwright.comm import redistribute
@@ -23,6 +24,7 @@ from meshwright.introspection import callsite
 from meshwright.layout import cuts, pieces
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Pending, Placement, Shape, Split
+from meshwright.layout.routes import Hop
 from meshwright.program.schedules import Task
 
 T = TypeVar("T")
@@ -84,9 +86,7 @@ def joined(locals_: Sequence[Tensor], shape: Shape, layout: Layout, rank: int) -
         return locals_[0]
     if isinstance(placement, Pending):
         return reduce(pieces.FOLDS[placement.reduction], locals_)
-    step = redistribute.move(
-        redistribute.Hop("all_gather", 0, layout, layout.along(0, REPLICATED)), shape, rank
-    )
+    step = redistribute.move(Hop("all_gather", 0, layout, layout.along(0, REPLICATED)), shape, rank)
     assert step.shape is not None
     return pieces.join(locals_, step.places, step.shape)
 
@@ -180,7 +180,7 @@ class MicroTransport(Transport):
             part = (wanted.dim, cuts.held(wanted.cut, shape[wanted.dim], self.micro))
         source, target = real_layout(source, part), real_layout(target, part)
         if (task := self._next_task(source.mesh, target.mesh)) is not None:
-            hop = redistribute.Hop("transfer", None, source.reduced(), target.reduced())
+            hop = Hop("transfer", None, source.reduced(), target.reduced())
             local = redistribute.relayout(local, shape, source, hop.source, self.real)
             local, source = self._to_next_stage(task, local, shape, hop), hop.target
         return redistribute.relayout(local, shape, source, target, self.real)
@@ -195,9 +195,7 @@ class MicroTransport(Transport):
             )
         return None
 
-    def _to_next_stage(
-        self, task: Task, local: Tensor, shape: Shape, hop: redistribute.Hop
-    ) -> Tensor:
+    def _to_next_stage(self, task: Task, local: Tensor, shape: Shape, hop: Hop) -> Tensor:
         step, wait = redistribute.move(hop, shape, self.real.rank), None
         if step.collective is not None:
             parts = [pieces.take(local, region).clone() for region in step.takes]
@@ -210,13 +208,8 @@ class MicroTransport(Transport):
     def open_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
         """The real transport opens them, as it comes to need them."""
 
-    def start(
-        self,
-        collective: Collective,
-        tensors: Pieces,
-        dtype: object,
-        *,
-        into: Pieces | None = None,
+    def _start(
+        self, collective: Collective, tensors: Pieces, dtype: torch.dtype, into: Pieces | None
     ) -> Wait:
         raise UnsupportedError(
             f"the code {callsite.here()} starts an exchange of its own inside a micro-batch. "

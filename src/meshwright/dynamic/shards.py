@@ -18,13 +18,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.comm.redistribute import hop_groups, relayout, route
+from meshwright.comm.redistribute import relayout
 from meshwright.comm.transport import Transport, digest
 from meshwright.dynamic import lineage, lockstep, micro_batches
 from meshwright.dynamic.micro_batches import MicroTransport, placement_of
 from meshwright.errors import ShardingError
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Pending, Replicated, Shape, Split
+from meshwright.layout.routes import hop_groups, route
 
 COPIES_KEPT = 2
 """How many of a mesh's latest gathered tensors are kept for their next reader."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,13 +26,23 @@ if TYPE_CHECKING:
 else:
     _Base = _torch.dtensor_base()
 
-# The methods below import the modules that carry them out when they are called: those modules
-# are written in terms of this class.
+
+class Dispatcher(NamedTuple):
+    """What computes with distributed tensors. That code is written in terms of `MeshTensor`, so
+    this module cannot import it, and the package's `__init__` puts the two together.
+    """
+
+    torch_function: Callable[..., Any]
+    torch_dispatch: Callable[..., Any]
+    to_local: Callable[..., Tensor]
+    full_tensor: Callable[..., Tensor]
+    reshard: Callable[..., Tensor]
 
 
 class MeshTensor(_Base):
     """A tensor of global shape, of which this rank holds a piece."""
 
+    dispatcher: ClassVar[Dispatcher]
     _shards: Shards
     __slotnames__: tuple[str, ...] = ()  # DTensor's two slots are properties here
 
@@ -50,20 +60,16 @@ class MeshTensor(_Base):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        from meshwright.dynamic.ops import functions
-
         if len(types) > 1 and any(issubclass(kind, StoredTensor) for kind in types):
             return NotImplemented
-        return functions.call(func, args, kwargs or {})
+        return cls.dispatcher.torch_function(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        from meshwright.dynamic.ops import dispatch
-
         _torch.allow_lazy_conjugation()
-        return dispatch.run(func, args, kwargs or {})
+        return cls.dispatcher.torch_dispatch(func, args, kwargs or {})
 
     @property
     def process_mesh(self) -> ProcessMesh:
@@ -99,26 +105,20 @@ class MeshTensor(_Base):
         return _torch.dtensor_spec(self.device_mesh, placements, self)
 
     def to_local(self, *, grad_placements: Placements | None = None) -> Tensor:
-        from meshwright.dynamic import local
-
-        return local.dtensor_to_local(self, None, grad_placements)
+        return self.dispatcher.to_local(self, None, grad_placements)
 
     def full_tensor(self) -> Tensor:  # type: ignore[override]
-        from meshwright.dynamic import marks
-
-        return marks.gathered(self)
+        return self.dispatcher.full_tensor(self)
 
     def redistribute(  # type: ignore[override]
         self,
         device_mesh: ProcessMesh | DeviceMesh | None = None,
         placements: Placements = (),
     ) -> Tensor:
-        from meshwright.dynamic import marks
-
         mesh = device_mesh or self.process_mesh
         if isinstance(mesh, DeviceMesh):
             mesh = ProcessMesh(mesh.mesh.tolist(), mesh.mesh_dim_names)
-        return marks.reshard(self, mesh, placements)
+        return self.dispatcher.reshard(self, mesh, placements)
 
     def tolist(self) -> Any:
         return whole.gather(self._shards).tolist()
@@ -163,14 +163,6 @@ class MeshTensor(_Base):
         )
 
 
-def _hand_over(tensor: Tensor, value: Tensor) -> None:
-    if isinstance(value, MeshTensor) and not isinstance(tensor, MeshTensor):
-        from meshwright.dynamic.ops import set_data
-
-        set_data.hand_over(tensor, value)
-
-
-_torch.before_taking_as_data(_hand_over)
 _NOT_COPIED = ("_shards", "_meshwright_marked_from")
 
 

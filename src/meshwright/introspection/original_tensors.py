@@ -84,7 +84,7 @@ class Originals:
 
     def lead_to(self, tensor: Tensor) -> bool:
         """Whether a real tensor's gradient would go on to a parameter."""
-        return any(id(leaf) in self.names for leaf in _leaves(tensor))
+        return any(id(leaf) in self.names for leaf in autograd_leaves(tensor) if leaf is not tensor)
 
     def refuse_parameters_among(self, leaves: list[Tensor]) -> None:
         """`leaves` are the real tensors that the backward pass would end at."""
@@ -110,7 +110,10 @@ class Originals:
                 )
 
 
-def _leaves(tensor: Tensor) -> Iterator[Tensor]:
+def autograd_leaves(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensors at which a backward pass from this one would end."""
+    if tensor.grad_fn is None:
+        yield tensor
     pending: list[Any] = [tensor.grad_fn]
     seen = {None}
     while pending:

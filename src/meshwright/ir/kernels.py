@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.backends.registry import backend_of
 from meshwright.ir import attention, experts, local_function
 from meshwright.layout import cuts, pieces, random
 from meshwright.layout.cuts import Runs
@@ -40,10 +41,7 @@ def add_rows(total: Tensor, gradient: Tensor, ids: Tensor, rows: Runs, padding: 
     """`total += lookup_backward(...)`, by the kernel that sums in a fixed order on its device."""
     terms, position = _row_terms(gradient, ids, rows, padding)
     terms, position = terms.reshape(-1, total.shape[1]).to(total.dtype), position.reshape(-1)
-    if total.is_cpu:
-        total.index_add_(0, position, terms)
-    else:
-        total.index_put_((position,), terms, accumulate=True)
+    backend_of(total.device.type).add_rows(total, position, terms)
 
 
 def lookup_backward(gradient: Tensor, ids: Tensor, rows: Runs, padding: int) -> Tensor:

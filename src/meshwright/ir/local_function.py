@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from meshwright.layout.placement import Layout
+from meshwright.layout.placement import REPLICATED, SUMMED, Layout, Pending
 
 LOCAL_MAP = "mw.local_map"
 
@@ -47,3 +47,16 @@ def pullback(
         return torch.autograd.grad(outputs, wanted, gradients, materialize_grads=True)
 
     return backward
+
+
+def gradient_layout(layout: Layout, results: Sequence[Layout]) -> Layout:
+    """That of the gradient of an argument or a result, of a function that gives `results`.
+
+    A term of a sum has the gradient of the sum. Copies on ranks that work apart each have a term.
+    """
+    for axis, placement in enumerate(layout.placements):
+        if isinstance(placement, Pending):
+            layout = layout.along(axis, REPLICATED)
+        elif placement == REPLICATED and any(r.placements[axis] != REPLICATED for r in results):
+            layout = layout.along(axis, SUMMED)
+    return layout

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from meshwright.backends.registry import backend_of
 from meshwright.errors import MeshError
 from meshwright.job.launcher import LOOPBACK, Place, is_slurm_task, on_loopback, slurm_rendezvous
 
@@ -46,10 +47,6 @@ def local_device() -> torch.device:
     return torch.device("cuda", index)
 
 
-def backend_for(device: torch.device) -> str:
-    return "nccl" if device.type == "cuda" else "gloo"
-
-
 def start_default_group(place: Place, timeout: timedelta | None) -> None:
     device = local_device()
     on_gpu = device.type == "cuda"
@@ -66,7 +63,9 @@ def start_default_group(place: Place, timeout: timedelta | None) -> None:
         _store = serve_store(socket.create_server(address, backlog=socket.SOMAXCONN).detach())
     try:
         dist.init_process_group(
-            backend_for(device), timeout=timeout, device_id=device if on_gpu else None
+            backend_of(device.type).process_group,
+            timeout=timeout,
+            device_id=device if on_gpu else None,
         )
     except dist.DistBackendError as error:
         if not any(words in str(error) for words in _SHARED_GPU):

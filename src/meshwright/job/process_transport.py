@@ -10,15 +10,10 @@ from torch import Tensor
 
 from meshwright.backends.cpu.shared_memory import Neighbours, find_links
 from meshwright.backends.cuda import flat_collectives
+from meshwright.backends.registry import backend_of
 from meshwright.comm.transport import Collective, Communicator, Pieces, Transport, Wait
 from meshwright.job.launcher import Place
-from meshwright.job.process_groups import (
-    Ranks,
-    backend_for,
-    local_device,
-    new_groups,
-    start_default_group,
-)
+from meshwright.job.process_groups import Ranks, local_device, new_groups, start_default_group
 
 T = TypeVar("T")
 _DIRECTIONS: tuple[Communicator, ...] = ("up", "down")
@@ -46,7 +41,7 @@ class ProcessTransport(Transport):
         self.rank = dist.get_rank() if joined else 0
         self.world_size = dist.get_world_size() if joined else 1
         self.device = device
-        self.native = self.runs_in_background = device.type != "cpu"
+        self.native = self.runs_in_background = backend_of(device.type).is_asynchronous
         everyone = tuple(range(self.world_size))
         self._opened: set[Ranks] = {everyone}
         self._groups: dict[Communicator, Any] = {everyone: dist.group.WORLD} if joined else {}
@@ -74,25 +69,23 @@ class ProcessTransport(Transport):
         """The process group of ranks that `open_groups` has been given."""
         if not dist.is_initialized():
             dist.init_process_group(
-                backend_for(self.device), store=dist.HashStore(), rank=0, world_size=1
+                backend_of(self.device.type).process_group,
+                store=dist.HashStore(),
+                rank=0,
+                world_size=1,
             )
         return self._groups.get(tuple(sorted(ranks))) or dist.group.WORLD
 
-    def start(
-        self,
-        collective: Collective,
-        tensors: Pieces,
-        dtype: torch.dtype,
-        *,
-        into: Pieces | None = None,
+    def _start(
+        self, collective: Collective, tensors: Pieces, dtype: torch.dtype, into: Pieces | None
     ) -> Wait:
         if self.device.type == "cuda" and len(tensors) and tensors[0].is_cpu:
             # A distributed tensor that was moved to the host. NCCL carries only the GPU's memory.
-            wait = self.start(collective, [t.to(self.device) for t in tensors], dtype, into=into)
+            wait = self._start(collective, [t.to(self.device) for t in tensors], dtype, into)
             return lambda: [result.cpu() for result in wait()]
         if self.native and dtype in _CARRIED_AS:
             wide = _CARRIED_AS[dtype]
-            wait = self.start(collective, [t.to(wide) for t in tensors], wide)
+            wait = self._start(collective, [t.to(wide) for t in tensors], wide, None)
             return lambda: collective.combine([result.to(dtype) for result in wait()], into)
         has_partner = self.neighbours.partner(collective) is not None
         if collective.kind == "all_reduce" or has_partner:

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from meshwright import threads
+from meshwright.backends.registry import backend_of
 from meshwright.comm.nccl_order import Launch, NcclOrder
 from meshwright.comm.transport import Collective, Pieces, Transport, Wait
 from meshwright.errors import DeadlockError
@@ -75,9 +76,7 @@ class _Network:
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.size, self.device, self.order = size, device, NcclOrder(size)
-        self._generators = [torch.default_generator]
-        if device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[device.index])
+        self._generators = backend_of(device.type).generators(device)
         self.messages: dict[Hashable, Any] = {}
         self.branches: dict[int, Branch] = {}
         self._awaited: dict[int, Hashable] = dict.fromkeys(range(size))
@@ -150,13 +149,8 @@ class _SimulatedTransport(Transport):
     def open_groups(self, groups: Iterable[tuple[int, ...]]) -> None:
         self._groups.update(map(frozenset, groups))
 
-    def start(
-        self,
-        collective: Collective,
-        tensors: Pieces,
-        dtype: torch.dtype,
-        *,
-        into: Pieces | None = None,
+    def _start(
+        self, collective: Collective, tensors: Pieces, dtype: torch.dtype, into: Pieces | None
     ) -> Wait:
         if collective.kind != "transfer" and frozenset(collective.to) not in self._groups:
             raise DeadlockError(f"the group {collective.to} was never opened.")

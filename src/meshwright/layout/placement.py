@@ -161,6 +161,11 @@ def whole(shape: Shape) -> Region:
     return tuple(cuts.merged([(0, size)]) for size in shape)
 
 
+def within(region: Region, holder: Region) -> Region:
+    """The positions, in a tensor that holds `holder`, of what it has of `region`."""
+    return tuple(cuts.positions(cuts.common(a, b), b) for a, b in zip(region, holder))
+
+
 @lru_cache(maxsize=16384)
 def _region(layout: Layout, shape: Shape, rank: int) -> Region:
     if rank not in layout.mesh:

@@ -1,8 +1,6 @@
 """Solved plans on disk. The cache only saves time: an entry that cannot be used is solved again."""
 
 import hashlib
-import os
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.errors import InputError
-from meshwright.host import cache_folder
+from meshwright.host import cache_folder, write_cache_file
 from meshwright.ir.equivalence import value_hashes
 from meshwright.ir.graph import Graph
 from meshwright.planner.plan import Plan
@@ -63,7 +61,7 @@ class Entry:
         return None
 
     def remember(self, plan: Plan) -> None:
-        write_entry(self._path, _permuted(plan, *self._orders).to_json())
+        write_cache_file(self._path, _permuted(plan, *self._orders).to_json())
 
 
 def _sorting(keys: Sequence[Any]) -> list[int]:
@@ -78,12 +76,3 @@ def _permuted(plan: Plan, inputs: Sequence[int], nodes: Sequence[int]) -> Plan:
         modules=tuple(plan.modules[index] for index in nodes),
         operations=tuple(plan.operations[index] for index in nodes),
     )
-
-
-def write_entry(path: Path, text: str) -> None:
-    """Whole or not at all."""
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            file.write(text)
-        os.replace(file.name, path)

@@ -8,11 +8,11 @@ import math
 from dataclasses import dataclass
 from statistics import median
 
-from meshwright.comm.redistribute import hop_kinds
 from meshwright.ir.call import VIEWS, TensorType
 from meshwright.ir.kernels import COLLECT
 from meshwright.layout import cuts
 from meshwright.layout.placement import REPLICATED, Pending, Placement, Split
+from meshwright.layout.routes import hop_kinds
 from meshwright.planner.problem import Edge, Problem, Unit
 from meshwright.rules.rule import Choice
 

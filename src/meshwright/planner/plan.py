@@ -2,64 +2,20 @@
 
 import difflib
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from meshwright.comm.redistribute import route
 from meshwright.errors import InputError
 from meshwright.ir.flops import multiply_adds
 from meshwright.ir.text import format_table
 from meshwright.layout.cuts import merged
-from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Shape, describe
+from meshwright.layout.routes import route
+from meshwright.planner.decisions import Decisions, OperationPlan
+from meshwright.planner.plan_json import dump_plan, load_plan
 
 
-@dataclass(frozen=True)
-class ParameterPlan:
-    """Where a parameter lives.
-
-    Attributes:
-        stored: Its layout in use. ZeRO may share out each rank's part further between steps.
-        gradient: The layout in which its gradient is summed up during a step. What is partial
-            here is reduced before the update.
-        stage: The first pipeline stage that reads it.
-        reason: Why, in words.
-    """
-
-    shape: Shape
-    stored: Layout
-    gradient: Layout
-    stage: int = 0
-    reason: str = ""
-
-
-@dataclass(frozen=True)
-class OperationPlan:
-    """The layouts around one node. An input is moved from `arriving` to `inputs` first."""
-
-    op: str
-    phase: str
-    shapes: tuple[Shape, ...]
-    arriving: tuple[Layout, ...]
-    inputs: tuple[Layout, ...]
-    outputs: tuple[Layout, ...]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Prints as a table of the parameters' placements.
-
-    The parameters' layouts hold for every batch. The rest belongs to the graph whose fingerprint
-    is `graph`: the layout of each of its inputs, and the module and layouts of each of its nodes.
-    """
-
-    mesh: Mesh
-    parameters: Mapping[str, ParameterPlan]
-    graph: str = ""
-    inputs: tuple[Layout, ...] = ()
-    modules: tuple[str, ...] = ()
-    operations: tuple[OperationPlan, ...] = ()
+class Plan(Decisions):
+    """Where each parameter and each value lives. It prints as a table of the parameters."""
 
     def placements(self) -> list[dict[str, Any]]:
         """A row for each parameter, ready for JSON."""
@@ -111,15 +67,11 @@ class Plan:
         return "\n".join(lines)
 
     def to_json(self) -> str:
-        from meshwright.planner.plan_json import dump_plan
-
         return dump_plan(self)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Plan":
-        from meshwright.planner.plan_json import load_plan
-
-        return load_plan(text)
+        return cls(**vars(load_plan(text)))
 
 
 def _explained(path: str, operation: OperationPlan) -> list[str]:

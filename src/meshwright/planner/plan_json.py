@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from meshwright.errors import InputError, ShardingError
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, placement_from_json, placement_to_json
-from meshwright.planner.plan import OperationPlan, ParameterPlan, Plan
+from meshwright.planner.decisions import Decisions, OperationPlan, ParameterPlan
 
 FORMAT, VERSION = "meshwright plan", 1
 T = TypeVar("T", bound=Hashable)
@@ -17,7 +17,7 @@ def _number(item: T, table: dict[T, int]) -> int:
     return table.setdefault(item, len(table))
 
 
-def dump_plan(plan: Plan) -> str:
+def dump_plan(plan: Decisions) -> str:
     meshes, layouts = {plan.mesh: 0}, dict[Layout, int]()
     modules, operations = dict[str, int](), dict[OperationPlan, int]()
 
@@ -57,7 +57,7 @@ def dump_plan(plan: Plan) -> str:
     return json.dumps({**header, "meshes": grids, "parameters": parameters, "graph": graph})
 
 
-def load_plan(text: str | bytes) -> Plan:
+def load_plan(text: str | bytes) -> Decisions:
     try:
         data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
         if data["format"] != FORMAT:
@@ -77,7 +77,7 @@ def load_plan(text: str | bytes) -> Plan:
         ) from error
 
 
-def _plan_from(data: Any) -> Plan:
+def _plan_from(data: Any) -> Decisions:
     meshes = [
         Mesh(tuple(item["axes"]), tuple(item["shape"]), tuple(item["ranks"]))
         for item in data["meshes"]
@@ -103,7 +103,7 @@ def _plan_from(data: Any) -> Plan:
                 'placements, with "partial" allowed where the parameter has "replicate".'
             )
     if "graph" not in data:
-        return Plan(meshes[0], parameters)
+        return Decisions(meshes[0], parameters)
     graph = data["graph"]
     layouts = list(map(layout, graph["layouts"]))
 
@@ -114,7 +114,7 @@ def _plan_from(data: Any) -> Plan:
         OperationPlan(op, phase, tuple(map(tuple, shapes)), *map(numbered, around))
         for op, phase, shapes, *around in graph["operations"]
     ]
-    return Plan(
+    return Decisions(
         meshes[0],
         parameters,
         graph["fingerprint"],

@@ -11,7 +11,8 @@ from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, SUMMED, Layout, Shape, Split
 from meshwright.planner import cache, parameter_meshes
 from meshwright.planner.axis import DATA_AXES, AxisPlanner, pinned_layouts, placement_on
-from meshwright.planner.plan import OperationPlan, ParameterPlan, Plan
+from meshwright.planner.decisions import OperationPlan, ParameterPlan
+from meshwright.planner.plan import Plan
 from meshwright.planner.problem import Problem, Unit
 from meshwright.rules.rule import Choice
 from meshwright.rules.table import rule_for, rule_or_whole

@@ -12,7 +12,7 @@ from meshwright.ir.flops import multiply_adds
 from meshwright.ir.graph import Graph
 from meshwright.ir.node import Node
 from meshwright.layout.mesh import Mesh
-from meshwright.planner.plan import ParameterPlan
+from meshwright.planner.decisions import ParameterPlan
 from meshwright.planner.stages import working_nodes
 from meshwright.rules.table import rule_or_whole
 

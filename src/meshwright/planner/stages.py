@@ -12,8 +12,8 @@ from meshwright.ir.kernels import PIN, PIN_GRADIENT
 from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.ir.node import Node, Origin, Value, depending_on, needed_for, producers, run_order
 from meshwright.layout.mesh import Mesh
+from meshwright.planner.decisions import ParameterPlan
 from meshwright.planner.parameter_meshes import can_train
-from meshwright.planner.plan import ParameterPlan
 
 
 def working_nodes(graph: Graph) -> list[Node]:

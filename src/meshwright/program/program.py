@@ -4,7 +4,7 @@ Running, simulating and predicting read the same Program, so they cannot drift a
 micro-batch has a set of slots of its own, and can read the slots of the step as a whole.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -14,6 +14,7 @@ import torch
 from meshwright.comm.transport import Collective
 from meshwright.ir.call import Call, TensorType
 from meshwright.ir.node import Node, Origin, Value, structure
+from meshwright.ir.text import format_bytes, format_nodes
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Reduction, Region, Shape
 
@@ -64,6 +65,9 @@ class Communicate(Instruction):
     axis: str
     origin: Origin
     phase: str
+
+    def bytes_sent(self, rank: int) -> int:
+        return self.collective.elements_sent(rank) * self.dtype.itemsize
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -208,6 +212,38 @@ class Program:
         return list(dict.fromkeys(compute.graph for compute in computes))
 
     def __str__(self) -> str:
-        from meshwright.program.text import format_program
+        numbers = {graph: number for number, graph in enumerate(self.graphs())}
+        lines = [f"Program of rank {self.rank}"]
+        lines += [f"  %{p.slot} = {p.kind} {p.name}" for p in self.inputs if p.slot is not None]
+        lines += [_format_step(step, numbers, self.rank) for step in self.steps]
+        lines += [f"  {p.kind} {p.name} = %{p.slot}" for p in self.outputs]
+        for graph, number in numbers.items():
+            names = {value: f"v{position}" for position, value in enumerate(graph.inputs)}
+            lines.append(
+                f"graph {number}({', '.join(f'{n}: {v.type}' for v, n in names.items())}):"
+            )
+            lines += format_nodes(graph.nodes, names)
+            lines.append(f"  return {', '.join(names[value] for value in graph.outputs)}")
+        return "\n".join(lines)
 
-        return format_program(self)
+
+def _format_step(step: Step, numbers: dict[LocalGraph, int], rank: int) -> str:
+    instruction = step.instruction
+    words = [type(instruction).__name__.lower()]
+    if isinstance(instruction, Compute):
+        words = [f"{instruction.block}: graph {numbers[instruction.graph]}"]
+    words += [
+        str(getattr(instruction, f)) for f in ("parameter", "bucket") if hasattr(instruction, f)
+    ]
+    if isinstance(instruction, Communicate):
+        kind, size = instruction.collective.label(rank), instruction.bytes_sent(rank)
+        peers = sorted({*instruction.collective.to, *instruction.collective.sources})
+        words += [kind, f"with ranks {peers}, {format_bytes(size)}"]
+    written = f"{_slots(instruction.writes)} = " if instruction.writes else ""
+    read = f" ({_slots(instruction.reads)})" if instruction.reads else ""
+    micro = "" if step.micro is None else f"[{step.micro}] "
+    return f"  {micro}{written}{' '.join(words)}{read}"
+
+
+def _slots(slots: Iterable[int]) -> str:
+    return ", ".join(f"%{slot}" for slot in slots)

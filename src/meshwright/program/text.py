@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from operator import itemgetter
 from typing import Any
 
-from meshwright.ir.text import format_bytes, format_nodes, format_table
-from meshwright.program.program import Communicate, Compute, LocalGraph, Program, Step
+from meshwright.ir.text import format_bytes, format_table
+from meshwright.program.program import Communicate, Program
 
 
 @dataclass(frozen=True)
@@ -40,66 +40,18 @@ class Traffic(list[Exchange]):
     def __str__(self) -> str:
         if not self:
             return "No collectives."
-        rows = (
-            [
-                r["phase"],
-                r["kind"],
-                r["axis"],
-                r["count"],
-                format_bytes(r["bytes"]),
-                r["module"],
-                r["source"],
-            ]
-            for r in self.rows()
-        )
-        table = format_table(
-            ["phase", "collective", "axis", "count", "each", "module", "line"], rows
-        )
+        columns = ("phase", "kind", "axis", "count", "each", "module", "source")
+        rows = ({**row, "each": format_bytes(row["bytes"])} for row in self.rows())
+        header = ["phase", "collective", "axis", "count", "each", "module", "line"]
+        table = format_table(header, map(itemgetter(*columns), rows))
         sent = format_bytes(sum(exchange.bytes for exchange in self))
         return f"{table}\n{len(self)} collectives in a step, which send {sent}."
 
 
 def _exchange(instruction: Communicate, rank: int) -> Exchange:
-    collective, origin = instruction.collective, instruction.origin
-    kind: str = collective.kind
-    if kind == "transfer":
-        sides = {"send": collective.to, "receive": collective.sources}
-        kind = "+".join(word for word, peers in sides.items() if set(peers) - {rank})
-    size = collective.elements_sent(rank) * instruction.dtype.itemsize
+    kind, origin, size = (
+        instruction.collective.label(rank),
+        instruction.origin,
+        instruction.bytes_sent(rank),
+    )
     return Exchange(kind, instruction.axis, size, instruction.phase, origin.module, origin.source)
-
-
-def format_program(program: Program) -> str:
-    numbers = {graph: number for number, graph in enumerate(program.graphs())}
-    lines = [f"Program of rank {program.rank}"]
-    lines += [f"  %{p.slot} = {p.kind} {p.name}" for p in program.inputs if p.slot is not None]
-    lines += [_format_step(step, numbers, program.rank) for step in program.steps]
-    lines += [f"  {p.kind} {p.name} = %{p.slot}" for p in program.outputs]
-    for graph, number in numbers.items():
-        names = {value: f"v{position}" for position, value in enumerate(graph.inputs)}
-        lines.append(f"graph {number}({', '.join(f'{n}: {v.type}' for v, n in names.items())}):")
-        lines += format_nodes(graph.nodes, names)
-        lines.append(f"  return {', '.join(names[value] for value in graph.outputs)}")
-    return "\n".join(lines)
-
-
-def _format_step(step: Step, numbers: dict[LocalGraph, int], rank: int) -> str:
-    instruction = step.instruction
-    words = [type(instruction).__name__.lower()]
-    if isinstance(instruction, Compute):
-        words = [f"{instruction.block}: graph {numbers[instruction.graph]}"]
-    words += [
-        str(getattr(instruction, f)) for f in ("parameter", "bucket") if hasattr(instruction, f)
-    ]
-    if isinstance(instruction, Communicate):
-        exchange = _exchange(instruction, rank)
-        peers = sorted({*instruction.collective.to, *instruction.collective.sources})
-        words += [exchange.kind, f"with ranks {peers}, {format_bytes(exchange.bytes)}"]
-    written = f"{_slots(instruction.writes)} = " if instruction.writes else ""
-    read = f" ({_slots(instruction.reads)})" if instruction.reads else ""
-    micro = "" if step.micro is None else f"[{step.micro}] "
-    return f"  {micro}{written}{' '.join(words)}{read}"
-
-
-def _slots(slots: Iterable[int]) -> str:
-    return ", ".join(f"%{slot}" for slot in slots)

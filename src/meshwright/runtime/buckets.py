@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import torch
 
+from meshwright.backends.registry import backend_of
 from meshwright.comm.transport import Collective
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Pending, Shape, Split
 from meshwright.planner.axis import CONTEXT_AXIS, EXPERT_AXIS
-from meshwright.planner.plan import ParameterPlan
+from meshwright.planner.decisions import ParameterPlan
 from meshwright.strategy import Strategy
 
 ALIGNMENT = 16
@@ -101,7 +102,7 @@ class Bucket:
 
         A gather that goes on between steps writes all the weights in use, and would undo an edit.
         """
-        is_gathered_later = self.stage > 0 and device == "cuda"
+        is_gathered_later = self.stage > 0 and backend_of(device).is_asynchronous
         return self.stage == 3 or self.types.master != self.types.compute or is_gathered_later
 
     def gather(self) -> Collective:

@@ -1,6 +1,5 @@
 """Local graphs as Python functions: compiled by Inductor, or run operation by operation."""
 
-import importlib.util
 import operator
 import sysconfig
 from collections import defaultdict
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from meshwright._torch import FakeTensorMode, has_cpp_compiler, inductor_compile
+from meshwright.backends.registry import backend_of
 from meshwright.errors import MeshwrightError
 from meshwright.ir.call import VIEWS, tensors_in
 from meshwright.ir.kernels import layer_norm_backward
@@ -69,9 +69,7 @@ class Compiler:
         versions, key = self._versions[graph.key], (self.kernel, *strides)
         if key not in versions:
             self.compilations += 1
-            # Left to time its kernels, each GPU would pick its own order for a sum. Replicas would
-            # then differ in their bits, and so could a run and its resumption.
-            options = {"deterministic": True} if self._device.type == "cuda" else {}
+            options = dict(backend_of(self._device.type).inductor_options)
             versions[key] = _compiled(
                 self._module(graph), self._blank_inputs(graph, strides), options
             )
@@ -109,7 +107,7 @@ def what_compiling_lacks(device_type: str) -> str:
         return "a C++ compiler, such as g++"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Python's headers (python3-dev)"
-    return "Triton" if device_type == "cuda" and importlib.util.find_spec("triton") is None else ""
+    return backend_of(device_type).lacks_for_compiling()
 
 
 def _compiled(

@@ -6,21 +6,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from meshwright.backends.registry import backend_of
 from meshwright.comm.redistribute import relayout
 from meshwright.comm.transport import Collective, Transport
 from meshwright.layout import pieces
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Region, Split, extent
-from meshwright.planner.plan import ParameterPlan
+from meshwright.planner.decisions import ParameterPlan
 from meshwright.runtime.buckets import Bucket, Sharding, peer_axes
 from meshwright.runtime.storage import Storage
 from meshwright.runtime.zero import to_refresh
 
 Source = Callable[[Region], Tensor]
 """Gives any part of a parameter, by its global indices."""
-
-_FILL_ON_CPU, _FILL_ON_GPU = 1 << 18, 1 << 24
-"""Elements at a time. A CPU wants them in its cache, and a GPU wants few kernels."""
 
 
 class Store:
@@ -44,7 +42,7 @@ class Store:
         self._everywhere = Layout.replicated(Mesh.of({"all": transport.world_size}))
         self._scattering: list[Storage] = []
         self.shown_gradients: dict[str, Tensor | None] = {}
-        self._replicas_may_differ = transport.device.type != "cpu"
+        self._replicas_may_differ = not backend_of(transport.device.type).is_deterministic
         groups = {self._everywhere.mesh.ranks}
         for gradient in {bucket.gradient for bucket in buckets}:
             mesh, axes = peer_axes(gradient, sharding)
@@ -86,7 +84,7 @@ class Store:
             return
         region = plan.stored.region(plan.shape, self.transport.rank)
         flat = share.view(-1)
-        for part in _parts_of(region, start, stop, _FILL_ON_CPU if flat.is_cpu else _FILL_ON_GPU):
+        for part in _parts_of(region, start, stop, backend_of(flat.device.type).fill_elements):
             values = source(part).reshape(-1)
             flat[: len(values)] = values
             flat = flat[len(values) :]

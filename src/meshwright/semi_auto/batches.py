@@ -1,6 +1,5 @@
 """Turning what each rank has loaded into one batch of distributed tensors."""
 
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
+from meshwright.comm.checksums import checksum
 from meshwright.dynamic import lockstep
 from meshwright.dynamic.assembly import Assembly, Sketch
 from meshwright.dynamic.placements import Replicate, Shard, to_layout
@@ -43,8 +43,7 @@ class Seen:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Seen":
-        raw = tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-        return cls(Sketch(tuple(tensor.shape), tensor.dtype, False), zlib.crc32(raw.data))
+        return cls(Sketch(tuple(tensor.shape), tensor.dtype, False), checksum(tensor))
 
 
 def outline(batch: Any) -> Any:

@@ -11,7 +11,8 @@ from meshwright.backends.cpu.autocast import casting_as_cuda
 from meshwright.capture.local_map import local_results, map_locally
 from meshwright.capture.marks import marked_layout, nearest_mesh
 from meshwright.capture.tracer import active_tracer
-from meshwright.dynamic.placements import Placements, Shard, to_layout
+from meshwright.dynamic.assembly import Assembly, Sketch
+from meshwright.dynamic.placements import Placements, to_layout
 from meshwright.errors import CaptureError
 from meshwright.ir.call import TensorType
 from meshwright.layout.mesh import Mesh
@@ -79,20 +80,13 @@ def _joined(
     name: str, pieces: dict[int, TensorType], placements: Placements, mesh: Mesh
 ) -> tuple[TensorType, Layout]:
     """The tensor whose pieces these are."""
-    first = mesh.ranks[0]
-    shape = list(pieces[first].shape)
-    for dim in range(len(shape)):
-        cutting = [
-            axis
-            for axis, placement in enumerate(placements)
-            if isinstance(placement, Shard) and placement.dim in (dim, dim - len(shape))
-        ]
-        shape[dim] = sum(pieces[rank].shape[dim] for rank in mesh.group(first, *cutting))
-    layout = to_layout(mesh, placements, tuple(shape), name)
+    sketches = [Sketch(*pieces[r], False) if r in pieces else None for r in range(max(pieces) + 1)]
+    shape = Assembly.of(sketches, mesh, placements, name).shape
+    layout = to_layout(mesh, placements, shape, name)
     for rank, piece in pieces.items():
-        if piece.shape != layout.local_shape(tuple(shape), rank):
+        if piece.shape != layout.local_shape(shape, rank):
             raise CaptureError(
                 f"{name} has the shape {list(piece.shape)} on rank {rank}, which is not that "
-                f'rank\'s chunk of {shape}. Give such chunks, or use mode="dynamic"'
+                f'rank\'s chunk of {list(shape)}. Give such chunks, or use mode="dynamic"'
             )
-    return TensorType(tuple(shape), pieces[first].dtype), layout
+    return TensorType(shape, pieces[mesh.ranks[0]].dtype), layout

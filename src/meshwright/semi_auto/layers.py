@@ -17,6 +17,7 @@ from meshwright.errors import ShardingError
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.unmarked import marks_are_off
 from meshwright.layout.placement import Layout
+from meshwright.semi_auto.shard_tensor import shard_tensor
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -79,7 +80,7 @@ def shard_layer(
         retie(tie)
     for tie in in_order_of_names([*tied_slots(layer), *tied_slots(layer, buffers=True)]):
         if not isinstance(tie[0].tensor, MeshTensor):
-            replicated = marks.shard_tensor(tie[0].tensor, process_mesh, [])
+            replicated = shard_tensor(tie[0].tensor, process_mesh, [])
             for slot in tie:
                 slot.put(replicated)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.tensor import Placement
 
 from meshwright import _torch
@@ -20,10 +20,12 @@ from meshwright.dynamic.placements import Placements, SegmentedShard, Shard, to_
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, grid_of, layout_of, mesh_of, name_of
 from meshwright.errors import ShardingError
+from meshwright.introspection.original_tensors import autograd_leaves
+from meshwright.ir.local_function import gradient_layout
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.unmarked import marks_are_off
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import REPLICATED, SUMMED, Layout, Pending, Replicated
+from meshwright.layout.placement import Pending
 from meshwright.semi_auto.captured_local_map import captured_call
 
 
@@ -174,27 +176,10 @@ class _Call:
                 "but is not among its arguments. Pass it as one."
             )
 
-    def differing_axes(self) -> set[int]:
-        """The axes along which the ranks compute different things."""
-        return {
-            axis
-            for assembly in self.assemblies
-            for axis, placement in enumerate(assembly.layout.placements)
-            if placement != REPLICATED
-        }
-
 
 def _stray_leaf(results: list[Tensor], pieces: list[Tensor]) -> Tensor | None:
-    pending = [get_gradient_edge(result).node for result in results if result.requires_grad]
-    seen: set[Any] = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += [after for after, _ in node.next_functions]  # type: ignore[misc]
-            leaf = getattr(node, "variable", None)
-            if leaf is not None and not any(leaf is piece for piece in pieces):
-                return leaf
-    return None
+    leaves = (leaf for r in results if r.requires_grad for leaf in autograd_leaves(r))
+    return next((leaf for leaf in leaves if not any(leaf is piece for piece in pieces)), None)
 
 
 class _Mapped(torch.autograd.Function):
@@ -224,7 +209,7 @@ class _Mapped(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
-        rank, differing = call.transport.rank, call.differing_axes()
+        rank, layouts = call.transport.rank, [assembly.layout for assembly in call.assemblies]
         lockstep.of(call.transport).meet(lineage.named(call.name), ctx.lineage)
         results, seeds = [], []
         for assembly, result, term, given in zip(
@@ -235,7 +220,7 @@ class _Mapped(torch.autograd.Function):
             seed = assembly.divide(given, term, call.transport)
             if result is not None and result.requires_grad:
                 # Where the ranks' gradients will be summed, a replicated result counts once.
-                copies = set(assembly.layout.axes(Replicated)) & differing
+                copies = gradient_layout(assembly.layout, layouts).axes(Pending)
                 is_copy = any(call.mesh.coordinate(rank)[axis] for axis in copies)
                 results.append(result)
                 seeds.append(torch.zeros_like(seed) if is_copy else seed)
@@ -252,20 +237,7 @@ class _Mapped(torch.autograd.Function):
             answers.append(None)
             if piece.requires_grad:
                 local = next(found).clone(memory_format=torch.contiguous_format)
-                placed = Piece(local, _gradient_layout(layout, differing))
+                placed = Piece(local, gradient_layout(layout, layouts))
                 answers[-1] = MeshTensor(shards := Shards(placed, shape, call.transport))
                 shards.lineage = hash((ctx.lineage, len(answers)))
         return tuple(answers)
-
-
-def _gradient_layout(layout: Layout, differing: set[int]) -> Layout:
-    """A term of a sum has the gradient of the sum, which every rank then computes."""
-    placements = (
-        REPLICATED
-        if isinstance(p, Pending)
-        else SUMMED
-        if p == REPLICATED and axis in differing
-        else p
-        for axis, p in enumerate(layout.placements)
-    )
-    return Layout(layout.mesh, tuple(placements))

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from meshwright.comm.checksums import checksum
 from meshwright.comm.transport import Transport, digest
-from meshwright.dynamic import lockstep, marks
+from meshwright.dynamic import lockstep
 from meshwright.dynamic.randomness import Draws
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, copy_in, layout_of, mesh_of, name_of
@@ -22,6 +22,7 @@ from meshwright.job.process_transport import join_job
 from meshwright.job.unmarked import on_one_device
 from meshwright.layout.placement import Layout
 from meshwright.semi_auto.gradients import finish_gradients, in_common_order, update_layout
+from meshwright.semi_auto.shard_tensor import marked_from
 from meshwright.semi_auto.sharding_stages import ShardingStage1, share_out
 
 O = TypeVar("O", bound=Optimizer)  # noqa: E741
@@ -168,7 +169,7 @@ class _Hooks:
 def _check_marks(parameters: list[Tensor]) -> None:
     seen: dict[object, Tensor] = {}
     for parameter in parameters:
-        origin = marks.origin(parameter)
+        origin = marked_from(parameter)
         if origin is not None and not isinstance(parameter, MeshTensor):
             raise ShardingError(
                 f"the optimizer holds {name_of(parameter)} from before it was marked, and would "

@@ -29,6 +29,7 @@ from meshwright.semi_auto.layers import (
     tied_slots,
 )
 from meshwright.semi_auto.optimizer import shard_optimizer
+from meshwright.semi_auto.shard_tensor import shard_tensor
 from meshwright.semi_auto.sharding_stages import ShardingStage1, ShardingStage2, ShardingStage3
 from meshwright.semi_auto.styles import Style, changed_first
 
@@ -160,7 +161,7 @@ def _mark(tie: list[Slot], homes: dict[nn.Module, ProcessMesh], dims: dict[str, 
         if dim is not None:
             placements[home._axis("tp")] = Shard(dim)
         try:
-            slot.put(marks.shard_tensor(slot.tensor, home, placements))
+            slot.put(shard_tensor(slot.tensor, home, placements))
         except ShardingError as error:
             raise ShardingError(f"{slot.path}: {error}") from error
     retie(tie)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from meshwright import _torch
-from meshwright.comm.transport import Collective, Pieces, Transport, Wait
+from meshwright.comm.transport import Collective, Transport
 from meshwright.introspection import callsite
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.process_transport import join_job
@@ -65,21 +65,12 @@ class Log(TorchFunctionMode):
 
     @contextmanager
     def recording(self) -> Iterator[Traffic]:
-        transport, traffic = self._transport, Traffic()
-        start = transport.start
-
-        def noting(
-            collective: Collective, tensors: Pieces, dtype: torch.dtype, **options: Any
-        ) -> Wait:
-            traffic.append(self._exchange(collective, dtype))
-            return start(collective, tensors, dtype, **options)
-
-        transport.start = noting  # type: ignore[method-assign]
-        try:
-            with self:
-                yield traffic
-        finally:
-            transport.start = start  # type: ignore[method-assign]
+        traffic = Traffic()
+        with (
+            self._transport.observed_by(lambda *started: traffic.append(self._exchange(*started))),
+            self,
+        ):
+            yield traffic
 
     @contextmanager
     def labelled(self, phase: str, module: str) -> Iterator[None]:
@@ -91,10 +82,7 @@ class Log(TorchFunctionMode):
             self._trail.label = None
 
     def _exchange(self, collective: Collective, dtype: torch.dtype) -> Exchange:
-        rank, kind = self._transport.rank, str(collective.kind)
-        if kind == "transfer":
-            sides = {"send": collective.to, "receive": collective.sources}
-            kind = "+".join(word for word, peers in sides.items() if set(peers) - {rank})
+        rank, kind = self._transport.rank, collective.label(self._transport.rank)
         axis = self._axis(sorted({rank, *collective.to, *collective.sources}))
         return Exchange(kind, axis, collective.elements_sent(rank) * dtype.itemsize, *self._cause())
 
@@ -102,8 +90,7 @@ class Log(TorchFunctionMode):
         mesh = self._mesh
         if mesh is None or not all(rank in mesh for rank in ranks):
             return f"ranks {','.join(map(str, ranks))}"
-        columns = zip(mesh.names, zip(*map(mesh.coordinate, ranks)))
-        return "+".join(name for name, indices in columns if len(set(indices)) > 1)
+        return mesh.axes_across(ranks)
 
     def _cause(self) -> tuple[str, str, str]:
         if self._trail.label is not None:

@@ -20,6 +20,7 @@ from meshwright.api.dynamic_mode.weights import Weights, copies_of
 from meshwright.api.engine import Engine, Outcome, Reading
 from meshwright.api.specification import Task
 from meshwright.backends.cuda.async_copies import upload
+from meshwright.backends.registry import backend_of
 from meshwright.capture.transformers_experts import routing_experts
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import lineage, lockstep, micro_batches
@@ -237,7 +238,7 @@ class DynamicEngine(Engine):
         """Each starts from `state`. What the first one changes in it is kept."""
         turns = Turns(count, timetable(self._task.strategy, len(self._stages)))
         pipeline, device = Pipeline(self._transport, turns, self._stages), self._transport.device
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        adopt_stream = backend_of(device.type).stream_of_this_thread(device)
         adopt_modes = _torch.modes_of_this_thread()
         effects, passes = Effects(state, self._transport), dict[int, _Pass]()
 
@@ -246,9 +247,7 @@ class DynamicEngine(Engine):
             log.follow_this_thread()
             adopt_modes()
             torch.init_num_threads()
-            if stream is not None:
-                torch.cuda.set_stream(stream)
-                torch.cuda.set_device(device)
+            adopt_stream()
             # Autograd's one thread for a GPU could not wait between stages for each micro-batch.
             with (
                 torch.autograd.set_multithreading_enabled(False),

@@ -20,7 +20,7 @@ def follow_example(recorder: Recorder, numbers_of: Callable[[Input], Tensor]) ->
 
     The graph is then true of that batch alone, which is enough to plan the weights from.
     """
-    recorder._folded = _Answers(recorder, numbers_of)  # type: ignore[method-assign]
+    recorder.on_numbers = _Answers(recorder, numbers_of)
 
 
 class _Answers:

@@ -46,7 +46,6 @@ def plan_dynamically(
 
     That rank also gets the capture, if there is one.
     """
-    task.take_order_of_rank_0(transport)
     if given is not None:
         return given, None
     plan = captured = None

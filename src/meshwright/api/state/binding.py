@@ -11,6 +11,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from meshwright.api.batch import Part
 from meshwright.api.specification import Task
+from meshwright.api.state.marked_parameters import StoredMeshTensor
 from meshwright.capture.marks import capturing
 from meshwright.checkpoint.adapters import export_adapter, is_adapted
 from meshwright.checkpoint.export import export
@@ -61,8 +62,6 @@ def _bind(parameter: Tensor, name: str, access: Access) -> None:
     if Part.of(parameter).layout is None:
         bind(parameter, name, access, None)
         return
-    from meshwright.api.state.marked_parameters import StoredMeshTensor
-
     bind(parameter, name, access, StoredMeshTensor)
     del vars(parameter)["_shards"]
 

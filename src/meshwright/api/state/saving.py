@@ -17,7 +17,7 @@ from meshwright.api.state.changed_buffers import changed_buffers, put_buffers
 from meshwright.api.state.coalescing import coalesced_boxes, is_coalesced
 from meshwright.api.state.replicas import find_drift
 from meshwright.api.state.sharded_state import COUNTERS
-from meshwright.backends.cpu.matmul import processor
+from meshwright.backends.cpu.matmul_tuning import processor
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.checkpoint.reading import Reader
 from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, TensorShards

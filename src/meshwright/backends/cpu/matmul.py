@@ -8,12 +8,8 @@ A kernel's name says how it computes:
     widened onednn    both
 """
 
-import math
-import platform
-import time
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,15 +17,13 @@ from torch import Tensor
 
 from meshwright._torch import onednn_linear
 
-_LOW = (torch.bfloat16, torch.float16)
+HALF_TYPES = (torch.bfloat16, torch.float16)
 _SMALLEST_FOR_ONEDNN = 1 << 20
 _STRETCH = 1 << 16
-_ADVANTAGE = 1.15
-"""How much faster than a simpler kernel one must be, so that noise seldom decides."""
 
 
 def serves(kernel: str, dtype: torch.dtype) -> bool:
-    if dtype in _LOW:
+    if dtype in HALF_TYPES:
         return kernel.startswith("widened")
     return dtype == torch.float32 and kernel.endswith("onednn")
 
@@ -40,7 +34,7 @@ def takes_onednn(kernel: str, a: Tensor, b: Tensor) -> bool:
 
 def is_ours(kernel: str, a: Tensor, b: Tensor) -> bool:
     """Whether this product is anything but torch's own."""
-    return serves(kernel, a.dtype) and (a.dtype in _LOW or takes_onednn(kernel, a, b))
+    return serves(kernel, a.dtype) and (a.dtype in HALF_TYPES or takes_onednn(kernel, a, b))
 
 
 def wide_product(kernel: str, a: Tensor, b: Tensor) -> Tensor:
@@ -59,7 +53,7 @@ def product_into(kernel: str, total: Tensor, a: Tensor, b: Tensor, add: bool) ->
     """With no tensor in between, where the kernel and the types allow it."""
     if serves(kernel, a.dtype) and total.dtype == torch.float32:
         a, b = a.float(), b.float()
-    if total.is_cuda and a.dtype in _LOW and total.dtype == torch.float32:
+    if total.is_cuda and a.dtype in HALF_TYPES and total.dtype == torch.float32:
         if add:
             torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
         else:
@@ -85,7 +79,7 @@ def in_fp32(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The results that have the first argument's dimensions get its type back."""
 
     def wide(item: Any) -> Any:
-        return item.float() if isinstance(item, Tensor) and item.dtype in _LOW else item
+        return item.float() if isinstance(item, Tensor) and item.dtype in HALF_TYPES else item
 
     def narrow(result: Tensor) -> Tensor:
         return result.to(args[0].dtype) if result.ndim == args[0].ndim else result
@@ -98,7 +92,7 @@ def replacement(kernel: str, name: str, dtype: torch.dtype, target: Any) -> Any:
     """What to call in place of `target`, the operation of that name on operands of that type."""
     if name == "mm" and serves(kernel, dtype):
         return _bound(product, kernel)
-    widens = name in ("bmm", "attention", "attention_backward") and dtype in _LOW
+    widens = name in ("bmm", "attention", "attention_backward") and dtype in HALF_TYPES
     return _bound(in_fp32, target) if widens and serves(kernel, dtype) else target
 
 
@@ -110,42 +104,3 @@ def _bound(function: Callable[..., Any], first: Any) -> Callable[..., Any]:
         return function(first, *args, **kwargs)
 
     return bound
-
-
-@cache
-def processor() -> str:
-    name = platform.processor() or platform.machine()
-    with suppress(OSError), open("/proc/cpuinfo") as file:
-        lines = (line.partition(":") for line in file)
-        name = next((text.strip() for key, _, text in lines if key.strip() == "model name"), name)
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
-
-
-def candidates(dtype: torch.dtype) -> list[str]:
-    """For a run that computes in this type, the simplest first."""
-    kernels = ["aten", *["widened"] * (dtype in _LOW)]
-    onednn = "widened onednn" if dtype in _LOW else "onednn"
-    return [*kernels, onednn] if torch.backends.mkldnn.is_available() else kernels
-
-
-def fastest(dtype: torch.dtype) -> str:
-    """By timing the three products of a linear layer."""
-    kernels = candidates(dtype)
-    x, w = torch.full((256, 512), 0.5, dtype=dtype), torch.full((512, 512), 0.5, dtype=dtype)
-    seconds = dict.fromkeys(kernels, math.inf)
-    for _ in range(5):
-        for kernel in kernels:
-            if seconds[kernel] == math.inf or seconds[kernel] < 4 * min(seconds.values()):
-                seconds[kernel] = min(seconds[kernel], _time(partial(product, kernel), x, w))
-    best = kernels[0]
-    for kernel in kernels[1:]:
-        best = kernel if seconds[kernel] * _ADVANTAGE < seconds[best] else best
-    return best
-
-
-def _time(multiply: Callable[[Tensor, Tensor], Tensor], x: Tensor, w: Tensor) -> float:
-    """This thread's own time, which other busy processes do not lengthen."""
-    began = time.thread_time()
-    for a, b in (x, w.t()), (x, w), (x.t(), x):
-        multiply(a, b)
-    return time.thread_time() - began

@@ -56,6 +56,7 @@ class Recorder(TorchDispatchMode):
 
     Attributes:
         state_ids: The ids of the model's real tensors.
+        on_numbers: Carries out an operation that needs the numbers themselves.
     """
 
     def __init__(self, origins: Origins, draw_number: Callable[[], int]) -> None:
@@ -66,6 +67,7 @@ class Recorder(TorchDispatchMode):
         self.constants: dict[str, Tensor] = {}
         self.checks: list[Output] = []
         self.state_ids: Container[int] = ()
+        self.on_numbers: Callable[[Any, Any, dict[str, Any]], Any] = self._folded
         self._draw_number = draw_number
         self._outsiders: dict[int, tuple[Tensor, Tensor]] = {}
         self._keys: dict[int, Tensor] = {}
@@ -200,7 +202,7 @@ class Recorder(TorchDispatchMode):
                 raise DataDependentOutputException(func)
             result = func(*args, **kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
-            return self._folded(func, args, kwargs)
+            return self.on_numbers(func, args, kwargs)
         results = tensors_in(result)
         if not all(isinstance(item, Tensor) for item in results):
             raise CaptureError(

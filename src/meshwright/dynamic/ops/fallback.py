@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.backends.registry import backend_of
 from meshwright.dynamic import micro_batches, whole
 from meshwright.dynamic.ops import operands
 from meshwright.dynamic.ops.eager import Eager
@@ -59,9 +60,6 @@ def on_whole_tensors(context: Eager, func: Any, args: Any, kwargs: dict[str, Any
 def _seed(stack: ExitStack, context: Eager) -> None:
     """Until the stack closes, torch's generators draw the same numbers on every rank."""
     key, device = int(context.random_key()), context.transport.device
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    for generator in generators:
+    for generator in backend_of(device.type).generators(device):
         stack.callback(generator.set_state, generator.get_state())
         generator.manual_seed(key)

@@ -14,12 +14,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from meshwright.comm.redistribute import hop_kinds
 from meshwright.dynamic import micro_batches
 from meshwright.errors import warn
 from meshwright.ir.call import ADD, EXPAND, Call
 from meshwright.layout import cuts
 from meshwright.layout.placement import REPLICATED, SUMMED, Layout, Pending, Placement, Split
+from meshwright.layout.routes import hop_kinds
 from meshwright.rules.local import local_call
 from meshwright.rules.rule import Choice, Rule, Windows, end_to_end
 from meshwright.rules.table import rule_for, rule_or_whole

@@ -76,8 +76,10 @@ def _fit_for(parameter: Shards, value: MeshTensor) -> MeshTensor:
     return copy
 
 
-def hand_over(plain: Tensor, value: MeshTensor) -> None:
-    """Called just before torch makes `plain` point at the memory of `value`, which has none."""
+def hand_over(plain: Tensor, value: Tensor) -> None:
+    """Called before torch makes `plain` point at the memory of `value`, which may have none."""
+    if isinstance(plain, MeshTensor) or not isinstance(value, MeshTensor):
+        return
     operands.prices_of(value)
     if value._shards.root.is_parameter:
         _forbid_sharing(value, plain)

@@ -1,0 +1,55 @@
+"""`Backend`: all that the rest of meshwright needs to know of a kind of device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+
+class Backend(ABC):
+    """Get one from `backend_of`. It holds no state.
+
+    Attributes:
+        process_group: The back end of torch.distributed.
+        is_asynchronous: The host queues kernels and collectives, and does not wait for them.
+        is_deterministic: Replicas that compute the same gradient get the same bits.
+        row_alignment: Attention kernels want each row to start at a multiple of so many elements.
+        fill_elements: How many elements of a weight are initialised or loaded at a time.
+    """
+
+    process_group: ClassVar[str]
+    is_asynchronous: ClassVar[bool]
+    is_deterministic: ClassVar[bool]
+    row_alignment: ClassVar[int]
+    fill_elements: ClassVar[int]
+    inductor_options: ClassVar[dict[str, Any]] = {}
+
+    @abstractmethod
+    def attention(self, *args: Any) -> tuple[Tensor, Tensor]:
+        """As `ir.attention.forward`, with the mask as a bias that is added to the scores."""
+
+    @abstractmethod
+    def attention_backward(self, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """As `ir.attention.backward`, with the same bias."""
+
+    @abstractmethod
+    def add_rows(self, total: Tensor, positions: Tensor, rows: Tensor) -> None:
+        """`total[positions] += rows`, by a kernel that sums in a fixed order."""
+
+    def matmul_kernel(self, dtype: torch.dtype) -> str:
+        """The name, in `backends.matmul`, of the fastest kernel here for a run of that type."""
+        return "aten"
+
+    def lacks_for_compiling(self) -> str:
+        """What Inductor needs for this kind of device alone, and this host does not have."""
+        return ""
+
+    def generators(self, device: torch.device) -> list[torch.Generator]:
+        """Those that torch's own random operations draw from."""
+        return [torch.default_generator]
+
+    def stream_of_this_thread(self, device: torch.device) -> Callable[[], None]:
+        """What makes a new thread queue its work where this one does."""
+        return lambda: None
