@@ -15,8 +15,8 @@ import time
 
 import torch
 
-from meshwright.api.kernel_choice import kernel_of_this_machine
 from meshwright.api.search import measured
+from meshwright.backends.cpu.matmul_tuning import kernel_of_this_machine
 from meshwright.bench import measuring
 from meshwright.bench.contenders import build_contender
 from meshwright.bench.request import LLAMA
@@ -77,7 +77,7 @@ class Measure:
             contenders[-1].run._updater.store.begin_step()  # the last step's gradients go
             resident.append(measuring.resident_bytes(mesh.device) - before)
         gc.freeze()
-        largest, seconds, peaks = mesh._transport.largest, [[] for _ in contenders], []
+        largest, seconds, peaks = mesh.transport.largest, [[] for _ in contenders], []
         hardware = []
         for _ in range(TURNS):
             if not place.rank:

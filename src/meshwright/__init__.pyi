@@ -9,12 +9,12 @@ from .api.to_static import to_static as to_static
 from .capture.loss import Mean as Mean
 from .dynamic.local import dtensor_from_local as dtensor_from_local
 from .dynamic.local import dtensor_to_local as dtensor_to_local
-from .dynamic.marks import reshard as reshard
-from .dynamic.marks import unshard_dtensor as unshard_dtensor
 from .dynamic.placements import Partial as Partial
 from .dynamic.placements import Replicate as Replicate
 from .dynamic.placements import SegmentedShard as SegmentedShard
 from .dynamic.placements import Shard as Shard
+from .dynamic.reshard import reshard as reshard
+from .dynamic.reshard import unshard_dtensor as unshard_dtensor
 from .errors import InputError as InputError
 from .errors import MeshwrightError as MeshwrightError
 from .errors import MeshwrightWarning as MeshwrightWarning

@@ -10,7 +10,7 @@ from support.zoo import ARCHITECTURES, VOCABULARY, tiny_model, token_batch
 from meshwright.api.preview import preview
 from meshwright.layout.mesh import Mesh
 from meshwright.program.program import Compute
-from meshwright.program.text import Traffic
+from meshwright.program.traffic import Traffic
 from meshwright.strategy import Strategy
 
 

@@ -17,7 +17,7 @@ from meshwright.errors import ShardingError
 from meshwright.ir.experts import routed_mm
 from meshwright.job.simulator import simulate
 from meshwright.layout.mesh import Mesh
-from meshwright.program.text import Traffic
+from meshwright.program.traffic import Traffic
 from meshwright.runtime import inductor
 
 SLOW = pytest.mark.slow

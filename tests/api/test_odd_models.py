@@ -143,7 +143,7 @@ def test_marks_that_leave_ranks_idle_get_a_warning():
 @pytest.mark.parametrize("named_by", ["optimizer", "loader"])
 def test_zero_shards_over_a_data_axis_of_any_name(named_by):
     def script(job):
-        mesh = mw.ProcessMesh._on(Mesh(("x", "y"), (2, 2), (3, 1, 0, 2)), job._transport)
+        mesh = mw.ProcessMesh.of(Mesh(("x", "y"), (2, 2), (3, 1, 0, 2)), job.transport)
         model, batches = Mlp(), vectors(2)
         up = model.blocks[0].up
         up.weight = mw.shard_tensor(up.weight, mesh, [Replicate(), Shard(0)])

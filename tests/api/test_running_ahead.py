@@ -74,7 +74,7 @@ def test_a_refused_call_leaves_the_buffers_as_they_were():
 
 def test_the_hosts_answer_is_read_only_after_the_passes():
     def script(mesh):
-        run, transport, order = start(mesh, **STRATEGY), mesh._transport, []
+        run, transport, order = start(mesh, **STRATEGY), mesh.transport, []
         for batch in BATCHES[:4]:
             run(batch)
         exchange, ask = transport.start, transport.start_largest

@@ -89,7 +89,7 @@ def begin(mesh, make_model=tiny_model, **options):
 def test_the_gathers_of_an_update_are_awaited_in_the_next_forward_pass(precision):
     def script(mesh):
         run, under_way = begin(mesh, sharding_stage=1, precision=precision), set()
-        start, at_each_wait = mesh._transport.start, []
+        start, at_each_wait = mesh.transport.start, []
 
         def starting(collective, *args, **kwargs):
             wait, ticket = start(collective, *args, **kwargs), object()
@@ -98,7 +98,7 @@ def test_the_gathers_of_an_update_are_awaited_in_the_next_forward_pass(precision
             under_way.add(ticket)
             return lambda: at_each_wait.append(len(under_way)) or under_way.remove(ticket) or wait()
 
-        mesh._transport.start = starting
+        mesh.transport.start = starting
         run(BATCHES[0])
         assert len(under_way) == len(run._updater.store.storages) > 2 and not at_each_wait
         run.eval()(BATCHES[1])

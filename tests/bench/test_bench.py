@@ -6,7 +6,7 @@ import pytest
 import torch
 from cli.harness import run
 
-from meshwright.backends.cpu import matmul
+from meshwright.backends import matmul
 from meshwright.bench import measuring
 from meshwright.bench.request import load_request
 from meshwright.bench.results import Lane, Results, Timing

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from support.graphs import Applied, check_capture
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from meshwright.backends.cpu.backend import CpuBackend
+from meshwright.backends.cuda.attention import unfused_backward, unfused_forward
 from meshwright.ir import attention
 
 
@@ -41,10 +43,10 @@ def test_only_a_causal_or_empty_mask_is_folded(name):
     assert (call.args[3] is not None, call.args[4]) == expected
 
 
-KERNELS = {
-    "fused": (attention.forward, attention.backward),
-    "unfused": (attention.unfused_forward, attention.unfused_backward),
-}
+def use_unfused_kernels(monkeypatch):
+    """Those that a GPU falls back on."""
+    monkeypatch.setattr(CpuBackend, "attention", staticmethod(unfused_forward))
+    monkeypatch.setattr(CpuBackend, "attention_backward", staticmethod(unfused_backward))
 
 
 def with_blind_row():
@@ -66,10 +68,12 @@ GIVEN = {
 
 @pytest.mark.parametrize("kv_heads", [4, 2])
 @pytest.mark.parametrize("given", GIVEN)
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_a_kernel_gives_torchs_result_whatever_the_strides(kernel, given, kv_heads):
+@pytest.mark.parametrize("kernel", ["fused", "unfused"])
+def test_a_kernel_gives_torchs_result_whatever_the_strides(kernel, given, kv_heads, monkeypatch):
     torch.manual_seed(0)
-    (forward, backward), mask, causal = KERNELS[kernel], GIVEN[given][0](), GIVEN[given][1]
+    if kernel == "unfused":
+        use_unfused_kernels(monkeypatch)
+    mask, causal = GIVEN[given][0](), GIVEN[given][1]
     q, gradient = torch.randn(2, 2, 19, 4, 6).double().transpose(2, 3)
     k, v = torch.randn(2, 2, kv_heads, 6, 21).double().mT
     leaves = [x.clone().requires_grad_() for x in (q, k, v)]
@@ -77,10 +81,10 @@ def test_a_kernel_gives_torchs_result_whatever_the_strides(kernel, given, kv_hea
         expected = F.scaled_dot_product_attention(
             *leaves, mask, is_causal=causal, scale=0.3, enable_gqa=True
         )
-    out, lse = forward(q, k, v, mask, causal, 0.3)
+    out, lse = attention.forward(q, k, v, mask, causal, 0.3)
     torch.testing.assert_close(out, expected)
     for saved in (out, lse), (out.contiguous(), lse.contiguous()):
-        found = backward(gradient, q, k, v, *saved, mask, causal, 0.3)
+        found = attention.backward(gradient, q, k, v, *saved, mask, causal, 0.3)
         wanted = torch.autograd.grad(expected, leaves, gradient, retain_graph=True)
         torch.testing.assert_close(tuple(found), wanted)
 
@@ -92,8 +96,8 @@ def test_unfused_attention_averages_a_row_that_the_lowest_number_hides():
     mask = added(visible(-1), torch.finfo(torch.float64).min)
     with sdpa_kernel(SDPBackend.MATH):
         expected = F.scaled_dot_product_attention(*leaves, mask, scale=0.3)
-    out, lse = attention.unfused_forward(*leaves, mask, False, 0.3)
-    found = attention.unfused_backward(gradient, *leaves, out, lse, mask, False, 0.3)
+    out, lse = unfused_forward(*leaves, mask, False, 0.3)
+    found = unfused_backward(gradient, *leaves, out, lse, mask, False, 0.3)
     torch.testing.assert_close(out, expected)
     torch.testing.assert_close(found, torch.autograd.grad(expected, leaves, gradient))
 
@@ -103,10 +107,10 @@ def test_unfused_attention_serves_some_rows_of_a_causal_sequence(monkeypatch):
     q, k, v, gradient = torch.randn(4, 1, 2, 8, 4).double()
     runs, rows = ((2, 4), (6, 8)), [2, 3, 6, 7]
     q, gradient = q[:, :, rows], gradient[:, :, rows]
-    forward, backward = KERNELS["fused"]
-    saved = forward(q, k, v, None, runs, 0.3)
-    wanted = backward(gradient, q, k, v, *saved, None, runs, 0.3)
-    monkeypatch.setattr(attention, "forward", attention.unfused_forward)
-    monkeypatch.setattr(attention, "backward", attention.unfused_backward)
-    torch.testing.assert_close(forward(q, k, v, None, runs, 0.3), saved)
-    torch.testing.assert_close(backward(gradient, q, k, v, *saved, None, runs, 0.3), wanted)
+    saved = attention.forward(q, k, v, None, runs, 0.3)
+    wanted = attention.backward(gradient, q, k, v, *saved, None, runs, 0.3)
+    use_unfused_kernels(monkeypatch)
+    torch.testing.assert_close(attention.forward(q, k, v, None, runs, 0.3), saved)
+    torch.testing.assert_close(
+        attention.backward(gradient, q, k, v, *saved, None, runs, 0.3), wanted
+    )

@@ -16,7 +16,7 @@ def play(*scripts):
     """Each rank's words start an exchange, or `wait` for all that it has started."""
 
     def script(mesh):
-        transport, waits = mesh._transport, []
+        transport, waits = mesh.transport, []
         everyone = tuple(range(len(scripts)))
         transport.open_groups([everyone])
         for word in [*scripts[transport.rank].split(), "wait"]:
@@ -83,7 +83,7 @@ def test_what_nccl_cannot_run_is_refused(scripts, message):
 
 def test_an_agreement_meets_only_its_own_kind():
     def script(mesh):
-        transport = mesh._transport
+        transport = mesh.transport
         return transport.largest(1) if transport.rank else transport.start_largest(1)()
 
     with pytest.raises(DeadlockError, match="largest"):

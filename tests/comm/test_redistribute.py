@@ -16,7 +16,7 @@ from meshwright.layout.routes import route
 
 
 def test_any_layout_reaches_any_other_in_the_simulator():
-    assert simulate({"dp": 6}, lambda mesh: check_random_routes(mesh._transport, 600)) == [600] * 6
+    assert simulate({"dp": 6}, lambda mesh: check_random_routes(mesh.transport, 600)) == [600] * 6
 
 
 @pytest.mark.parametrize(

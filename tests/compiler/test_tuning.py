@@ -12,7 +12,8 @@ from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
 from meshwright.api import distribute
-from meshwright.backends.cpu import matmul
+from meshwright.backends import matmul
+from meshwright.backends.cpu import matmul_tuning
 from meshwright.job.simulator import simulate
 from meshwright.program.program import Accumulate, Compute
 from meshwright.runtime import inductor
@@ -164,9 +165,11 @@ def test_the_fastest_kernel_is_chosen_unless_it_is_barely_faster(monkeypatch):
         ((1, 0.9, 0.3), "widened onednn"),
         ((1, 0.9, 1), "aten"),
     ):
-        times = dict(zip(matmul.candidates(torch.bfloat16), seconds))
-        monkeypatch.setattr(matmul, "_time", lambda multiply, *_, t=times: t[multiply.args[0]])
-        assert matmul.fastest(torch.bfloat16) == wanted
+        times = dict(zip(matmul_tuning.candidates(torch.bfloat16), seconds))
+        monkeypatch.setattr(
+            matmul_tuning, "_time", lambda multiply, *_, t=times: t[multiply.args[0]]
+        )
+        assert matmul_tuning.fastest(torch.bfloat16) == wanted
 
 
 def test_adam_is_fused_unless_its_user_has_chosen():
@@ -246,7 +249,7 @@ def test_a_checkpoint_mends_a_run_whose_gradient_was_not_finite(stage, tmp_path)
 def test_gradients_that_travel_in_16_bits_have_the_same_fp32_sum(workers, mode, options, narrow):
     def script(widens):
         mesh = mw.init_mesh(dp=2)
-        transport, before = mesh._transport, mesh._transport.neighbours.sent[1]
+        transport, before = mesh.transport, mesh.transport.neighbours.sent[1]
         with pytest.MonkeyPatch.context() as patch:
             # A widened kernel writes fp32 products unrounded, so it has no 16-bit term to compare.
             patch.setattr(distribute, "choose_kernel", lambda *_: "aten")

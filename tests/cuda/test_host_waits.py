@@ -13,7 +13,7 @@ from support.zoo import tiny_model, token_batch
 from train.in_process import checkpoints, logged, train, warned
 
 import meshwright as mw
-from meshwright.backends.cuda.async_copies import Download
+from meshwright.backends.async_copies import Download
 from meshwright.dynamic.lockstep import FIRST_STEPS
 from meshwright.job.simulator import simulate
 
@@ -56,12 +56,12 @@ def steps_without_a_wait(case, mode, loss_fn=lambda output, batch, weight: outpu
         )
         for _ in range(FIRST_STEPS if mode == "dynamic" else 1):  # These compare plain tensors.
             run(batches[0], weight=1.0)
-        mesh._transport.largest(0)
+        mesh.transport.largest(0)
         with no_host_wait() if mesh.is_main else nullcontext():
-            mesh._transport.largest(0)
+            mesh.transport.largest(0)
             losses = [run(batch, weight=0.5) for batch in batches[1:]]
-            mesh._transport.largest(0)
-        mesh._transport.largest(0)
+            mesh.transport.largest(0)
+        mesh.transport.largest(0)
         return [loss.item() for loss in losses]
 
     return simulate(sizes, script, device="cuda")

@@ -6,8 +6,8 @@ from support.compare import distance, on_mesh
 from support.small import Mlp, mse, vectors
 
 from meshwright._torch import assert_on_device
-from meshwright.backends.cpu.matmul import product_into
-from meshwright.backends.cuda.async_copies import Download, upload
+from meshwright.backends.async_copies import Download, upload
+from meshwright.backends.matmul import product_into
 from meshwright.job.simulator import simulate
 from meshwright.runtime import inductor
 

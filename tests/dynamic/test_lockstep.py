@@ -218,7 +218,7 @@ def later_normalised(model, hidden, y):
 def test_real_ranks_hash_differently_and_a_late_loop_over_a_set_is_caught(workers, is_run):
     def script():
         mesh, batches = mw.init_mesh(dp=2), small.vectors(lockstep.FIRST_STEPS + 2)
-        assert not mesh._transport.same_everywhere(hash("left") % 1000)
+        assert not mesh.transport.same_everywhere(hash("left") % 1000)
         model = Heads(later_normalised, order_of(mesh))
         with warnings.catch_warnings(action="ignore"):
             if is_run:
@@ -367,9 +367,9 @@ def test_with_one_hash_seed_later_steps_compare_nothing():
     def script(mesh):
         model, optimizer = marked(Heads(by_name), mesh)
         own_loop(model, optimizer, small.vectors(lockstep.FIRST_STEPS))
-        with mock.patch.object(mesh._transport, "largest", side_effect=AssertionError):
+        with mock.patch.object(mesh.transport, "largest", side_effect=AssertionError):
             own_loop(model, optimizer, small.vectors(1))
-        assert not lockstep.of(mesh._transport).is_on
+        assert not lockstep.of(mesh.transport).is_on
 
     simulate({"tp": 2}, script)
 

@@ -90,7 +90,7 @@ def test_each_process_takes_its_own_gpu(given, monkeypatch, variables, visible, 
 SCRIPT = """
 import meshwright as mw
 mesh = mw.init_mesh(dp=-1)
-print(mesh.rank, mesh._transport.share(mesh.rank), flush=True)
+print(mesh.rank, mesh.transport.share(mesh.rank), flush=True)
 input()
 """
 

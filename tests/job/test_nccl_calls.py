@@ -39,7 +39,7 @@ def job(monkeypatch):
     for module in process_transport, process_groups, flat_collectives:
         monkeypatch.setattr(module, "dist", dist)
     transport = process_transport.ProcessTransport(DEVICE)
-    mesh = ProcessMesh._on(MESH, transport)
+    mesh = ProcessMesh.of(MESH, transport)
     mesh._open_groups()
     return SimpleNamespace(dist=dist, transport=transport, mesh=mesh)
 

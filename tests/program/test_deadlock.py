@@ -123,7 +123,7 @@ def test_the_verdict_is_that_of_playing_every_rank():
 def test_the_simulator_raises_where_a_job_would_hang():
     def script(mesh):
         if mesh.rank == 0:
-            mesh._transport.start(*receive(1)[:1], [], torch.float32)()
+            mesh.transport.start(*receive(1)[:1], [], torch.float32)()
 
     with pytest.raises(DeadlockError, match="rank 0 waits for message 1 of transfer from rank 1"):
         simulate({"dp": 2}, script)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from meshwright._torch import on_plain_tensors
 from meshwright.api.trees import Leaf, Named, map_leaves
-from meshwright.backends.cuda.async_copies import upload
+from meshwright.backends.async_copies import upload
 from meshwright.comm.checksums import checksum
 from meshwright.comm.redistribute import relayout
 from meshwright.comm.transport import Transport, digest

@@ -26,7 +26,7 @@ from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.checkpoint.writing import CheckpointWrite
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.planner.plan import Plan
-from meshwright.program.text import Traffic
+from meshwright.program.traffic import Traffic
 from meshwright.runtime.optimizer import Updater
 
 _THOROUGH_CALLS = 3

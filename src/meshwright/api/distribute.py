@@ -76,7 +76,7 @@ def distribute(
     if not isinstance(mesh, ProcessMesh):
         raise MeshError(f"the mesh is {mesh!r}. Give what meshwright.init_mesh returns.")
     strategy = Strategy() if strategy is None else strategy
-    transport = mesh._transport
+    transport = mesh.transport
     with transport.failing_together():
         if mode not in ("static", "dynamic"):
             raise InputError(f'mode is {mode!r}. Give "static" or "dynamic".')
@@ -96,7 +96,7 @@ def distribute(
             )
     modes = MODES[optimizer is None :]
     sharding = Sharding.of(strategy)
-    grid, dynamic = mesh._grid, mode == "dynamic"
+    grid, dynamic = mesh.grid, mode == "dynamic"
     return start_run(
         task,
         example_batch,

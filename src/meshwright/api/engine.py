@@ -10,7 +10,7 @@ from torch import Tensor
 from meshwright.api.call import Call
 from meshwright.ir.graph import Graph
 from meshwright.program.program import Program
-from meshwright.program.text import Traffic
+from meshwright.program.traffic import Traffic
 
 
 class Outcome(NamedTuple):

@@ -10,8 +10,8 @@ from torch import nn
 
 from meshwright.api import planning
 from meshwright.api.specification import ForwardFunction, LossFunction, Task
-from meshwright.backends.cpu.matmul import serves
 from meshwright.backends.cpu.matmul_tuning import kernel_of_this_machine
+from meshwright.backends.matmul import serves
 from meshwright.capture.precision import LOW_TYPES
 from meshwright.capture.trie import Traces
 from meshwright.compiler.partition import Partitioner
@@ -24,7 +24,7 @@ from meshwright.predict.memory import Setting, has_room
 from meshwright.predict.prediction import Prediction
 from meshwright.predict.timeline import RankProgram, walk
 from meshwright.program.program import Program
-from meshwright.program.text import Traffic
+from meshwright.program.traffic import Traffic
 from meshwright.runtime.buckets import Sharding
 from meshwright.runtime.optimizer import states_per_weight
 from meshwright.strategy import Strategy

@@ -36,7 +36,7 @@ from meshwright.planner.plan import Plan
 from meshwright.predict.hardware import Hardware
 from meshwright.predict.memory import has_room
 from meshwright.program.program import Port, Program
-from meshwright.program.text import Traffic
+from meshwright.program.traffic import Traffic
 from meshwright.runtime.executor import Executor
 from meshwright.runtime.inductor import Compiler
 from meshwright.runtime.optimizer import Updater

@@ -63,12 +63,12 @@ def to_static(
 
     parameters = layer.parameters() if isinstance(layer, nn.Module) else ()
     known = next((mesh_of(p) for p in parameters if isinstance(p, MeshTensor)), get_mesh())
-    transport = join_job() if known is None else known._transport
+    transport = join_job() if known is None else known.transport
     with transport.failing_together():
         task = Task(layer, optimizer, loss and _with_labels(loss), _with_inputs, strategy)
         marks = [part.mark for part in Batch.of(batch).parts.values() if part.mark is not None]
         meshes = [layout.mesh for layout in (*task.marks.values(), *task.loose.values(), *marks)]
-        mesh = _job_mesh(meshes or ([] if known is None else [known._grid]), transport.world_size)
+        mesh = _job_mesh(meshes or ([] if known is None else [known.grid]), transport.world_size)
         sharding = _sharding(task, meshes[0] if meshes else mesh, _data_axis(marks))
         task.data_axis = sharding.axis
     run = start_run(task, batch, mesh, transport, sharding, modes, form.batch)
@@ -175,7 +175,7 @@ def _sharding(task: Task, mesh: Mesh, data_axis: str) -> Sharding:
     axis = asked.sharding_mesh_dim
     if not isinstance(axis, str):
         named = asked.mesh or get_mesh()
-        axis = (mesh if named is None else named._grid).names[axis]
+        axis = (mesh if named is None else named.grid).names[axis]
     if asked.stage == 3:
         # It has cut the tensors for the eager loop. The run shards flat buffers instead.
         marks = {**task.marks, **task.loose}.items()

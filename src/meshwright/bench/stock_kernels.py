@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from meshwright._torch import scoped_library
-from meshwright.backends.cpu import matmul
+from meshwright.backends import matmul
 from meshwright.backends.cpu.backend import is_better_in_fp32
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"

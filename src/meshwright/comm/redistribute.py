@@ -21,9 +21,9 @@ from meshwright.layout.placement import (
     Shape,
     Split,
     extent,
+    within,
 )
 from meshwright.layout.routes import Hop, hop_groups, route
-from meshwright.verification.spread import within
 
 
 @dataclass(frozen=True)

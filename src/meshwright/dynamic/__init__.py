@@ -6,11 +6,11 @@ Start with `tensors`, for the type, and `ops.dispatch`, for what an operation do
 """
 
 from meshwright import _torch
-from meshwright.dynamic import local, marks
+from meshwright.dynamic import local, reshard
 from meshwright.dynamic.ops import dispatch, functions, set_data
 from meshwright.dynamic.tensors import Dispatcher, MeshTensor
 
 MeshTensor.dispatcher = Dispatcher(
-    functions.call, dispatch.run, local.dtensor_to_local, marks.gathered, marks.reshard
+    functions.call, dispatch.run, local.dtensor_to_local, reshard.gathered, reshard.reshard
 )
 _torch.before_taking_as_data(set_data.hand_over)

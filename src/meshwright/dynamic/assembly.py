@@ -23,8 +23,7 @@ from meshwright.dynamic.tensors import MeshTensor, local_in
 from meshwright.errors import ShardingError
 from meshwright.layout import cuts
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import Layout, Pending, Region, Shape, Split, extent
-from meshwright.verification.spread import within
+from meshwright.layout.placement import Layout, Pending, Region, Shape, Split, extent, within
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def dtensor_from_local(
     """
     _refuse_capture("dtensor_from_local")
     name = "the tensor given to dtensor_from_local"
-    grid, transport = grid_of(mesh, name), mesh._transport
+    grid, transport = grid_of(mesh, name), mesh.transport
     given = isinstance(local_tensor, Tensor) and not isinstance(local_tensor, MeshTensor)
     local = local_tensor if given and transport.rank in grid else None
     lockstep.of(transport).meet(lineage.named("from local"))

@@ -210,7 +210,7 @@ def layout_of(tensor: Tensor) -> Layout:
 
 def mesh_of(tensor: Tensor) -> ProcessMesh:
     shards = shards_of(tensor)
-    return ProcessMesh._on(shards.mesh, shards.transport)
+    return ProcessMesh.of(shards.mesh, shards.transport)
 
 
 def local_in(tensor: Tensor, layout: Layout, transport: Transport) -> Tensor:
@@ -242,7 +242,7 @@ def grid_of(mesh: ProcessMesh, name: str) -> Mesh:
     """The plain mesh of a user's argument."""
     if not isinstance(mesh, ProcessMesh):
         raise ShardingError(f"the mesh of {name} is {mesh!r}. Give a ProcessMesh.")
-    return mesh._grid
+    return mesh.grid
 
 
 def name_of(tensor: Any) -> str:

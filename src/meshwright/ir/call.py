@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.backends.cpu import matmul
+from meshwright.backends import matmul
 from meshwright.ir.kernels import KERNELS
 from meshwright.layout.placement import Shape
 

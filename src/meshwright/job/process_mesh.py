@@ -23,31 +23,35 @@ class ProcessMesh:
     Args:
         mesh: A nested list or array of distinct ranks, in any order.
         dim_names: A name for each axis. The default is `d0`, `d1`, ...
+
+    Attributes:
+        grid: The mesh as a plain value, which is all that the planner and the compiler see.
+        transport: This rank's connection to the others.
     """
 
-    _grid: Mesh
-    _transport: Transport
+    grid: Mesh
+    transport: Transport
 
     def __init__(self, mesh: Any, dim_names: Sequence[str] | None = None) -> None:
-        self._grid = _checked_grid(mesh, dim_names, job_size())
-        self._transport = join_job()
+        self.grid = _checked_grid(mesh, dim_names, job_size())
+        self.transport = join_job()
         self._open_groups()
 
     @classmethod
-    def _on(cls, grid: Mesh, transport: Transport) -> "ProcessMesh":
+    def of(cls, grid: Mesh, transport: Transport) -> "ProcessMesh":
         mesh = cls.__new__(cls)
-        mesh._grid, mesh._transport = grid, transport
+        mesh.grid, mesh.transport = grid, transport
         return mesh
 
     def _open_groups(self) -> None:
-        self._transport.open_groups(
-            group for axis in range(self.ndim) for group in self._grid.groups(axis)
+        self.transport.open_groups(
+            group for axis in range(self.ndim) for group in self.grid.groups(axis)
         )
 
     @property
     def rank(self) -> int:
         """This process's rank in the job."""
-        return self._transport.rank
+        return self.transport.rank
 
     @property
     def is_main(self) -> bool:
@@ -57,32 +61,32 @@ class ProcessMesh:
     @property
     def device(self) -> torch.device:
         """This process's device."""
-        return self._transport.device
+        return self.transport.device
 
     @property
     def shape(self) -> list[int]:
-        return list(self._grid.shape)
+        return list(self.grid.shape)
 
     @property
     def ndim(self) -> int:
-        return len(self._grid.shape)
+        return len(self.grid.shape)
 
     @property
     def dim_names(self) -> list[str]:
-        return list(self._grid.names)
+        return list(self.grid.names)
 
     @property
     def process_ids(self) -> list[int]:
         """The ranks, in row-major order."""
-        return list(self._grid.ranks)
+        return list(self.grid.ranks)
 
     @property
     def mesh(self) -> np.ndarray:
         """The ranks, as an array of the mesh's shape."""
-        return np.array(self._grid.ranks).reshape(self._grid.shape)
+        return np.array(self.grid.ranks).reshape(self.grid.shape)
 
-    def _axis(self, dim: str | int | None) -> int:
-        names = self._grid.names
+    def axis_number(self, dim: str | int | None) -> int:
+        names = self.grid.names
         if dim is None and len(names) == 1:
             return 0
         if isinstance(dim, int) and -len(names) <= dim < len(names):
@@ -90,36 +94,36 @@ class ProcessMesh:
         for name in (dim, {"mp": "tp", "tp": "mp"}.get(str(dim))):
             if name in names:
                 return names.index(name)
-        raise MeshError(f"the mesh {self._grid} has no axis {dim!r}. Name one of {list(names)}.")
+        raise MeshError(f"the mesh {self.grid} has no axis {dim!r}. Name one of {list(names)}.")
 
     def get_dim_size(self, dim: str | int) -> int:
-        return self._grid.shape[self._axis(dim)]
+        return self.grid.shape[self.axis_number(dim)]
 
     def get_rank_by_dim_and_process_id(self, dim: str | int, process_id: int) -> int:
         """The coordinate of a rank along an axis, or -1 if it is not in the mesh."""
-        axis = self._axis(dim)
-        return self._grid.coordinate(process_id)[axis] if process_id in self._grid else -1
+        axis = self.axis_number(dim)
+        return self.grid.coordinate(process_id)[axis] if process_id in self.grid else -1
 
     def get_group(self, dim_name: str | int | None = None) -> Any:
         """The torch process group along an axis through this rank; None outside the mesh."""
-        axis = self._axis(dim_name)
-        if not isinstance(self._transport, ProcessTransport):
+        axis = self.axis_number(dim_name)
+        if not isinstance(self.transport, ProcessTransport):
             raise UnsupportedError("a simulated mesh has no process groups. Start real processes.")
         self._open_groups()
-        if self.rank not in self._grid:
+        if self.rank not in self.grid:
             return None
-        return self._transport.group(self._grid.group(self.rank, axis))
+        return self.transport.group(self.grid.group(self.rank, axis))
 
     def get_submesh_with_dim(self, dim_name: str) -> "ProcessMesh | None":
         """The mesh of one axis through this rank; None outside the mesh."""
-        axis = self._axis(dim_name)
-        if self.rank not in self._grid:
+        axis = self.axis_number(dim_name)
+        if self.rank not in self.grid:
             return None
-        return self._part(np.array(self._grid.group(self.rank, axis)), [self._grid.names[axis]])
+        return self._part(np.array(self.grid.group(self.rank, axis)), [self.grid.names[axis]])
 
     def get_mesh_with_dim(self, dim_name: str, index: int | None = None) -> "ProcessMesh":
         """The mesh with that axis moved to the front, or with `index` its slice along that axis."""
-        axis = self._axis(dim_name)
+        axis = self.axis_number(dim_name)
         names = self.dim_names
         names.insert(0, names.pop(axis))
         moved = self._part(np.moveaxis(self.mesh, axis, 0), names)
@@ -130,25 +134,25 @@ class ProcessMesh:
         keys = index if isinstance(index, tuple) else (index,)
         if len(keys) > self.ndim or not all(isinstance(k, int | np.integer | slice) for k in keys):
             raise MeshError(
-                f"cannot index the mesh {self._grid} with {index!r}. "
+                f"cannot index the mesh {self.grid} with {index!r}. "
                 f"Give at most {self.ndim} integers or slices."
             )
         ranks = self.mesh[keys]
         dropped = [axis for axis, key in enumerate(keys) if not isinstance(key, slice)]
-        names = [name for axis, name in enumerate(self._grid.names) if axis not in dropped]
+        names = [name for axis, name in enumerate(self.grid.names) if axis not in dropped]
         return self._part(np.atleast_1d(ranks), names or self.dim_names[-1:])
 
     def _part(self, ranks: np.ndarray, names: Sequence[str]) -> "ProcessMesh":
-        return self._on(_checked_grid(ranks, names, self._transport.world_size), self._transport)
+        return self.of(_checked_grid(ranks, names, self.transport.world_size), self.transport)
 
     def __contains__(self, rank: int) -> bool:
-        return rank in self._grid
+        return rank in self.grid
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ProcessMesh) and self._grid == other._grid
+        return isinstance(other, ProcessMesh) and self.grid == other.grid
 
     def __hash__(self) -> int:
-        return hash(self._grid)
+        return hash(self.grid)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ProcessMesh":
         return self
@@ -163,8 +167,8 @@ def init_mesh(**sizes: int) -> ProcessMesh:
     Each axis is optional, one size may be -1, and the sizes multiply to the number of ranks.
     `mp` is accepted for `tp`. With no launcher the job is this process alone.
     """
-    mesh = ProcessMesh._on(Mesh.of(resolve_sizes(sizes, job_size())), join_job())
-    if not marks_are_off() and (found := mesh._transport.disagreement(str(mesh._grid))):
+    mesh = ProcessMesh.of(Mesh.of(resolve_sizes(sizes, job_size())), join_job())
+    if not marks_are_off() and (found := mesh.transport.disagreement(str(mesh.grid))):
         raise MeshError(
             "rank 0 asks for the mesh {} and rank {} for {}. "
             "Give every rank the same sizes.".format(*found)

@@ -57,7 +57,7 @@ def simulate(
             transport.compiles = compiles
             # Autograd's one thread for a GPU could not wait for each rank's peers.
             with torch.autograd.set_multithreading_enabled(False):
-                results[rank] = script(ProcessMesh._on(grid, transport))
+                results[rank] = script(ProcessMesh.of(grid, transport))
         except BaseException as error:
             errors.append(error)
         finally:

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 
 from meshwright import host
-from meshwright.backends.cpu import matmul
+from meshwright.backends import matmul
+from meshwright.backends.cpu.matmul_tuning import processor
 from meshwright.backends.cpu.ring_buffer import RING_BYTES, Link
 from meshwright.backends.cpu.shared_memory import Neighbours
 from meshwright.comm.transport import Collective
-from meshwright.host import cache_folder
+from meshwright.host import cache_folder, write_cache_file
 from meshwright.ir import attention
 from meshwright.ir.flops import multiply_adds
-from meshwright.planner.cache import write_entry
 from meshwright.predict.durations import visible_share
 from meshwright.predict.hardware import BUILT_IN, LOCAL, Hardware
 
@@ -54,7 +54,7 @@ def with_local_memory(device: torch.device, ranks: int) -> Hardware:
 def local(device: torch.device, ranks: int, kernels: Callable[[torch.dtype], str]) -> Hardware:
     """This host's hardware when shared by `ranks`. `kernels` names a CPU's matmul for a dtype."""
     threads = host.threads_for(ranks)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else matmul.processor()
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else processor()
     side_by_side = max(min(ranks, host.count_cores() // threads), 1)
     question = f"{name} {torch.__version__} {threads} {side_by_side} {torch.cuda.device_count()}"
     path = cache_folder() / "hardware" / hashlib.sha256(question.encode()).hexdigest()[:16]
@@ -67,7 +67,7 @@ def local(device: torch.device, ranks: int, kernels: Callable[[torch.dtype], str
             measured = _measure(device, kernels)
             if device.type == "cpu":
                 measured = _slowed(measured, _lag(side_by_side))
-        write_entry(path, measured.model_dump_json())
+        write_cache_file(path, measured.model_dump_json())
     changes: dict[str, Any] = {"memory_gib": local_memory(device, ranks) / 2**30}
     changes["devices_per_host"] = torch.cuda.device_count() if device.type == "cuda" else ranks
     if device.type == "cpu" and (crowding := ranks * threads / host.count_cores()) > 1:

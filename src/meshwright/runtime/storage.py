@@ -14,7 +14,7 @@ them in fp32.
 import torch
 from torch import Tensor
 
-from meshwright.backends.cpu.matmul import add_into, product_into
+from meshwright.backends.matmul import add_into, product_into
 from meshwright.comm.transport import Transport, Wait
 from meshwright.ir.call import Call
 from meshwright.ir.kernels import add_rows

@@ -30,7 +30,7 @@ class Home:
 
     def share(self, rank: int) -> tuple[int, int]:
         """Which part of the rows a rank of the mesh holds, and of how many."""
-        grid, axis = self.mesh._grid, self.axis
+        grid, axis = self.mesh.grid, self.axis
         return (0, 1) if axis is None else (grid.coordinate(rank)[axis], grid.shape[axis])
 
 
@@ -79,8 +79,8 @@ class Destinations:
             if not isinstance(tensor, Tensor):
                 return tensor
             mesh, shape = home.mesh, tuple(tensor.shape)
-            layout = to_layout(mesh._grid, home.placements(tensor.ndim), shape, name)
-            return copy_in(tensor, layout, mesh._transport).to(mesh.device)
+            layout = to_layout(mesh.grid, home.placements(tensor.ndim), shape, name)
+            return copy_in(tensor, layout, mesh.transport).to(mesh.device)
 
         return self._map(convert, batch)
 
@@ -106,9 +106,9 @@ class Destinations:
                         "loaded different ones. Give them the same data and seed."
                     )
             sketches, mesh = [theirs.sketch for theirs in ranks], home.mesh
-            assembly = Assembly.of(sketches, mesh._grid, home.placements(tensor.ndim), name)
-            joined = assembly.join(tensor, mesh._transport)
-            joined._shards.lineage = lockstep.of(mesh._transport).new_lineage()
+            assembly = Assembly.of(sketches, mesh.grid, home.placements(tensor.ndim), name)
+            joined = assembly.join(tensor, mesh.transport)
+            joined._shards.lineage = lockstep.of(mesh.transport).new_lineage()
             return joined
 
         return self._map(convert, batch, *seen)

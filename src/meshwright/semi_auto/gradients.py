@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from meshwright.dynamic import lockstep, whole
-from meshwright.dynamic.gradients import settle_together
+from meshwright.dynamic.partial_sums import settle_together
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, copy_in, layout_of, plain_copy, shards_of
 from meshwright.errors import InputError

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from meshwright import _torch
 from meshwright.capture.marks import capturing
 from meshwright.comm.transport import Transport
-from meshwright.dynamic import lockstep, marks
+from meshwright.dynamic import lockstep, reshard
 from meshwright.dynamic.shards import weight_prices
 from meshwright.dynamic.tensors import MeshTensor, grid_of, layout_of
 from meshwright.errors import ShardingError
@@ -71,7 +71,7 @@ def shard_layer(
         raise ShardingError(f"shard_layer got a {type(layer).__name__}. Give it an nn.Module.")
     grid_of(process_mesh, f"the layer {type(layer).__name__}")
     ties = tied_slots(layer)
-    for name, module in _in_rank_0s_order(layer, process_mesh._transport) if shard_fn else ():
+    for name, module in _in_rank_0s_order(layer, process_mesh.transport) if shard_fn else ():
         try:
             shard_fn(name, module, process_mesh)  # type: ignore[misc]
         except ShardingError as error:
@@ -102,9 +102,9 @@ class FirstValidation:
     """
 
     def __init__(self, mesh: ProcessMesh, shares_rows: bool = False) -> None:
-        self._whole = Layout.replicated(mesh._grid)
-        self._ranks_for_rows = mesh._grid.sizes.get("dp", 1) if shares_rows else 1
-        self._is_done = len(mesh.process_ids) < mesh._transport.world_size
+        self._whole = Layout.replicated(mesh.grid)
+        self._ranks_for_rows = mesh.grid.sizes.get("dp", 1) if shares_rows else 1
+        self._is_done = len(mesh.process_ids) < mesh.transport.world_size
 
     def add_to(self, model: nn.Module) -> None:
         model.register_forward_pre_hook(self, with_kwargs=True, prepend=True)
@@ -175,7 +175,7 @@ class _Borrowed:
 
     def __init__(self, slot: Slot, layout: Layout, transport: Transport) -> None:
         self._name, self._layout = slot.name, layout
-        self._mesh = ProcessMesh._on(layout.mesh, transport)
+        self._mesh = ProcessMesh.of(layout.mesh, transport)
         self._lent: list[Tensor] = []
         slot.module.register_forward_pre_hook(self._take)
         slot.module.register_forward_hook(self._give_back, always_call=True)
@@ -183,7 +183,7 @@ class _Borrowed:
     def _take(self, module: nn.Module, inputs: Any) -> None:
         table: dict[str, Any] = module._parameters
         self._lent.append(table[self._name])
-        moved = marks.move(table[self._name], self._layout, self._mesh._transport)
+        moved = reshard.move(table[self._name], self._layout, self._mesh.transport)
         if isinstance(moved, MeshTensor):
             moved._shards.prices = weight_prices(self._layout.mesh)
         table[self._name] = moved

@@ -64,7 +64,8 @@ def shard_dataloader(
             "Remove the sampler, or pass is_dataset_splitted=True."
         )
     homes = [
-        Home(mesh, None if dim is None else mesh._axis(dim)) for mesh, dim in zip(listed, dims)
+        Home(mesh, None if dim is None else mesh.axis_number(dim))
+        for mesh, dim in zip(listed, dims)
     ]
     destinations = Destinations(homes, input_keys, dense_tensor_idx or ())
     return ShardedLoader(dataloader, destinations, is_dataset_splitted)
@@ -85,7 +86,7 @@ class ShardedLoader:
 
     def __init__(self, source: Any, destinations: Destinations, already_split: bool) -> None:
         self._source, self._destinations, self._already_split = source, destinations, already_split
-        self._transport = destinations.homes[0].mesh._transport
+        self._transport = destinations.homes[0].mesh.transport
         self._position = Position(source)
         self._rows: _OwnRows | None = None
         if (

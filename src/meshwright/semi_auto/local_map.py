@@ -14,7 +14,7 @@ from torch.distributed.tensor import Placement
 from meshwright import _torch
 from meshwright.capture import marks as captured
 from meshwright.comm.transport import Transport
-from meshwright.dynamic import lineage, lockstep, marks, micro_batches
+from meshwright.dynamic import lineage, lockstep, micro_batches, reshard
 from meshwright.dynamic.assembly import Assembly, Sketch
 from meshwright.dynamic.placements import Placements, SegmentedShard, Shard, to_layout
 from meshwright.dynamic.shards import Piece, Shards
@@ -75,7 +75,7 @@ def local_map(
 
         tensors, wanted = [leaves[i] for i in positions], [wanted[i] for i in positions]
         if captured.capturing():
-            grid = None if process_mesh is None else process_mesh._grid
+            grid = None if process_mesh is None else process_mesh.grid
             return captured_call(name, on_pieces, tensors, wanted, results, grid)
         micro_batches.refuse("local_map")
         mesh = process_mesh or next(
@@ -86,9 +86,9 @@ def local_map(
                 f"no argument of {name} is distributed. Give local_map process_mesh."
             )
         placed = [_placed(t, mesh, p, reshard_inputs, name) for t, p in zip(tensors, wanted)]
-        call = _Call(name, on_pieces, results, mesh._grid, mesh._transport, torch.is_grad_enabled())
-        with lineage.making(name, placed, mesh._transport):
-            lockstep.of(mesh._transport).meet(lineage.named(name), lineage.current())
+        call = _Call(name, on_pieces, results, mesh.grid, mesh.transport, torch.is_grad_enabled())
+        with lineage.making(name, placed, mesh.transport):
+            lockstep.of(mesh.transport).meet(lineage.named(name), lineage.current())
             outputs = _Mapped.apply(call, *placed)
         lineage.tell_apart(outputs)
         found = iter(outputs)
@@ -107,7 +107,7 @@ def _placed(
 ) -> Tensor:
     name = f"{name_of(tensor)} given to {func}"
     if not isinstance(tensor, MeshTensor):
-        return marks.reshard(tensor, mesh, wanted or [])
+        return reshard.reshard(tensor, mesh, wanted or [])
     # Segments that a reshape has left are not what the caller means by a shard.
     own = [Shard(p.dim) if isinstance(p, SegmentedShard) else p for p in tensor.placements]
     shape, grid = tuple(tensor.shape), grid_of(mesh, name)
@@ -118,7 +118,7 @@ def _placed(
             f"{name} is {own} on {arriving.mesh}, and should be {wanted or own} on {grid}. "
             "Reshard it first, or pass reshard_inputs=True."
         )
-    return marks.move(tensor, layout, mesh._transport)
+    return reshard.move(tensor, layout, mesh.transport)
 
 
 @dataclass

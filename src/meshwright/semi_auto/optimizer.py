@@ -155,7 +155,7 @@ class _Hooks:
             for name, item in state.items():
                 fits = isinstance(item, Tensor) and item.ndim and item.shape == parameter.shape
                 if fits and not (isinstance(item, MeshTensor) and layout_of(item) == layout):
-                    state[name] = copy_in(item, layout, mesh._transport)
+                    state[name] = copy_in(item, layout, mesh.transport)
 
     def _save(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         state["random"] = {"seed": self._draws.seed, "step": self._draws.step}

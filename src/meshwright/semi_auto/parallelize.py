@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from meshwright import _torch
 from meshwright.capture import marks as captured
-from meshwright.dynamic import marks
+from meshwright.dynamic import reshard
 from meshwright.dynamic.placements import Replicate, Shard
 from meshwright.dynamic.tensors import MeshTensor, layout_of
 from meshwright.errors import MeshwrightWarning, ShardingError, UnsupportedError
@@ -68,7 +68,7 @@ def parallelize(
     homes = pipeline_stages.meshes_of_modules(model, mesh, config.get("pp_config"))
     plan = config.get("mp_config", {}).get("parallelize_plan", {})
     if plan:
-        mesh._axis("tp")
+        mesh.axis_number("tp")
     styles, dims = _matches(model, plan)
 
     before = {slot.path: slot.tensor for slot in slots(model)}
@@ -159,7 +159,7 @@ def _mark(tie: list[Slot], homes: dict[nn.Module, ProcessMesh], dims: dict[str, 
         home, dim = homes[slot.module], dims.get(slot.path, shared)
         placements: list[Any] = [Replicate()] * home.ndim
         if dim is not None:
-            placements[home._axis("tp")] = Shard(dim)
+            placements[home.axis_number("tp")] = Shard(dim)
         try:
             slot.put(shard_tensor(slot.tensor, home, placements))
         except ShardingError as error:
@@ -182,23 +182,23 @@ class _Entry:
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if captured.capturing():  # the planner chooses the placements
-            bring = partial(captured.pin, mark=self.home._grid)
+            bring = partial(captured.pin, mark=self.home.grid)
             return _torch.tree_map_only(Tensor, bring, (args, kwargs))
         inputs = changed_first((args, kwargs), self._share_rows)
         return _torch.tree_map(self._bring, inputs)
 
     def _share_rows(self, tensor: Tensor) -> Tensor:
-        grid = self.home._grid
+        grid = self.home.grid
         rows = len(tensor) if tensor.ndim > 1 else 0
         if isinstance(tensor, MeshTensor) or not 1 < grid.sizes.get("dp", 1) <= rows:
             return tensor
         wanted = tuple(0 if name == "dp" else REPLICATED for name in grid.names)
         layout = Layout.chunked(grid, tuple(tensor.shape), wanted)
-        return marks.move(tensor, layout, self.home._transport)
+        return reshard.move(tensor, layout, self.home.transport)
 
     def _bring(self, leaf: Any) -> Any:
-        grid = self.home._grid
+        grid = self.home.grid
         if not isinstance(leaf, MeshTensor) or leaf._shards.mesh == grid:
             return leaf
-        layout = marks.carried_over(layout_of(leaf), grid, tuple(leaf.shape))
-        return marks.move(leaf, layout, self.home._transport)
+        layout = reshard.carried_over(layout_of(leaf), grid, tuple(leaf.shape))
+        return reshard.move(leaf, layout, self.home.transport)

@@ -37,9 +37,9 @@ def meshes_of_modules(
     """Each module's mesh. Stages follow the order in which the modules were registered."""
     modules = dict(model.named_modules())
     if config is None:
-        if mesh._grid.sizes.get("pp", 1) > 1:
+        if mesh.grid.sizes.get("pp", 1) > 1:
             raise ShardingError(
-                f'the mesh {mesh._grid} has a "pp" axis, but the config has no pp_config. '
+                f'the mesh {mesh.grid} has a "pp" axis, but the config has no pp_config. '
                 'Add one, such as {"split_spec": "model.layers"}.'
             )
         return dict.fromkeys(modules.values(), mesh)

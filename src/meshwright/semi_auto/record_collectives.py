@@ -16,7 +16,7 @@ from meshwright.introspection import callsite
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.process_transport import join_job
 from meshwright.layout.mesh import Mesh
-from meshwright.program.text import Exchange, Traffic
+from meshwright.program.traffic import Exchange, Traffic
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def record_collectives(mesh: ProcessMesh | None = None) -> Iterator[Traffic]:
 
     Recording does not communicate, so one rank alone may do it.
     """
-    transport, grid = (join_job(), None) if mesh is None else (mesh._transport, mesh._grid)
+    transport, grid = (join_job(), None) if mesh is None else (mesh.transport, mesh.grid)
     with Log(transport, grid).recording() as traffic:
         yield traffic
 

@@ -11,8 +11,8 @@ from meshwright.capture import marks as captured
 from meshwright.comm.redistribute import relayout
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import lockstep, whole
-from meshwright.dynamic.marks import reshard
 from meshwright.dynamic.placements import Placements, to_layout
+from meshwright.dynamic.reshard import reshard
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import MeshTensor, grid_of, layout_of, name_of, shards_of, wrap
 from meshwright.errors import ShardingError
@@ -64,7 +64,7 @@ def shard_tensor(
             return moved
         return moved.detach().requires_grad_(bool(requires_grad))
 
-    name, grid, transport = name_of(tensor), grid_of(mesh, name_of(tensor)), mesh._transport
+    name, grid, transport = name_of(tensor), grid_of(mesh, name_of(tensor)), mesh.transport
     _check_agreement(tensor, placements, transport)
     layout = to_layout(grid, placements, tuple(tensor.shape), name)
     if isinstance(tensor, MeshTensor | DTensor):

@@ -57,7 +57,7 @@ def share_out(
         )
     name = sharding.sharding_mesh_dim
     if not isinstance(name, str):
-        name = default.dim_names[default._axis(name)]
+        name = default.dim_names[default.axis_number(name)]
     if sharding.stage > 1 and len(marked) < len(parameters):
         warnings.warn(
             f"{type(sharding).__name__} shares out only the optimizer state of plain parameters. "
@@ -70,15 +70,17 @@ def share_out(
     for parameter in parameters:
         mesh = mesh_of(parameter) if isinstance(parameter, MeshTensor) else default
         try:
-            axis = mesh._axis(name)
+            axis = mesh.axis_number(name)
         except MeshError as error:
             raise ShardingError(f"cannot share out {name_of(parameter)}: {error}") from None
-        own = Layout.replicated(mesh._grid)
+        own = Layout.replicated(mesh.grid)
         if isinstance(parameter, MeshTensor):
             own = layout_of(parameter).reduced()
         found[parameter] = (_cut_further(own, tuple(parameter.shape), axis), mesh)
     for parameter in marked:
-        _prepare(parameter, found[parameter][0], mesh_of(parameter)._axis(name), sharding.stage)
+        _prepare(
+            parameter, found[parameter][0], mesh_of(parameter).axis_number(name), sharding.stage
+        )
     return found
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from meshwright import _torch
-from meshwright.dynamic import marks
+from meshwright.dynamic import reshard
 from meshwright.dynamic.tensors import MeshTensor
 from meshwright.errors import ShardingError
 from meshwright.job.process_mesh import ProcessMesh
@@ -143,7 +143,7 @@ def _output_dim(style: Style, module: nn.Module, path: str) -> int:
 
 def _placed(tensor: Tensor, mesh: ProcessMesh, dim: int | None, batch: int = 0) -> Tensor:
     """The tensor with `dim` split on the tensor-parallel axis, or with None whole on it."""
-    grid, shape = mesh._grid, tuple(tensor.shape)
+    grid, shape = mesh.grid, tuple(tensor.shape)
     if dim is not None and dim >= len(shape):
         raise ShardingError(
             f"a tensor of shape {list(shape)} has no dimension {dim} to split the sequence along. "
@@ -155,8 +155,8 @@ def _placed(tensor: Tensor, mesh: ProcessMesh, dim: int | None, batch: int = 0) 
         wanted = [p.dim if isinstance(p, Split) and p.dim == dim else p for p in own]
     elif "dp" in grid.names and batch < len(shape):
         wanted[grid.names.index("dp")] = batch
-    wanted[mesh._axis("tp")] = REPLICATED if dim is None else dim
-    return marks.move(tensor, Layout.chunked(grid, shape, tuple(wanted)), mesh._transport)
+    wanted[mesh.axis_number("tp")] = REPLICATED if dim is None else dim
+    return reshard.move(tensor, Layout.chunked(grid, shape, tuple(wanted)), mesh.transport)
 
 
 def _on_input(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:

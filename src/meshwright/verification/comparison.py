@@ -40,7 +40,7 @@ def compare(case: Case, mesh: ProcessMesh, runs: Mapping[str, bool], progress: P
 class _Comparison:
     def __init__(self, case: Case, mesh: ProcessMesh, progress: Progress) -> None:
         self._case, self._mesh, self._progress = case, mesh, progress
-        self._transport = mesh._transport
+        self._transport = mesh.transport
         self._exact: torch.dtype | None = None
         self._plan: Plan | None = None
         self._has_stepped = False
@@ -69,7 +69,7 @@ class _Comparison:
                     name = f"{ONE_DEVICE}, {'fp64' if self._exact == torch.float64 else 'fp32'}"
                     curves.append(RunRecord(name, *train_alone(case, transport, self._exact)))
                 notes += dict.fromkeys(note for each in records for note in self._limits(each))
-                sizes, plan = self._mesh._grid.sizes, str(self._plan or "")
+                sizes, plan = self._mesh.grid.sizes, str(self._plan or "")
                 report = Report(sizes, case.strategy, curves, records, plan, tuple(notes))
         shared = transport.announce(report)
         assert shared is not None

@@ -85,9 +85,9 @@ class Judge:
     def __init__(
         self, case: Case, mesh: ProcessMesh, name: str, plan: Plan | None, exact: torch.dtype
     ) -> None:
-        self._case, self._mesh, self._plan = case, mesh._grid, plan
-        self._plain = OneDevice(case, mesh._transport)
-        self._exact = OneDevice(case, mesh._transport, exact)
+        self._case, self._mesh, self._plan = case, mesh.grid, plan
+        self._plain = OneDevice(case, mesh.transport)
+        self._exact = OneDevice(case, mesh.transport, exact)
         self._margin = MARGIN if case.strategy.precision == "fp32" else LOW_PRECISION_MARGIN
         self.record = RunRecord(name)
         self.is_finite = True

@@ -112,12 +112,12 @@ class _Manual(ParallelRun):
     def __init__(self, case: Case, mesh: ProcessMesh) -> None:
         from meshwright.manual.run import ManualRun, check_supported
 
-        self._case, sizes = case, mesh._grid.sizes
-        with mesh._transport.failing_together():
+        self._case, sizes = case, mesh.grid.sizes
+        with mesh.transport.failing_together():
             model = plain_model(case, torch.device("cpu")).model
             check_supported(model, case.batches[0], sizes, case.strategy)
         mesh.get_group(0)  # One process alone has no process group until it asks for one.
-        strategy = compiled_if_possible(case.strategy, mesh._transport)
+        strategy = compiled_if_possible(case.strategy, mesh.transport)
         self._run = ManualRun(
             model, case.make_optimizer, case.batches[0], sizes, strategy, mesh.device
         )

@@ -9,7 +9,8 @@ from meshwright.errors import InputError, MeshwrightWarning
 from meshwright.host import memory_bytes
 from meshwright.layout import cuts
 from meshwright.layout.placement import Layout, Placement, Shape, Split
-from meshwright.planner.plan import ParameterPlan, Plan
+from meshwright.planner.decisions import ParameterPlan
+from meshwright.planner.plan import Plan
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.tasks.base import TrainingTask, count_parameters
 from meshwright.train.tasks.registry import open_task

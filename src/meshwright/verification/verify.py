@@ -73,9 +73,9 @@ def verify(
     with _without_tf32(), _own_generators():
         if not isinstance(mesh, ProcessMesh):
             return simulated(*checked(), mesh, lambda *_: None)
-        with mesh._transport.failing_together():
+        with mesh.transport.failing_together():
             case, runs = checked()
-        seen = mesh._transport.share((seed, len(case.batches)))
+        seen = mesh.transport.share((seed, len(case.batches)))
         if len({count for _, count in seen}) > 1:
             raise BatchError("the ranks have different numbers of batches. Give all the same ones.")
         with rewindable(*case.functions):

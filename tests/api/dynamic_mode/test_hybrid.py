@@ -16,7 +16,7 @@ from support.zoo import ARCHITECTURES, tiny_model, token_batch
 from torch import nn
 
 import meshwright as mw
-from meshwright.backends.cpu import matmul
+from meshwright.backends import matmul
 from meshwright.dynamic import lockstep, micro_batches
 from meshwright.ir.call import Call
 from meshwright.job.simulator import simulate

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from meshwright.dynamic import marks, micro_batches
+from meshwright.dynamic import micro_batches, reshard
 from meshwright.dynamic.tensors import MeshTensor
 from meshwright.introspection.origins import repeated_modules
 from meshwright.layout import cuts
@@ -52,7 +52,7 @@ def _placed(ndim: int, planned: Layout, hidden: Tensor) -> Tensor:
         return hidden
     shape, own = tuple(hidden.shape), hidden._shards.layout
     planned = micro_batches.lifted(planned, hidden._shards.transport)
-    layout = own if own.mesh == planned.mesh else marks.carried_over(own, planned.mesh, shape)
+    layout = own if own.mesh == planned.mesh else reshard.carried_over(own, planned.mesh, shape)
     for axis in planned.axes(Split):
         split = planned.placements[axis]
         assert isinstance(split, Split)
@@ -67,4 +67,4 @@ def _placed(ndim: int, planned: Layout, hidden: Tensor) -> Tensor:
             layout = Layout.chunked(planned.mesh, shape, wanted)
     if layout == own:
         return hidden
-    return marks.move(hidden, layout, hidden._shards.transport)
+    return reshard.move(hidden, layout, hidden._shards.transport)

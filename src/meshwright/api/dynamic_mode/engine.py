@@ -19,7 +19,7 @@ from meshwright.api.dynamic_mode.side_effects import Effects, WatchedDraws
 from meshwright.api.dynamic_mode.weights import Weights, copies_of
 from meshwright.api.engine import Engine, Outcome, Reading
 from meshwright.api.specification import Task
-from meshwright.backends.cuda.async_copies import upload
+from meshwright.backends.async_copies import upload
 from meshwright.backends.registry import backend_of
 from meshwright.capture.transformers_experts import routing_experts
 from meshwright.comm.transport import Transport
@@ -41,7 +41,7 @@ from meshwright.planner.axis import DATA_AXES
 from meshwright.planner.micro_batches import MicroBatches, warn_of_coupled_rows
 from meshwright.planner.plan import Plan
 from meshwright.program.program import Program
-from meshwright.program.text import Traffic
+from meshwright.program.traffic import Traffic
 from meshwright.runtime.optimizer import Updater
 from meshwright.semi_auto.record_collectives import Log
 

@@ -21,7 +21,7 @@ from meshwright.backends.cpu.matmul_tuning import processor
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.checkpoint.reading import Reader
 from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, TensorShards
-from meshwright.dynamic.marks import unshard_dtensor
+from meshwright.dynamic.reshard import unshard_dtensor
 from meshwright.errors import (
     CheckpointError,
     DriftError,

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.backends.cpu.matmul import in_fp32
 from meshwright.backends.cpu.matmul_tuning import kernel_of_this_machine
 from meshwright.backends.interface import Backend
+from meshwright.backends.matmul import in_fp32
 
 aten = torch.ops.aten
 _SHORT = 192

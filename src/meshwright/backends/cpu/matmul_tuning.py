@@ -11,7 +11,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from meshwright.backends.cpu.matmul import HALF_TYPES, product
+from meshwright.backends.matmul import HALF_TYPES, product
 from meshwright.host import cache_folder, write_cache_file
 
 _ADVANTAGE = 1.15

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from meshwright.dynamic import lockstep
-from meshwright.dynamic.gradients import settle_together
 from meshwright.dynamic.ops import operands
 from meshwright.dynamic.ops.eager import Eager
 from meshwright.dynamic.ops.fallback import on_whole_tensors
+from meshwright.dynamic.partial_sums import settle_together
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, local_in, plain_copy
 from meshwright.ir.call import tensors_among

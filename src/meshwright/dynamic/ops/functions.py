@@ -10,7 +10,7 @@ from torch import Tensor
 
 from meshwright import _torch
 from meshwright.capture.recording.strideless import STRIDELESS
-from meshwright.dynamic import lineage, marks, micro_batches
+from meshwright.dynamic import lineage, micro_batches, reshard
 from meshwright.dynamic.ops import linear, operands, set_data
 from meshwright.dynamic.ops.eager import Eager
 from meshwright.dynamic.scope import scope_of
@@ -64,7 +64,7 @@ def _require_gradient(tensor: MeshTensor, requires_grad: bool = True) -> Tensor:
     """Every distributed leaf comes here. A run takes a gradient of either kind."""
     tensor.requires_grad_(requires_grad)
     if scope_of(tensor._shards.transport) is None:
-        marks.keep_gradient_distributed(tensor)
+        reshard.keep_gradient_distributed(tensor)
     return tensor
 
 

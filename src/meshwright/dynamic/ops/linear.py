@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.backends.cpu import matmul
+from meshwright.backends import matmul
 from meshwright.dynamic import lineage, micro_batches
 from meshwright.dynamic.ops import operands, propagation
 from meshwright.dynamic.scope import scope_of

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import unserializable_hook
 
 from meshwright import _torch
-from meshwright.dynamic import marks
+from meshwright.dynamic import reshard
 from meshwright.dynamic.scope import scope_of
 from meshwright.dynamic.shards import Shards, weight_prices
 from meshwright.dynamic.tensors import MeshTensor, copy_in, name_of, shards_of
@@ -70,7 +70,7 @@ def on_one_mesh(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
                 f"{name_of(tensor)} on {own.mesh}. Move one with reshard(tensor, mesh, "
                 "placements). To clip gradients, use meshwright.clip_grad_norm_."
             )
-        moved = copy_in(tensor, marks.carried_over(own, mesh, tuple(tensor.shape)), transport)
+        moved = copy_in(tensor, reshard.carried_over(own, mesh, tuple(tensor.shape)), transport)
         moved._shards.prices = None if prices_of(tensor) is None else weight_prices(mesh)
         return moved
 
@@ -118,7 +118,7 @@ class _Scatter:
         wanted = own = gradient._shards.layout
         for axis in set(own.axes(Pending)) & set(self.layout.axes(Split)):
             wanted = wanted.along(axis, self.layout.placements[axis])
-        return marks.move(gradient, wanted, gradient._shards.transport)
+        return reshard.move(gradient, wanted, gradient._shards.transport)
 
 
 def prices_of(tensor: Tensor) -> tuple[float, ...] | None:

@@ -24,8 +24,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from meshwright._torch import has_unfinished_nccl_work, nccl_flight_record
+from meshwright.backends import async_copies
 from meshwright.backends.cpu import shared_memory
-from meshwright.backends.cuda import async_copies
 from meshwright.comm.transport import Transport
 from meshwright.job import process_transport
 from meshwright.train.launch.stopping import RunError

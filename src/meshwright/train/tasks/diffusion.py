@@ -288,7 +288,7 @@ class Diffusion(TrainingTask):
             except SamplingError as error:
                 warn(f"there is no preview: {error}")
                 return
-            with mesh._transport.failing_together():
+            with mesh.transport.failing_together():
                 if mesh.is_main:
                     save_grid(to_images(latents, vae), picture)
 

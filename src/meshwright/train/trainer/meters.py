@@ -8,7 +8,8 @@ from functools import cache
 
 import torch
 
-from meshwright.backends.cpu import matmul, matmul_tuning
+from meshwright.backends import matmul
+from meshwright.backends.cpu import matmul_tuning
 from meshwright.capture.precision import LOW_TYPES
 from meshwright.train.config.run_config import RunConfig
 

@@ -53,7 +53,7 @@ def prepare_run(
     config: RunConfig, mesh: ProcessMesh, local_ranks: int, report: Reporter, stack: ExitStack
 ) -> PreparedRun:
     """The run's folder stays locked until `stack` closes."""
-    transport, own = mesh._transport, LocalRows(mesh._grid, mesh.rank)
+    transport, own = mesh.transport, LocalRows(mesh.grid, mesh.rank)
 
     def read() -> tuple[TrainingTask, Data]:
         task = open_task(config)

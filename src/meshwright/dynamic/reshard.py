@@ -60,7 +60,7 @@ def reshard(dist_tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> T
     if not isinstance(dist_tensor, Tensor):
         raise ShardingError(f"reshard got {name}. Give it a tensor.")
     layout = to_layout(grid_of(mesh, name), placements, tuple(dist_tensor.shape), name)
-    return move(dist_tensor, layout, mesh._transport)
+    return move(dist_tensor, layout, mesh.transport)
 
 
 def move(tensor: Tensor, layout: Layout, transport: Transport) -> Tensor:
