@@ -59,7 +59,7 @@ def build_contender(
         model,
         make_optimizer(model, config),
         batch,
-        ProcessMesh._on(mesh._grid, _Silent(mesh._transport)) if name == SILENT else mesh,
+        ProcessMesh.of(mesh.grid, _Silent(mesh.transport)) if name == SILENT else mesh,
         loss_fn=task.loss_fn,
         forward_fn=task.forward_fn,
         strategy=config.strategy,
@@ -89,12 +89,12 @@ def _stock(
         return make_optimizer(model, config, fused=True)
 
     case = Case(task.meta_model, fused, (), strategy, config.training.seed, weights=task.weights)
-    with mesh._transport.failing_together():
+    with mesh.transport.failing_together():
         model = plain_model(case, mesh.device).model
     mesh.get_group(0)  # One process alone has no process group until it asks for one.
     run = ManualRun(model, fused, batch, config.parallel.mesh, strategy, mesh.device)
 
-    kernel = choose_kernel(strategy, mesh._transport)
+    kernel = choose_kernel(strategy, mesh.transport)
     is_lent = strategy.precision != "fp32" if same_kernel is None else same_kernel
     if kernel != "aten":
         other = (

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from meshwright.api.distribute import compiled_if_possible
-from meshwright.backends.cpu.matmul import processor
+from meshwright.backends.cpu.matmul_tuning import processor
 from meshwright.bench import measuring
 from meshwright.bench.contenders import Contender, build_contender
 from meshwright.bench.request import BenchRequest
@@ -63,7 +63,7 @@ def _lane(
     report: Callable[[Any], None],
 ) -> Lane:
     mesh, task = init_mesh(**config.parallel.mesh), open_task(config)
-    transport, contenders, timings, resident = mesh._transport, dict[str, Contender](), {}, {}
+    transport, contenders, timings, resident = mesh.transport, dict[str, Contender](), {}, {}
     for name, is_required in request.contenders.items():
         if name == SILENT and transport.world_size == 1:
             continue

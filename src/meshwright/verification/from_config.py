@@ -24,7 +24,7 @@ from meshwright.verification.verify import simulated
 def verify_request(request: VerifyRequest, report: Callable[[Any], None]) -> Report:
     """Every rank calls this."""
     mesh = init_mesh(**{} if request.simulate else request.config.parallel.mesh)
-    transport, original = mesh._transport, request.config
+    transport, original = mesh.transport, request.config
 
     def progress(run: str, done: int) -> None:
         report(VerifyProgress(run, done, request.steps))

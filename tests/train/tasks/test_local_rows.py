@@ -65,7 +65,7 @@ def test_the_ranks_rows_make_up_the_batch_and_no_others_are_read(kinds, kind, mo
         monkeypatch.setattr(owner, name, counting)
 
     def script(mesh):
-        data = task.read_data(LocalRows(mesh._grid, mesh.rank))
+        data = task.read_data(LocalRows(mesh.grid, mesh.rank))
         read.clear()
         batch, count = data.batch(2), sum(read)
         return batch, data.validation.read(slice(0, 3)), count
@@ -92,7 +92,7 @@ def test_own_rows_give_the_same_losses_with_no_more_exchanges(kinds, tmp_path, k
     def script(mesh):
         with ExitStack() as stack:
             opened = prepare_run(config, mesh, 1, lambda event: None, stack)
-        run, transport, calls = opened.run, mesh._transport, Counter()
+        run, transport, calls = opened.run, mesh.transport, Counter()
         for name in ("start", "start_largest", "share"):
             original = getattr(transport, name)
 
@@ -129,7 +129,7 @@ def test_a_bad_held_out_sample_of_one_rank_is_raised_on_all(kinds, tmp_path):
 
         samples = HeldOut(6, read, opened.data.validation.own)
         with pytest.raises(InputError, match="sample 3 is damaged"):
-            held_out_loss(opened.run, mesh._transport, samples, 2, lambda: None)
+            held_out_loss(opened.run, mesh.transport, samples, 2, lambda: None)
 
     simulate({"dp": 2}, script)
 
@@ -142,7 +142,7 @@ def test_the_trainers_save_is_whole_when_it_reports_a_drift(kinds, tmp_path):
             run = prepare_run(config, mesh, 1, lambda event: None, stack).run
         run._updater.store.share("model.norm.weight")[0] += mesh.rank
         with pytest.raises(DriftError, match=r"model\.norm\.weight on rank 1"):
-            Checkpointer(run, config, tmp_path, mesh._transport, 0).begin(1)
+            Checkpointer(run, config, tmp_path, mesh.transport, 0).begin(1)
         assert list(whole_checkpoints(tmp_path)) == [1]
 
     simulate({"dp": 2}, script)

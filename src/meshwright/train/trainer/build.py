@@ -47,12 +47,12 @@ def start_run(
         return start(model, task.weights)
     except ShardLoadError as error:
         cause = str(error)
-    with mesh._transport.failing_together():
+    with mesh.transport.failing_together():
         needed = count_parameters(model) * torch.float32.itemsize * local_ranks
         if needed > memory_bytes():
             raise InputError(
                 f"{cause} Or else each rank loads {config.model.name} whole, which takes "
                 f"{needed / 2**30:.0f} GiB on this host, and it has {memory_bytes() / 2**30:.0f}."
             )
-    model = once_a_host(task.whole_model, config.task.uses_hub(config), mesh._transport)
+    model = once_a_host(task.whole_model, config.task.uses_hub(config), mesh.transport)
     return start(model, None)

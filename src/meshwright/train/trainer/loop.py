@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from meshwright.backends.cuda.async_copies import Download, Moment
+from meshwright.backends.async_copies import Download, Moment
 from meshwright.data.prefetch import read_ahead
 from meshwright.errors import InputError
 from meshwright.files import explaining_write_errors
@@ -99,7 +99,7 @@ class _Loop:
     ) -> None:
         self._config, self._prepared, self._mesh = config, prepared, mesh
         self._run, self._data, self._done = prepared.run, prepared.data, prepared.done
-        self._transport, self._watchdog, self._report = mesh._transport, watchdog, report
+        self._transport, self._watchdog, self._report = mesh.transport, watchdog, report
         self._metrics: Metrics | None = None
         self._stop_asked, self._ideal_seconds = 0, 0.0
 
