@@ -8,20 +8,21 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from meshwright.api.distribute import choose_kernel, distribute
+from meshwright.api.distribute import choose_kernel
 from meshwright.bench.results import SILENT, STOCK
 from meshwright.bench.stock_kernels import with_our_kernels
 from meshwright.comm.transport import Collective, Pieces, Transport, Wait
 from meshwright.job.process_mesh import ProcessMesh
-from meshwright.manual.run import ManualRun, check_supported
+from meshwright.manual.run import check_supported
 from meshwright.planner.plan import Plan
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.tasks.base import Batch, TrainingTask
 from meshwright.train.trainer.optimizer import make_optimizer
 from meshwright.verification.case import Case
-from meshwright.verification.reference import plain_model
+from meshwright.verification.from_config import case_of
+from meshwright.verification.parallel_runs import distribute_case, manual_run
 
 T = TypeVar("T")
 
@@ -51,31 +52,17 @@ def build_contender(
     same_kernel: bool | None,
 ) -> Contender:
     batch = task.for_comparison(task.random_batch(config.training.batch_size, 0), 0)
+    case = case_of(task, config, [batch])
     if name in STOCK:
-        return _stock(name == "compiled", task, config, mesh, batch, same_kernel)
-    torch.manual_seed(config.training.seed)
-    model = task.meta_model()
-    run = distribute(
-        model,
-        make_optimizer(model, config),
-        batch,
-        ProcessMesh.of(mesh.grid, _Silent(mesh.transport)) if name == SILENT else mesh,
-        loss_fn=task.loss_fn,
-        forward_fn=task.forward_fn,
-        strategy=config.strategy,
-        mode="static" if name == SILENT else name,
-        weights=task.weights,
-    )
+        return _stock(name == "compiled", case, config, mesh, same_kernel)
+    if name == SILENT:
+        name, mesh = "static", ProcessMesh.of(mesh.grid, _Silent(mesh.transport))
+    run, _ = distribute_case(case, mesh, name)
     return Contender(run, batch, run.plan)
 
 
 def _stock(
-    compiled: bool,
-    task: TrainingTask,
-    config: RunConfig,
-    mesh: ProcessMesh,
-    batch: Batch,
-    same_kernel: bool | None,
+    compiled: bool, case: Case, config: RunConfig, mesh: ProcessMesh, same_kernel: bool | None
 ) -> Contender:
     strategy, notes = dataclasses.replace(config.strategy, compile=compiled), []
     if "pp" in config.parallel.mesh and (strategy.schedule, strategy.virtual_stages) != ("1f1b", 1):
@@ -83,16 +70,10 @@ def _stock(
             strategy, schedule="1f1b", virtual_stages=1, pipeline_cuts=()
         )
         notes.append("Stock PyTorch's pipeline is 1F1B, with one stage on each rank.")
-    check_supported(task.meta_model(), batch, config.parallel.mesh, strategy)
-
-    def fused(model: nn.Module) -> torch.optim.Optimizer:
-        return make_optimizer(model, config, fused=True)
-
-    case = Case(task.meta_model, fused, (), strategy, config.training.seed, weights=task.weights)
-    with mesh.transport.failing_together():
-        model = plain_model(case, mesh.device).model
-    mesh.get_group(0)  # One process alone has no process group until it asks for one.
-    run = ManualRun(model, fused, batch, config.parallel.mesh, strategy, mesh.device)
+    check_supported(case.make_model(), batch := case.batches[0], config.parallel.mesh, strategy)
+    fused = partial(make_optimizer, config=config, fused=True)
+    case = dataclasses.replace(case, strategy=strategy, make_optimizer=fused)
+    run = manual_run(case, mesh, mesh.device)
 
     kernel = choose_kernel(strategy, mesh.transport)
     is_lent = strategy.precision != "fp32" if same_kernel is None else same_kernel

@@ -2,7 +2,7 @@
 
 import dataclasses
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from meshwright.job.process_mesh import init_mesh
 from meshwright.planner.plan import Plan
 from meshwright.strategy import measuring_norm
 from meshwright.train.config.run_config import RunConfig
+from meshwright.train.tasks.base import TrainingTask
 from meshwright.train.tasks.registry import open_task
 from meshwright.train.trainer.optimizer import make_optimizer, prepare_update
 from meshwright.verification.case import Case
@@ -50,33 +51,36 @@ def verify_request(request: VerifyRequest, report: Callable[[Any], None]) -> Rep
     return dataclasses.replace(found.noting(*request.notes, *notes), model=original.model.name)
 
 
-def _case(request: VerifyRequest, original: RunConfig) -> tuple[Case, list[str]]:
-    """The data is read as the model before shrinking would read it."""
-    config, notes = request.config, []
-    task, steps = open_task(config), range(1, request.steps + 1)
-    if task.random_inputs and config.data.path is None:
-        notes.append(f"No --data was given, so {task.random_inputs} are random.")
-        batches = [
-            task.random_batch(config.training.batch_size, config.training.seed + step)
-            for step in steps
-        ]
-    else:
-        sizes = {key: config.values()[key] for key in ("batch_size", *task.shorter(1))}
-        batches = list(map(open_task(original.replace(**sizes)).read_data().batch, steps))
-    case = Case(
+def case_of(task: TrainingTask, config: RunConfig, batches: Sequence[Any]) -> Case:
+    """The run that the trainer would make of `config`, on these batches."""
+    return Case(
         task.meta_model,
         partial(make_optimizer, config=config),
-        [
-            task.for_comparison(batch, config.training.seed + step)
-            for step, batch in zip(steps, batches)
-        ],
-        measuring_norm(config.strategy),
+        batches,
+        config.strategy,
         config.training.seed,
         loss_fn=task.loss_fn,
         forward_fn=task.forward_fn,
-        plan=Plan.from_json(request.plan) if request.plan else None,
         weights=task.weights,
         before_update=lambda optimizer, update: prepare_update(optimizer, config, update),
+    )
+
+
+def _case(request: VerifyRequest, original: RunConfig) -> tuple[Case, list[str]]:
+    """The data is read as the model before shrinking would read it."""
+    config, seed, notes = request.config, request.config.training.seed, []
+    task, steps = open_task(config), range(1, request.steps + 1)
+    if task.random_inputs and config.data.path is None:
+        notes.append(f"No --data was given, so {task.random_inputs} are random.")
+        batches = [task.random_batch(config.training.batch_size, seed + step) for step in steps]
+    else:
+        sizes = {key: config.values()[key] for key in ("batch_size", *task.shorter(1))}
+        batches = list(map(open_task(original.replace(**sizes)).read_data().batch, steps))
+    batches = [task.for_comparison(batch, seed + step) for step, batch in zip(steps, batches)]
+    case = dataclasses.replace(
+        case_of(task, config, batches),
+        strategy=measuring_norm(config.strategy),
+        plan=Plan.from_json(request.plan) if request.plan else None,
         make_whole=task.whole_model if task.weights else None,
     )
     return case, notes

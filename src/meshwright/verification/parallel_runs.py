@@ -2,10 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from meshwright.api.dist_model import DistModel
 from meshwright.api.distribute import compiled_if_possible, distribute
 from meshwright.checkpoint.boxes import Box, whole_box
 from meshwright.errors import InputError
@@ -53,28 +56,46 @@ def start_parallel_run(name: str, case: Case, mesh: ProcessMesh) -> ParallelRun:
     return _Manual(case, mesh) if name == "manual" else _Ours(case, mesh, name)
 
 
+def distribute_case(case: Case, mesh: ProcessMesh, mode: str) -> tuple[DistModel, Optimizer]:
+    """Build the case's model and optimizer anew, and put them on the mesh."""
+    case.seed_generators()
+    model = case.make_model()
+    for tensor in (*model.parameters(), *model.buffers()):
+        if has_memory(tensor):  # The other runs' models may be built on the same tensors.
+            tensor.data = tensor.data.clone()
+    if (optimizer := case.make_optimizer(model)) is None:
+        raise InputError("make_optimizer gives None. Have it give the optimizer.")
+    run = distribute(
+        model,
+        optimizer,
+        case.batches[0],
+        mesh,
+        loss_fn=case.loss_fn,
+        forward_fn=case.forward_fn,
+        strategy=case.strategy,
+        mode=mode,
+        plan=case.plan,
+        weights=case.weights,
+    )
+    return run, optimizer
+
+
+def manual_run(case: Case, mesh: ProcessMesh, device: torch.device) -> Any:
+    """The case in stock PyTorch. Each rank first builds the whole model, on `device`."""
+    from meshwright.manual.run import ManualRun, check_supported  # This loads transformers.
+
+    batch, sizes = case.batches[0], mesh.grid.sizes
+    with mesh.transport.failing_together():
+        model = plain_model(case, device).model
+        check_supported(model, batch, sizes, case.strategy)
+    mesh.get_group(0)  # One process alone has no process group until it asks for one.
+    strategy = compiled_if_possible(case.strategy, mesh.transport)
+    return ManualRun(model, case.make_optimizer, batch, sizes, strategy, mesh.device)
+
+
 class _Ours(ParallelRun):
     def __init__(self, case: Case, mesh: ProcessMesh, mode: str) -> None:
-        case.seed_generators()
-        model = case.make_model()
-        for tensor in (*model.parameters(), *model.buffers()):
-            if has_memory(tensor):  # The other runs' models may be built on the same tensors.
-                tensor.data = tensor.data.clone()
-        self._case, self._optimizer = case, case.make_optimizer(model)
-        if self._optimizer is None:
-            raise InputError("make_optimizer gives None. Have it give the optimizer.")
-        self._run = distribute(
-            model,
-            self._optimizer,
-            case.batches[0],
-            mesh,
-            loss_fn=case.loss_fn,
-            forward_fn=case.forward_fn,
-            strategy=case.strategy,
-            mode=mode,
-            plan=case.plan,
-            weights=case.weights,
-        )
+        self._case, (self._run, self._optimizer) = case, distribute_case(case, mesh, mode)
         self.plan = self._run.plan
         self._gradients: BoxesByName = {}
         self._run.watch_gradients(self._note_gradients)
@@ -110,17 +131,7 @@ class _Ours(ParallelRun):
 
 class _Manual(ParallelRun):
     def __init__(self, case: Case, mesh: ProcessMesh) -> None:
-        from meshwright.manual.run import ManualRun, check_supported
-
-        self._case, sizes = case, mesh.grid.sizes
-        with mesh.transport.failing_together():
-            model = plain_model(case, torch.device("cpu")).model
-            check_supported(model, case.batches[0], sizes, case.strategy)
-        mesh.get_group(0)  # One process alone has no process group until it asks for one.
-        strategy = compiled_if_possible(case.strategy, mesh.transport)
-        self._run = ManualRun(
-            model, case.make_optimizer, case.batches[0], sizes, strategy, mesh.device
-        )
+        self._case, self._run = case, manual_run(case, mesh, torch.device("cpu"))
 
     def start(self) -> Snapshot:
         return Snapshot(_wholes(self._run.weights()))

@@ -1,18 +1,17 @@
 """A report's plots, as PNG."""
 
 import io
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from meshwright.verification.findings import ONE_DEVICE
-
-if TYPE_CHECKING:
-    from meshwright.verification.report import Report
+from meshwright.verification.findings import ONE_DEVICE, RunRecord
 
 _COLOURS = {"manual": "#009e73", "dynamic": "#d55e00", "static": "#0072b2", ONE_DEVICE: "black"}
 _MARKERS = {"manual": ("s", 7), "dynamic": ("^", 6), "static": (".", 4)}
+Runs = Sequence[RunRecord]
 _SMALLEST, _LARGEST = 1e-3, 1e9
 
 
@@ -22,31 +21,15 @@ class Picture(NamedTuple):
     png: bytes
 
 
-def plots(report: "Report") -> list[Picture]:
-    return [
-        _picture(report, "loss", _losses, "The loss of each run, trained by itself."),
-        _picture(
-            report,
-            "loss-differences",
-            _differences,
-            "The loss difference of each pair of runs. Rounding adds up from step to step, and the "
-            "grey line shows how far it takes one device from itself.",
-        ),
-        _picture(
-            report,
-            "errors",
-            _errors,
-            "Each tensor's error over its tolerance. Above the red line it is a difference. Each "
-            "step is judged from the run's own weights, so nothing adds up here.",
-        ),
-    ]
+def plots(references: Runs, runs: Runs) -> list[Picture]:
+    """`references` are the runs on one device. Each drawer returns its caption."""
+    drawers = {"loss": _losses, "loss-differences": _differences, "errors": _errors}
+    return [_picture(name, draw, references, runs) for name, draw in drawers.items()]
 
 
-def _picture(
-    report: "Report", name: str, draw: Callable[["Report", Figure], None], caption: str
-) -> Picture:
+def _picture(name: str, draw: Callable[..., str], references: Runs, runs: Runs) -> Picture:
     figure, file = Figure(figsize=(9, 3.6), layout="constrained"), io.BytesIO()
-    draw(report, figure)
+    caption = draw(references, runs, figure)
     for axes in figure.axes:
         axes.grid(alpha=0.3)
         axes.locator_params("x", integer=True, min_n_ticks=1)
@@ -59,28 +42,35 @@ def _curve(axes: Any, values: list[float], **style: Any) -> None:
     axes.plot(range(1, len(values) + 1), values, marker="." if len(values) < 15 else "", **style)
 
 
-def _losses(report: "Report", figure: Figure) -> None:
+def _losses(references: Runs, runs: Runs, figure: Figure) -> str:
     axes = figure.subplots()
-    _curve(axes, report.references[0].losses, label=ONE_DEVICE, color="0.75", linewidth=5)
-    for run, dashes in zip(report.runs[::-1], ("-", "--", ":")):
+    _curve(axes, references[0].losses, label=ONE_DEVICE, color="0.75", linewidth=5)
+    for run, dashes in zip(runs[::-1], ("-", "--", ":")):
         _curve(axes, run.losses, label=run.name, color=_COLOURS[run.name], linestyle=dashes)
     axes.set(xlabel="step", ylabel="loss")
+    return "The loss of each run, trained by itself."
 
 
-def _differences(report: "Report", figure: Figure) -> None:
+def _differences(references: Runs, runs: Runs, figure: Figure) -> str:
     axes = figure.subplots()
-    for first, second, values in report.loss_differences():
+    plain, *exact = references
+    for a, b in [*itertools.combinations([plain, *runs], 2), *((plain, each) for each in exact)]:
+        first, second, values = b.name, a.name, [y - x for x, y in zip(a.losses, b.losses)]
         style: dict[str, Any] = {"color": "0.75", "linewidth": 4, "zorder": 1}
         if first in _COLOURS:
             dashes = {ONE_DEVICE: "-", "manual": "--"}.get(second, ":")
             style = {"color": _COLOURS[first], "linestyle": dashes, "linewidth": 1.2}
         _curve(axes, values, label=f"{first} \N{MINUS SIGN} {second}", **style)
     axes.set(xlabel="step", ylabel="loss difference")
+    return (
+        "The loss difference of each pair of runs. Rounding adds up from step to step, and the "
+        "grey line shows how far it takes one device from itself."
+    )
 
 
-def _errors(report: "Report", figure: Figure) -> None:
+def _errors(references: Runs, runs: Runs, figure: Figure) -> str:
     gradients, weights, steps = figure.subplots(1, 3, sharey=True)
-    for run in report.runs:
+    for run in runs:
         marker, size = _MARKERS[run.name]
         style = {"color": _COLOURS[run.name], "marker": marker, "ms": size, "fillstyle": "none"}
         for axes, kind in (gradients, "gradient"), (weights, "weight"):
@@ -93,6 +83,10 @@ def _errors(report: "Report", figure: Figure) -> None:
     gradients.set_ylim(_SMALLEST / 2, max(3, gradients.get_ylim()[1]))
     weights.set(xlabel="weight")
     steps.set(xlabel="step (its worst tensor)")
+    return (
+        "Each tensor's error over its tolerance. Above the red line it is a difference. Each "
+        "step is judged from the run's own weights, so nothing adds up here."
+    )
 
 
 def _shown(ratio: float) -> float:

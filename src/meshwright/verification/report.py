@@ -1,7 +1,6 @@
 """The outcome of a verification, as a value, as text and as JSON. This does not load torch."""
 
 import dataclasses
-import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,8 +10,9 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from meshwright.errors import InputError
+from meshwright.files import explaining_write_errors
 from meshwright.layout.mesh import format_sizes
+from meshwright.pages import Wrong, document, figure, table, tag
 from meshwright.strategy import Strategy, changed_fields
 from meshwright.verification.findings import ONE_DEVICE, Difference, RunRecord
 
@@ -92,13 +92,6 @@ class Report:
             rows.append([run.name, *cells, "different" if run.first_difference else "same"])
         return ["run", "loss", "gradients", "gradient norm", "weights", ""], rows
 
-    def loss_differences(self) -> Iterator[tuple[str, str, list[float]]]:
-        """Of each pair of runs, and last of the two on one device. Each trains by itself."""
-        first, *others = self.references
-        pairs = [*itertools.combinations([first, *self.runs], 2), *((first, o) for o in others)]
-        for a, b in pairs:
-            yield b.name, a.name, [y - x for x, y in zip(a.losses, b.losses)]
-
     def __str__(self) -> str:
         header, rows = self.table()
         widths = [max(map(len, column)) for column in zip(header, *rows)]
@@ -131,20 +124,61 @@ class Report:
 
     def save(self, dir: str | os.PathLike[str]) -> Path:
         """Write the JSON, the plots, and one HTML page that holds it all. Gives the page."""
-        from meshwright.verification.page import page
-        from meshwright.verification.plots import plots
+        from meshwright.verification.plots import plots  # This loads matplotlib.
 
-        folder, pictures = Path(dir), plots(self)
-        files = {JSON: self.to_json().encode(), PAGE: page(self, pictures).encode()}
-        try:
+        folder, pictures = Path(dir), plots(self.references, self.runs)
+        files = {JSON: self.to_json().encode(), PAGE: document(_page(self, pictures)).encode()}
+        with explaining_write_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
             for name, content in (files | {f"{p.name}.png": p.png for p in pictures}).items():
                 (folder / name).write_bytes(content)
-        except OSError as error:
-            raise InputError(
-                f"cannot write {error.filename}: {error.strerror}. Give another folder."
-            ) from None
         return folder / PAGE
+
+
+def _page(report: Report, pictures: Sequence[tuple[str, str, bytes]]) -> Iterator[str]:
+    """The parts of one HTML page that needs no other file, and runs no script."""
+    yield tag("title", f"meshwright verify: {report.setting()}")
+    yield tag("h1", report.verdict(), "good" if report.same else "bad")
+    yield tag("p", report.setting())
+    if report.notes:
+        yield f"<ul>{''.join(tag('li', note) for note in report.notes)}</ul>"
+    for difference in filter(None, (run.first_difference for run in report.runs)):
+        yield tag("h2", difference.headline)
+        rows = (tag("th", label) + tag("td", text) for label, text in difference.details())
+        yield f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+    yield tag("h2", "Errors and tolerances")
+    yield tag(
+        "p",
+        "Each cell is the error / the tolerance, relative to the reference's 2-norm, at the step "
+        "where they came closest or the error first broke it. The tolerance is a multiple of the "
+        "rounding noise that one device showed in that tensor at that step. Replicas must be "
+        "identical.",
+        "hint",
+    )
+    yield table(*report.table())
+    for _, caption, png in pictures:
+        yield figure(png, caption)
+    yield tag("h2", "Every tensor")
+    yield f"<details{'' if report.same else ' open'}><summary>In the order of execution</summary>"
+    yield table(["kind", "tensor", *(run.name for run in report.runs)], _tensors(report))
+    yield "</details>"
+    if report.plan:
+        yield tag("h2", "The plan")
+        yield tag("pre", report.plan)
+
+
+def _tensors(report: Report) -> Iterator[list[str]]:
+    """Those that must match exactly are listed only where they do not."""
+    for key in dict.fromkeys(key for run in report.runs[::-1] for key in run.worst):
+        checks = [run.worst.get(key) for run in report.runs]
+        if any(check and (check.tolerance or not check.passed) for check in checks):
+            cells = (
+                (str if c.passed else Wrong)(f"{c.error:.1e} / {c.tolerance:.1e}, step {c.step}")
+                if c
+                else ""
+                for c in checks
+            )
+            yield [*key, *cells]
 
 
 def _as_dict(run: RunRecord) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from meshwright.errors import InputError
 from meshwright.layout.mesh import resolve_sizes
 
+NO_GPU = "device is gpu, but torch finds no GPU here. Give --device cpu."
 _CPU_PROCESSES = 2
 
 
@@ -47,5 +48,5 @@ def one_device(asked: str) -> str:
     if word != "cpu" and count_gpus():
         return "cuda"
     if word in ("cuda", "gpu"):
-        raise InputError("device is gpu, but torch finds no GPU here. Give --device cpu.")
+        raise InputError(NO_GPU)
     return "cpu"

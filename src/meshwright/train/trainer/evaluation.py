@@ -9,6 +9,13 @@ from meshwright.data.prefetch import read_ahead
 from meshwright.train.tasks.base import Batch, HeldOut
 
 
+def raise_if_unreadable(batch: object, transport: Transport) -> None:
+    """`read_ahead` gives an error in place of a batch. Raise any rank's, on all ranks."""
+    with transport.failing_together():
+        if isinstance(batch, Exception):
+            raise batch
+
+
 def held_out_loss(
     run: DistModel,
     transport: Transport,
@@ -33,9 +40,7 @@ def held_out_loss(
         for first in firsts:
             batch = following
             if unreadable()[0]:
-                with transport.failing_together():
-                    if isinstance(batch, Exception):
-                        raise batch
+                raise_if_unreadable(batch, transport)
             if first != firsts[-1]:
                 following = next(batches)
                 unreadable = transport.start_largest(isinstance(following, Exception))

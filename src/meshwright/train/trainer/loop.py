@@ -22,6 +22,7 @@ from meshwright.job.process_transport import join_job
 from meshwright.planner.plan import model_flops
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import Evaluated, Finished, Previewed, Reporter, Stepped, Working
+from meshwright.train.launch.devices import NO_GPU
 from meshwright.train.launch.stopping import RunError, on_stop_signals
 from meshwright.train.launch.watchdog import Watchdog, long_timeout
 from meshwright.train.run_folder import METRICS, PREVIEWS, TENSORBOARD, whole_checkpoints
@@ -29,7 +30,7 @@ from meshwright.train.tasks.base import Batch, HeldOut
 from meshwright.train.trainer import agreement, meters
 from meshwright.train.trainer.checkpoints import Checkpointer
 from meshwright.train.trainer.ema import using_ema
-from meshwright.train.trainer.evaluation import held_out_loss
+from meshwright.train.trainer.evaluation import held_out_loss, raise_if_unreadable
 from meshwright.train.trainer.metrics import Metrics
 from meshwright.train.trainer.optimizer import prepare_update
 from meshwright.train.trainer.startup import PreparedRun, prepare_run, write_run_file
@@ -48,7 +49,7 @@ def set_up_device(config: RunConfig) -> None:
     # By default cuDNN rounds the operands of an fp32 convolution to 10 bits.
     torch.backends.cudnn.allow_tf32 = False
     if config.parallel.device == "cuda" and not torch.cuda.is_available():
-        raise InputError("device is gpu, but torch finds no GPU here. Give --device cpu.")
+        raise InputError(NO_GPU)
 
 
 def train_rank(
@@ -146,7 +147,7 @@ class _Loop:
         self._ideal_seconds = model_flops(self._run.plan) / (self._transport.world_size * peak)
         batches = read_ahead(self._data.batch, steps)
         following = next(batches, None)
-        self._raise_together(following)
+        raise_if_unreadable(following, self._transport)
         unread: _Queued | None = None
         hosts = _Hosts(0, 0, 0, 0, 0)
         for step in steps:
@@ -186,7 +187,7 @@ class _Loop:
             self._report(Working("saving"))
         saves.finish()
         saves.tidy()
-        self._raise_together(following)
+        raise_if_unreadable(following, self._transport)
         return hosts.stop
 
     def _ask_to_stop(self, number: int) -> None:
@@ -257,11 +258,6 @@ class _Loop:
         mfu = self._ideal_seconds / seconds or None
         event = Stepped(step, loss, grad_norm, lr, seconds, rate, skipped, mfu, hosts.memory)
         self._note(event, durably)
-
-    def _raise_together(self, batch: object) -> None:
-        with self._transport.failing_together():
-            if isinstance(batch, Exception):
-                raise batch
 
     def _evaluate(self, part: str, samples: HeldOut | None) -> None:
         if samples is None:

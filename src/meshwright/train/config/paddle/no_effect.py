@@ -5,44 +5,13 @@ from collections.abc import Iterator
 
 from meshwright.errors import InputError
 from meshwright.models.sizes import find_size
-from meshwright.train.config.paddle.keys import PaddleKeys
+from meshwright.train.config.keys import marks_of
+from meshwright.train.config.paddle.keys import PADDLE, TRAFFIC, Ignored, PaddleKeys
 from meshwright.train.config.run_config import RunConfig
 
-_KERNELS = "meshwright chooses and fuses the kernels itself"
-_TRAFFIC = "meshwright packs, orders and overlaps the communication itself"
-_PADDLE = "it means nothing outside Paddle"
+_TRAFFIC, _PADDLE = TRAFFIC.reason, PADDLE.reason
 _PLANNER = "the planner chooses the layout"
 _GLOBAL_LOSS = "the loss is always the mean over the whole global batch"
-
-_KEYS = {
-    _KERNELS: (
-        *("use_flash_attention", "use_fused_rms_norm", "use_fused_rope", "fused_linear"),
-        *("fused_linear_param_grad_add", "enable_linear_fused_grad_add"),
-        "enable_xformers_memory_efficient_attention",
-    ),
-    _TRAFFIC: ("fuse_allreduce_split_to_reducescatter",),
-    _PADDLE: (
-        *("enable_auto_parallel", "use_intermediate_api", "model_type", "eliminate_transpose"),
-        *("auto_parallel_resume_form_hybrid_parallel", "recompute_use_reentrant"),
-        *("pp_recompute_interval", "fuse_sequence_parallel_allreduce"),
-    ),
-    "weights keep the names and shapes that transformers gives them": (
-        "fuse_attention_qkv",
-        "fuse_attention_ffn",
-    ),
-    "every rank reads ahead of the step, in one thread": (
-        "dataloader_num_workers",
-        "distributed_dataloader",
-    ),
-    "dp is what the other axes leave of the job's ranks, as in PaddleNLP": (
-        "data_parallel_degree",
-        "dp_degree",
-    ),
-    "a pipeline is cut between the model's repeated modules": ("virtual_pipeline_seg_method",),
-    "recomputation applies to all layers or to none": ("no_recompute_layers",),
-    "there are no timers for phases; --profile writes a trace": ("skip_profile_timer",),
-    "metrics go to metrics.jsonl and TensorBoard": ("report_to",),
-}
 
 _AVERAGE = "enable_allreduce_avg_in_gradinent_scale"
 _TOKENS = {
@@ -75,7 +44,8 @@ _TOKENS = {
 
 def without_effect(keys: PaddleKeys, config: RunConfig) -> dict[str, str]:
     """Of the keys that were written, those that `config` does not follow."""
-    found = {key: reason for reason, names in _KEYS.items() for key in names}
+    declared = PaddleKeys.model_fields.items()
+    found = {key: mark.reason for key, field in declared for mark in marks_of(field, Ignored)}
     found |= {key: reason for key, holds, reason in _conditions(keys, config) if holds}
     found = {key: reason for key, reason in found.items() if key in keys.model_fields_set}
     if "offload" in keys.sharding:
@@ -86,12 +56,8 @@ def without_effect(keys: PaddleKeys, config: RunConfig) -> dict[str, str]:
 def _conditions(keys: PaddleKeys, config: RunConfig) -> Iterator[tuple[str, bool, str]]:
     strategy, mode = config.strategy, keys.pipeline_schedule_mode
     yield "amp_master_grad", not keys.amp_master_grad, "gradients are always summed in fp32"
-    for key in (
-        "fp16_opt_level",
-        "amp_master_grad",
-        "amp_custom_black_list",
-        "amp_custom_white_list",
-    ):
+    op_lists = "amp_custom_black_list", "amp_custom_white_list"
+    for key in "fp16_opt_level", "amp_master_grad", *op_lists:
         yield key, strategy.precision == "fp32", "the precision is fp32"
     yield "scale_loss", strategy.precision != "fp16", "only fp16 scales the loss"
     yield (

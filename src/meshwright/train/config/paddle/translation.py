@@ -6,30 +6,10 @@ from typing import Any
 
 from meshwright.errors import InputError
 from meshwright.models.sizes import find_size
-from meshwright.train.config.paddle.keys import PaddleKeys
+from meshwright.train.config.keys import marks_of
+from meshwright.train.config.paddle.keys import Becomes, PaddleKeys
 
 Values = dict[str, Any]
-
-RENAMED = {
-    "model_name_or_path": "model",
-    "continue_training": "pretrained",
-    "input_dir": "data",
-    "max_seq_length": "seq_len",
-    "max_steps": "steps",
-    "learning_rate": "lr",
-    "min_learning_rate": "min_lr",
-    "lr_scheduler_type": "lr_schedule",
-    "output_dir": "out",
-    "overwrite_output_dir": "overwrite",
-    "logging_steps": "log_every",
-    "save_steps": "save_every",
-    "per_device_eval_batch_size": "rank_eval_batch_size",
-    "config_file": "model",
-    "feature_path": "data",
-    "vae_name_or_path": "vae",
-    "num_inference_steps": "preview_steps",
-    "logging_dir": "tensorboard_dir",
-}
 
 _SCHEDULES = {
     "fthenb": "gpipe",
@@ -51,25 +31,11 @@ _OPERATORS = {
 }
 """Any other name is taken for that of a torch function, and is checked as one."""
 
-# A rule's arguments are the keys that it reads.
 
-
-def _batch(per_device_train_batch_size: int, gradient_accumulation_steps: int) -> Values:
-    return {"rank_batch_size": per_device_train_batch_size * gradient_accumulation_steps}
-
-
-def _accumulation(gradient_accumulation_steps: int) -> Values:
-    return {"micro_batches": gradient_accumulation_steps}
-
-
-def _clipping(max_grad_norm: float) -> Values:
-    return {"clip_grad_norm": max_grad_norm if max_grad_norm > 0 else None}
-
-
-def _precision(bf16: bool, fp16: bool) -> Values:
+def _precision(bf16: bool, fp16: bool) -> str:
     if bf16 and fp16:
         raise InputError("bf16 and fp16 are both true. Keep one.")
-    return {"precision": "bf16" if bf16 else "fp16" if fp16 else "fp32"}
+    return "bf16" if bf16 else "fp16" if fp16 else "fp32"
 
 
 def _mesh(
@@ -80,72 +46,54 @@ def _mesh(
 ) -> Values:
     cp = max(sep_parallel_degree, 1) * max(context_parallel_degree, 1)
     sizes = {"pp": pipeline_parallel_degree, "cp": cp, "tp": tensor_parallel_degree}
-    return {"mesh": {"dp": -1, **{axis: size for axis, size in sizes.items() if size > 1}}}
+    return {"dp": -1, **{axis: size for axis, size in sizes.items() if size > 1}}
 
 
 MESH_KEYS = tuple(inspect.signature(_mesh).parameters)
 
 
-def _sharding(sharding: tuple[str, ...], sharding_parallel_degree: int) -> Values:
+def _sharding(sharding: tuple[str, ...], sharding_parallel_degree: int) -> int:
     stages = {int(word[-1]) for word in sharding if word != "offload"}
     if len(stages) > 1:
         raise InputError(f'sharding is "{" ".join(sharding)}". Keep one stage.')
-    return {"sharding_stage": stages.pop() if stages and sharding_parallel_degree != 1 else 0}
+    return stages.pop() if stages and sharding_parallel_degree != 1 else 0
 
 
-def _mode(to_static: bool) -> Values:
-    return {"mode": "static" if to_static else "dynamic"}
+def _recompute(recompute: bool, recompute_granularity: str) -> str:
+    return "none" if not recompute else "full" if recompute_granularity == "full" else "selective"
 
 
-def _recompute(recompute: bool, recompute_granularity: str) -> Values:
-    kind = "full" if recompute_granularity == "full" else "selective"
-    return {"recompute": kind if recompute else "none"}
-
-
-def _start(resume_from_checkpoint: str | None) -> Values:
-    return {"resume_from": resume_from_checkpoint or None}
-
-
-def _test(do_predict: bool) -> Values:
-    return {"test_batches": 100 if do_predict else 0}
-
-
-def _kept(save_total_limit: int) -> Values:
-    return {"keep_checkpoints": max(save_total_limit, 0)}
-
-
-def _saved(ignore_save_lr_and_optim: bool) -> Values:
-    return {"save_optimizer": not ignore_save_lr_and_optim}
-
-
-def _loaded(ignore_load_lr_and_optim: bool) -> Values:
-    return {"load_optimizer": not ignore_load_lr_and_optim}
-
-
-def _bar(disable_tqdm: bool) -> Values:
-    return {"progress_bar": not disable_tqdm}
-
-
-def _previews(image_logging_steps: int) -> Values:
-    return {"preview_every": image_logging_steps if image_logging_steps > 0 else None}
-
-
-_RULES: tuple[Callable[..., Values], ...] = (
-    *(_batch, _accumulation, _clipping, _precision, _mesh, _sharding, _mode),
-    *(_recompute, _start, _test, _kept, _saved, _loaded, _bar, _previews),
-)
+_RULES: dict[str, Callable[..., Any]] = {
+    "rank_batch_size": lambda per_device_train_batch_size, gradient_accumulation_steps: (
+        per_device_train_batch_size * gradient_accumulation_steps
+    ),
+    "micro_batches": lambda gradient_accumulation_steps: gradient_accumulation_steps,
+    "clip_grad_norm": lambda max_grad_norm: max_grad_norm if max_grad_norm > 0 else None,
+    "precision": _precision,
+    "mesh": _mesh,
+    "sharding_stage": _sharding,
+    "mode": lambda to_static: "static" if to_static else "dynamic",
+    "recompute": _recompute,
+    "resume_from": lambda resume_from_checkpoint: resume_from_checkpoint or None,
+    "test_batches": lambda do_predict: 100 if do_predict else 0,
+    "keep_checkpoints": lambda save_total_limit: max(save_total_limit, 0),
+    "save_optimizer": lambda ignore_save_lr_and_optim: not ignore_save_lr_and_optim,
+    "load_optimizer": lambda ignore_load_lr_and_optim: not ignore_load_lr_and_optim,
+    "progress_bar": lambda disable_tqdm: not disable_tqdm,
+    "preview_every": lambda image_logging_steps: max(image_logging_steps, 0) or None,
+}
+"""For a key of ours, the function that gives its value. Its parameters name the keys it reads."""
 
 
 def translate(keys: PaddleKeys, changed: Collection[str]) -> Iterator[tuple[str, Any, str]]:
     """Our keys that follow from the `changed` ones, each with its value and a key it came from."""
-    for theirs, ours in RENAMED.items():
-        if theirs in changed and getattr(keys, theirs) is not None:
-            yield ours, getattr(keys, theirs), theirs
-    for rule in _RULES:
+    for theirs, field in PaddleKeys.model_fields.items():
+        if theirs in changed and (value := getattr(keys, theirs)) is not None:
+            yield from ((mark.key, value, theirs) for mark in marks_of(field, Becomes))
+    for ours, rule in _RULES.items():
         read = list(inspect.signature(rule).parameters)
         if any(key in changed for key in read):
-            for ours, value in rule(*(getattr(keys, key) for key in read)).items():
-                yield ours, value, read[0]
+            yield ours, rule(*(getattr(keys, key) for key in read)), read[0]
 
 
 def refinements(keys: PaddleKeys, given: Collection[str], ours: Mapping[str, Any]) -> Values:
