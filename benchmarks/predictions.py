@@ -28,7 +28,7 @@ from meshwright.train.config_loader import load_config
 from meshwright.train.launch.processes import launch
 from meshwright.train.resolving import resolved
 from meshwright.train.tasks.registry import open_task
-from meshwright.train.tools.planning import preview_run
+from meshwright.train.tools.planning import plan_run
 
 DIT = {"model": "dit-s/2", "num_layers": 4, "batch_size": 4, "use_ema": False}
 BF16 = {"precision": "bf16"}
@@ -99,7 +99,7 @@ class Measure:
 def main():
     rows, errors, choices = [], [], []
     for name, (model, layouts) in MODELS.items():
-        found = [preview_run(resolved(load_config(None, model | own), 2)) for own in layouts]
+        found = [plan_run(resolved(load_config(None, model | own), 2)) for own in layouts]
         results = []
         launch(Measure([each.config for each in found]), 2, results.extend)
         hardware, *results = results

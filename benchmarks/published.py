@@ -15,7 +15,7 @@ from transformers import GPT2Config, LlamaConfig
 from meshwright.ir.text import format_table
 from meshwright.train.config_loader import load_config
 from meshwright.train.resolving import resolved
-from meshwright.train.tools.planning import preview_run
+from meshwright.train.tools.planning import plan_run
 
 # This part is held to 500 W, where the SXM part has 700. Its arithmetic is scaled by that.
 CAPPED_H100 = f"""version = 1
@@ -94,7 +94,7 @@ def compared(name, folder):
         for key in ("model", "hardware")
         if (folder / keys[key]).exists()
     }
-    found = preview_run(resolved(load_config(None, keys), None))
+    found = plan_run(resolved(load_config(None, keys), None))
     best = found.search.predictions[0]
     seconds = found.length.step_tokens / best.devices / run.tokens_per_second_per_device
     row = [name, f"{seconds:.2f}", f"{best.step_seconds / seconds - 1:+.1%}", "", ""]

@@ -76,6 +76,55 @@ def test_a_config_lists_what_has_no_effect_and_its_run_is_evaluated(tmp_path):
     assert f"after step 4: {answer['loss']:.4f} (perplexity" in result.stdout
 
 
+OURS = {
+    "model_name_or_path": "qwen/qwen-7b",
+    "input_dir": ".",
+    "output_dir": "trained",
+    "do_train": True,
+    "max_steps": 3,
+    "max_seq_length": 16,
+    "learning_rate": 6e-4,
+    "warmup_steps": 6,
+    "per_device_train_batch_size": 1,
+    "gradient_accumulation_steps": 2,
+    "use_fused_rope": True,
+}
+LAYOUTS = pytest.mark.parametrize(
+    ("layout", "mesh", "batch"),
+    [
+        ({"sharding": "stage2", "to_static": 1, "recompute": True}, {"dp": 2}, 4),
+        ({"tensor_parallel_degree": 2, "sequence_parallel": 1}, {"dp": 1, "tp": 2}, 2),
+        ({"pipeline_parallel_degree": 2, "to_static": 1}, {"pp": 2, "dp": 1}, 2),
+    ],
+    ids=["ZeRO-2", "tp", "pp"],
+)
+
+
+@LAYOUTS
+def test_a_config_in_paddlenlps_keys_is_planned(tmp_path, capfd, layout, mesh, batch):
+    (tmp_path / "c.json").write_text(json.dumps(OURS | layout | {"bf16": 1}))
+    options = ("--devices", 2, "--hardware", "a100-80gb", "--json")
+    status, out, _ = here(capfd, "plan", tmp_path / "c.json", *SHRUNK, *options)
+    answer = json.loads(out)
+    assert (status, answer["mesh"], answer["global_batch"]) == (0, mesh, batch)
+    assert (answer["precision"], list(answer["no_effect"])) == ("bf16", ["use_fused_rope"])
+
+
+@LAYOUTS
+@pytest.mark.slow
+def test_a_config_in_paddlenlps_keys_trains_as_on_one_device(tmp_path, layout, mesh, batch):
+    write_pair(tmp_path / "tokens", random_documents(0))
+    (tmp_path / "c.json").write_text(json.dumps(OURS | layout))
+    options = ("train", "c.json", *SHRUNK, "--device", "cpu", "--no-compile")
+    result = run(*options, "--devices", 2, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    run(*options, "--mesh", "dp=1", "--batch-size", batch, "--out", "alone", cwd=tmp_path)
+    found, expected = read_metrics(tmp_path / "trained"), read_metrics(tmp_path / "alone")
+    assert [line["lr"] for line in found] == pytest.approx([1e-4, 2e-4, 3e-4])
+    for key in "loss", "grad_norm":
+        assert [m[key] for m in found] == pytest.approx([m[key] for m in expected], rel=1e-4)
+
+
 @needs_configs
 @UPSTREAM
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """What the manual run cannot carry out, it refuses by name."""
 
+import dataclasses
+
 import pytest
 import torch
 from support.diffusion import latent_batch, tiny_dit
@@ -7,7 +9,7 @@ from support.zoo import tiny_model, token_batch
 
 from meshwright.errors import BatchError, InputError, MeshError
 from meshwright.manual.run import ManualRun, check_supported
-from meshwright.strategy import Strategy
+from meshwright.strategy import _SWITCH, Strategy, _option
 
 TOKENS = token_batch(8)
 SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}
@@ -105,3 +107,14 @@ def test_a_job_of_another_size_and_a_batch_of_another_shape(workers):
         assert run(TOKENS).isfinite()
 
     workers(2).run(on_rank)
+
+
+def test_a_field_of_strategy_that_it_does_not_know_is_refused_by_name():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Later(Strategy):
+        float8: bool = _option(False, _SWITCH, "", decides_numbers=True)
+
+    model, batch = tiny_model(), {"input_ids": (ids := torch.zeros(2, 8).long()), "labels": ids}
+    check_supported(model, batch, {"dp": 2}, Later())
+    with pytest.raises(InputError, match="the manual run has no float8"):
+        check_supported(model, batch, {"dp": 2}, Later(float8=True))

@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Contender:
+    """A run that is ready to be timed. Each of its steps is taken inside `setting`."""
+
     run: Callable[[Batch], Tensor]
     batch: Batch
     plan: Plan | None = None
@@ -36,7 +38,7 @@ class Contender:
     setting: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def step(self) -> float:
-        """It ends when the device has finished."""
+        """Take a step, wait for the device to finish it, and return the loss."""
         with self.setting():
             loss = self.run(self.batch)
         if loss.is_cuda:
@@ -89,7 +91,7 @@ def _stock(
 
 
 class _Silent(Transport):
-    """No tensor travels and nothing is waited for, so the numbers mean nothing."""
+    """A transport that sends nothing. A run on it shows the speed with free communication."""
 
     def __init__(self, real: Transport) -> None:
         self._real, self._blanks = real, dict[tuple[Any, ...], Tensor]()

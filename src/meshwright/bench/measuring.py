@@ -25,7 +25,7 @@ _ELEMENT_BYTES = {
 
 
 def resident_bytes(device: torch.device) -> int:
-    """Of the tensors that this process keeps between steps."""
+    """The bytes of the tensors that this process keeps between steps."""
     while gc.collect():  # what one collection frees may leave more to collect
         pass
     if device.type == "cuda":

@@ -1,4 +1,4 @@
-"""Our choice of kernels put under stock PyTorch, so that a benchmark compares all but that."""
+"""This module lends our CPU kernels to stock PyTorch, so that they do not decide a benchmark."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 @contextmanager
 def with_our_kernels(kernel: str) -> Iterator[None]:
-    """It replaces torch's own CPU kernels, so compiled code gets it too."""
+    """Inside, our kernels replace torch's own CPU kernels, in compiled code too."""
     replacements: dict[str, Callable[..., Any]] = {f"{_ATTENTION}_backward": _attention_backward}
     if kernel != "aten":
         replacements |= {"mm": _mm, "mm.out": _mm, "addmm": _addmm, "addmm.out": _addmm}

@@ -1,4 +1,4 @@
-"""One rank's part in a benchmark."""
+"""One rank of a benchmark. In each lane it builds the contenders, and times them in turns."""
 
 import gc
 import time
@@ -114,7 +114,7 @@ def _lane(
 
 
 def _timed(contender: Contender, timing: Timing, transport: Transport) -> None:
-    """From when all ranks are ready, to when the slowest has finished."""
+    """Time one step, from when all ranks are ready to when the slowest has finished."""
     transport.largest(0)
     began = time.perf_counter_ns()
     timing.losses.append(contender.step())

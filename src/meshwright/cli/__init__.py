@@ -1,1 +1,1 @@
-"""The `meshwright` command, one file for each subcommand: arguments in, text out."""
+"""The `meshwright` command. Its modules parse arguments and print, and do none of the work."""

@@ -1,4 +1,4 @@
-"""`meshwright bench`."""
+"""`meshwright bench` times our runs beside stock PyTorch, and prints a table."""
 
 import dataclasses
 import sys
@@ -10,7 +10,7 @@ import typer
 from meshwright.bench.request import LANES, BenchRequest, load_request
 from meshwright.bench.results import CONTENDERS, BenchProgress, Results
 from meshwright.cli.display import WarningLines, is_main, on_main, stdout_to_stderr
-from meshwright.cli.options import AsJson, Devices, chosen, with_run_options
+from meshwright.cli.options import AsJson, Devices, parse_names, with_run_options
 from meshwright.errors import InputError
 from meshwright.job.launcher import Place
 from meshwright.train.events import reporting_warnings
@@ -38,9 +38,9 @@ def _bench(
     """Time a step beside hand-parallel stock PyTorch. With no --model, that of a small Llama."""
     request = dataclasses.replace(request, same_kernel=same_kernel)
     if lanes is not None:
-        request = dataclasses.replace(request, lanes=chosen(lanes, "lane", LANES))
+        request = dataclasses.replace(request, lanes=parse_names(lanes, "lane", LANES))
     if contenders is not None:
-        names = dict.fromkeys(chosen(contenders, "contender", CONTENDERS), True)
+        names = dict.fromkeys(parse_names(contenders, "contender", CONTENDERS), True)
         request = dataclasses.replace(request, contenders=names)
     if request.lanes and request.config.typed & {"mesh", "sharding_stage"}:
         raise InputError("a lane has its own mesh and sharding_stage. Give those, or --lanes.")

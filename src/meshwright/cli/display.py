@@ -16,10 +16,10 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from meshwright.job.launcher import Place
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import (
-    Chosen,
     Evaluated,
     Event,
     Finished,
+    LayoutChosen,
     NoEffect,
     Previewed,
     Resumed,
@@ -75,7 +75,7 @@ class WarningLines:
         if isinstance(event, Warned) and event not in self._seen:
             self._seen.add(event)
             print(f"warning: {event.message}", file=sys.stderr, flush=True)
-        if isinstance(event, Chosen):
+        if isinstance(event, LayoutChosen):
             print(f"chose {event.flags}", file=sys.stderr, flush=True)
         if isinstance(event, NoEffect):
             for reason in dict.fromkeys(event.reasons.values()):
@@ -128,7 +128,7 @@ class TrainingDisplay:
                 self._evaluated(event)
             case Previewed():
                 self._line(f"preview after step {event.step}: {event.picture}")
-            case Chosen():
+            case LayoutChosen():
                 self._line(f"chose {event.flags}")
             case Warned() | NoEffect():
                 self._warn(event)

@@ -1,4 +1,4 @@
-"""`meshwright export`."""
+"""`meshwright export` writes a checkpoint as a model that other tools can load."""
 
 from pathlib import Path
 from typing import Annotated

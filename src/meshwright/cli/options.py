@@ -1,4 +1,4 @@
-"""The options that the commands share, derived from the fields of `RunConfig` and `Strategy`."""
+"""The flags that the commands share, made from the config's keys and the fields of `Strategy`."""
 
 import dataclasses
 import inspect
@@ -57,7 +57,7 @@ def with_run_options(
     return with_config
 
 
-def chosen(text: str, what: str, known: Iterable[str]) -> tuple[str, ...]:
+def parse_names(text: str, what: str, known: Iterable[str]) -> tuple[str, ...]:
     """The names in a list with commas, in the order of `known`."""
     names = {word.strip().lower() for word in text.split(",")}
     for name in names.difference(known):

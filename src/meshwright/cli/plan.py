@@ -1,4 +1,4 @@
-"""`meshwright plan`."""
+"""`meshwright plan` prints a run's layout with its predicted memory and speed."""
 
 import dataclasses
 import sys
@@ -20,7 +20,7 @@ from meshwright.train.resolving import resolved
 from meshwright.train.run_folder import check_writable
 
 if TYPE_CHECKING:
-    from meshwright.train.tools.planning import RunPreview
+    from meshwright.train.tools.planning import PlannedRun
 
 PAGE, CONFIG = "plan.html", "plan.toml"
 
@@ -37,9 +37,9 @@ def plan(config: RunConfig, devices: Devices = None, as_json: AsJson = False) ->
         check_writable(out)
         _check_unedited(out / CONFIG)
     with reporting_warnings(warn), stdout_to_stderr():
-        from meshwright.train.tools.planning import preview_run  # This loads torch.
+        from meshwright.train.tools.planning import plan_run  # This loads torch.
 
-        found = preview_run(config)
+        found = plan_run(config)
     warn(NoEffect(config.no_effect))
     print(_as_json(found) if as_json else _as_text(found), flush=True)
     if out is not None:
@@ -48,7 +48,7 @@ def plan(config: RunConfig, devices: Devices = None, as_json: AsJson = False) ->
         print(written, file=sys.stderr if as_json else sys.stdout)
 
 
-def _as_json(found: "RunPreview") -> str:
+def _as_json(found: "PlannedRun") -> str:
     config, (best, *others) = found.config, found.search.predictions
     from meshwright.predict.text import why_it_lost
 
@@ -72,7 +72,7 @@ def _as_json(found: "RunPreview") -> str:
     return to_json(summary, indent=2, inf_nan_mode="null").decode()
 
 
-def _setting(found: "RunPreview") -> list[str]:
+def _setting(found: "PlannedRun") -> list[str]:
     config, search = found.config, found.search
     best = search.predictions[0]
     lines = [
@@ -90,7 +90,7 @@ def _setting(found: "RunPreview") -> list[str]:
     return lines
 
 
-def _as_text(found: "RunPreview") -> str:
+def _as_text(found: "PlannedRun") -> str:
     from meshwright.predict.text import comparison
 
     predictions = found.search.predictions
@@ -104,7 +104,7 @@ def _as_text(found: "RunPreview") -> str:
     return "\n\n".join(parts)
 
 
-def _save(found: "RunPreview", folder: Path) -> None:
+def _save(found: "PlannedRun", folder: Path) -> None:
     from meshwright.predict.html_report import page
 
     html = page(found.search.predictions, found.length, _setting(found), str(found.layout.plan))

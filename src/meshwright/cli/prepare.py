@@ -1,4 +1,4 @@
-"""`meshwright prepare`."""
+"""`meshwright prepare` tokenizes text or encodes images, ahead of training."""
 
 import itertools
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated, Any, get_args
 import typer
 
 from meshwright.cli.display import WarningLines
-from meshwright.cli.options import chosen
+from meshwright.cli.options import parse_names
 from meshwright.data.text.documents import TextFiles
 from meshwright.data.text.folders import find_files
 from meshwright.data.text.formats import TextFormat, named_format
@@ -74,7 +74,7 @@ def prepare(
     are_images = is_dit(model) if model else not text_flags and _holds_images(paths[0])
     with reporting_warnings(WarningLines()):
         if not (are_images or (vae, resolution, channels) != (None, None, None)):
-            kind: Any = data_format and chosen(data_format, "format", _FORMATS)[0]
+            kind: Any = data_format and parse_names(data_format, "format", _FORMATS)[0]
             files = [file for path in paths for file in find_files(path, bool(kind))]
             text = TextFiles(list(dict.fromkeys(files)), text_key or "text", kind or None)
             _text(text, out.expanduser(), model, tokenizer, append_eos is not False)

@@ -1,4 +1,4 @@
-"""`meshwright sample`."""
+"""`meshwright sample` draws a grid of images from a trained diffusion model."""
 
 from pathlib import Path
 from typing import Annotated
@@ -44,16 +44,16 @@ def sample(
     check_limit("--per-class", per_class, "images")
     from meshwright.models.dit.images import save_grid  # These load torch.
     from meshwright.models.dit.sampling import usual_guidance
-    from meshwright.train.tools.sampling import Trained
+    from meshwright.train.tools.sampling import TrainedDiT
 
     with reporting_warnings(WarningLines()), progress_bar("sampling") as show:
-        trained = Trained(source.expanduser())
+        trained = TrainedDiT(source.expanduser())
         row = trained.labels([word.strip() for word in classes.split(",") if word.strip()])
         check_limit("the number of classes times --per-class", len(row) * per_class, "images")
         guidance = usual_guidance(trained.config) if guidance is None else guidance
         samples = trained.sample(
             row * per_class,
-            average=ema,
+            ema=ema,
             vae=vae,
             device=device,
             request={"guidance": guidance, "steps": steps, "scheduler": scheduler},

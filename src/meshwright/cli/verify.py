@@ -1,4 +1,4 @@
-"""`meshwright verify`."""
+"""`meshwright verify` checks a parallel run against one device, and prints the report."""
 
 import dataclasses
 import sys
@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from meshwright.cli.display import WarningLines, is_main, on_main, stdout_to_stderr
-from meshwright.cli.options import AsJson, Devices, chosen, with_run_options
+from meshwright.cli.options import AsJson, Devices, parse_names, with_run_options
 from meshwright.errors import InputError
 from meshwright.job.launcher import Place
 from meshwright.train.config.run_config import RunConfig
@@ -44,7 +44,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check, step by step, that a run on a mesh is the run on one device. --out gets a report."""
-    named = None if runs is None else chosen(runs, "run", RUNS)
+    named = None if runs is None else parse_names(runs, "run", RUNS)
     request = VerifyRequest.of(config, named, shrink, simulate)
     place, warn, shown = Place.from_environment(), WarningLines(), 0.0
     if request.out is not None and is_main(place):

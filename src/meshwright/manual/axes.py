@@ -1,4 +1,4 @@
-"""The ranks as a grid: pp, then dp as replicas of shard groups, then tp."""
+"""The manual run's `DeviceMesh`. Its axes are pp, replicate and shard (together dp), and tp."""
 
 import math
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ class Axes:
         return self.replicate * self.shard
 
     def mesh(self, device: torch.device) -> DeviceMesh:
-        """A collective call."""
+        """Make the `DeviceMesh`. Every rank calls this."""
         shape = (self.pp, self.replicate, self.shard, self.tp)
         if math.prod(shape) != dist.get_world_size():
             raise MeshError(

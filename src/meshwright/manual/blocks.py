@@ -1,7 +1,7 @@
-"""Recomputation and compilation, block by block.
+"""Activation checkpointing and `torch.compile`, applied to one transformer block at a time.
 
-They replace a module's `forward`. So its parameters keep their names, and FSDP2's hooks run
-outside of both.
+Both replace a module's `forward`. So its parameters keep their names, and FSDP2's hooks run outside
+of both.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,13 +20,13 @@ Function = Callable[..., Any]
 
 
 def compiled(function: Function) -> Function:
-    """As one graph or not at all: a peer that fell back to eager mode would flatter us."""
+    """Compile as one graph, or fail. A peer that fell back to eager mode would flatter us."""
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Around the calls of what `compiled` gives.
+    """The settings under which the functions from `compiled` must be called.
 
     AOTAutograd's cache does not tell the ranks of a DTensor apart, so a rank would load the loss
     that another had compiled for its own part of the vocabulary.

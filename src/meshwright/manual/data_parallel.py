@@ -1,4 +1,4 @@
-"""DDP and FSDP2. Both average the gradients over dp."""
+"""Data parallelism with DDP, and ZeRO with FSDP2. Both average the gradients over dp."""
 
 import inspect
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from meshwright.strategy import Strategy
 
 
 def uses_fsdp(axes: Axes) -> bool:
-    """DDP takes no DTensors. Beside tp or pp, replicas are FSDP2 with shard groups of one."""
+    """DDP takes no DTensors. So beside tp or pp, replicas are FSDP2 with shard groups of one."""
     return axes.shard > 1 or (axes.dp > 1 and axes.tp * axes.pp > 1)
 
 
@@ -33,7 +33,7 @@ def shard(part: ModelPart, mesh: DeviceMesh, strategy: Strategy) -> None:
 
 
 def replicate(part: ModelPart) -> DistributedDataParallel:
-    """Over all ranks, which have the same weights already. No buffer ever changes."""
+    """Wrap the model in DDP. The ranks have the same weights already, and no buffer changes."""
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
     return DistributedDataParallel(

@@ -1,4 +1,4 @@
-"""DiT and LargeDiT: attention split by heads, and the MLP and the modulation by columns."""
+"""Tensor parallelism for DiT and LargeDiT. Attention is split by heads, the rest by columns."""
 
 from typing import Any
 
@@ -73,7 +73,7 @@ class DiffusionFamily(Family):
                 '"latents" and "labels" through with_draws.'
             )
 
-    def take(self, model: nn.Module, stages: list[int]) -> list[ModelPart]:
+    def take_stages(self, model: nn.Module, stages: list[int]) -> list[ModelPart]:
         # DiT's patches come transposed, and the residual stream would stay so. On that layout,
         # torch 2.13's Inductor for CPUs gives a wrong gradient of the layer norms.
         model.get_submodule("x_embedder").register_forward_hook(lambda _, __, x: x.contiguous())
@@ -82,7 +82,7 @@ class DiffusionFamily(Family):
             ModelPart(model, list(blocks.children()), extras=[model.get_submodule("final_layer")])
         ]
 
-    def split(self, part: ModelPart, mesh: DeviceMesh) -> None:
+    def apply_tensor_parallel(self, part: ModelPart, mesh: DeviceMesh) -> None:
         for block in part.blocks:
             plan = _large_dit_plan(block, mesh) if self._large else _dit_plan(block, mesh)
             plan["adaLN_modulation.1"] = ColwiseParallel(output_layouts=Replicate())

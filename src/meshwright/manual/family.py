@@ -1,4 +1,4 @@
-"""What the techniques need to know about a kind of model."""
+"""A `Family` tells the manual run how to cut one kind of model into stages and over tp."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ class ModelPart:
 
 
 class Family(ABC):
-    """Building one refuses what cannot be carried out, and needs no process group."""
+    """Making one refuses what cannot be done with the model, and needs no process group."""
 
     def __init__(self, axes: Axes, strategy: Strategy) -> None:
         self.axes, self.strategy = axes, strategy
@@ -50,12 +50,12 @@ class Family(ABC):
     def check_batch(self, batch: Batch) -> None: ...
 
     @abstractmethod
-    def take(self, model: nn.Module, stages: list[int]) -> list[ModelPart]:
-        """These stages of the model, which is consumed."""
+    def take_stages(self, model: nn.Module, stages: list[int]) -> list[ModelPart]:
+        """Cut these pipeline stages out of the model, which cannot be used afterwards."""
 
     @abstractmethod
-    def split(self, part: ModelPart, mesh: DeviceMesh) -> None:
-        """Apply tensor parallelism."""
+    def apply_tensor_parallel(self, part: ModelPart, mesh: DeviceMesh) -> None:
+        """Shard the part's weights over `mesh`, in place."""
 
     @abstractmethod
     def prepare(self, batch: Batch) -> tuple[Batch, Tensor]:
@@ -63,7 +63,7 @@ class Family(ABC):
 
     @abstractmethod
     def loss(self, module: nn.Module, batch: Batch) -> Tensor:
-        """Of one micro-batch, where `module` is the only stage."""
+        """The loss of one micro-batch, where `module` is the only stage."""
 
     def restored(self, name: str, whole: Tensor) -> Tensor:
         """A gathered parameter or gradient, in the order of the one-device model."""

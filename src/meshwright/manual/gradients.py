@@ -1,4 +1,4 @@
-"""From the backward pass to the update: placements, the optimizer's groups, and clipping."""
+"""What the manual run does to gradients between the backward pass and the update."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,8 +17,10 @@ def local(tensor: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def settle(parameters: Iterable[Any]) -> None:
-    """DTensor leaves a sequence-parallel norm's gradient partial, and an embedding's whole."""
+def reduce_partial_gradients(parameters: Iterable[Any]) -> None:
+    """Give each gradient its weight's placements. DTensor leaves the gradient of a
+    sequence-parallel norm partial, and that of an embedding replicated.
+    """
     for parameter in parameters:
         gradient = parameter.grad
         if isinstance(gradient, DTensor) and gradient.placements != parameter.placements:
@@ -39,7 +41,7 @@ def group_by_mesh(optimizer: Optimizer) -> None:
 
 
 class Clipper:
-    """Each element counts on one rank alone, so that one sum over all ranks gives the norm."""
+    """Clipping by the global norm. Each element counts on one rank, so one all-reduce gives it."""
 
     def __init__(self, optimizer: Optimizer, parts: Sequence[ModelPart], mesh: DeviceMesh) -> None:
         self._groups = [group["params"] for group in optimizer.param_groups]

@@ -1,4 +1,4 @@
-"""Llama and Qwen2: transformers' own layers, in stages, with Megatron's layout."""
+"""Pipeline stages and Megatron's tensor parallelism for transformers' own Llama and Qwen2."""
 
 import copy
 import re
@@ -133,7 +133,7 @@ class LanguageFamily(Family):
                 f"than the model's {self.config.sliding_window}. Give shorter rows."
             )
 
-    def take(self, model: nn.Module, stages: list[int]) -> list[ModelPart]:
+    def take_stages(self, model: nn.Module, stages: list[int]) -> list[ModelPart]:
         parts = []
         for index in stages:
             stage = Stage(model, self._layers[index], self.strategy.compile)
@@ -149,7 +149,7 @@ class LanguageFamily(Family):
         del model.model, model.lm_head  # or the caller's reference keeps the other stages alive
         return parts
 
-    def split(self, part: ModelPart, mesh: DeviceMesh) -> None:
+    def apply_tensor_parallel(self, part: ModelPart, mesh: DeviceMesh) -> None:
         stage: Any = part.module
         between = Shard(1) if self.sequence_parallel else Replicate()
         # One DTensor feeds all sibling projections, so that their gradients are reduced once.

@@ -1,4 +1,4 @@
-"""Stages of a language model under the schedules of torch.distributed.pipelining."""
+"""Pipeline parallelism for a language model, with `torch.distributed.pipelining`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -69,7 +69,7 @@ def own_stages(rank: int, pp: int, strategy: Strategy) -> list[int]:
 
 
 class Pipeline:
-    """For one shape of batch: its stages' receive buffers are made once."""
+    """This rank's stages and their schedule. They serve one shape of batch, as their buffers do."""
 
     def __init__(
         self, parts: Sequence[ModelPart], family: LanguageFamily, mesh: DeviceMesh, example: Batch
@@ -124,7 +124,7 @@ class Pipeline:
 
     @torch.no_grad()
     def add_tied_gradients(self) -> None:
-        """The first and the last stage have the same shard of their copies."""
+        """Sum the gradients of a tied embedding, whose copies are on the first and last stage."""
         copies = [part.module.get_parameter(part.tied) for part in self._parts if part.tied]
         gradients = [local(copy.grad) for copy in copies if copy.grad is not None]
         if len(gradients) == 2:

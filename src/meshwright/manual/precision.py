@@ -1,4 +1,4 @@
-"""bf16 compute on fp32 weights."""
+"""Mixed precision in the manual run: it computes in bf16, and keeps its weights in fp32."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,13 +16,13 @@ Slot = tuple[nn.Module, str, nn.Parameter]
 
 
 def read_dtype(strategy: Strategy) -> torch.dtype:
-    """That of the weights as the model reads them, and so of its residual stream."""
+    """The type in which the model reads its weights, which is that of its residual stream."""
     low = strategy.precision == "bf16" and not strategy.autocast
     return torch.bfloat16 if low else torch.float32
 
 
 def run_under_autocast(part: ModelPart, device: torch.device) -> None:
-    """The forward pass alone, even where a pipeline schedule makes both calls."""
+    """Put only the forward pass under autocast, even where a pipeline schedule calls both."""
     forward = part.module.forward
 
     def casting(*args: Any, **kwargs: Any) -> Any:
@@ -34,7 +34,9 @@ def run_under_autocast(part: ModelPart, device: torch.device) -> None:
 
 @contextmanager
 def with_cudas_table(device: torch.device) -> Iterator[None]:
-    """Around both passes, since a recomputed block runs under autocast in the backward one."""
+    """Have the CPU's autocast cast what CUDA's does. Enter it around both passes, since a
+    checkpointed block runs under autocast in the backward pass.
+    """
     if device.type != "cpu":
         yield
         return
@@ -45,7 +47,7 @@ def with_cudas_table(device: torch.device) -> Iterator[None]:
         yield
 
 
-class LowCopies:
+class Bf16Copies:
     """What FSDP2's `param_dtype` does, for a model without FSDP2.
 
     As a unit starts, its weights are cast, and the copies hide the parameters until `drop`.

@@ -17,10 +17,10 @@ from meshwright.manual.blocks import compiling, wrap_blocks
 from meshwright.manual.data_parallel import accumulating, replicate, shard, uses_fsdp
 from meshwright.manual.diffusion import DiffusionFamily
 from meshwright.manual.family import Batch, Family, ModelPart
-from meshwright.manual.gradients import Clipper, group_by_mesh, settle
+from meshwright.manual.gradients import Clipper, group_by_mesh, reduce_partial_gradients
 from meshwright.manual.language import LanguageFamily
 from meshwright.manual.pipeline import Pipeline, check_schedule, own_stages
-from meshwright.manual.precision import LowCopies, read_dtype, run_under_autocast, with_cudas_table
+from meshwright.manual.precision import Bf16Copies, read_dtype, run_under_autocast, with_cudas_table
 from meshwright.models.dit.dit import DiT
 from meshwright.models.dit.large import LargeDiT
 from meshwright.strategy import Strategy, changed_fields
@@ -77,11 +77,13 @@ class ManualRun:
         self._strategy, self._device = strategy, torch.device(device)
         self._mesh = mesh = axes.mesh(self._device)
         self._dp_rank = dist.get_rank() // axes.tp % axes.dp
-        self._parts = family.take(model, own_stages(mesh.get_local_rank("pp"), axes.pp, strategy))
+        self._parts = family.take_stages(
+            model, own_stages(mesh.get_local_rank("pp"), axes.pp, strategy)
+        )
         for part in self._parts:
             self._parallelise(part)
         casts = read_dtype(strategy) != torch.float32 and not uses_fsdp(axes)
-        self._copies = LowCopies(self._parts if casts else ())
+        self._copies = Bf16Copies(self._parts if casts else ())
 
         modules = [part.module for part in self._parts]
         self._owned = modules[0] if len(modules) == 1 else nn.ModuleList(modules)
@@ -136,7 +138,7 @@ class ManualRun:
     def _parallelise(self, part: ModelPart) -> None:
         if self._axes.tp > 1:
             trained = {name: p.requires_grad for name, p in part.module.named_parameters()}
-            self._family.split(part, self._mesh["tp"])
+            self._family.apply_tensor_parallel(part, self._mesh["tp"])
             for name, parameter in part.module.named_parameters():
                 parameter.requires_grad_(trained[name])  # SequenceParallel thaws a frozen norm
         wrap_blocks(part, self._strategy)
@@ -166,7 +168,7 @@ class ManualRun:
                 stack.enter_context(with_cudas_table(self._device))
             stack.callback(self._copies.drop)
             losses = (self._pipeline.run if self._pipeline else self._accumulate)(batch, scale)
-        settle(self._parameters)
+        reduce_partial_gradients(self._parameters)
         if self._pipeline:
             self._pipeline.add_tied_gradients()
         return losses

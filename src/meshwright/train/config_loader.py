@@ -37,7 +37,7 @@ from meshwright.train.config.paddle.keys import (
 from meshwright.train.config.paddle.no_effect import without_effect
 from meshwright.train.config.paddle.translation import MESH_KEYS, refinements, translate
 from meshwright.train.config.run_config import SECTIONS, MeshSearch, RunConfig, fixed_axes
-from meshwright.train.run_folder import MODEL_FOLDER, run_of, whole_checkpoints
+from meshwright.train.run_folder import MODEL_FOLDER, complete_checkpoints, run_of
 from meshwright.train.tasks.registry import TASKS
 
 STRATEGY_KEYS = typing.get_type_hints(Strategy)
@@ -92,7 +92,7 @@ def load_evaluation_config(
     source = read_config_file(file) if file else ConfigFile(Path(), {})
     values = dict(source.values)
     if source.path.is_dir() and file is not None:
-        if not whole_checkpoints(source.path):
+        if not complete_checkpoints(source.path):
             raise InputError(f"{source.path} holds no checkpoint. Give a run that has saved one.")
         # The run's `model` folder has the overridden sizes already.
         dropped = [key for key, field in declared_keys().items() if ARCHITECTURE in field.metadata]

@@ -18,7 +18,7 @@ class NoEffect:
 
 
 @dataclass(frozen=True)
-class Chosen:
+class LayoutChosen:
     """The layout that `--mesh auto` has found, as flags."""
 
     flags: str
@@ -36,7 +36,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Working:
-    """A wait with no steps in it has begun."""
+    """The run has begun something slow that is not a step, such as compiling or saving."""
 
     task: str
 
@@ -86,14 +86,14 @@ class Warned:
 
 @dataclass(frozen=True)
 class Finished:
-    """`saved` is the step of the newest checkpoint. `stopped_by` is a signal, or 0."""
+    """`saved` is the step of the newest checkpoint. `stopped_by` is a signal's number, or 0."""
 
     metrics: Path
     saved: int | None
     stopped_by: int
 
 
-_BeforeTheSteps = NoEffect | Chosen | Started | Resumed
+_BeforeTheSteps = NoEffect | LayoutChosen | Started | Resumed
 Event = _BeforeTheSteps | Working | Stepped | Evaluated | Previewed | Warned | Finished
 Reporter = Callable[[Event], None]
 

@@ -1,4 +1,8 @@
-"""The keys that depend on the job's size, made definite. This module does not load torch."""
+"""Some keys depend on the size of the job. This module makes them definite, without torch.
+
+On 8 devices, `mesh="dp=-1,tp=2"` becomes `{"dp": 4, "tp": 2}`, and `rank_batch_size=2` becomes
+`batch_size=8`.
+"""
 
 import math
 import os
@@ -16,7 +20,10 @@ from meshwright.train.run_folder import earlier_run
 
 
 def resolved(config: RunConfig, devices: int | None, earlier: RunFile | None = None) -> RunConfig:
-    """With no `devices`, those of this machine. A run that goes on keeps its `earlier` batches."""
+    """The config for a job of `devices` ranks, or with None for the devices of this machine.
+
+    A run that resumes keeps the global batch of its `earlier` start.
+    """
     named(config.parallel.hardware)  # a wrong one is refused at once
     mesh = (
         resolve_sizes(config.parallel.mesh, devices)
@@ -46,7 +53,7 @@ def resolved(config: RunConfig, devices: int | None, earlier: RunFile | None = N
 
 
 def _text_version(config: RunConfig, earlier: RunFile | None) -> int:
-    """A run reads its text as it began to, also where it is evaluated or goes on elsewhere."""
+    """A run keeps the rules by which it first read its text, even when it is evaluated or moved."""
     if earlier is not None:
         return earlier.text_version
     if config.checkpoint.resume_from is not None and config.checkpoint.load_optimizer:

@@ -1,4 +1,7 @@
-"""The folder of a run: which run it holds, and its checkpoints. This does not load torch."""
+"""The folder that `--out` names: whether it holds this run or another, and its checkpoints.
+
+Nothing that was trained is deleted to make room for another run. This module does not load torch.
+"""
 
 import fcntl
 import itertools
@@ -57,7 +60,7 @@ def earlier_run(folder: Path | None) -> RunFile | None:
 
 @contextmanager
 def locked(folder: Path | None) -> Iterator[Path]:
-    """The folder, kept from other jobs. With None, a new one."""
+    """Lock the folder against other jobs. With None, make a new folder under runs/."""
     try:
         folder = folder or _new_folder()
         folder.mkdir(parents=True, exist_ok=True)
@@ -86,13 +89,17 @@ def _new_folder() -> Path:
 
 
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
-    """A later release may write more keys, or fewer, of the same run."""
+    """The keys that both have, with different values. Another release may write other keys."""
     ours = json.loads(json.dumps(ours))
     return [key for key in ours if key in theirs and ours[key] != theirs[key]]
 
 
 def check_same_run(folder: Path, ours: RunFile, theirs: RunFile) -> int | None:
-    """A run that has diverged may change its remedies. Then this gives the last step to keep."""
+    """Refuse a folder that holds another run.
+
+    A run that has diverged may change the keys in `_REMEDIES`. This then returns the last step
+    whose checkpoint may be kept.
+    """
     changed = differences(ours.run, theirs.run)
     for key in (key for key in changed if not (theirs.diverged_at and key in _REMEDIES)):
         fact = f"its {key} is {theirs.run[key]!r}, and not {ours.run[key]!r}"
@@ -100,7 +107,7 @@ def check_same_run(folder: Path, ours: RunFile, theirs: RunFile) -> int | None:
             fact = f"it began from other weights, which were then in {theirs.config['model']}"
         remedy = f"Go on with `meshwright train {folder}`, or begin anew with another --out."
         is_of_model = key == STARTING_WEIGHTS or key.startswith(("model's", "start from"))
-        if (found := whole_checkpoints(folder)) and not is_of_model:
+        if (found := complete_checkpoints(folder)) and not is_of_model:
             remedy += f" To take its progress along, add --set resume_from={found[max(found)]}."
         raise InputError(f"{folder} holds a different run: {fact}. {remedy}")
     if by_steps := differences(ours.by_steps, theirs.by_steps):
@@ -118,14 +125,14 @@ def numbered_checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
-def whole_checkpoints(folder: Path) -> dict[int, Path]:
-    """By step, oldest first. One whose save was cut short has no index."""
+def complete_checkpoints(folder: Path) -> dict[int, Path]:
+    """The checkpoints by step, oldest first. One whose save was cut short has no index."""
     found = numbered_checkpoints(folder)
     return {step: path for step, path in found.items() if (path / _INDEX).exists()}
 
 
 def earlier_checkpoint(checkpoint: Path) -> Path | None:
-    found = list(whole_checkpoints(checkpoint.parent).values())
+    found = list(complete_checkpoints(checkpoint.parent).values())
     return found[found.index(checkpoint) - 1] if checkpoint in found[1:] else None
 
 
@@ -138,8 +145,8 @@ def run_of(checkpoint: Path) -> Path | None:
 
 
 def find_checkpoint(path: Path) -> tuple[Path, Path]:
-    """For a checkpoint, or the newest of a run's folder: that checkpoint, and the run's folder."""
-    found = whole_checkpoints(path)
+    """The checkpoint at `path`, or the newest in that run's folder, and the folder of its run."""
+    found = complete_checkpoints(path)
     checkpoint = found[max(found)] if found else path
     if (folder := run_of(checkpoint)) is None:
         raise InputError(
@@ -150,8 +157,10 @@ def find_checkpoint(path: Path) -> tuple[Path, Path]:
 
 
 def delete_old_checkpoints(folder: Path, newest: int, keep: int, passing: Container[int]) -> None:
-    """With `keep` 0, only those go that were never whole. The `passing` ones do not count."""
-    whole = whole_checkpoints(folder)
+    """Keep the newest `keep` checkpoints, or with 0 all complete ones. The steps in `passing` were
+    saved by the clock alone, and go as soon as there is a newer one.
+    """
+    whole = complete_checkpoints(folder)
     kept = [step for step in whole if step <= newest and step not in passing][-keep:]
     for step, path in numbered_checkpoints(folder).items():
         if step < newest and step not in kept:
@@ -166,7 +175,7 @@ def own_files(folder: Path) -> list[Path]:
 
 
 def set_aside(folder: Path, paths: Iterable[Path]) -> None:
-    """Nothing that a user has trained is deleted to make room."""
+    """Move `paths` into a new `replaced-N` folder, so that no trained weights are lost."""
     if present := [path for path in paths if path.exists()]:
         names = (folder / f"replaced-{number}" for number in itertools.count(1))
         aside = next(name for name in names if not name.exists())

@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeVar
 from meshwright.errors import InputError
 from meshwright.job.launcher import Place
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.events import Chosen, NoEffect, Reporter, Working, reporting_warnings
+from meshwright.train.events import LayoutChosen, NoEffect, Reporter, Working, reporting_warnings
 from meshwright.train.launch.devices import hide_gpus_from_cpu_run
 from meshwright.train.launch.processes import check_processes, launch
 from meshwright.train.launch.stopping import RunError, blame
@@ -77,7 +77,7 @@ def prepare(
         from meshwright.train.tools.planning import search_together  # This loads torch.
 
         config, flags = search_together(config, in_job=place is not None)
-        report(Chosen(flags))
+        report(LayoutChosen(flags))
     return config
 
 

@@ -1,4 +1,7 @@
-"""What goes into and out of each module, as metrics of the loss, so that any run can show it."""
+"""To find the module where a run goes wrong, hooks record each module's inputs and outputs.
+
+They are returned as metrics of the loss, which every kind of run can compute and gather.
+"""
 
 import threading
 from collections import Counter
@@ -17,7 +20,7 @@ _MARK = "\0"
 
 
 def recording_activations(case: Case) -> Case:
-    """Its metrics come in the order of execution. `read_name` says what each one is."""
+    """The same case with those metrics, in the order of execution. `read_name` decodes them."""
     recorder = _Recorder()
 
     def watched(make: Any) -> nn.Module:

@@ -1,4 +1,4 @@
-"""What is verified: all that decides a run, but for its mesh and its mode."""
+"""A `Case` is what is verified: everything that decides a run, but for its mesh and its mode."""
 
 import os
 import random
@@ -41,11 +41,11 @@ class Case:
 
     @property
     def functions(self) -> tuple[object, ...]:
-        """Those that every run shares, and with them whatever they count or remember."""
+        """The functions that all runs share, and with them whatever they count or remember."""
         return self.make_model, self.make_whole, self.loss_fn, self.forward_fn
 
     def batch(self, step: int) -> Any:
-        """A copy, since a step may write to it. Steps count from 1."""
+        """A copy of the step's batch, since a step may write to it. Steps count from 1."""
         return map_leaves(
             self.batches[step - 1], lambda _, x: x.clone() if isinstance(x, torch.Tensor) else x
         )
@@ -55,7 +55,7 @@ class Case:
         return Branch(PythonState(*self.functions).with_numbers())
 
     def seed_generators(self, step: int = 0) -> None:
-        """Step 0 is the building of the model."""
+        """Seed Python and NumPy for a step. Step 0 builds the model, and seeds torch too."""
         if not step:
             torch.manual_seed(self.seed)
         random.seed(self.seed + step)

@@ -1,4 +1,4 @@
-"""One rank's part in a verification: each run in turn, followed step by step by rank 0's judge."""
+"""Every rank takes each parallel run through its steps, while rank 0 judges them one by one."""
 
 import dataclasses
 import gc
@@ -76,7 +76,7 @@ class _Comparison:
         return shared
 
     def _follow(self, name: str, case: Case, is_trace: bool = False) -> RunRecord:
-        """Only rank 0's record holds anything."""
+        """Take one run through all steps. Only rank 0's record holds anything."""
         transport, label = self._transport, f"tracing {name}" if is_trace else name
         self._progress(label, 0)
         self._has_stepped = False

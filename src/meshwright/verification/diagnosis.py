@@ -1,4 +1,7 @@
-"""What a wrong tensor has in common with the right one, where that points to a cause."""
+"""This module guesses at the cause of a wrong tensor, from how it relates to the right one.
+
+For example: "it is half the reference, and dp is 2" points to a mean that should be a sum.
+"""
 
 import itertools
 import math
@@ -27,7 +30,9 @@ class Mismatch:
     before: Tensor | None = None
 
     def ranks(self) -> tuple[int, ...]:
-        """Those that are off the reference, or else those that are off the first replica."""
+        """The ranks that differ from the reference, or else those that differ from rank 0's
+        replica.
+        """
         found = self.found
         if not found.fits:
             return tuple(found.parts)
@@ -39,7 +44,7 @@ class Mismatch:
         return tuple(off or found.drift)
 
     def pattern(self) -> str:
-        """Empty where there is none."""
+        """The first guess that fits, in words, or an empty string."""
         if not self.found.fits:
             return f"it does not have the reference's shape, {list(self.right.shape)}"
         if not self.found.parts:

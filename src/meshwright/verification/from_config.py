@@ -1,4 +1,4 @@
-"""One rank of `meshwright verify`: the trainer's model, data and optimizer as a `Case`."""
+"""One rank of `meshwright verify`. It makes a `Case` of a run's config, and verifies it."""
 
 import dataclasses
 import gc

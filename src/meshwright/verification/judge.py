@@ -80,7 +80,7 @@ class _Comparison:
 
 
 class Judge:
-    """It lives on rank 0, and is given a snapshot of every rank."""
+    """It compares one run with the reference. It lives on rank 0, and gets each rank's snapshot."""
 
     def __init__(
         self, case: Case, mesh: ProcessMesh, name: str, plan: Plan | None, exact: torch.dtype
@@ -173,7 +173,7 @@ class Judge:
         return _Comparison("overflow", "", Shards((), held), wanted)
 
     def _norm(self, ranks: Sequence[Snapshot], gradients: list[_Comparison]) -> _Comparison:
-        """That of the run's own gradients, which are judged already. So bf16 hides nothing."""
+        """Check the norm against the run's own gradients, so that bf16 rounding hides nothing."""
         wholes = [comparison.found.whole for comparison in gradients]
         right = [float(whole.double().norm()) for whole in wholes]
         rounded = [float(whole.float().norm()) for whole in wholes]
@@ -186,7 +186,7 @@ class Judge:
     def _updated(
         self, ranks: Sequence[Snapshot], exact: Pass, before: Tensors
     ) -> list[_Comparison]:
-        """The reference's optimizer has had the run's own gradients, at every step."""
+        """Check the update. The reference's optimizer is given the run's own gradients."""
         if not ranks[0].skipped:
             given = {n: _shards(ranks, "gradients", n, g).whole for n, g in exact.gradients.items()}
             self._plain.update(given)
@@ -209,7 +209,7 @@ class Judge:
                 yield _Comparison("copy in use", weight.name, found, right, before=before)
 
     def _follow(self, state: list[_Comparison]) -> None:
-        """The next step starts from what the run has."""
+        """Load the run's weights and buffers into the reference, for its next step."""
         tensors = {each.name: each.found.whole for each in state if each.found.fits}
         self.is_finite = all(each.error < math.inf for each in state)
         self._plain.load(tensors)

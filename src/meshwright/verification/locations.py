@@ -1,4 +1,4 @@
-"""Where in the model, and where on the mesh, a compared tensor is."""
+"""For a report, this module says where a compared tensor is, in the model and on the mesh."""
 
 from meshwright.planner.plan import Plan, in_words
 from meshwright.verification import activations
@@ -17,7 +17,7 @@ def named(kind: str, name: str) -> tuple[str, str, str]:
 
 
 def layout(plan: Plan | None, kind: str, name: str, module: str) -> str:
-    """Empty where there is no plan."""
+    """The tensor's placements in words, or an empty string where there is no plan."""
     if plan is None:
         return ""
     if kind in ("input", "output"):

@@ -1,7 +1,7 @@
-"""The runs under test, and what each of their ranks holds after a step."""
+"""The static, dynamic and manual runs behind one interface, which shows what each rank holds."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ class Snapshot:
 
 
 class ParallelRun(ABC):
-    """Every rank makes the same calls."""
+    """A run that is being verified. Every rank makes the same calls."""
 
     plan: Plan | None = None
 
@@ -89,8 +89,7 @@ def manual_run(case: Case, mesh: ProcessMesh, device: torch.device) -> Any:
         model = plain_model(case, device).model
         check_supported(model, batch, sizes, case.strategy)
     mesh.get_group(0)  # One process alone has no process group until it asks for one.
-    strategy = compiled_if_possible(case.strategy, mesh.transport)
-    return ManualRun(model, case.make_optimizer, batch, sizes, strategy, mesh.device)
+    return ManualRun(model, case.make_optimizer, batch, sizes, case.strategy, mesh.device)
 
 
 class _Ours(ParallelRun):
@@ -131,6 +130,7 @@ class _Ours(ParallelRun):
 
 class _Manual(ParallelRun):
     def __init__(self, case: Case, mesh: ProcessMesh) -> None:
+        case = replace(case, strategy=compiled_if_possible(case.strategy, mesh.transport))
         self._case, self._run = case, manual_run(case, mesh, torch.device("cpu"))
 
     def start(self) -> Snapshot:

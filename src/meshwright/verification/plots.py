@@ -1,4 +1,4 @@
-"""A report's plots, as PNG."""
+"""The plots of a report: the losses, their differences, and each tensor's error."""
 
 import io
 import itertools

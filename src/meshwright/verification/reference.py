@@ -28,7 +28,7 @@ from meshwright.job.unmarked import unmarked
 from meshwright.layout.placement import whole
 from meshwright.strategy import Strategy
 from meshwright.verification.case import Case
-from meshwright.verification.rounding import Alone, InPieces, widening
+from meshwright.verification.rounding import ChunkedMatmul, SingleRankCollectives, widening
 from meshwright.verification.shards import numbers
 
 Tensors = dict[str, Tensor]
@@ -48,7 +48,7 @@ PLAIN = Variant()
 
 @dataclass(frozen=True)
 class Pass:
-    """On the CPU. `results` and `gradients` are in the order in which they came to be."""
+    """One forward and backward pass, on the CPU. Each dict is in the order of execution."""
 
     results: Tensors
     gradients: Tensors
@@ -67,7 +67,7 @@ class Plain(NamedTuple):
 
 
 def plain_model(case: Case, device: torch.device) -> Plain:
-    """With its starting weights, as master weights, and with no marks."""
+    """The unsharded model with its starting weights, in their master type and with no marks."""
     case.seed_generators()
     with _alone():
         model, seed = (case.make_whole or case.make_model)(), torch.initial_seed()
@@ -96,7 +96,7 @@ def plain_model(case: Case, device: torch.device) -> Plain:
 def _alone() -> Iterator[None]:
     with ExitStack() as stack, unmarked():
         if job_size() > 1:
-            stack.enter_context(Alone())
+            stack.enter_context(SingleRankCollectives())
         yield
 
 
@@ -204,7 +204,7 @@ class OneDevice:
             # A checkpointed module runs again in the backward pass, and needs this thread's state.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if variant.pieces > 1:
-                stack.enter_context(InPieces(variant.pieces))
+                stack.enter_context(ChunkedMatmul(variant.pieces))
             # Torch's grouped product has no fp64, and would draw by the rows' sorted places.
             stack.enter_context(
                 routing_experts(self._model.modules(), *["eager"] * (not self._draws))
@@ -242,7 +242,7 @@ class OneDevice:
 
 
 def highest_precision(case: Case, transport: Transport) -> torch.dtype:
-    """fp64, unless the model fails in it or is another function there."""
+    """The type of the reference: fp64, unless the model fails or is another function in it."""
     try:
         narrow = OneDevice(case, transport, torch.float32).compute(1)
     except (AttributeError, TypeError, RuntimeError) as error:
@@ -266,7 +266,7 @@ def highest_precision(case: Case, transport: Transport) -> torch.dtype:
 def train_alone(
     case: Case, transport: Transport, exact: torch.dtype | None = None
 ) -> tuple[list[float], list[float]]:
-    """The losses and gradient norms of a run of its own."""
+    """Train on one device without following another run. Returns the losses and the norms."""
     device, losses, norms = OneDevice(case, transport, exact), [], []
     scaled = case.strategy.precision == "fp16" and exact is None
     scale = case.strategy.loss_scale if scaled else 1.0

@@ -1,4 +1,7 @@
-"""Other ways for one device to compute the same function. They differ by rounding alone."""
+"""Other ways for one device to compute the same function, which differ by rounding alone.
+
+The judge measures how far they lie apart, and takes its tolerance from that.
+"""
 
 import functools
 from collections.abc import Collection, Iterator
@@ -16,7 +19,7 @@ aten = torch.ops.aten
 _CASTS = {Tensor.float: torch.float32, Tensor.bfloat16: torch.bfloat16, Tensor.half: torch.float16}
 
 
-class InPieces(_torch.TorchDispatchMode):
+class ChunkedMatmul(_torch.TorchDispatchMode):
     """Another order of summation: each product is the rounded sum of `count` shorter ones.
 
     That is what splitting a weight or a batch over ranks does to it.
@@ -65,7 +68,7 @@ class _Widened(TorchFunctionMode):
         return func(*map(wide, args), **{key: wide(v) for key, v in (kwargs or {}).items()})
 
 
-class Alone(_torch.TorchDispatchMode):
+class SingleRankCollectives(_torch.TorchDispatchMode):
     """The user's own collectives, in a world of one. The other ranks are not there to answer."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

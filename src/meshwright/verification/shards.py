@@ -1,4 +1,4 @@
-"""One tensor as the ranks hold it: in pieces, and in replicas that ought to be identical."""
+"""`Shards` is one tensor as the ranks hold it: in shards, and in replicas that should agree."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -81,7 +81,7 @@ class Shards:
         return found
 
     def distances(self, whole: Tensor) -> dict[int, float]:
-        """Of each rank's pieces, from their places in `whole`."""
+        """How far each rank's shards are from the same places in `whole`."""
         return {
             rank: math.hypot(*(_apart(box.data, within(box, whole)) for box in boxes))
             for rank, boxes in self.parts.items()

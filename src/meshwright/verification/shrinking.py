@@ -1,4 +1,4 @@
-"""A smaller model or batch with the same plan, where one device cannot check the real one."""
+"""If one device cannot check the real model or batch, this makes a smaller one, planned alike."""
 
 import dataclasses
 import warnings
@@ -60,7 +60,7 @@ def shrunk(request: VerifyRequest, device: torch.device) -> VerifyRequest:
 
 
 def _with_smaller_batch(request: VerifyRequest, task: TrainingTask) -> VerifyRequest:
-    """What did not divide among the ranks still does not."""
+    """Shrink the batch. A size that did not divide among the ranks still does not."""
     config, mesh = request.config, request.config.parallel.mesh
     count = min(config.strategy.micro_batches, 2 * mesh.get("pp", 1))
     pieces, tp = mesh.get("dp", 1) * count, mesh.get("tp", 1)
@@ -121,7 +121,7 @@ def _scaled(name: str, full: ParameterPlan, shape: Shape) -> ParameterPlan:
 
 
 def _splits_sequence(plan: Plan) -> bool:
-    """Then the ranks of `tp` hold partial gradients of the weights that they all have."""
+    """Whether the plan has sequence parallelism, which shows as partial gradients over `tp`."""
     return plan.mesh.sizes.get("tp", 1) > 1 and any(
         parameter.gradient.placements[-1] != parameter.stored.placements[-1]
         for parameter in plan.parameters.values()

@@ -1,5 +1,6 @@
 """PaddleNLP's run configs."""
 
+import inspect
 import json
 import re
 from pathlib import Path
@@ -9,7 +10,9 @@ import pytest
 from meshwright import Strategy
 from meshwright.errors import InputError, MeshwrightWarning
 from meshwright.train.config.files import RunFile
-from meshwright.train.config.paddle.keys import PaddleKeys
+from meshwright.train.config.keys import marks_of
+from meshwright.train.config.paddle import no_effect, translation
+from meshwright.train.config.paddle.keys import Becomes, Ignored, PaddleKeys
 from meshwright.train.config_loader import STRATEGY_KEYS, declared_keys, load_config
 from meshwright.train.resolving import resolved
 from meshwright.train.trainer.optimizer import learning_rate
@@ -170,6 +173,14 @@ def test_the_learning_rates_are_upstreams(load):
     cosine = load(keys | {"lr_scheduler_type": "cosine"})
     rates = [learning_rate(cosine, k) for k in (1, 5, 10, 11)]
     assert rates == pytest.approx([1.2e-5, 3e-6 + 0.75 * 2.7e-5, 3e-6, 3e-6])
+
+
+def test_every_key_is_translated_or_listed_as_having_no_effect():
+    """A key that is declared and never read would be accepted, and then ignored in silence."""
+    read = inspect.getsource(translation) + inspect.getsource(no_effect)
+    for key, field in PaddleKeys.model_fields.items():
+        is_marked = marks_of(field, Becomes) or marks_of(field, Ignored)
+        assert is_marked or re.search(rf"\b{key}\b", read), key
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs the reference pages")

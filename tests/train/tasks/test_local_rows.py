@@ -16,7 +16,7 @@ from meshwright.data.samples import Sampler
 from meshwright.data.tokens.sample_order import TokenSamples
 from meshwright.errors import DriftError, InputError
 from meshwright.job.simulator import simulate
-from meshwright.train.run_folder import whole_checkpoints
+from meshwright.train.run_folder import complete_checkpoints
 from meshwright.train.tasks.base import HeldOut
 from meshwright.train.tasks.local_rows import LocalRows
 from meshwright.train.tasks.registry import open_task
@@ -143,6 +143,6 @@ def test_the_trainers_save_is_whole_when_it_reports_a_drift(kinds, tmp_path):
         run._updater.store.share("model.norm.weight")[0] += mesh.rank
         with pytest.raises(DriftError, match=r"model\.norm\.weight on rank 1"):
             Checkpointer(run, config, tmp_path, mesh.transport, 0).begin(1)
-        assert list(whole_checkpoints(tmp_path)) == [1]
+        assert list(complete_checkpoints(tmp_path)) == [1]
 
     simulate({"dp": 2}, script)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from data.tokens.reference_order import random_documents, write_pair
-from models.folders import write_config
+from models.folders import write_config, write_weights
 from train.in_process import checkpoints, configured, logged, on_rank, train, warned
 
 from meshwright.checkpoint import writing
@@ -21,6 +21,7 @@ from meshwright.job.launcher import Place
 from meshwright.train import run_folder
 from meshwright.train.events import Resumed, Stepped
 from meshwright.train.launch.stopping import RunError
+from meshwright.train.trainer import startup
 from meshwright.train.trainer.loop import train_rank
 
 FIXTURE = Path(__file__).parents[2] / "fixtures/run-v1"
@@ -222,3 +223,13 @@ def test_a_version_1_run_folder_goes_on(tmp_path, monkeypatch):
     monkeypatch.chdir(FIXTURE.parent)
     assert Resumed(2, out / "checkpoint-2") in train(file=out)
     assert logged(out) == pytest.approx(logged(FIXTURE), rel=1e-5)
+
+
+def test_unchanged_starting_weights_are_not_read_again_for_their_checksum(tmp_path, monkeypatch):
+    write_weights(tmp_path / "model")
+    reads, checksum = [], startup.weights_checksum
+    monkeypatch.setattr(startup, "weights_checksum", lambda at: reads.append(at) or checksum(at))
+    keys = {"model": str(tmp_path / "model"), "tokenizer": "bytes", "held_out": 0}
+    for steps in 1, 2:
+        train(**keys, steps=steps, out=tmp_path / "run")
+    assert len(reads) == 1

@@ -1,4 +1,4 @@
-"""The files that hold a config: TOML, JSON (ours or PaddleNLP's), and a run's run.json."""
+"""This module reads the files that hold a config: TOML, JSON, and the run.json of a run."""
 
 import json
 import os
@@ -18,7 +18,7 @@ RUN_FILE, RUN_VERSION = "run.json", 2
 
 @dataclass(frozen=True)
 class ConfigFile:
-    """`values` are flat, and not yet checked."""
+    """The keys of one file. `values` are flat, and have not been checked yet."""
 
     path: Path
     values: dict[str, Any]
@@ -45,6 +45,7 @@ class RunFile:
 
 
 def read_config_file(path: Path) -> ConfigFile:
+    """Read a config file, or the config of the run whose folder `path` is."""
     folder = path.parent if path.name == RUN_FILE and _is_run_file(path) else path
     if os.path.isdir(folder):
         if (saved := read_run_file(folder)) is None and (folder.parent / RUN_FILE).exists():

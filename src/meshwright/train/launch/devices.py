@@ -1,4 +1,4 @@
-"""What this machine offers, found without loading torch into this process."""
+"""This module counts the machine's GPUs and fills the mesh, without loading torch."""
 
 import importlib.metadata
 import math
@@ -15,9 +15,9 @@ _CPU_PROCESSES = 2
 
 
 def local_mesh(sizes: Mapping[str, int], device: str = "auto") -> dict[str, int]:
-    """Resolve `sizes`. An open size, or no size at all, takes every GPU.
+    """Resolve `sizes` for this machine. A size of -1, or an empty mesh, takes every GPU.
 
-    On the CPU it is 1, or 2 if the mesh would else be one process.
+    On the CPU that size is 1, or 2 if the mesh would otherwise have a single process.
     """
     if sizes and -1 not in sizes.values():
         return resolve_sizes(sizes, None)
@@ -41,7 +41,7 @@ def hide_gpus_from_cpu_run(device: str) -> None:
 
 
 def one_device(asked: str) -> str:
-    """For work that one process does."""
+    """The device, "cuda" or "cpu", for work that a single process does."""
     word = asked.strip().lower()
     if word not in ("auto", "cpu", "cuda", "gpu"):
         raise InputError(f'device is "{asked}". Give cuda or cpu.')

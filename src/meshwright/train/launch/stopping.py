@@ -1,4 +1,4 @@
-"""How a job fails, or is stopped."""
+"""How a job ends early: by a signal such as Ctrl-C, or by an error on one of its ranks."""
 
 import os
 import signal
@@ -16,9 +16,10 @@ _ECHO_SECONDS = 0.2
 
 @contextmanager
 def on_stop_signals(first: Callable[[int], None], later: Callable[[int], None]) -> Iterator[None]:
-    """A wrapper may send one signal twice in a row. That counts as one.
+    """Call `first` for the first stop signal, and `later` for each one after it.
 
-    So do the two of a terminal that has closed: the shell's, and the system's when the shell ends.
+    A wrapper may send one signal twice in a row, which counts as one. So do the two hang-ups of a
+    terminal that has closed: the shell's, and the system's when the shell ends.
     """
     since: list[float] = []
     terminals = list(filter(os.isatty, range(3)))

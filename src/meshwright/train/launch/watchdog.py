@@ -46,7 +46,7 @@ class _Position(NamedTuple):
 
 
 def long_timeout(timeout: float) -> float:
-    """For work that is slow by nature: loading, compiling, saving."""
+    """The time limit for work that is slow by nature: loading, compiling and saving."""
     return max(timeout, _LONG_SECONDS)
 
 
@@ -80,7 +80,7 @@ class Watchdog:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def expect(self, task: str, slow: bool = False) -> None:
-        """The last task is done, and this one begins."""
+        """Say that the last piece of work is done, and start the clock for this one."""
         seconds = long_timeout(self._timeout) if slow else self._timeout
         self._task = (task, seconds, time.monotonic() + seconds)
 

@@ -1,4 +1,4 @@
-"""The program of one rank that `launch` has started. Its arguments are inherited descriptors."""
+"""The program of one rank that `launch` has started. Its arguments are file descriptors."""
 
 import os
 import signal

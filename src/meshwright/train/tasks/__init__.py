@@ -1,0 +1,1 @@
+"""What can be trained. Each task is one module, and `base` says what it must provide."""

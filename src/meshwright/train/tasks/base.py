@@ -32,7 +32,9 @@ Preview = Callable[["DistModel", Path], None]
 
 @dataclass(frozen=True)
 class HeldOut:
-    """`samples` gives a range of the `count` samples. Each weighs the same in the loss."""
+    """A validation or test split. `samples` reads a range of its `count` samples, each of which
+    weighs the same in the loss.
+    """
 
     count: int
     samples: Callable[[slice], Batch]
@@ -49,13 +51,13 @@ class HeldOut:
 
 
 @dataclass(frozen=True)
-class Data:
+class TaskData:
     """The batches of a run.
 
     Attributes:
-        batch: That of a step, which counts from 1. It depends on the step alone.
-        identity: Other data has other values here.
-        by_steps: What follows from the number of steps.
+        batch: Gives the batch of a step, which counts from 1. It depends on the step alone.
+        identity: Checksums and counts that tell this data from other data, when a run resumes.
+        by_steps: What follows from the number of steps. A change in it is only warned of.
     """
 
     summary: str
@@ -91,11 +93,11 @@ class TrainingTask(ABC):
 
     @abstractmethod
     def meta_model(self) -> nn.Module:
-        """With shapes and no storage, in training mode."""
+        """The model on the meta device, in training mode."""
 
     @abstractmethod
     def whole_model(self) -> nn.Module:
-        """With its starting weights. Fresh ones are drawn from torch's generator."""
+        """The model with its starting weights. Fresh ones are drawn from torch's generator."""
 
     @abstractmethod
     def blank_batch(self, rows: int) -> Batch:
@@ -106,20 +108,20 @@ class TrainingTask(ABC):
         """A batch of made-up samples, for `bench` and `verify`."""
 
     @abstractmethod
-    def read_data(self, own: LocalRows = ALL_ROWS) -> Data:
+    def read_data(self, own: LocalRows = ALL_ROWS) -> TaskData:
         """Open the run's data, of whose batches this rank will read its `own` rows."""
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
-        """The model's config, less what changes no number."""
+        """The entries of the model's config that decide the numbers. A resumed run must match."""
 
     @abstractmethod
-    def describe(self, folder: Path) -> None:
+    def write_model_files(self, folder: Path) -> None:
         """Write what an export needs beside the weights."""
 
     @abstractmethod
     def smaller(self, layers: int, tp: int) -> tuple[dict[str, int], dict[str, int]]:
-        """Config keys for about so many layers, and for less width. The heads stay as they are."""
+        """For `verify`: keys for about `layers` layers, and keys for less width."""
 
     def shorter(self, tp: int) -> dict[str, int]:
         """Config keys that make the samples short, for `verify`."""
@@ -130,7 +132,7 @@ class TrainingTask(ABC):
         """A batch that a smaller model takes too, and that stock PyTorch reads as we do."""
 
     def open_preview(self, mesh: ProcessMesh) -> Preview | None:
-        """None where the config asks for no previews."""
+        """The function that draws previews, or None if the config asks for none."""
         return None
 
 

@@ -36,7 +36,7 @@ from meshwright.train.config.keys import (
 from meshwright.train.config.run_config import RunConfig, Size, TaskConfig
 from meshwright.train.events import warn
 from meshwright.train.tasks import splits
-from meshwright.train.tasks.base import Batch, Data, HeldOut, Preview, TrainingTask
+from meshwright.train.tasks.base import Batch, HeldOut, Preview, TaskData, TrainingTask
 from meshwright.train.tasks.local_rows import ALL_ROWS, LocalRows
 
 if TYPE_CHECKING:
@@ -168,7 +168,7 @@ class Diffusion(TrainingTask):
     def identity(self) -> dict[str, Any]:
         return {f"model's {key}": value for key, value in json.loads(self.dit.to_json()).items()}
 
-    def describe(self, folder: Path) -> None:
+    def write_model_files(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         (folder / "config.json").write_text(self.dit.to_json(), encoding="utf-8")
         (folder / FEATURES_FILE).write_text(self._manifest.to_json(), encoding="utf-8")
@@ -204,12 +204,12 @@ class Diffusion(TrainingTask):
             return dataclasses.replace(found, vae=vae)
         return found
 
-    def read_data(self, own: LocalRows = ALL_ROWS) -> Data:
+    def read_data(self, own: LocalRows = ALL_ROWS) -> TaskData:
         config, features = self._config, self._features
-        shares = splits.shares(config, (1, 0, 0))
-        indices, held_out = _divided(len(features), shares), {}
+        proportions = splits.proportions(config, (1, 0, 0))
+        indices, held_out = _divided(len(features), proportions), {}
         tokens = self.sample_tokens
-        counts = splits.evaluated_samples(config, shares, tokens, _EVALUATED * tokens)
+        counts = splits.evaluated_samples(config, proportions, tokens, _EVALUATED * tokens)
         for part, count in counts.items():
             if len(indices[part]):
                 held_out[part] = self._held_out(indices[part][: count or None], own)
@@ -227,7 +227,7 @@ class Diffusion(TrainingTask):
                 return {}
             return own.of(config.training.batch_size, lambda at: _tensors(batches.batch(step, at)))
 
-        return Data(
+        return TaskData(
             f"{len(among):,} images to train on, from {features.paths.features}",
             batch,
             {"fingerprint of the features": features.fingerprint, "number of images": len(among)},
@@ -296,7 +296,7 @@ class Diffusion(TrainingTask):
 
 
 def _sized(location: str, config: RunConfig, overrides: dict[str, Any]) -> DiTConfig:
-    """The size keys of language models mean the same here."""
+    """The DiT's config. The size keys of language models are taken for their DiT equivalents."""
     sizes = config.model.sizes
     width = sizes.pop("hidden_size", None)
     for key, size in sizes.items():
@@ -312,9 +312,11 @@ def _sized(location: str, config: RunConfig, overrides: dict[str, Any]) -> DiTCo
     return load_config(location, overrides)
 
 
-def _divided(count: int, shares: splits.Shares) -> list[NDArray[np.integer]]:
-    """At random, since the files lie class by class. No key but the split changes the parts."""
-    ends = np.round(np.cumsum(shares) / sum(shares) * count).astype(int)
+def _divided(count: int, proportions: splits.Proportions) -> list[NDArray[np.integer]]:
+    """The indices of each split. They are drawn at random, since the files lie class by class, and
+    no key but the split changes them.
+    """
+    ends = np.round(np.cumsum(proportions) / sum(proportions) * count).astype(int)
     return np.split(np.random.RandomState(0).permutation(count), ends[:-1])
 
 

@@ -1,4 +1,4 @@
-"""The rows of a global batch that one rank computes on, which are all that it reads."""
+"""Each data-parallel rank reads only its own rows of a global batch. This module finds them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from meshwright.layout.placement import REPLICATED, Layout, Split
 
 @dataclass(frozen=True)
 class LocalRows:
-    """With no mesh, every row.
+    """The rows of one rank. With no mesh, they are all rows.
 
     Both modes cut a batch's rows along the data axes as `torch.chunk` does, and cut micro-batches
     out of each rank's rows. So a batch that is read in that layout needs no exchange.

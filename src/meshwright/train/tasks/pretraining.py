@@ -48,7 +48,7 @@ from meshwright.train.config.keys import (
 from meshwright.train.config.run_config import RunConfig, TaskConfig
 from meshwright.train.events import warn
 from meshwright.train.tasks import splits
-from meshwright.train.tasks.base import Batch, Data, HeldOut, TrainingTask, quiet_libraries
+from meshwright.train.tasks.base import Batch, HeldOut, TaskData, TrainingTask, quiet_libraries
 from meshwright.train.tasks.local_rows import ALL_ROWS, LocalRows
 
 if TYPE_CHECKING:
@@ -206,7 +206,7 @@ class Pretraining(TrainingTask):
         ignored = ("transformers_version", "_name_or_path", "architectures", "dtype")
         return {f"model's {key}": value for key, value in model.items() if key not in ignored}
 
-    def describe(self, folder: Path) -> None:
+    def write_model_files(self, folder: Path) -> None:
         from meshwright.models.auxiliary_files import copy_auxiliary_files
         from meshwright.models.tokenizer import PretrainedTokenizer
 
@@ -219,13 +219,13 @@ class Pretraining(TrainingTask):
 
     @cached_property
     def _tokenizer(self) -> Any:
-        """Token files need one only for an export."""
+        """Text needs a tokenizer. With token files, it is only kept for an export."""
         from meshwright.models.tokenizer import load_tokenizer, tokenizer_if_any
 
         is_text = self._config.data.path is None or not find_sources(self._config.data.path)
         return (load_tokenizer if is_text else tokenizer_if_any)(self.source, self._keys.tokenizer)
 
-    def read_data(self, own: LocalRows = ALL_ROWS) -> Data:
+    def read_data(self, own: LocalRows = ALL_ROWS) -> TaskData:
         config, vocabulary = self._config, self.source.vocab_size
         _ = self._tokenizer  # A wrong one is refused before the data is read.
         if sources := find_sources(config.data.path) if config.data.path else []:
@@ -243,7 +243,7 @@ class Pretraining(TrainingTask):
             found = corpus.from_text(tokens, spec)
         for part in spec.held_out.keys() - found.held_out.keys():
             splits.explain_empty(config, part)
-        data = Data(
+        data = TaskData(
             f"{found.tokens:,} tokens to train on",
             lambda step: own.of(
                 config.training.batch_size, lambda at: self._batch(found.batch(step, at))
@@ -286,13 +286,13 @@ class Pretraining(TrainingTask):
 def _corpus_spec(
     config: RunConfig, seq_len: int, default: tuple[float, float, float]
 ) -> corpus.CorpusSpec:
-    shares = splits.shares(config, default)
+    proportions = splits.proportions(config, default)
     return corpus.CorpusSpec(
         seq_len,
         config.training.batch_size,
         config.training.steps if config.training.do_train else 0,
         config.training.seed,
-        shares,
-        splits.evaluated_samples(config, shares, seq_len, _EVAL_TOKENS),
+        proportions,
+        splits.evaluated_samples(config, proportions, seq_len, _EVAL_TOKENS),
         config.training.steps // (config.evaluation.eval_every or config.training.steps) + 1,
     )

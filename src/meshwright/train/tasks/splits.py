@@ -1,4 +1,4 @@
-"""How a config divides its data into parts: training, validation and test."""
+"""The training, validation and test splits of a task's data, as the config asks for them."""
 
 import math
 
@@ -7,10 +7,10 @@ from meshwright.errors import InputError
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import warn
 
-Shares = tuple[float, float, float]
+Proportions = tuple[float, float, float]
 
 
-def shares(config: RunConfig, default: Shares) -> Shares:
+def proportions(config: RunConfig, default: Proportions) -> Proportions:
     found = config.data.split or default
     if config.data.held_out is not None:
         found = (1 - config.data.held_out, config.data.held_out, 0)
@@ -20,14 +20,14 @@ def shares(config: RunConfig, default: Shares) -> Shares:
 
 
 def evaluated_samples(
-    config: RunConfig, shares: Shares, sample_tokens: int, usual: int
+    config: RunConfig, proportions: Proportions, sample_tokens: int, usual: int
 ) -> dict[int, int]:
     """For each part that is evaluated, how many of its samples. 0 stands for all.
 
     `usual` is the number of tokens where the config gives none.
     """
     rows, counts = config.eval_batch_size, {}
-    if config.evaluation.do_eval or (config.evaluation.do_eval is None and shares[VALIDATION]):
+    if config.evaluation.do_eval or (config.evaluation.do_eval is None and proportions[VALIDATION]):
         tokens = usual if config.evaluation.eval_tokens is None else config.evaluation.eval_tokens
         counts[VALIDATION] = rows * (config.evaluation.eval_batches or 0) or math.ceil(
             tokens / sample_tokens
@@ -38,6 +38,7 @@ def evaluated_samples(
 
 
 def explain_empty(config: RunConfig, part: int) -> None:
+    """Raise if a split with no samples was asked for, and otherwise warn of it."""
     name, key = ("validation", "do_eval") if part == VALIDATION else ("test", "do_predict")
     fact = f"the split leaves no sample in the {name} part of {config.data.path or 'the data'}"
     if not config.training.do_train:

@@ -1,0 +1,1 @@
+"""The work of the commands that need no job: `plan`, `prepare`, `export` and `sample`."""

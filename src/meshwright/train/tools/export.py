@@ -1,4 +1,4 @@
-"""A run's checkpoint as a folder of safetensors. One process does it, tensor by tensor."""
+"""`meshwright export`: one process turns a checkpoint into safetensors, tensor by tensor."""
 
 import os
 import shutil
@@ -29,7 +29,7 @@ _DTYPES = {
 
 
 def export_run(source: Path, target: Path, dtype: str = "fp32") -> tuple[int, Path | None]:
-    """Gives the step of the checkpoint, and the folder of the moving average if there is one."""
+    """Returns the step of the checkpoint, and the folder of the EMA if there is one."""
     if (kind := _DTYPES.get(dtype.strip().lower())) is None:
         raise InputError(f'--dtype is "{dtype}". Give fp32, bf16 or fp16.')
     checkpoint, folder = find_checkpoint(source)
@@ -48,7 +48,7 @@ def export_run(source: Path, target: Path, dtype: str = "fp32") -> tuple[int, Pa
 
 
 def _complete(described: Path, folder: Path) -> None:
-    """Under version 1, a run kept only the config and the tokenizer of its model."""
+    """Fetch the files that a run of version 1 did not keep beside its config and tokenizer."""
     run = read_run_file(folder)
     if run is None or run.text_version > 1 or not run.run.get("start from trained weights"):
         return
@@ -61,7 +61,7 @@ def _complete(described: Path, folder: Path) -> None:
 def _export(reader: Reader, described: Path, target: Path, dtype: torch.dtype) -> Path | None:
     config = load_config(None, {"model": str(described), "seq_len": 2})
     model = open_task(config).meta_model()
-    plain, averaged = (stored_names(reader, model, average) for average in (False, True))
+    plain, averaged = (stored_names(reader, model, ema) for ema in (False, True))
     exports = {"": plain} | ({} if averaged == plain else {EMA: averaged})
     with explaining_write_errors(target):
         check_holds_no_model(target, [*os.listdir(described), *filter(None, exports)])
@@ -79,11 +79,11 @@ def _export(reader: Reader, described: Path, target: Path, dtype: torch.dtype) -
     return None if averaged == plain else target / EMA
 
 
-def stored_names(reader: Reader, model: nn.Module, average: bool) -> dict[str, str]:
-    """For each of the model's tensors, its name in the checkpoint, or that of its average."""
+def stored_names(reader: Reader, model: nn.Module, ema: bool) -> dict[str, str]:
+    """For each of the model's tensors, its name in the checkpoint, or with `ema` its EMA's."""
     found = {}
     for name in model.state_dict():
-        wanted = [f"optimizer.{name}.{EMA}"] * average + [f"model.{name}"]
+        wanted = [f"optimizer.{name}.{EMA}"] * ema + [f"model.{name}"]
         if stored := next(filter(reader.types.__contains__, wanted), None):
             found[name] = stored
     return found

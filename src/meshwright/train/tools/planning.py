@@ -1,4 +1,4 @@
-"""The layout that a config would train with, found in this process and with no weights."""
+"""`meshwright plan` and `--mesh auto`: a config's layout and cost, found with no weights."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -21,7 +21,7 @@ from meshwright.train.trainer.optimizer import make_optimizer
 
 
 @dataclass(frozen=True)
-class RunPreview:
+class PlannedRun:
     """`config` has the layout that was chosen. The collectives are those of static mode."""
 
     config: RunConfig
@@ -38,12 +38,12 @@ class RunPreview:
 
 
 def plan_of(config: RunConfig, known: Plan | None = None) -> Plan:
-    """`config` is resolved."""
+    """The plan of a resolved config. It keeps the placements of a `known` plan."""
     return _foresight(config)[1].preview(Mesh.of(config.parallel.mesh), config.strategy, known).plan
 
 
-def preview_run(config: RunConfig) -> RunPreview:
-    """`config` is resolved."""
+def plan_run(config: RunConfig) -> PlannedRun:
+    """Predict the layout of a resolved config, or search for one if its mesh is `auto`."""
     task, foresight = _foresight(config)
     devices = config.parallel.world_size
     hardware = named(config.parallel.hardware) or measured(devices)
@@ -56,14 +56,14 @@ def preview_run(config: RunConfig) -> RunPreview:
         found, layout = best_layout(foresight, hardware, devices, *config.auto)
         config = config.replace(mesh=found.mesh, strategy=found.strategy, auto=None)
     parameters = count_parameters(foresight.task.model)
-    return RunPreview(config, parameters, task.sample_tokens, layout, found)
+    return PlannedRun(config, parameters, task.sample_tokens, layout, found)
 
 
 def search_together(config: RunConfig, in_job: bool) -> tuple[RunConfig, str]:
     """The config with its layout, and that as flags. In a job, rank 0 searches for all."""
 
     def searched() -> Any:
-        found = preview_run(config).search
+        found = plan_run(config).search
         return found.mesh, found.strategy, found.predictions[0].flags()
 
     if in_job:

@@ -1,4 +1,4 @@
-"""Text into a `.bin`/`.idx` pair, and images into a feature folder."""
+"""`meshwright prepare`: it turns text into `.bin`/`.idx` files, and images into features."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -25,7 +25,7 @@ def prepare_tokens(
     model: str,
     append_end: bool,
 ) -> Totals:
-    """With no `tokenizer`, that of the `model`."""
+    """Tokenize `text` with `tokenizer`, or with that of `model` if none is given."""
     quiet_libraries()
     found = named_tokenizer(tokenizer) if tokenizer else load_tokenizer(find_model(model), None)
     if append_end and found.end_of_text is None:

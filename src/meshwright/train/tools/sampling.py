@@ -1,4 +1,4 @@
-"""Images from a trained DiT, on one device: from a run's folder, a checkpoint or an export."""
+"""`meshwright sample`: one device draws images from a DiT's run, checkpoint or export."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,8 +45,8 @@ class Samples:
                 np.savez(file, images=pixels.numpy(), labels=np.array(self.labels))
 
 
-class Trained:
-    """Making one reads the config, and no weights."""
+class TrainedDiT:
+    """A DiT that can be sampled from. Making one reads its config, and no weights."""
 
     def __init__(self, source: Path) -> None:
         self._checkpoint: Path | None = None
@@ -63,7 +63,7 @@ class Trained:
         self._manifest = Manifest.read(manifest) if manifest.exists() else None
 
     def labels(self, words: Sequence[str]) -> list[int]:
-        """A word is a class's name, or else its label. With none, up to 16 classes."""
+        """The label for each class name or number. With no words, those of up to 16 classes."""
         names = self._manifest.classes if self._manifest else ()
         if not words:
             count = len(names) or self.config.num_classes
@@ -79,35 +79,35 @@ class Trained:
         self,
         labels: list[int],
         *,
-        average: bool | None,
+        ema: bool | None,
         vae: str | None,
         device: str,
         request: dict[str, Any],
         **options: Any,
     ) -> Samples:
-        """With `average` None, the moving average is used if there is one."""
+        """With `ema` None, the moving average is used if there is one."""
         check_request(self.config, labels, **request)
         where, vae = one_device(device), vae or (self._manifest.vae if self._manifest else None)
         decoder = Vae(vae, where) if vae else None
         check_pixels(self.config.in_channels, decoder)
-        model, is_average = self._load(average is not False)
-        if average and not is_average:
+        model, is_ema = self._load(ema is not False)
+        if ema and not is_ema:
             raise InputError("--ema is given, but the run kept no moving average. Leave it out.")
         latents = sample(model.to(where), labels, **request, **options)
-        kind = "the moving average" if is_average else "the weights"
+        kind = "the moving average" if is_ema else "the weights"
         return Samples(
             to_images(latents, decoder), labels, f"{kind} in {self._checkpoint or self._folder}"
         )
 
-    def _load(self, average: bool) -> tuple[DiffusionTransformer, bool]:
+    def _load(self, ema: bool) -> tuple[DiffusionTransformer, bool]:
         if self._checkpoint is None:
-            is_average = average and (self._folder / EMA).is_dir()
-            folder = self._folder / EMA if is_average else self._folder
-            return load_weights(self.config, folder), is_average
+            is_ema = ema and (self._folder / EMA).is_dir()
+            folder = self._folder / EMA if is_ema else self._folder
+            return load_weights(self.config, folder), is_ema
         with torch.device("meta"):
             model = build_model(self.config)
         reader = Reader(self._checkpoint)
-        names = stored_names(reader, model, average)
+        names = stored_names(reader, model, ema)
         tensors = {name: reader.whole(stored) for name, stored in names.items()}
-        is_average = names != stored_names(reader, model, False)
-        return filled(self.config, tensors, self._checkpoint), is_average
+        is_ema = names != stored_names(reader, model, False)
+        return filled(self.config, tensors, self._checkpoint), is_ema

@@ -1,0 +1,1 @@
+"""What each rank does to train: it starts up, takes steps, evaluates, saves and logs."""

@@ -1,4 +1,4 @@
-"""Before anything is trained: all ranks have the same software, config, model and data."""
+"""Before anything is trained, the ranks check that they have the same software and config."""
 
 import importlib.metadata
 import zlib

@@ -1,4 +1,4 @@
-"""From a task to its run on a mesh."""
+"""This module puts a task's model and optimizer on the mesh, by calling `distribute`."""
 
 import warnings
 

@@ -1,4 +1,4 @@
-"""A run's checkpoints: where it resumes from, and saves that do not hold up its steps."""
+"""Which checkpoint a run resumes from, and asynchronous saves that do not hold up its steps."""
 
 import time
 from pathlib import Path
@@ -23,8 +23,11 @@ from meshwright.train.trainer.ema import EMA
 
 
 def starting_points(config: RunConfig, folder: Path | None, last: int | None) -> list[Path]:
-    """The checkpoints to try, best first. One from elsewhere gives way to the run's own."""
-    whole = run_folder.whole_checkpoints(folder) if folder else {}
+    """The checkpoints to try, best first, up to the step `last`.
+
+    One that `resume_from` names in another folder is used only until the run has its own.
+    """
+    whole = run_folder.complete_checkpoints(folder) if folder else {}
     own = [path for step, path in reversed(whole.items()) if last is None or step <= last]
     named = config.checkpoint.resume_from
     if named is not None and not is_own(named, folder):
@@ -39,8 +42,8 @@ def starting_points(config: RunConfig, folder: Path | None, last: int | None) ->
 
 
 def check_same_start(named: Path | None, folder: Path, theirs: RunFile) -> None:
-    """Only the checkpoint that the run began from may give way to its own."""
-    if named is None or is_own(named, folder) or not run_folder.whole_checkpoints(folder):
+    """Refuse a `resume_from` that would be ignored, unless the run began from it."""
+    if named is None or is_own(named, folder) or not run_folder.complete_checkpoints(folder):
         return
     before = theirs.config.get("resume_from")
     if before is None or Path(before).resolve() != named.resolve():
@@ -64,7 +67,7 @@ def warn_of_other_run(checkpoint: Path, ours: RunFile) -> None:
 
 
 def resume(run: DistModel, candidates: list[Path], weights_only: bool) -> Path | None:
-    """Load the first that is intact."""
+    """Load the first of the `candidates` that is intact, and return it."""
     for path in candidates:
         try:
             run.load(path, weights_only=weights_only)
@@ -92,7 +95,7 @@ def _remedy(error: CheckpointError, checkpoint: Path) -> str:
 
 
 class Checkpointer:
-    """Every rank makes the same calls.
+    """It writes a run's checkpoints in the background. Every rank makes the same calls.
 
     Attributes:
         newest: The step of the newest checkpoint, whole or under way.
@@ -107,11 +110,11 @@ class Checkpointer:
         self._untidy, self._since, self._passing = False, time.monotonic(), set[int]()
 
     def is_due(self) -> bool:
-        """By this rank's clock."""
+        """Whether `save_minutes` have passed since the last save, by this rank's clock."""
         return 0 < 60 * self._config.checkpoint.save_minutes < time.monotonic() - self._since
 
     def begin(self, step: int, by_clock: bool = False) -> bool:
-        """False, and nothing is written, if some weight is not finite.
+        """Start a save. If the run has diverged, write nothing and return False.
 
         A save `by_clock` alone must neither push out those that were asked for, nor pile up.
         """
@@ -142,7 +145,7 @@ class Checkpointer:
             self._untidy = True
 
     def tidy(self) -> None:
-        """Delete the old ones. Call it once the newest has shown that it gives a finite step."""
+        """Delete old checkpoints. Call it once the newest has given a finite step."""
         if self._untidy and self._transport.rank == 0:
             with explaining_write_errors(self._folder):
                 keep = self._config.checkpoint.keep_checkpoints

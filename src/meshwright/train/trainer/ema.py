@@ -1,7 +1,7 @@
-"""The exponential moving average of the weights.
+"""The exponential moving average (EMA) of the weights.
 
-It is an entry of the optimizer's state, and so is sharded, saved and resumed as that is. A weight
-that has never been updated has no entry, and is its own average.
+The EMA of a weight is an entry of the optimizer's state, and so it is sharded, saved and resumed
+with that state. A weight that has never been updated has no entry, and is its own EMA.
 """
 
 from collections.abc import Iterator
@@ -21,6 +21,7 @@ DECAY = "ema_decay"
 
 
 def attach_ema(optimizer: optim.Optimizer) -> None:
+    """Have each `optimizer.step()` update the EMA."""
     # Torch's optimizers set up a state only while it is empty, so a first entry has to wait.
     waiting: dict[Tensor, Tensor] = {}
 
@@ -36,7 +37,7 @@ def attach_ema(optimizer: optim.Optimizer) -> None:
         while waiting:
             weight, start = waiting.popitem()
             optimizer.state[weight][EMA] = start
-        averages = _averages(optimizer)
+        averages = _emas(optimizer)
         for group in optimizer.param_groups:
             for weight in filter(averages.__contains__, group["params"]):
                 averages[weight].lerp_(weight, 1 - group[DECAY])
@@ -47,7 +48,7 @@ def attach_ema(optimizer: optim.Optimizer) -> None:
 
 
 def drop_ema(optimizer: optim.Optimizer, run: DistModel) -> None:
-    """One that came with another run's checkpoint would go stale."""
+    """Remove an EMA that came with another run's checkpoint, and would go stale in this one."""
     with run.optimizer_shards():
         for state in optimizer.state.values():
             state.pop(EMA, None)
@@ -55,12 +56,12 @@ def drop_ema(optimizer: optim.Optimizer, run: DistModel) -> None:
 
 @contextmanager
 def using_ema(optimizer: optim.Optimizer, run: DistModel) -> Iterator[None]:
-    """Meanwhile the run computes with the average, if there is one. Every rank enters this."""
+    """Inside, the run computes with the EMA, if there is one. Every rank enters this."""
 
     @torch.no_grad()
     def swap() -> None:
         with run.optimizer_shards(edits_weights=True):
-            for weight, average in _averages(optimizer).items():
+            for weight, average in _emas(optimizer).items():
                 kept = weight.clone()
                 weight.copy_(average)
                 average.copy_(kept)
@@ -70,5 +71,5 @@ def using_ema(optimizer: optim.Optimizer, run: DistModel) -> Iterator[None]:
     swap()
 
 
-def _averages(optimizer: optim.Optimizer) -> dict[Tensor, Tensor]:
+def _emas(optimizer: optim.Optimizer) -> dict[Tensor, Tensor]:
     return {w: state[EMA] for w, state in optimizer.state.items() if EMA in state}

@@ -1,4 +1,4 @@
-"""The loss on held-out samples."""
+"""The mean loss over a validation or test split, with the next batch read ahead."""
 
 from collections.abc import Callable
 from contextlib import closing

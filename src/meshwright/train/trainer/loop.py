@@ -1,4 +1,9 @@
-"""What one rank does, from joining its job to its last step."""
+"""The training loop of one rank, from joining its job to its last step.
+
+On a GPU the host runs one step ahead of the device. It queues step n + 1 before it reads the loss
+of step n, unless a save, an evaluation or the end of the run needs that loss first. Once a step,
+the ranks share a `_Status`, so that all stop or save after the same step.
+"""
 
 import math
 import os
@@ -25,7 +30,7 @@ from meshwright.train.events import Evaluated, Finished, Previewed, Reporter, St
 from meshwright.train.launch.devices import NO_GPU
 from meshwright.train.launch.stopping import RunError, on_stop_signals
 from meshwright.train.launch.watchdog import Watchdog, long_timeout
-from meshwright.train.run_folder import METRICS, PREVIEWS, TENSORBOARD, whole_checkpoints
+from meshwright.train.run_folder import METRICS, PREVIEWS, TENSORBOARD, complete_checkpoints
 from meshwright.train.tasks.base import Batch, HeldOut
 from meshwright.train.trainer import agreement, meters
 from meshwright.train.trainer.checkpoints import Checkpointer
@@ -39,7 +44,7 @@ _PROFILED_STEP = 3
 
 
 def leave_job() -> None:
-    """Only for a run that ended well: after an error, this could block."""
+    """Close the process group of a run that ended well. After an error, this could block."""
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
@@ -55,7 +60,10 @@ def set_up_device(config: RunConfig) -> None:
 def train_rank(
     config: RunConfig, place: Place, report: Reporter, abort: Callable[[RunError], None]
 ) -> int:
-    """Gives the signal that has stopped the run before its end, or 0."""
+    """Carry out a resolved config. Returns the signal that stopped the run early, or 0.
+
+    `abort` ends the job from another thread, when the watchdog finds it stalled.
+    """
     # Torch's own limit names no rank, so ours must come first.
     transport = join_job(timedelta(seconds=2 * long_timeout(config.parallel.timeout)))
     with ExitStack() as stack:
@@ -79,8 +87,11 @@ class _Queued(NamedTuple):
     skipped: bool
 
 
-class _Hosts(NamedTuple):
-    """The largest of each over the ranks. `unreadable` is about the next step's batch."""
+class _Status(NamedTuple):
+    """What the ranks tell each other at each step. Each gets the largest of every number.
+
+    `unreadable` says that the batch of the next step could not be read.
+    """
 
     stop: int
     save_is_due: int
@@ -105,7 +116,7 @@ class _Loop:
         self._stop_asked, self._ideal_seconds = 0, 0.0
 
     def run(self, stack: ExitStack) -> int:
-        """Signals are heard until `stack` closes."""
+        """Train and evaluate. Stop signals are handled until `stack` closes."""
         config, folder = self._config, self._prepared.folder
         if folder is None:
             self._evaluate("validation", self._data.validation)
@@ -135,7 +146,7 @@ class _Loop:
         if self._metrics is not None:
             self._watchdog.expect("the plot", slow=True)
             self._metrics.plot()
-            saved = max(whole_checkpoints(folder), default=None)
+            saved = max(complete_checkpoints(folder), default=None)
             self._report(Finished(folder / METRICS, saved, stopped_by))
         return stopped_by
 
@@ -149,32 +160,32 @@ class _Loop:
         following = next(batches, None)
         raise_if_unreadable(following, self._transport)
         unread: _Queued | None = None
-        hosts = _Hosts(0, 0, 0, 0, 0)
+        status = _Status(0, 0, 0, 0, 0)
         for step in steps:
             self._watchdog.expect(f"step {step}", slow=step == first)
             began = Moment(device) if unread is None else unread.numbers.arrival
             batch, following = following, next(batches, None)
             assert batch is not None and not isinstance(batch, Exception)
             runs_ahead = device.type == "cuda" and step != first
-            asked = self._ask_hosts(saves, following) if runs_ahead else None
+            asked = self._share_status(saves, following) if runs_ahead else None
             with self._profiling(step == min(first + _PROFILED_STEP - 1, config.training.steps)):
                 queued = self._queue(step, batch, began)
             if step == first:  # Until now there was nothing to save.
                 stack.enter_context(on_stop_signals(self._ask_to_stop, self._stop_if_interrupted))
-            hosts = _Hosts(*(asked or self._ask_hosts(saves, following))())
+            status = _Status(*(asked or self._share_status(saves, following))())
             if unread is not None:
-                self._record(unread, hosts, saves)
+                self._record(unread, status, saves)
 
-            ends = hosts.stop or hosts.unreadable or step == config.training.steps
+            ends = status.stop or status.unreadable or step == config.training.steps
             is_asked = bool(ends or _is_due(step, config.checkpoint.save_every))
-            is_saved = config.checkpoint.save and (is_asked or bool(hosts.save_is_due))
+            is_saved = config.checkpoint.save and (is_asked or bool(status.save_is_due))
             is_evaluated = _is_due(step, config.evaluation.eval_every)
             is_previewed = _is_due(step, self._prepared.task.preview_every)
             if runs_ahead and not (ends or is_saved or is_evaluated or is_previewed):
                 unread = queued
                 continue
             unread = None
-            self._record(queued, hosts, saves, durably=is_saved)
+            self._record(queued, status, saves, durably=is_saved)
             if is_saved and not saves.begin(step, by_clock=not is_asked):
                 raise self._diverged(step, "its update made weights that are not finite")
             if ends:
@@ -188,7 +199,7 @@ class _Loop:
         saves.finish()
         saves.tidy()
         raise_if_unreadable(following, self._transport)
-        return hosts.stop
+        return status.stop
 
     def _ask_to_stop(self, number: int) -> None:
         self._stop_asked = number
@@ -206,7 +217,7 @@ class _Loop:
             os._exit(128 + signal.SIGINT)
 
     def _diverged(self, step: int, cause: str) -> RunError:
-        """Noted in the folder, which then takes a start with a lower learning rate."""
+        """Note the step in run.json, so that the folder accepts a lower learning rate."""
         folder = self._prepared.folder
         assert folder is not None
         with self._transport.failing_together(), explaining_write_errors(folder):
@@ -223,10 +234,10 @@ class _Loop:
             "start."
         )
 
-    def _ask_hosts(self, saves: Checkpointer, following: object) -> Callable[[], list[int]]:
+    def _share_status(self, saves: Checkpointer, following: object) -> Callable[[], list[int]]:
         unreadable, device = isinstance(following, Exception), self._mesh.device
         memory = meters.peak_memory_bytes(device)
-        own = _Hosts(self._stop_asked, saves.is_due(), saves.is_writing(), unreadable, memory)
+        own = _Status(self._stop_asked, saves.is_due(), saves.is_writing(), unreadable, memory)
         return self._transport.start_largest(*own)
 
     def _queue(self, step: int, batch: Batch, began: Moment) -> _Queued:
@@ -239,7 +250,7 @@ class _Loop:
         return _Queued(step, began, Download(loss, run.grad_norm), lr, run.steps == updates)
 
     def _record(
-        self, queued: _Queued, hosts: _Hosts, saves: Checkpointer, durably: bool = False
+        self, queued: _Queued, status: _Status, saves: Checkpointer, durably: bool = False
     ) -> None:
         step, began, numbers, lr, skipped = queued
         loss, grad_norm = numbers.wait()
@@ -248,7 +259,7 @@ class _Loop:
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
             saves.finish()
             raise self._diverged(step, f"the loss is {loss:.4g}, the gradient norm {grad_norm:.4g}")
-        if not hosts.writing:
+        if not status.writing:
             saves.finish()
             saves.tidy()
         if not durably:
@@ -256,7 +267,7 @@ class _Loop:
         self._done = step
         rate = self._config.training.batch_size * self._prepared.task.sample_tokens / seconds
         mfu = self._ideal_seconds / seconds or None
-        event = Stepped(step, loss, grad_norm, lr, seconds, rate, skipped, mfu, hosts.memory)
+        event = Stepped(step, loss, grad_norm, lr, seconds, rate, skipped, mfu, status.memory)
         self._note(event, durably)
 
     def _evaluate(self, part: str, samples: HeldOut | None) -> None:

@@ -1,4 +1,4 @@
-"""What a device can do, and what it has held: for MFU and peak memory."""
+"""A device's peak FLOPs and peak memory, for the MFU and the memory that a run logs."""
 
 import math
 import resource
@@ -26,7 +26,7 @@ _MEASURING_SECONDS = 0.25
 
 
 def peak_flops(config: RunConfig, device: torch.device) -> float:
-    """Of one rank. Where no figure is known, that of the quickest of a few large products."""
+    """One rank's peak. If no figure is known, the fastest of a few large matmuls is timed."""
     if config.logging.peak_tflops:
         return config.logging.peak_tflops * 1e12
     dtype = LOW_TYPES.get(config.strategy.precision, torch.float32)
@@ -55,7 +55,7 @@ def _measured_flops(dtype: torch.dtype, device: torch.device) -> float:
 
 
 def peak_memory_bytes(device: torch.device) -> int:
-    """So far: of the tensors on a GPU, or of the whole process on a CPU."""
+    """The most memory used so far: by the tensors on a GPU, or by the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (

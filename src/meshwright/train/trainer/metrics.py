@@ -15,7 +15,7 @@ VERSION = 1
 
 
 class Metrics:
-    """It goes on after step `done`. What is on record of later steps is dropped."""
+    """The log of a run that goes on after step `done`. Records of later steps are dropped."""
 
     def __init__(self, folder: Path, done: int, board: Path | None) -> None:
         self._folder, self._board = folder, None
@@ -86,7 +86,7 @@ def _record(line: bytes) -> dict[str, Any] | None:
 
 
 def _keep_up_to(path: Path, step: int) -> None:
-    """A line that a crash has cut short goes too."""
+    """Cut the file after the record of `step`, or at a line that a crash has cut short."""
     if not path.exists():
         return
     with path.open("r+b") as file:

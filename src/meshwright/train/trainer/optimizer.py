@@ -1,4 +1,4 @@
-"""The run's AdamW, its groups and its learning rates."""
+"""The run's AdamW optimizer, its parameter groups and its learning-rate schedule."""
 
 import math
 from typing import Any
@@ -37,7 +37,7 @@ def prepare_update(optimizer: optim.Optimizer, config: RunConfig, update: int) -
 
 
 def learning_rate(config: RunConfig, update: int) -> float:
-    """That of an update, which counts from 1. A step that overflows in fp16 makes none."""
+    """The rate of an update, which counts from 1. A step that overflows in fp16 makes none."""
     warmup, end = _warmup(config), config.optimizer.decay_steps or config.training.steps
     if update <= warmup:
         return config.optimizer.lr * update / warmup
@@ -53,6 +53,7 @@ def learning_rate(config: RunConfig, update: int) -> float:
 
 
 def schedule_by_steps(config: RunConfig) -> dict[str, Any]:
+    """The schedule's warm-up and end, which follow from `steps` unless they are given."""
     decays = config.optimizer.lr_schedule != "constant"
     end = (config.optimizer.decay_steps or config.training.steps) if decays else None
     return {"learning-rate schedule": [_warmup(config), end]}

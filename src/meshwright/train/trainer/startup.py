@@ -1,4 +1,9 @@
-"""What one rank does before its first step: it agrees with the others, builds, and resumes."""
+"""What one rank does before its first step.
+
+It reads the data, checks that all ranks have the same, builds the run, and resumes it from a
+checkpoint. Rank 0 also locks the run's folder, and refuses one that holds another run. The folder
+is changed only after all of that has succeeded.
+"""
 
 import json
 import tempfile
@@ -24,7 +29,7 @@ from meshwright.train.config.files import RUN_FILE, RUN_VERSION, RunFile
 from meshwright.train.config.keys import DECIDES
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import Reporter, Resumed, Started, Working
-from meshwright.train.tasks.base import Data, Preview, TrainingTask, count_parameters
+from meshwright.train.tasks.base import Preview, TaskData, TrainingTask, count_parameters
 from meshwright.train.tasks.local_rows import LocalRows
 from meshwright.train.tasks.registry import open_task
 from meshwright.train.trainer import checkpoints
@@ -37,10 +42,13 @@ _SHARING_SECONDS = 70  # NFS may take a minute to show another host's file
 
 @dataclass(frozen=True)
 class PreparedRun:
-    """`folder` is None where nothing is trained, and so nothing written. `done` counts steps."""
+    """A run that is ready for its next step, after `done` steps.
+
+    `folder` is None for a run that only evaluates, and so writes nothing.
+    """
 
     task: TrainingTask
-    data: Data
+    data: TaskData
     run: DistModel
     optimizer: torch.optim.Optimizer | None
     folder: Path | None
@@ -55,7 +63,7 @@ def prepare_run(
     """The run's folder stays locked until `stack` closes."""
     transport, own = mesh.transport, LocalRows(mesh.grid, mesh.rank)
 
-    def read() -> tuple[TrainingTask, Data]:
+    def read() -> tuple[TrainingTask, TaskData]:
         task = open_task(config)
         return task, task.read_data(own)
 
@@ -127,7 +135,7 @@ def write_run_file(folder: Path, run: RunFile) -> None:
     replace_file(folder / RUN_FILE, content.encode())
 
 
-def _run_file(config: RunConfig, task: TrainingTask, data: Data) -> RunFile:
+def _run_file(config: RunConfig, task: TrainingTask, data: TaskData) -> RunFile:
     run = {
         **to_jsonable_python(config.values(DECIDES)),
         "start from trained weights": task.weights is not None,
@@ -141,7 +149,7 @@ def _run_file(config: RunConfig, task: TrainingTask, data: Data) -> RunFile:
 
 
 def _claim(config: RunConfig, ours: RunFile, stack: ExitStack) -> tuple[Path, int | None]:
-    """The folder, and the last of its steps that may be kept, if not all may."""
+    """Lock and check the folder. Returns it, and the last step to keep if not all may be kept."""
     folder = stack.enter_context(run_folder.locked(config.checkpoint.out))
     run_folder.check_folder(folder, config.checkpoint.overwrite)
     if config.checkpoint.overwrite or (theirs := run_folder.earlier_run(folder)) is None:
@@ -165,7 +173,7 @@ def _weights_checksum(location: str) -> int:
 
 
 def _check_shared(folder: Path, rank: int) -> None:
-    """Otherwise the first save would find out, hours later."""
+    """Make sure that this rank sees the folder. Otherwise the first save would fail, much later."""
     end = time.monotonic() + _SHARING_SECONDS
     while not (folder / run_folder.LOCK).exists():
         if time.monotonic() > end:
@@ -179,17 +187,17 @@ def _check_shared(folder: Path, rank: int) -> None:
 def _take_over(
     folder: Path, config: RunConfig, task: TrainingTask, ours: RunFile, done: int
 ) -> None:
-    """Only a run that has come this far changes what the folder holds."""
+    """Set aside what this run replaces, and write its run.json and its `model` folder."""
     if config.checkpoint.overwrite:
         run_folder.set_aside(folder, run_folder.own_files(folder))
     else:  # Later ones are damaged or left behind. They must not push sound ones out.
-        found = run_folder.whole_checkpoints(folder)
+        found = run_folder.complete_checkpoints(folder)
         run_folder.set_aside(folder, (path for step, path in found.items() if step > done))
     write_run_file(folder, ours)
-    if not run_folder.whole_checkpoints(folder):
+    if not run_folder.complete_checkpoints(folder):
         # An earlier start that took no step may have described another model.
         with tempfile.TemporaryDirectory(prefix=".", dir=folder) as spare:
-            task.describe(new := Path(spare, "new"))
+            task.write_model_files(new := Path(spare, "new"))
             if (old := folder / run_folder.MODEL_FOLDER).exists():
                 old.rename(Path(spare, "old"))
             new.rename(old)

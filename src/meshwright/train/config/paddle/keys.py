@@ -1,4 +1,4 @@
-"""The keys and defaults of PaddleNLP and PaddleMIX, less those that are keys of ours too."""
+"""The keys and defaults of PaddleNLP's and PaddleMIX's configs, but for those that we share."""
 
 from typing import Annotated, Any, Literal, NamedTuple
 

@@ -43,7 +43,7 @@ _TOKENS = {
 
 
 def without_effect(keys: PaddleKeys, config: RunConfig) -> dict[str, str]:
-    """Of the keys that were written, those that `config` does not follow."""
+    """The reason, for each key that was written and that `config` does not follow."""
     declared = PaddleKeys.model_fields.items()
     found = {key: mark.reason for key, field in declared for mark in marks_of(field, Ignored)}
     found |= {key: reason for key, holds, reason in _conditions(keys, config) if holds}

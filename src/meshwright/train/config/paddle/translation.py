@@ -1,4 +1,4 @@
-"""PaddleNLP's keys as ours."""
+"""The translation of PaddleNLP's keys into ours, such as `to_static` into `mode`."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -86,7 +86,7 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 
 def translate(keys: PaddleKeys, changed: Collection[str]) -> Iterator[tuple[str, Any, str]]:
-    """Our keys that follow from the `changed` ones, each with its value and a key it came from."""
+    """Yield each key of ours that the `changed` ones decide, its value, and a key it came from."""
     for theirs, field in PaddleKeys.model_fields.items():
         if theirs in changed and (value := getattr(keys, theirs)) is not None:
             yield from ((mark.key, value, theirs) for mark in marks_of(field, Becomes))
