@@ -24,12 +24,10 @@ def resolved(config: RunConfig, devices: int | None, earlier: RunFile | None = N
 
     A run that resumes keeps the global batch of its `earlier` start.
     """
-    named(config.parallel.hardware)  # a wrong one is refused at once
-    mesh = (
-        resolve_sizes(config.parallel.mesh, devices)
-        if devices
-        else local_mesh(config.parallel.mesh, config.parallel.device)
-    )
+    parallel, per_rank = config.parallel, config.training.rank_batch_size
+    named(parallel.hardware)  # A wrong name is refused at once.
+    asked = parallel.mesh
+    mesh = resolve_sizes(asked, devices) if devices else local_mesh(asked, parallel.device)
     for axis in (axis for axis in mesh if axis != "dp"):
         check_limit(f"{axis} in the mesh", mesh[axis], "axis")
     ranks, before = mesh.get("dp", 1) * mesh.get("ep", 1), earlier.config if earlier else {}
@@ -37,16 +35,11 @@ def resolved(config: RunConfig, devices: int | None, earlier: RunFile | None = N
     for key in "batch_size", "eval_batch_size":
         if rows := config.values()[f"rank_{key}"]:
             changes |= {key: before.get(key) or rows * ranks, f"rank_{key}": None}
-    if (
-        config.training.rank_batch_size
-        and not config.auto
-        and changes["batch_size"] != config.training.rank_batch_size * ranks
-    ):
-        size, asked = changes["batch_size"], config.training.rank_batch_size * ranks
-        count = math.ceil(config.strategy.micro_batches * size / asked)
+    if per_rank and not config.auto and (size := changes["batch_size"]) != per_rank * ranks:
+        count = math.ceil(config.strategy.micro_batches * size / (per_rank * ranks))
         changes["micro_batches"] = count
         warn(
-            f"on this mesh the config gives a global batch of {asked}, but the run in "
+            f"on this mesh the config gives a global batch of {per_rank * ranks}, but the run in "
             f"{config.checkpoint.out} has {size}. It keeps that, with micro_batches = {count}."
         )
     return config.replace(**changes, text_version=_text_version(config, earlier))

@@ -46,6 +46,7 @@ from meshwright.train.config.keys import (
     validated,
 )
 
+_NotNegative = Annotated[Real, Field(ge=0)]
 Size = Annotated[Count | None, INDIRECT, ARCHITECTURE]
 """A size of the model. None keeps the model's own."""
 
@@ -116,19 +117,17 @@ class TrainingConfig(Section):
 
 
 class OptimizerConfig(Section):
-    lr: Annotated[Real, Field(ge=0), DECIDES, Flag("X", "AdamW's learning rate, at its peak.")] = (
-        1e-4
-    )
+    lr: Annotated[_NotNegative, DECIDES, Flag("X", "AdamW's learning rate, at its peak.")] = 1e-4
     lr_schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase, DECIDES] = "constant"
-    min_lr: Annotated[Real, Field(ge=0), DECIDES] = 0.0
+    min_lr: Annotated[_NotNegative, DECIDES] = 0.0
     warmup_steps: Annotated[Whole, Field(ge=0), DECIDES] = 0
     warmup_ratio: Annotated[Real, Field(ge=0, le=1), DECIDES] = 0.0
     decay_steps: Annotated[Count | None, DECIDES] = None
-    weight_decay: Annotated[Real, Field(ge=0), DECIDES] = 0.01
+    weight_decay: Annotated[_NotNegative, DECIDES] = 0.01
     no_decay: Annotated[Names, DECIDES] = ()
     adam_beta1: Annotated[Real, Field(ge=0, lt=1), DECIDES] = 0.9
     adam_beta2: Annotated[Real, Field(ge=0, lt=1), DECIDES] = 0.999
-    adam_epsilon: Annotated[Real, Field(ge=0), DECIDES] = 1e-8
+    adam_epsilon: Annotated[_NotNegative, DECIDES] = 1e-8
     use_ema: Annotated[bool | None, DECIDES] = None
     ema_decay: Annotated[Real, Field(ge=0, lt=1), DECIDES] = 0.9999
 
@@ -209,7 +208,7 @@ class CheckpointConfig(Section):
     save_every: Annotated[
         Count | None, NEUTRAL, BETWEEN_STEPS, Flag("N", "Also save every N steps.")
     ] = None
-    save_minutes: Annotated[Real, Field(ge=0), NEUTRAL] = 15.0
+    save_minutes: Annotated[_NotNegative, NEUTRAL] = 15.0
     keep_checkpoints: Annotated[Whole, Field(ge=0), NEUTRAL] = 2
     save_optimizer: Annotated[bool, NEUTRAL] = True
     resume_from: Annotated[Location | None, INDIRECT, BETWEEN_STEPS] = None

@@ -26,14 +26,12 @@ def evaluated_samples(
 
     `usual` is the number of tokens where the config gives none.
     """
-    rows, counts = config.eval_batch_size, {}
-    if config.evaluation.do_eval or (config.evaluation.do_eval is None and proportions[VALIDATION]):
-        tokens = usual if config.evaluation.eval_tokens is None else config.evaluation.eval_tokens
-        counts[VALIDATION] = rows * (config.evaluation.eval_batches or 0) or math.ceil(
-            tokens / sample_tokens
-        )
-    if config.evaluation.test_batches:
-        counts[TEST] = rows * config.evaluation.test_batches
+    keys, rows, counts = config.evaluation, config.eval_batch_size, {}
+    if keys.do_eval or (keys.do_eval is None and proportions[VALIDATION]):
+        tokens = usual if keys.eval_tokens is None else keys.eval_tokens
+        counts[VALIDATION] = rows * (keys.eval_batches or 0) or math.ceil(tokens / sample_tokens)
+    if keys.test_batches:
+        counts[TEST] = rows * keys.test_batches
     return counts
 
 

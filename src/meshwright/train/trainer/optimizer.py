@@ -26,30 +26,29 @@ def make_optimizer(
 
 def prepare_update(optimizer: optim.Optimizer, config: RunConfig, update: int) -> float:
     """Set every hyperparameter, whatever a checkpoint has brought. Gives the learning rate."""
-    lr = learning_rate(config, update)
+    keys, lr = config.optimizer, learning_rate(config, update)
     for group in optimizer.param_groups:
-        group["lr"], group["eps"] = lr, config.optimizer.adam_epsilon
-        group["betas"] = (config.optimizer.adam_beta1, config.optimizer.adam_beta2)
-        group["weight_decay"] = config.optimizer.weight_decay if group.get("decays", True) else 0.0
-        if config.optimizer.use_ema:
-            group[DECAY] = min(config.optimizer.ema_decay, (1 + update) / (10 + update))
+        group["lr"], group["eps"] = lr, keys.adam_epsilon
+        group["betas"] = (keys.adam_beta1, keys.adam_beta2)
+        group["weight_decay"] = keys.weight_decay if group.get("decays", True) else 0.0
+        if keys.use_ema:
+            group[DECAY] = min(keys.ema_decay, (1 + update) / (10 + update))
     return lr
 
 
 def learning_rate(config: RunConfig, update: int) -> float:
     """The rate of an update, which counts from 1. A step that overflows in fp16 makes none."""
-    warmup, end = _warmup(config), config.optimizer.decay_steps or config.training.steps
+    keys = config.optimizer
+    warmup, end = _warmup(config), keys.decay_steps or config.training.steps
     if update <= warmup:
-        return config.optimizer.lr * update / warmup
-    if config.optimizer.lr_schedule == "constant":
-        return config.optimizer.lr
+        return keys.lr * update / warmup
+    if keys.lr_schedule == "constant":
+        return keys.lr
     if update > end:
-        return config.optimizer.min_lr
+        return keys.min_lr
     past = (update - warmup) / (end - warmup)
-    left = (
-        1 - past if config.optimizer.lr_schedule == "linear" else (1 + math.cos(math.pi * past)) / 2
-    )
-    return config.optimizer.min_lr + left * (config.optimizer.lr - config.optimizer.min_lr)
+    left = 1 - past if keys.lr_schedule == "linear" else (1 + math.cos(math.pi * past)) / 2
+    return keys.min_lr + left * (keys.lr - keys.min_lr)
 
 
 def schedule_by_steps(config: RunConfig) -> dict[str, Any]:
