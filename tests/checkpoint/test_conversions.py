@@ -155,7 +155,7 @@ def test_train_never_holds_a_mixture_whole(mixtral, monkeypatch):
         run, _ = start_run(workload, config, workload.blank_batch(4), mesh, 1)
         return run.full_state_dict()
 
-    found = simulate(config.mesh, script)[0]
+    found = simulate(config.parallel.mesh, script)[0]
     torch.testing.assert_close(found, mixtral[1].state_dict(), rtol=0, atol=0)
 
 
