@@ -5,6 +5,7 @@ This module does not load torch.
 
 import errno
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -73,3 +74,11 @@ def explaining_write_errors(folder: Path) -> Iterator[None]:
         raise CheckpointError(
             f"cannot write to {folder}: {error.strerror or error}. {remedy}"
         ) from error
+
+
+def write_cache_file(path: Path, text: str) -> None:
+    """Whole or not at all. A cache that cannot be written only costs time."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, f".{uuid.uuid4().hex}") as partial:
+            partial.write_text(text)

@@ -1,7 +1,6 @@
 """The cores, the memory and the cache folder of this machine. This module does not load torch."""
 
 import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,12 +29,3 @@ def cache_folder() -> Path:
     if named := os.environ.get("MESHWRIGHT_CACHE"):
         return Path(named)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "meshwright")
-
-
-def write_cache_file(path: Path, text: str) -> None:
-    """Whole or not at all. A cache that cannot be written only costs time."""
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            file.write(text)
-        os.replace(file.name, path)

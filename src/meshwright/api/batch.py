@@ -1,4 +1,4 @@
-"""A batch as a run sees it: named tensors in global shapes, of which this rank may hold a part."""
+"""A user's batch, flattened into named tensors in global shapes. A rank may hold only some rows."""
 
 import enum
 from collections import Counter

@@ -1,4 +1,4 @@
-"""One call of a run."""
+"""One call of a run, such as `run(batch, beta=0.1)`: its mode, its batch and its keywords."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

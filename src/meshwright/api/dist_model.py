@@ -1,4 +1,4 @@
-"""A run: the object that `distribute` and `to_static` give."""
+"""`DistModel`, the run that `distribute` and `to_static` give. Each call is one training step."""
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping

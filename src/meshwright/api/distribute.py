@@ -1,4 +1,4 @@
-"""`distribute`: an unmodified model, on a mesh."""
+"""`distribute`, which plans an unmodified model for a mesh, shards it, and gives its run."""
 
 import os
 from collections.abc import Callable
@@ -138,9 +138,7 @@ def start_run(
     """The model and the optimizer are not touched until all that could be refused is past."""
     with transport.failing_together():
         check_free(task.model)
-        if dynamic:
-            planning.check_dynamic_strategy(task.strategy)
-        planning.check_strategy(task.strategy, mesh, sharding)
+        planning.check_strategy(task.strategy, mesh, sharding, dynamic)
         if task.optimizer is not None:
             check_optimizer(task.optimizer, sharding.stage)
         if given is not None:

@@ -1,4 +1,4 @@
-"""What a mode does for a `DistModel`: the forward and backward passes of one call."""
+"""`Engine`, the interface of static and dynamic mode: the forward and backward pass of one call."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext

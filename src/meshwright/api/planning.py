@@ -1,4 +1,4 @@
-"""From a call to its Graph and its Plan. No weight is touched, and no other rank is needed."""
+"""From a call to its Graph and its Plan. No weight is touched, so this works with no devices."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +15,7 @@ from meshwright.capture.marks import mesh_of_mark
 from meshwright.capture.precision import check_op_names
 from meshwright.capture.recording.recorder import Recorder
 from meshwright.capture.trie import Traces
+from meshwright.comm.transport import Transport
 from meshwright.dynamic.randomness import host_generators
 from meshwright.errors import (
     CaptureError,
@@ -54,8 +55,13 @@ class Prepared:
     stages: int
 
 
-def check_strategy(strategy: Strategy, mesh: Mesh, sharding: Sharding) -> None:
+def check_strategy(strategy: Strategy, mesh: Mesh, sharding: Sharding, is_dynamic: bool) -> None:
     """Refuse, before anything is captured, what this mesh cannot carry out."""
+    if is_dynamic and schedules.splits_backward(strategy):
+        raise UnsupportedError(
+            f'dynamic mode does not carry out schedule="{strategy.schedule}". '
+            'Give "1f1b", "gpipe" or "interleaved", or mode="static".'
+        )
     sizes = mesh.sizes
     check_op_names(strategy)
     schedules.check_micro_batches(strategy, sizes.get("pp", 1))
@@ -71,14 +77,6 @@ def check_strategy(strategy: Strategy, mesh: Mesh, sharding: Sharding) -> None:
         raise ShardingError(
             f"pipeline_cuts names {len(strategy.pipeline_cuts)} modules, and the pipeline has "
             f"{stages} stages (pp times virtual_stages). Name {stages - 1}."
-        )
-
-
-def check_dynamic_strategy(strategy: Strategy) -> None:
-    if schedules.splits_backward(strategy):
-        raise UnsupportedError(
-            f'dynamic mode does not carry out schedule="{strategy.schedule}". '
-            'Give "1f1b", "gpipe" or "interleaved", or mode="static".'
         )
 
 
@@ -212,6 +210,12 @@ def plan_for(task: Task, mesh: Mesh, graph: Graph, known: Plan | None) -> Plan:
     return make_plan(
         graph, Request(mesh, task.shapes, task.marks, fixed, wish, task.loose, task.data_axis)
     )
+
+
+def plan_of_rank_0(plan: Plan | None, transport: Transport) -> Plan:
+    """Rank 0 solves, since ties could break differently elsewhere."""
+    text = transport.announce(plan.to_json() if plan and transport.world_size > 1 else "")
+    return plan or Plan.from_json(text)
 
 
 def check_given_plan(plan: Plan, task: Task, mesh: Mesh) -> None:

@@ -1,4 +1,4 @@
-"""Telling a run that trains in fp32 on a GPU what it leaves unused."""
+"""The warning for a run that trains in fp32 on a GPU, where bf16 would be much faster."""
 
 import torch
 

@@ -1,6 +1,8 @@
-"""The plan, the Programs and the prediction of a run, with no process and no weights."""
+"""What a run would do on some mesh: its Plan, its Programs, its time and its memory.
 
-import copy
+This needs one capture of the model, and no processes or weights. `meshwright plan` shows it.
+"""
+
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -96,8 +98,7 @@ class Foresight:
         """With no `hardware`, these are the Programs that take the least memory."""
         sharding = Sharding.of(strategy)
         check_layout(mesh, strategy, self.is_dynamic)
-        task = copy.copy(self.task)
-        task.strategy, task.cuts_blocks = self.as_run(strategy), not self.is_dynamic
+        task = self.task.with_strategy(self.as_run(strategy), self.is_dynamic)
         fixed = known.parameters if known else {}
         prepared = planning.arranged(task, mesh, self.captured, self.rows, fixed)
         plan = planning.plan_for(task, mesh, prepared.graph, known)
@@ -140,10 +141,7 @@ def may_stay_unsharded(strategy: Strategy, sharding: Sharding, mesh: Mesh) -> bo
 
 
 def check_layout(mesh: Mesh, strategy: Strategy, is_dynamic: bool) -> None:
-    if is_dynamic:
-        planning.check_dynamic_strategy(strategy)
-    sharding = Sharding.of(strategy)
-    planning.check_strategy(strategy, mesh, sharding)
+    planning.check_strategy(strategy, mesh, Sharding.of(strategy), is_dynamic)
 
 
 def preview(

@@ -1,5 +1,8 @@
-"""The one-device program: a model, how it is called, its loss and its optimizer."""
+"""The one-device program that a run must equal: a model, how it is called, its loss and its
+optimizer.
+"""
 
+import copy
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -111,6 +114,12 @@ class Task:
         self.loose = {name: mark for name, mark in marks.items() if binds_no_mesh(mark)}
         self.marks = {name: mark for name, mark in marks.items() if name not in self.loose}
 
+    def with_strategy(self, strategy: Strategy, is_dynamic: bool) -> "Task":
+        """A copy to plan another layout with. Dynamic mode cuts a pipeline between blocks alone."""
+        other = copy.copy(self)
+        other.strategy, other.cuts_blocks = strategy, not is_dynamic
+        return other
+
     def take_order_of_rank_0(self, transport: Transport) -> None:
         """Modules that were registered in a loop over a set have another order on each rank."""
         parameters, self._buffers = transport.announce((list(self.parameters), self._buffers))
@@ -121,16 +130,14 @@ class Task:
     @property
     def buffers(self) -> list[str]:
         """The model's other tensors, less those that have been deleted or set to None."""
-        places = ((name, *self.slots[name][0]) for name in self._buffers)
-        return [name for name, table, key in places if isinstance(table.get(key), Tensor)]
+        return [name for name in self._buffers if isinstance(self.tensor(name), Tensor)]
 
     def tensor(self, name: str) -> Tensor:
-        table, key = self.slots[name][0]
-        return table[key]
+        return self.slots[name][0].tensor
 
     def put(self, name: str, tensor: Tensor) -> None:
-        for table, key in self.slots[name]:
-            table[key] = tensor
+        for slot in self.slots[name]:
+            slot.put(tensor)
 
     def buffer_type(self, name: str) -> TensorType:
         shape, dtype = TensorType.of(self.tensor(name))

@@ -1,6 +1,7 @@
-"""Static mode: each call's Python runs on proxies, and a Program computes what it did.
+"""Static mode, in which a compiled Program computes each step.
 
-A Program is planned and partitioned once for each graph, and then replayed.
+The model's Python runs in every call, on tensors with no numbers, to find out which Graph the step
+is. Each new Graph is planned and compiled once, and its Program is then replayed.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from meshwright.api.batch import Part
 from meshwright.api.call import Call, Mode
 from meshwright.api.call_agreement import computes_otherwise, reads_otherwise
 from meshwright.api.engine import Engine, Outcome, Reading
-from meshwright.api.planning import Prepared, arranged, plan_for, trace_call
+from meshwright.api.planning import Prepared, arranged, plan_for, plan_of_rank_0, trace_call
 from meshwright.api.preview import may_stay_unsharded, setting_of
 from meshwright.api.specification import Task
 from meshwright.backends.registry import backend_of
@@ -38,9 +39,8 @@ from meshwright.predict.memory import has_room
 from meshwright.program.program import Port, Program
 from meshwright.program.traffic import Traffic
 from meshwright.runtime.executor import Executor
-from meshwright.runtime.inductor import Compiler
+from meshwright.runtime.inductor import Compiler, compile_ahead
 from meshwright.runtime.optimizer import Updater
-from meshwright.runtime.warm_up import compile_ahead
 
 _CAPTURES_BEFORE_WARNING = 8
 _CAPTURES_KEPT = 64
@@ -49,14 +49,13 @@ _CAPTURES_KEPT = 64
 def prepare_together(
     task: Task, mesh: Mesh, step: Step, rows: int, known: Plan | None, transport: Transport
 ) -> tuple[Prepared, Plan]:
-    """Rank 0 solves, since ties could break differently elsewhere."""
+    """All ranks get the same graph, in its stages and micro-batches, and the same Plan."""
     captured, plan = _graph_of_rank_0(step, transport), None
     with transport.failing_together():
         prepared = arranged(task, mesh, captured, rows, known.parameters if known else {})
         if transport.rank == 0:
             plan = plan_for(task, mesh, prepared.graph, known)
-    text = transport.announce(plan.to_json() if plan and transport.world_size > 1 else "")
-    return prepared, plan or Plan.from_json(text)
+    return prepared, plan_of_rank_0(plan, transport)
 
 
 def _graph_of_rank_0(step: Step, transport: Transport) -> Graph:

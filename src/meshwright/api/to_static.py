@@ -17,8 +17,9 @@ from meshwright.dynamic.tensors import MeshTensor, mesh_of
 from meshwright.errors import InputError
 from meshwright.job.process_transport import join_job
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import REPLICATED, Layout, Split
+from meshwright.layout.placement import REPLICATED
 from meshwright.planner import parameter_meshes
+from meshwright.planner.planning import row_axes
 from meshwright.runtime.buckets import Sharding
 from meshwright.semi_auto.default_mesh import get_mesh
 from meshwright.semi_auto.loader import first_batch
@@ -69,7 +70,9 @@ def to_static(
         marks = [part.mark for part in Batch.of(batch).parts.values() if part.mark is not None]
         meshes = [layout.mesh for layout in (*task.marks.values(), *task.loose.values(), *marks)]
         mesh = _job_mesh(meshes or ([] if known is None else [known.grid]), transport.world_size)
-        sharding = _sharding(task, meshes[0] if meshes else mesh, _data_axis(marks))
+        axes = row_axes(marks)  # whatever they are called
+        data_axis = axes[0] if axes and "dp" not in axes else "dp"
+        sharding = _sharding(task, meshes[0] if meshes else mesh, data_axis)
         task.data_axis = sharding.axis
     run = start_run(task, batch, mesh, transport, sharding, modes, form.batch)
     if optimizer is not None:
@@ -148,17 +151,6 @@ def _job_mesh(meshes: list[Mesh], world_size: int) -> Mesh:
     options = [*distinct, parameter_meshes.stacked(distinct)] if distinct else []
     whole = (mesh for mesh in options if mesh is not None and len(mesh.ranks) == world_size)
     return next(whole, Mesh.of({"all" if distinct else "dp": world_size}))
-
-
-def _data_axis(marks: Sequence[Layout]) -> str:
-    """The axis that shares out the rows of a marked batch, whatever it is called."""
-    names = [
-        name
-        for mark in marks
-        for name, placement in zip(mark.mesh.names, mark.placements)
-        if isinstance(placement, Split) and placement.dim == 0
-    ]
-    return names[0] if names and "dp" not in names else "dp"
 
 
 def _sharding(task: Task, mesh: Mesh, data_axis: str) -> Sharding:

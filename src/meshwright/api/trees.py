@@ -1,4 +1,4 @@
-"""Nested batches and outputs: mappings, sequences and dataclasses of tensors."""
+"""Walking nested batches and outputs: mappings, sequences and dataclasses of tensors."""
 
 import copy
 import dataclasses

@@ -1,4 +1,10 @@
-"""Running one step of a model's Python on proxies, and finding the Graph of what it did."""
+"""Running one step of a model's Python on tensors with no numbers, to find the Graph of that step.
+
+tracer        turns each torch call into a request
+trie          answers a request that an earlier step has made too
+interpreter   runs a new request on fake tensors, with autograd
+recording/    writes the ATen operations below autograd down as nodes
+"""
 
 import gc
 import traceback
@@ -87,7 +93,7 @@ def trace_step(
     recorded as long as the step does what one of `traces` did.
     """
     originals = structure.originals
-    state = {name: slots[name][0][0][slots[name][0][1]] for name in subject.state}
+    state = {name: slots[name][0].tensor for name in subject.state}
     tracer = Tracer(traces, structure, subject, list(state.values()))
     modules = [(m, vars(m).copy(), m._buffers.copy()) for m in structure.modules]
     try:
@@ -143,15 +149,15 @@ def _standing_in(
                 meta = Meta.of(ref(index), torch.empty(type.shape, dtype=type.dtype, device="meta"))
             held[name] = tracer.stand_in(meta)
             vars(held[name])["_is_param"] = isinstance(state[name], nn.Parameter)
-            swapped += [(table, key, name) for table, key in slots[name]]
-    for table, key, name in swapped:
-        table[key] = held[name]
+            swapped += [(slot, name) for slot in slots[name]]
+    for slot, name in swapped:
+        slot.put(held[name])
     try:
         yield held
     finally:
-        for table, key, name in swapped:
-            if table.get(key) is held[name]:
-                table[key] = state[name]
+        for slot, name in swapped:
+            if slot.tensor is held[name]:
+                slot.put(state[name])
 
 
 def _passes(
@@ -175,7 +181,7 @@ def _passes(
 
 def _replaced(held: Mapping[str, Tensor], slots: Mapping[str, Sequence[Slot]]) -> dict[str, Any]:
     """The tensors that the step has computed, and put in the place of the model's own."""
-    now = {name: slots[name][0][0].get(slots[name][0][1]) for name in held}
+    now = {name: slots[name][0].tensor for name in held}
     return {name: t for name, t in now.items() if t is not held[name] and isinstance(t, Proxy)}
 
 

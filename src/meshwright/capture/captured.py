@@ -1,4 +1,6 @@
-"""What goes into a capture, and what comes out of it."""
+"""What a capture is told of each tensor, and its result: a Graph with its links to the step's
+Python.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Losses: `Mean`, and what a `loss_fn` may give."""
+"""`Mean`, and the checks of what a `loss_fn` gives: a loss, or a dict of it and of metrics."""
 
 from collections.abc import Mapping
 from numbers import Real

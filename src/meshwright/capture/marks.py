@@ -1,4 +1,4 @@
-"""What the semi-automatic calls do while a model is captured: they become nodes."""
+"""What `reshard` and the other marks do while a model is captured: they become nodes of the Graph."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -1,4 +1,6 @@
-"""Mixed precision: CUDA's autocast, with norms, losses and the user's lists held to their types."""
+"""Mixed precision in both modes: CUDA's autocast rules on any device, with norms and losses in
+fp32.
+"""
 
 import difflib
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""The tensors that a step's Python computes with in static mode. They have no numbers."""
+"""Proxies, the tensors that the model's Python computes with in static mode. They have only shapes."""
 
 import gc
 import sys

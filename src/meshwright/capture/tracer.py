@@ -1,4 +1,4 @@
-"""Running a step's Python on proxies. Each torch call becomes a request of its trace."""
+"""The torch function mode that turns each torch call of a step into a request of its trace."""
 
 import threading
 import weakref
@@ -73,9 +73,7 @@ class Tracer(TorchFunctionMode):
         self._traces, self._structure = traces, structure
         self._proxies = traces.proxies
         self._objects: list[Any] = list(state)
-        numbers = {name: ref(index) for index, name in enumerate(subject.state)}
-        self._refs = {key: numbers[name] for key, name in structure.originals.names.items()}
-        self._refs |= {id(tensor): ref(index) for index, tensor in enumerate(state)}
+        self._refs = {id(tensor): ref(index) for index, tensor in enumerate(state)}
         self._state_ids = frozenset(self._refs)
         self.asides: list[Any] = []
         self.detached: list[Tensor] = []

@@ -14,6 +14,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from meshwright._torch import TorchDispatchMode, tree_leaves, tree_map_only
-from meshwright.ir.call import TensorType
+from meshwright.ir.call import PERMUTE, SLICE, Call, TensorType, tensors_among
+from meshwright.ir.schemas import arguments_of, op_name
 from meshwright.layout.placement import Region, Shape, extent, whole
+from meshwright.rules.decompositions.views import VIEW_NAMES, canonical_views
 
 aten = torch.ops.aten
 Indices = NDArray[np.int64]
@@ -177,6 +180,14 @@ def _picked(tensor: Tensor, indices: Sequence[Indices]) -> Tensor:
     return tensor
 
 
+def _viewed(source: Lazy, view: Call) -> Lazy:
+    if view.op == PERMUTE:
+        return Permuted(source, view.args[1])
+    if view.op == SLICE:
+        return Selected(source, view.args[1], range(*view.args[2:]))
+    return _Reshaped(view.outputs[0].shape, [source])
+
+
 def trace(
     function: Callable[[dict[str, Tensor]], Mapping[str, Tensor]], types: Mapping[str, TensorType]
 ) -> dict[str, Lazy]:
@@ -203,10 +214,6 @@ class _IndexingFromCpu(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-_SAME = {aten.clone, aten.alias, aten.detach}
-_RESHAPES = {aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze}
-
-
 class _Tracer(TorchDispatchMode):
     seen: dict[int, tuple[Tensor, Lazy]]
     """The tensors are kept, so that no id is used twice."""
@@ -225,54 +232,33 @@ class _Tracer(TorchDispatchMode):
         if outputs and outputs[0].is_meta:
             if any(item is outputs[0] for item in tree_leaves((args, kwargs))):
                 raise NotImplementedError(f"it changes a tensor in place, by {func}")
-            found = self._rearranged(func.overloadpacket, args, kwargs, outputs)
+            found = self._rearranged(func, args, kwargs, outputs)
             found = found or self._computed(func, args, kwargs, outputs)
             self.seen |= {id(output): (output, lazy) for output, lazy in zip(outputs, found)}
         return result
 
-    def _rearranged(self, op: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> list[Lazy]:
+    def _rearranged(self, func: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> list[Lazy]:
         """The results of an operation that only moves elements. Of any other, none."""
-        operands = [item for item in tree_leaves(args) if isinstance(item, Tensor)]
-        shape, dtype = outputs[0].shape, outputs[0].dtype
+        operands, name, types = (
+            tensors_among(args, {}),
+            op_name(func),
+            list(map(TensorType.of, outputs)),
+        )
+        shape, dtype = types[0]
         if not operands or not all(t.is_meta and t.dtype == dtype and t.numel() for t in operands):
             return []
-        source, *others = map(self.lazy, operands)
-        ndim = len(source.shape)
-
-        def argument(position: int, name: str, default: Any) -> Any:
-            return args[position] if position < len(args) else kwargs.get(name, default)
-
-        if op in _SAME:
-            return [source]
-        if op in _RESHAPES:
-            return [_Reshaped(shape, [source])]
-        if op is aten.permute:
-            return [Permuted(source, args[1])]
-        if op in (aten.transpose, aten.t) and ndim:
-            dims, (first, second) = list(range(ndim)), args[1:] or (0, -1)
-            dims[first], dims[second] = dims[second], dims[first]
-            return [Permuted(source, dims)]
-        if op is aten.cat:
-            return [_Joined([source, *others], argument(1, "dim", 0))]
-        if op is aten.stack:
-            dim = argument(1, "dim", 0) % len(shape)
-            slab = _replaced(shape, dim, 1)
-            return [_Joined([_Reshaped(slab, [part]) for part in (source, *others)], dim)]
-        if op is aten.slice:
-            dim = argument(1, "dim", 0)
-            cut = slice(
-                argument(2, "start", None), argument(3, "end", None), argument(4, "step", 1)
-            )
-            return [Selected(source, dim, range(source.shape[dim])[cut])]
-        if op in (aten.split, aten.split_with_sizes):
-            dim = argument(2, "dim", 0)
-            edges = itertools.accumulate((output.shape[dim] for output in outputs), initial=0)
-            return [Selected(source, dim, range(*pair)) for pair in itertools.pairwise(edges)]
-        if op in (aten.select, aten.unbind):
-            dim = argument(1, "dim", 0)
-            positions = [args[2] % source.shape[dim]] if op is aten.select else range(len(outputs))
-            return [_Reshaped(shape, [Selected(source, dim, range(i, i + 1))]) for i in positions]
-        return []
+        parts, (_, *options) = (
+            list(map(self.lazy, operands)),
+            arguments_of(func, args, kwargs).values(),
+        )
+        if name in ("cat", "stack"):
+            dim = options[0] % len(shape)
+            slabs = [_Reshaped(_replaced(shape, dim, 1), [part]) for part in parts]
+            return [_Joined(parts if name == "cat" else slabs, dim)]
+        if name not in VIEW_NAMES or name == "expand":
+            return parts if name == "clone" else []
+        chains = canonical_views(name, TensorType.of(operands[0]), options, types)
+        return [reduce(_viewed, chain, parts[0]) for chain in chains]
 
     def _computed(self, func: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> list[Lazy]:
         blanks = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.is_meta]

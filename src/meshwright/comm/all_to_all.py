@@ -1,4 +1,6 @@
-"""All-to-all exchanges of rows, whose sizes depend on the data."""
+"""The all-to-all exchanges of expert parallelism, whose sizes depend on where the router sends
+rows.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

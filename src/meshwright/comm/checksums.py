@@ -1,4 +1,4 @@
-"""What the ranks compare in the place of a tensor."""
+"""A checksum of a tensor's bytes, which the ranks compare in place of the tensor itself."""
 
 import zlib
 

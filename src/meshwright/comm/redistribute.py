@@ -1,7 +1,7 @@
-"""Routes between layouts, and each rank's part in them.
+"""Moving a tensor from one layout to another: what each rank sends and receives in each hop.
 
 Every hop has one form: cut pieces out of the local tensor, exchange them, and join what arrives.
-The static partitioner writes hops into a Program; `relayout` carries them out at once.
+The compiler writes hops into a Program, and `redistribute` carries them out at once.
 """
 
 from collections.abc import Iterable

@@ -1,4 +1,6 @@
-"""What ranks can ask of the network. A real job and the simulator both answer it."""
+"""`Transport`, the collectives and agreements that ranks can make. A real job and the simulator
+each implement it.
+"""
 
 import functools
 import hashlib

@@ -1,4 +1,4 @@
-"""One rank's instructions for the nodes of a placed graph."""
+"""Lowering a graph in global shapes to one rank's instructions, and to local graphs for Inductor."""
 
 import math
 from collections import Counter

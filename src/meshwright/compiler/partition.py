@@ -1,4 +1,8 @@
-"""From a graph and its Plan to the Program of one rank."""
+"""From a Graph and its Plan to the Program of each rank. This module lists the passes, in order.
+
+The passes work on the global graph, so all ranks decide alike. Then each stage's work is laid on
+the pipeline's timeline, and each rank takes its part of that.
+"""
 
 import math
 from collections.abc import Hashable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Passes over a placed graph. Each is a pure function, and decides alike on every rank."""
+"""Passes over a graph whose values have layouts. Each is a pure function, and ignores the rank."""
 
 import math
 from collections.abc import Collection, Hashable, Mapping

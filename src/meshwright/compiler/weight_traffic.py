@@ -1,4 +1,4 @@
-"""Adding to a Program the traffic of the weights and their gradients, bucket by bucket."""
+"""Adding to a Program the collectives of ZeRO and data parallelism, as `runtime.zero` orders them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache, partial

@@ -1,4 +1,4 @@
-"""The global tensor that the ranks' local pieces make up, whatever their sizes."""
+"""Joining the ranks' local pieces, of any sizes, into one distributed tensor, as `from_local` does."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Weights that are in memory only around their use, as under ZeRO stage 3."""
+"""A distributed tensor whose local part is all-gathered just before its use, as under ZeRO-3."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Between a distributed tensor and this rank's piece of it."""
+"""`dtensor_from_local` and `dtensor_to_local`, between a distributed tensor and this rank's piece."""
 
 from typing import Any
 
@@ -76,7 +76,7 @@ def _refuse_capture(call: str) -> None:
     if captured.capturing():
         raise CaptureError(
             f"{call} cannot be part of a static program, which is recorded in global shapes. "
-            "Put the code that works on local pieces into local_map, or use dynamic mode."
+            "Put the code for local pieces into local_map, or use your own training loop."
         )
 
 

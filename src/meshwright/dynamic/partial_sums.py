@@ -1,4 +1,4 @@
-"""The gradients of the user's own loop: finishing their sums, and clipping them."""
+"""Finishing the partial sums of many small tensors, such as gradients, with few all-reduces."""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Translation between torch's placements, which users write, and layouts."""
+"""Translation between torch's placements, such as `Shard(0)`, which users write, and our layouts."""
 
 from collections.abc import Sequence
 from typing import Any

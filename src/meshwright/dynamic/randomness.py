@@ -1,4 +1,4 @@
-"""The keys of random operations. The numbers themselves come from `layout.random`."""
+"""The key of each random operation, which makes its numbers the same on every layout."""
 
 import pickle
 import random

@@ -1,7 +1,4 @@
-"""Making distributed tensors, and moving them between layouts.
-
-While a model is captured for static mode, each of these calls only pins a layout.
-"""
+"""`reshard`, the differentiable move of a tensor to another layout. In a capture it is a mark."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What the operations of one step of a run share."""
+"""The state that the operations of one step of a dynamic run share, such as its random keys."""
 
 import weakref
 from collections import OrderedDict, deque

@@ -1,13 +1,8 @@
-"""The model's real tensors, as its own code may still hold them, and the hooks on them.
-
-Once a model is distributed its modules hold other parameters, but a list, a closure or a hook
-still refers to those that it was built with. So each capture adds to what the earlier ones saw.
+"""The model's real parameters while stand-ins take their place: their hooks, and stray uses of
+them.
 """
 
-import weakref
 from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,49 +10,17 @@ from torch import Tensor, nn
 
 from meshwright._torch import gradient_hooks
 from meshwright.errors import CaptureError
-from meshwright.introspection.tensor_swap import tensor_slots
 from meshwright.ir.graph import Graph
 
 _REMEDY = "Read the parameter from its module, in `forward`"
-
-
-@dataclass
-class _Seen:
-    name: str
-    tensor: weakref.ref[Tensor]
-    hooks: Mapping[int, Callable[..., Any]]
-    late_hooks: Mapping[int, Callable[..., Any]]
-
-
-_SEEN: weakref.WeakKeyDictionary[nn.Module, list[_Seen]] = weakref.WeakKeyDictionary()
 
 
 class Originals:
     """Make it before the model's tensors are swapped for stand-ins."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._now = {name: table[key] for name, ((table, key), *_) in tensor_slots(model).items()}
-        current = set(map(id, self._now.values()))
-        self._parameters = _SEEN[model] = [
-            *(
-                seen
-                for seen in _SEEN.get(model, ())
-                if id(seen.tensor()) not in current
-                and (seen.tensor() is not None or seen.hooks or seen.late_hooks)
-            ),
-            *(_Seen(n, weakref.ref(p), *gradient_hooks(p)) for n, p in model.named_parameters()),
-        ]
-        self._alive = [(s.name, t) for s in self._parameters if (t := s.tensor()) is not None]
-
-    def replaced_by(self, stand_ins: Mapping[str, Tensor]) -> dict[int, Tensor]:
-        """The stand-in for each real tensor, by its id."""
-        named = (*self._alive, *self._now.items())
-        return {id(tensor): stand_ins[name] for name, tensor in named if name in stand_ins}
-
-    @cached_property
-    def names(self) -> dict[int, str]:
-        """The name of each parameter, by the ids of all the objects that it has been."""
-        return {id(tensor): name for name, tensor in self._alive}
+        self._parameters = dict(model.named_parameters())
+        self.names = {id(parameter): name for name, parameter in self._parameters.items()}
 
     def has_hooks(self, name: str) -> bool:
         return any(True for _ in self.hooks({name}))
@@ -67,30 +30,24 @@ class Originals:
             Tensor.register_hook(trained[name], hook)
 
     def hooks(self, trained: Container[str]) -> Iterator[tuple[str, Callable[..., Any]]]:
-        for seen in self._parameters:
-            if seen.name not in trained:
-                continue
-            tensor = seen.tensor()
-            hooks, late = (
-                (seen.hooks, seen.late_hooks) if tensor is None else gradient_hooks(tensor)
-            )
+        for name in filter(trained.__contains__, self._parameters):
+            hooks, late = gradient_hooks(self._parameters[name])
             if late and any(_users(late)):
                 raise CaptureError(
-                    f"{seen.name} has a hook from `register_post_accumulate_grad_hook`, which "
+                    f"{name} has a hook from `register_post_accumulate_grad_hook`, which "
                     "would never run. Use `register_hook`, or a hook on the optimizer"
                 )
             if hooks:
-                yield from ((seen.name, hook) for hook in _users(hooks))
+                yield from ((name, hook) for hook in _users(hooks))
 
     def lead_to(self, tensor: Tensor) -> bool:
         """Whether a real tensor's gradient would go on to a parameter."""
         return any(id(leaf) in self.names for leaf in autograd_leaves(tensor) if leaf is not tensor)
 
-    def refuse_parameters_among(self, leaves: list[Tensor]) -> None:
-        """`leaves` are the real tensors that the backward pass would end at."""
-        ids = set(map(id, leaves))
-        for name, parameter in self._alive:
-            if id(parameter) in ids:
+    def refuse_gradients(self) -> None:
+        """After a backward pass on stand-ins, which must not have reached the real parameters."""
+        for name, parameter in self._parameters.items():
+            if parameter.grad is not None:
                 raise CaptureError(
                     f"it reaches {name} through a tensor that it kept from before the call, "
                     f"so that part of the gradient would be lost. {_REMEDY}"
@@ -98,7 +55,7 @@ class Originals:
 
     def refuse_aliases_in(self, graph: Graph, inputs: Mapping[str, Tensor]) -> None:
         """A kept view of a parameter would not follow the training."""
-        owners = {memory_of(parameter): name for name, parameter in self._alive}
+        owners = {memory_of(parameter): name for name, parameter in self._parameters.items()}
         for source in graph.inputs:
             tensor = inputs.get(source.name) if source.kind in ("constant", "buffer") else None
             if tensor is None or (source.kind == "buffer" and isinstance(tensor, nn.Parameter)):

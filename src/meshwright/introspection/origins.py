@@ -1,4 +1,6 @@
-"""Which module, block and source line is running while the model is captured."""
+"""The origin of each node of a Graph: the module, the repeated block and the source line that made
+it.
+"""
 
 from collections.abc import Iterator
 from itertools import accumulate

@@ -1,4 +1,4 @@
-"""What is found by walking a model, kept for as long as the model stays as it is."""
+"""A model's list of modules, kept between steps for as long as the model does not change."""
 
 from functools import cached_property
 from itertools import chain

@@ -1,32 +1,51 @@
-"""Swapping a model's tensors for others while it is captured, and putting everything back."""
+"""Where a model keeps its tensors, and swapping those, or a module's `forward`, for a while."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-Slot = tuple[dict[str, Any], str]
+
+class Slot(NamedTuple):
+    """A place where a module keeps a parameter, a buffer or an attribute."""
+
+    module: nn.Module
+    table: dict[str, Any]
+    key: str
+    path: str
+
+    @property
+    def tensor(self) -> Any:
+        """None once it has been deleted."""
+        return self.table.get(self.key)
+
+    def put(self, tensor: Tensor) -> None:
+        self.table[self.key] = tensor
+
+
 _TORCH_OWN = frozenset(vars(nn.Module())) - {"training"}
 
 
-def tensor_slots(model: nn.Module) -> dict[str, list[Slot]]:
+def tensor_slots(
+    model: nn.Module, tables: Sequence[str] = ("_parameters", "_buffers", "__dict__")
+) -> dict[str, list[Slot]]:
     """Every place that holds a tensor, under the tensor's first name. Tied ones have several.
 
     Plain tensor attributes are among them, since they are buffers in all but name.
     """
     names: dict[int, str] = {}
     slots: dict[str, list[Slot]] = {}
-    for table in (lambda m: m._parameters, lambda m: m._buffers, vars):
-        for path, module in model.named_modules():
-            for key, item in table(module).items():
-                if isinstance(item, Tensor):
-                    name = names.setdefault(id(item), f"{path}.{key}" if path else key)
-                    slots.setdefault(name, []).append((table(module), key))
+    for kind, (path, module) in product(tables, list(model.named_modules())):
+        for key, item in (table := getattr(module, kind)).items():
+            if isinstance(item, Tensor):
+                slot = Slot(module, table, key, f"{path}.{key}" if path else key)
+                slots.setdefault(names.setdefault(id(item), slot.path), []).append(slot)
     return slots
 
 
-def setting_slots(model: nn.Module) -> list[Slot]:
+def setting_slots(model: nn.Module) -> list[tuple[dict[str, Any], str]]:
     """The numbers, strings and flags on the modules, whose values a capture takes as fixed."""
     return [
         (vars(module), key)
@@ -45,12 +64,24 @@ def standing_in(model: nn.Module, make: Callable[[str, Tensor], Tensor]) -> Iter
     saved = [dict(table) for table in tables]
     try:
         for name, slots in tensor_slots(model).items():
-            table, key = slots[0]
-            stand_in = make(name, table[key])
-            for table, key in slots:
-                table[key] = stand_in
+            stand_in = make(name, slots[0].tensor)
+            for slot in slots:
+                slot.put(stand_in)
         yield
     finally:
         for table, content in zip(tables, saved):
             table.clear()
             table.update(content)
+
+
+@contextmanager
+def wrapping_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside, the module's hooks surround `wrapper(forward, *args, **kwargs)`."""
+    own, forward = vars(module).get("forward"), module.forward
+    vars(module)["forward"] = lambda *args, **kwargs: wrapper(forward, *args, **kwargs)
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own is not None:
+            vars(module)["forward"] = own

@@ -1,1 +1,3 @@
-"""Operations on typed values: the form that global and local graphs share."""
+"""The intermediate representation: Graphs of nodes, each of which calls an operation on typed
+values.
+"""

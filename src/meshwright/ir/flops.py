@@ -1,4 +1,4 @@
-"""How much arithmetic an operation is."""
+"""The arithmetic of an operation, for the planner's costs, for MFU and for recomputation."""
 
 import math
 from collections.abc import Sequence

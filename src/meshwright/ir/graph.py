@@ -1,4 +1,4 @@
-"""The Graph: one pass of the model in global shapes."""
+"""The Graph: one forward and backward pass of the model, as a list of nodes in global shapes."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence

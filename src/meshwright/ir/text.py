@@ -1,4 +1,4 @@
-"""Nodes and tables as plain text."""
+"""Printing the nodes of a graph, tables and sizes as plain text."""
 
 from collections.abc import Iterable, Sequence
 

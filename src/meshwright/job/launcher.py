@@ -1,4 +1,4 @@
-"""A process's place in a job, as torchrun or Slurm's srun tells it. This does not load torch."""
+"""A process's rank in its job, as torchrun or Slurm's srun tells it. This does not load torch."""
 
 import os
 import re

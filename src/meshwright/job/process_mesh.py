@@ -1,4 +1,4 @@
-"""The mesh that users hold: a grid of ranks, joined to a running job."""
+"""`ProcessMesh`, the mesh that users hold: a grid of ranks that is joined to a running job."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,1 +1,1 @@
-"""Where numbers live: meshes, placements, shard arithmetic, routes and the transport."""
+"""Which rank holds which elements of a tensor: meshes, placements, and the arithmetic of shards."""

@@ -1,4 +1,4 @@
-"""Arithmetic on one dimension: how it is cut, and which indices a rank then holds."""
+"""How one dimension is cut among the ranks of a mesh axis, and which indices each then holds."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable

@@ -1,1 +1,3 @@
-"""The Plan, and the solver that finds it."""
+"""The planner, which gives each value of a Graph a pipeline stage and a layout. The result is a
+Plan.
+"""

@@ -1,4 +1,4 @@
-"""Planning one mesh axis: what is pinned, what is offered, and what the solver picks."""
+"""Planning one mesh axis: which placements are fixed by marks, and which the solver may choose."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.errors import InputError
-from meshwright.host import cache_folder, write_cache_file
+from meshwright.files import write_cache_file
+from meshwright.host import cache_folder
 from meshwright.ir.equivalence import value_hashes
 from meshwright.ir.graph import Graph
 from meshwright.planner.plan import Plan

@@ -1,9 +1,4 @@
-"""The choices that are worth offering the solver on one mesh axis.
-
-Splits spread from seeds along the values and through the rules. That is how the weight of a
-projection learns of the heads that its output is later reshaped into, and how a fused weight
-learns of its segments.
-"""
+"""The placements that the solver is offered on one mesh axis, spread from seeds through the rules."""
 
 import itertools
 from collections import defaultdict

@@ -1,8 +1,4 @@
-"""What the solver pays on one mesh axis, in units of one typical activation sent over a link.
-
-The costs rank layouts; they do not predict time. Nearly all of them grow with the model, so a
-tiny test model gets the plan of its full-size twin.
-"""
+"""The costs that the solver minimises on one mesh axis. The unit is one typical activation sent."""
 
 import math
 from dataclasses import dataclass

@@ -1,6 +1,6 @@
 """From a staged graph to its Plan: one integer program for each mesh axis, data axes first."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from meshwright.capture.marks import mesh_of_mark
@@ -97,12 +97,7 @@ def fits(plan: Plan, graph: Graph) -> bool:
 def data_axes(graph: Graph, named: str) -> set[str]:
     """The axes that share out the rows of the batch: `dp`, `named`, and any that marks give it."""
     marks = (i.mark for i in graph.inputs if i.kind == "batch" and i.mark is not None)
-    return {*DATA_AXES, named} | {
-        name
-        for mark in marks
-        for name, placement in zip(mark.mesh.names, mark.placements)
-        if isinstance(placement, Split) and placement.dim == 0
-    }
+    return {*DATA_AXES, named, *row_axes(marks)}
 
 
 class _Planner:
@@ -236,3 +231,9 @@ def _layouts(unit: Unit, mesh: Mesh | None) -> tuple[tuple[Layout, ...], tuple[L
         tuple(Layout(mesh, tuple(c.inputs[i] for c in choices)) for i in range(len(unit.inputs))),
         tuple(Layout(mesh, tuple(c.outputs[i] for c in choices)) for i in range(len(unit.outputs))),
     )
+
+
+def row_axes(marks: Iterable[Layout]) -> list[str]:
+    """The axes along which marks split dimension 0."""
+    axes = (pair for mark in marks for pair in zip(mark.mesh.names, mark.placements))
+    return [name for name, placement in axes if isinstance(placement, Split) and placement.dim == 0]

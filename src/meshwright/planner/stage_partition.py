@@ -1,4 +1,4 @@
-"""Dealing a model's blocks to pipeline stages."""
+"""Cutting a model into pipeline stages of about equal work, or where `pipeline_cuts` says."""
 
 import difflib
 from collections.abc import Mapping, Sequence

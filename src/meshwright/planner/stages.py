@@ -1,4 +1,4 @@
-"""Giving each node a stage and a mesh: by the user's marks, or by dealing blocks along `pp`."""
+"""Giving each node a pipeline stage and a mesh, by the user's marks or by a partition along `pp`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -21,7 +21,8 @@ from meshwright.backends.cpu.matmul_tuning import processor
 from meshwright.backends.cpu.ring_buffer import RING_BYTES, Link
 from meshwright.backends.cpu.shared_memory import Neighbours
 from meshwright.comm.transport import Collective
-from meshwright.host import cache_folder, write_cache_file
+from meshwright.files import write_cache_file
+from meshwright.host import cache_folder
 from meshwright.ir import attention
 from meshwright.ir.flops import multiply_adds
 from meshwright.predict.durations import visible_share

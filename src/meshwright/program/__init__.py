@@ -1,1 +1,1 @@
-"""The Program: what one rank does in one step."""
+"""The Program, which is what one rank does in one step, and the pipeline schedules that order it."""

@@ -1,4 +1,4 @@
-"""Programs, and the traffic in them, as text."""
+"""The list of a rank's collectives in one step, which `run.collectives()` gives."""
 
 import re
 from collections import Counter

@@ -1,1 +1,1 @@
-"""How each operation can be split."""
+"""Sharding rules: for each operation, how its results are split when its operands are."""

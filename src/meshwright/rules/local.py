@@ -1,4 +1,4 @@
-"""The call that one rank makes, given the part of each tensor that it holds."""
+"""The call that one rank makes for an operation, given the part of each tensor that it holds."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,6 @@
-"""How a rank's parameters are packed into flat buffers. Nothing is allocated here."""
+"""How a rank's parameters are packed into flat buffers, which ZeRO shards. Nothing is allocated
+here.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Running a Program on one rank."""
+"""The interpreter of Programs, which carries out one rank's instructions in order."""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""One pass over the weights for torch's own Adam and AdamW, in place of a pass for each formula."""
+"""Switching torch's Adam and AdamW to their fused kernels, which pass over the weights once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -18,7 +18,7 @@ from meshwright.ir.call import VIEWS, tensors_in
 from meshwright.ir.kernels import layer_norm_backward
 from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.ir.node import Node, Value
-from meshwright.program.program import LocalGraph
+from meshwright.program.program import Compute, LocalGraph, Program
 
 Function = Callable[..., Sequence[Tensor]]
 Strides = tuple[int, ...] | None
@@ -170,3 +170,18 @@ def is_worth_compiling(graph: LocalGraph) -> bool:
     fusible = [node for node in work if node.call.name not in ("mm", "bmm", "take")]
     touched = (value.type.numel for node in fusible for value in (*node.inputs, *node.outputs))
     return len(fusible) > 1 and max(touched) > 1
+
+
+def compile_ahead(program: Program, compiler: Compiler) -> None:
+    """Compile a Program's graphs before its first step.
+
+    Inside the step, the stages of a pipeline would compile one after another, and the compiler's
+    own buffers would come on top of the activations. Compiled code is for one set of strides, so
+    the Program is walked with strides in place of tensors.
+    """
+    strides: dict[int, Strides] = {}
+    for instruction in dict.fromkeys(step.instruction for step in program.steps):
+        if isinstance(instruction, Compute):
+            # Weights, inputs and all that arrives from other ranks are contiguous.
+            given = [strides.get(slot) for slot in instruction.reads]
+            strides.update(zip(instruction.writes, compiler.prepare(instruction.graph, given)))

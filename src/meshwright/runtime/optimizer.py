@@ -1,4 +1,6 @@
-"""The user's optimizer, rebound to this rank's shares, with clipping and loss scaling."""
+"""The optimizer step of a run: the user's optimizer on this rank's shards, with clipping and loss
+scaling.
+"""
 
 import copy
 import inspect

@@ -1,4 +1,6 @@
-"""Telling an optimizer's own update from the user's code that `step` runs around it."""
+"""Telling an optimizer's own update, which sees shards, from the user's hooks, which see whole
+tensors.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager

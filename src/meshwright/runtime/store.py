@@ -1,4 +1,4 @@
-"""All parameters of a run, as one rank stores them."""
+"""All the parameters of a run as one rank stores them: a `Storage` for each bucket."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

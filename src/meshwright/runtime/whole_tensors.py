@@ -1,4 +1,4 @@
-"""A run's tensors as the user's code reads and writes them: whole, on every rank."""
+"""Reading and writing a run's sharded tensors as whole ones, and checking that all ranks do so."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,6 @@
-"""Marking the parameters of a module."""
+"""`shard_layer`, which marks the parameters of a module and keeps tied weights tied."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -12,40 +11,15 @@ from meshwright.capture.marks import capturing
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import lockstep, reshard
 from meshwright.dynamic.shards import weight_prices
-from meshwright.dynamic.tensors import MeshTensor, grid_of, layout_of
+from meshwright.dynamic.tensors import MeshTensor, grid_of, layout_of, mesh_of, shards_of
 from meshwright.errors import ShardingError
+from meshwright.introspection.tensor_swap import Slot, tensor_slots
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.unmarked import marks_are_off
 from meshwright.layout.placement import Layout
 from meshwright.semi_auto.shard_tensor import shard_tensor
 
 M = TypeVar("M", bound=nn.Module)
-
-
-@dataclass(frozen=True)
-class Slot:
-    """A place where a module keeps a parameter or a buffer. Tied weights have several."""
-
-    path: str
-    table: dict[str, Any]
-    module: nn.Module
-    name: str
-
-    @property
-    def tensor(self) -> Tensor:
-        return self.table[self.name]
-
-    def put(self, tensor: Tensor) -> None:
-        self.table[self.name] = tensor
-
-
-def slots(model: nn.Module, *, buffers: bool = False) -> Iterator[Slot]:
-    """Every place that holds a parameter, or else every place that holds a buffer."""
-    for prefix, module in model.named_modules():
-        table: dict[str, Any] = module._buffers if buffers else module._parameters
-        for name, tensor in table.items():
-            if tensor is not None:
-                yield Slot(f"{prefix}.{name}".lstrip("."), table, module, name)
 
 
 def shard_layer(
@@ -70,15 +44,15 @@ def shard_layer(
     if not isinstance(layer, nn.Module):
         raise ShardingError(f"shard_layer got a {type(layer).__name__}. Give it an nn.Module.")
     grid_of(process_mesh, f"the layer {type(layer).__name__}")
-    ties = tied_slots(layer)
+    tied = ties(layer)
     for name, module in _in_rank_0s_order(layer, process_mesh.transport) if shard_fn else ():
         try:
             shard_fn(name, module, process_mesh)  # type: ignore[misc]
         except ShardingError as error:
             raise ShardingError(f"in {name or type(layer).__name__}: {error}") from error
-    for tie in ties:
+    for tie in tied:
         retie(tie)
-    for tie in in_order_of_names([*tied_slots(layer), *tied_slots(layer, buffers=True)]):
+    for tie in ties(layer, ("_parameters", "_buffers")):
         if not isinstance(tie[0].tensor, MeshTensor):
             replicated = shard_tensor(tie[0].tensor, process_mesh, [])
             for slot in tie:
@@ -93,6 +67,11 @@ def shard_layer(
     if not marks_are_off():
         FirstValidation(process_mesh).add_to(layer)
     return layer
+
+
+def ties(model: nn.Module, tables: Sequence[str] = ("_parameters",)) -> list[list[Slot]]:
+    """The slots of each tensor. All ranks get one order, however they registered the modules."""
+    return sorted(tensor_slots(model, tables).values(), key=lambda tie: min(s.path for s in tie))
 
 
 class FirstValidation:
@@ -128,26 +107,13 @@ def _in_rank_0s_order(layer: nn.Module, transport: Transport) -> list[tuple[str,
     return sorted(modules.items(), key=lambda named: first.get(named[0], 0))
 
 
-def in_order_of_names(ties: list[list[Slot]]) -> list[list[Slot]]:
-    """One order on all ranks, in whichever they have registered the modules."""
-    return sorted(ties, key=lambda tie: min(slot.path for slot in tie))
-
-
 def _as_inputs(found: Any) -> Any:
     return tuple(found) if isinstance(found, list) else found
 
 
-def tied_slots(model: nn.Module, *, buffers: bool = False) -> list[list[Slot]]:
-    """The slots, grouped by the tensor in them."""
-    groups: dict[int, list[Slot]] = {}
-    for slot in slots(model, buffers=buffers):
-        groups.setdefault(id(slot.tensor), []).append(slot)
-    return list(groups.values())
-
-
 def retie(tie: list[Slot]) -> None:
     """Make slots that held one parameter before they were marked hold one again."""
-    tie = [slot for slot in tie if slot.table.get(slot.name) is not None]
+    tie = [slot for slot in tie if slot.tensor is not None]
     marked = [slot for slot in tie if isinstance(slot.tensor, MeshTensor)]
     if not marked:
         return
@@ -158,14 +124,14 @@ def retie(tie: list[Slot]) -> None:
         if layout != layout_of(other.tensor):
             raise ShardingError(
                 f"{other.path} and {slot.path} are one parameter, but their marks contradict each "
-                f"other: {list(other.tensor.placements)} and "  # type: ignore[attr-defined]
-                f"{list(slot.tensor.placements)}. "  # type: ignore[attr-defined]
+                f"other: {list(other.tensor.placements)} and "
+                f"{list(slot.tensor.placements)}. "
                 "Give both the same placements, or mark only one."
             )
     kept = marked[0].tensor
     for slot in marked:
         if layout_of(slot.tensor) != layout_of(kept):
-            _Borrowed(slot, layout_of(slot.tensor), kept._shards.transport)  # type: ignore[attr-defined]
+            _Borrowed(slot, layout_of(slot.tensor))
     for slot in tie:
         slot.put(kept)
 
@@ -173,21 +139,20 @@ def retie(tie: list[Slot]) -> None:
 class _Borrowed:
     """While its module runs, a slot holds the parameter in the layout that the module wants."""
 
-    def __init__(self, slot: Slot, layout: Layout, transport: Transport) -> None:
-        self._name, self._layout = slot.name, layout
-        self._mesh = ProcessMesh.of(layout.mesh, transport)
+    def __init__(self, slot: Slot, layout: Layout) -> None:
+        self._key, self._layout = slot.key, layout
+        self._mesh = mesh_of(slot.tensor)
         self._lent: list[Tensor] = []
         slot.module.register_forward_pre_hook(self._take)
         slot.module.register_forward_hook(self._give_back, always_call=True)
 
-    def _take(self, module: nn.Module, inputs: Any) -> None:
-        table: dict[str, Any] = module._parameters
-        self._lent.append(table[self._name])
-        moved = reshard.move(table[self._name], self._layout, self._mesh.transport)
+    def _take(self, module: Any, inputs: Any) -> None:
+        self._lent.append(module._parameters[self._key])
+        moved = reshard.move(self._lent[-1], self._layout, self._mesh.transport)
         if isinstance(moved, MeshTensor):
-            moved._shards.prices = weight_prices(self._layout.mesh)
-        table[self._name] = moved
+            shards_of(moved).prices = weight_prices(self._layout.mesh)
+        module._parameters[self._key] = moved
 
-    def _give_back(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
+    def _give_back(self, module: Any, inputs: Any, outputs: Any) -> None:
         if self._lent:
-            module._parameters[self._name] = self._lent.pop()  # type: ignore[assignment]
+            module._parameters[self._key] = self._lent.pop()

@@ -1,4 +1,4 @@
-"""Running the user's own code on each rank's pieces."""
+"""`local_map`, which runs the user's own function on each rank's pieces of distributed tensors."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Marking an unmodified model from a table of name patterns."""
+"""`parallelize`, which marks an unmodified model from a table of patterns for its modules' names."""
 
 import warnings
 from collections.abc import Mapping
@@ -15,19 +15,13 @@ from meshwright.dynamic import reshard
 from meshwright.dynamic.placements import Replicate, Shard
 from meshwright.dynamic.tensors import MeshTensor, layout_of
 from meshwright.errors import MeshwrightWarning, ShardingError, UnsupportedError
+from meshwright.introspection.tensor_swap import Slot
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.unmarked import on_one_device
 from meshwright.layout.placement import REPLICATED, Layout
 from meshwright.semi_auto import pipeline_stages
 from meshwright.semi_auto.default_mesh import mesh_or_default
-from meshwright.semi_auto.layers import (
-    FirstValidation,
-    Slot,
-    in_order_of_names,
-    retie,
-    slots,
-    tied_slots,
-)
+from meshwright.semi_auto.layers import FirstValidation, retie, ties
 from meshwright.semi_auto.optimizer import shard_optimizer
 from meshwright.semi_auto.shard_tensor import shard_tensor
 from meshwright.semi_auto.sharding_stages import ShardingStage1, ShardingStage2, ShardingStage3
@@ -71,8 +65,8 @@ def parallelize(
         mesh.axis_number("tp")
     styles, dims = _matches(model, plan)
 
-    before = {slot.path: slot.tensor for slot in slots(model)}
-    for tie in in_order_of_names(tied_slots(model)):
+    before = {tie[0].tensor: tie[0] for tie in ties(model)}
+    for tie in ties(model):
         _mark(tie, homes, dims)
     for module, home in homes.items():
         if module._parameters or pipeline_stages.is_block(module, homes):
@@ -81,7 +75,7 @@ def parallelize(
         style.add_hooks(module, homes[module])
     FirstValidation(mesh, shares_rows=True).add_to(model)
     if optimizer is not None:
-        _rebind(optimizer, {before[slot.path]: slot.tensor for slot in slots(model)})
+        _rebind(optimizer, {old: slot.tensor for old, slot in before.items()})
         shard_optimizer(optimizer, sharding)
     return model, optimizer
 
@@ -123,7 +117,7 @@ def _matches(
 ) -> tuple[list[tuple[nn.Module, Style]], dict[str, int]]:
     """The modules that get hooks, and the dimension along which each named parameter is split."""
     modules = dict(model.named_modules())
-    owners = {slot.path: slot for slot in slots(model)}
+    owners = {slot.path: slot for tie in ties(model) for slot in tie}
     styles: list[tuple[nn.Module, Style]] = []
     dims: dict[str, tuple[int, str]] = {}
     for pattern, wanted in plan.items():

@@ -1,4 +1,4 @@
-"""A list of the collectives that a stretch of code starts, and what caused each."""
+"""`record_collectives`, which lists the collectives that some code starts, and what caused each."""
 
 import threading
 from bisect import bisect_right

@@ -1,4 +1,8 @@
-"""ZeRO for the user's own loop: what `shard_optimizer` shares out along the data-parallel axis."""
+"""ZeRO in the user's own loop, where `shard_optimizer` splits each tensor along the data axis.
+
+A run shards flat buckets instead. Here each state stays a distributed tensor with placements, so
+that any optimizer works on it, and the user can read it.
+"""
 
 import warnings
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""What a Plan gives the hidden state between blocks: its stage, and a split sequence."""
+"""Hooks that move the hidden state to the layout that the Plan gives it at the start of each block.
+
+That sends it to its pipeline stage, and splits its sequence under `cp` or sequence parallelism.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager

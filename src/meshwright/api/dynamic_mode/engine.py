@@ -1,4 +1,4 @@
-"""Dynamic mode: every call runs the model's own code, on weights in the layouts of the Plan."""
+"""Dynamic mode, in which each call runs the model's own code eagerly, on distributed tensors."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -178,16 +178,13 @@ class DynamicEngine(Engine):
             if training:
                 stack.enter_context(recomputing(task.model, task.strategy, scope, device))
             stack.enter_context(WatchedDraws(transport, scope.states))
-            with KeptParameters(self._originals.replaced_by(lent)):
+            with KeptParameters({id(task.parameters[name]): lent[name] for name in lent}):
                 results, nesting = task.run(call, inputs, device)
             if training:
                 self._hand_over_hooks(lent, weights)
                 self._backward(results["loss"], transport)
                 with _torch.without_function_modes():
-                    reached: list[Tensor] = [
-                        p for p in task.parameters.values() if p.grad is not None
-                    ]
-                self._originals.refuse_parameters_among(reached)
+                    self._originals.refuse_gradients()
             weights.writes.collect(lent, task.tensor, transport)
             written = {
                 name: inputs[name]

@@ -1,4 +1,4 @@
-"""Letting a capture follow the path that the example batch takes through data-dependent code."""
+"""Capturing a model that branches on its data, by computing what it reads for the example batch."""
 
 from collections.abc import Callable
 from typing import Any

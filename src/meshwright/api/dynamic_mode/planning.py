@@ -1,6 +1,5 @@
 """The Plan of a dynamic run. It needs only to place the weights well, so any model gets one."""
 
-import copy
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -53,8 +52,7 @@ def plan_dynamically(
         if transport.rank == 0:
             plan, captured = _plan(task, mesh, call)
             schedules.check_micro_batches(task.strategy, len(set(stage_meshes(task, plan))))
-    text = transport.announce(plan.to_json() if plan and transport.world_size > 1 else "")
-    return plan or Plan.from_json(text), captured
+    return planning.plan_of_rank_0(plan, transport), captured
 
 
 def room_to_stay_unsharded(
@@ -82,8 +80,7 @@ def _plan(task: Task, mesh: Mesh, call: Call) -> tuple[Plan, Graph | None]:
     real = {name: task.tensor(name) for name in task.slots}
     parts = {name: Part.of(tensor) for name, tensor in real.items() if isinstance(tensor, Tensor)}
 
-    traced = copy.copy(task)
-    traced.strategy, traced.cuts_blocks = replace(task.strategy, micro_batches=1), False
+    traced = task.with_strategy(replace(task.strategy, micro_batches=1), is_dynamic=True)
     follow = partial(follow_example, numbers_of=partial(_numbers, parts, call))
     try:
         _, step = planning.trace_example(traced, call, Traces(), follow)

@@ -1,4 +1,4 @@
-"""Blocks that run again in the backward pass, instead of keeping what they computed."""
+"""Activation checkpointing in dynamic mode. Each block runs again in the backward pass."""
 
 import itertools
 from collections import deque
@@ -11,12 +11,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from meshwright import _torch
-from meshwright.api.dynamic_mode.wrapping import wrapping_forward
 from meshwright.capture.precision import mixed_precision
 from meshwright.dynamic.scope import Products, Scope
 from meshwright.errors import UnsupportedError
 from meshwright.introspection.origins import repeated_modules
 from meshwright.introspection.python_state import PythonState
+from meshwright.introspection.tensor_swap import wrapping_forward
 from meshwright.strategy import Strategy
 
 

@@ -1,4 +1,7 @@
-"""A store's weights as distributed tensors for one step, and their gradients on the way back."""
+"""Lending a run's weights to the model as distributed tensors, and storing their gradients.
+
+A `ZeroSchedule` hears of each use of a weight and of each gradient, and begins the collectives.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -12,7 +15,6 @@ from torch import Tensor, nn
 from meshwright import _torch
 from meshwright.api.dynamic_mode.parameter_references import stand_for
 from meshwright.api.dynamic_mode.weight_writes import WeightWrites
-from meshwright.api.dynamic_mode.wrapping import wrapping_forward
 from meshwright.comm.redistribute import relayout
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import lineage, lockstep
@@ -20,6 +22,7 @@ from meshwright.dynamic.gathered_weights import Fetched
 from meshwright.dynamic.micro_batches import lifted
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import MeshTensor, local_in, wrap
+from meshwright.introspection.tensor_swap import wrapping_forward
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import SUMMED, Layout, Shape
 from meshwright.planner import parameter_meshes

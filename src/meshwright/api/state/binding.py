@@ -1,7 +1,12 @@
-"""Taking a model's weights into a store, and lending the model back whole."""
+"""Moving a model's weights into a run's sharded store, and lending the model back whole.
+
+The model keeps its parameter objects, which then stand for the shards. Hooks stop it from being
+called, saved or loaded by itself, except inside `run.gathered()`.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,10 +16,12 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from meshwright.api.batch import Part
 from meshwright.api.specification import Task
-from meshwright.api.state.marked_parameters import StoredMeshTensor
 from meshwright.capture.marks import capturing
 from meshwright.checkpoint.adapters import export_adapter, is_adapted
 from meshwright.checkpoint.export import export
+from meshwright.dynamic.gathered_weights import Fetched
+from meshwright.dynamic.shards import Piece, Shards
+from meshwright.dynamic.tensors import MeshTensor
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.introspection.python_state import leaving_no_trace
 from meshwright.introspection.tensor_swap import standing_in
@@ -25,8 +32,8 @@ from meshwright.runtime.earlier_views import VIEW_OF, earlier_views
 from meshwright.runtime.optimizer import Updater
 from meshwright.runtime.parameters import as_plain, bind, bind_view
 from meshwright.runtime.store import Source
-from meshwright.runtime.stored_tensors import StoredParameter
-from meshwright.runtime.whole_tensors import Access
+from meshwright.runtime.stored_tensors import StoredParameter, StoredTensor, memory_of
+from meshwright.runtime.whole_tensors import Access, Memory
 
 _GUARD = "_meshwright_guard"
 
@@ -56,6 +63,32 @@ def check_free(model: nn.Module) -> None:
         raise InputError(
             "this model already belongs to a run. Build it again, and load run.full_state_dict()."
         )
+
+
+class StoredMeshTensor(StoredTensor, MeshTensor):
+    """A marked parameter that belongs to a run: a stored tensor that still has placements."""
+
+    @classmethod
+    def _class_of_aliases(cls) -> type[StoredTensor]:
+        return cls
+
+    @property
+    def _shards(self) -> Shards:  # type: ignore[override]
+        """For `placements`, `to_local`, `reshard` and the like."""
+        memory = memory_of(self)
+        plan = memory.access.store.plans[memory.name]
+        blank = Piece(memory.share.new_empty(0), plan.stored)
+        return Fetched(partial(_local, memory), blank, plan.shape, memory.access.transport)
+
+
+def _local(memory: Memory) -> Tensor:
+    access = memory.access
+    if not access.store.sharding.stage:
+        return access.lend(memory.name) if memory.is_weight else memory.share
+    access.agree(f"read {memory.label}")
+    local = access.store.local(memory.name, memory.share).clone()
+    access.note_copy(memory.label, local)
+    return local
 
 
 def _bind(parameter: Tensor, name: str, access: Access) -> None:

@@ -1,4 +1,4 @@
-"""The state of a run as one rank holds it."""
+"""`run.state_dict()` and `run.set_state_dict()`: one rank's shards, for the same layout alone."""
 
 import copy
 import math

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from meshwright.backends.matmul import HALF_TYPES, product
-from meshwright.host import cache_folder, write_cache_file
+from meshwright.files import write_cache_file
+from meshwright.host import cache_folder
 
 _ADVANTAGE = 1.15
 """How much faster than a simpler kernel one must be, so that noise seldom decides."""

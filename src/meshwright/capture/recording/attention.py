@@ -1,4 +1,4 @@
-"""Keeping attention as one device-neutral operation, causal and with its KV heads unrepeated."""
+"""Recording attention with `is_causal` in place of a causal mask, and with its KV heads unrepeated."""
 
 from collections.abc import Sequence
 from dataclasses import replace

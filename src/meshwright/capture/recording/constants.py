@@ -1,4 +1,4 @@
-"""Values that depend on shapes alone, and so are known while the model is captured."""
+"""Constant folding: the numbers of values that depend on shapes alone, such as a causal mask."""
 
 import torch
 from torch import Tensor

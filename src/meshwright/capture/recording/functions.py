@@ -1,4 +1,4 @@
-"""What a capture must catch above autograd, because the dispatcher shows it too late or never."""
+"""The torch functions that a capture replaces above autograd, such as attention and `lstm`."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""Carrying out canonical operations. This is the `Context` that decompositions run in, eagerly."""
+"""Running a canonical operation at once: choose its layouts, move its operands, compute locally."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Operations that need whole tensors on every rank: slow, and never wrong."""
+"""The fallback for an operation with no rule: gather its operands, and compute it on every rank."""
 
 from contextlib import ExitStack
 from typing import Any

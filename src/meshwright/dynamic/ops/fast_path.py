@@ -1,4 +1,4 @@
-"""Most operations are the same call on each rank's pieces. That is found out once, and remembered.
+"""A cache for the usual operation, which is the same call on each rank's pieces and moves nothing.
 
 A choice that moves nothing wins at any price, so only shapes and layouts decide it.
 """

@@ -1,4 +1,4 @@
-"""Views of distributed tensors."""
+"""Views of distributed tensors. Each remembers how it was made, so that writes reach its base."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""Routed experts as products by row, whose shapes do not depend on where the tokens go."""
+"""Torch's grouped matrix products, written with our products in which each row has its own expert."""
 
 from typing import Any
 
