@@ -1,6 +1,4 @@
-"""The one-device program that a run must equal: a model, how it is called, its loss and its
-optimizer.
-"""
+"""The one-device program that a run must equal: a model, its call, its loss and its optimizer."""
 
 import copy
 import inspect

@@ -1,6 +1,4 @@
-"""What a capture is told of each tensor, and its result: a Graph with its links to the step's
-Python.
-"""
+"""What a capture is told of each tensor, and its result: a Graph linked to the step's Python."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace

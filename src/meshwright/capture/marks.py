@@ -1,4 +1,4 @@
-"""What `reshard` and the other marks do while a model is captured: they become nodes of the Graph."""
+"""While a model is captured, `reshard` and the other marks become nodes of the Graph."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

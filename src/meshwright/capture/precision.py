@@ -1,6 +1,4 @@
-"""Mixed precision in both modes: CUDA's autocast rules on any device, with norms and losses in
-fp32.
-"""
+"""Mixed precision in both modes: CUDA's autocast on any device, with norms and losses in fp32."""
 
 import difflib
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Proxies, the tensors that the model's Python computes with in static mode. They have only shapes."""
+"""Proxies, the tensors that the model's Python computes with in static mode. They hold no data."""
 
 import gc
 import sys

@@ -1,6 +1,4 @@
-"""The all-to-all exchanges of expert parallelism, whose sizes depend on where the router sends
-rows.
-"""
+"""The all-to-all exchanges of expert parallelism, whose sizes depend on the router's choices."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

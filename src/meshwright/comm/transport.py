@@ -1,6 +1,4 @@
-"""`Transport`, the collectives and agreements that ranks can make. A real job and the simulator
-each implement it.
-"""
+"""`Transport`, the collectives that ranks can start. Real and simulated jobs each have one."""
 
 import functools
 import hashlib

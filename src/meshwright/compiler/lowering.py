@@ -1,4 +1,4 @@
-"""Lowering a graph in global shapes to one rank's instructions, and to local graphs for Inductor."""
+"""Lowering a graph in global shapes to one rank's instructions and its local graphs."""
 
 import math
 from collections import Counter

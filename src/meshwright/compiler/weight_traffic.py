@@ -1,4 +1,4 @@
-"""Adding to a Program the collectives of ZeRO and data parallelism, as `runtime.zero` orders them."""
+"""Adding to a Program the collectives of ZeRO and data parallelism, in `runtime.zero`'s order."""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache, partial

@@ -1,4 +1,4 @@
-"""Joining the ranks' local pieces, of any sizes, into one distributed tensor, as `from_local` does."""
+"""Joining the ranks' local pieces, of any sizes, into one distributed tensor."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""`dtensor_from_local` and `dtensor_to_local`, between a distributed tensor and this rank's piece."""
+"""`dtensor_from_local` and `dtensor_to_local`: from a rank's piece to the tensor, and back."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Translation between torch's placements, such as `Shard(0)`, which users write, and our layouts."""
+"""Translation between the placements that users write, such as `Shard(0)`, and our layouts."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,6 +1,4 @@
-"""The model's real parameters while stand-ins take their place: their hooks, and stray uses of
-them.
-"""
+"""The model's real parameters while others stand in for them: their hooks, and stray uses."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any

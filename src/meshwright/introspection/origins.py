@@ -1,6 +1,4 @@
-"""The origin of each node of a Graph: the module, the repeated block and the source line that made
-it.
-"""
+"""The origin of each node of a Graph: the module, the block and the source line that made it."""
 
 from collections.abc import Iterator
 from itertools import accumulate

@@ -1,3 +1,1 @@
-"""The intermediate representation: Graphs of nodes, each of which calls an operation on typed
-values.
-"""
+"""The intermediate representation: Graphs whose nodes call operations on typed values."""

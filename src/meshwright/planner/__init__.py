@@ -1,3 +1,1 @@
-"""The planner, which gives each value of a Graph a pipeline stage and a layout. The result is a
-Plan.
-"""
+"""The planner, which makes a Plan: a pipeline stage and a layout for each value of a Graph."""

@@ -1,4 +1,4 @@
-"""The placements that the solver is offered on one mesh axis, spread from seeds through the rules."""
+"""The placements that the solver is offered on one mesh axis. The rules spread them from seeds."""
 
 import itertools
 from collections import defaultdict

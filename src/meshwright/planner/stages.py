@@ -1,4 +1,4 @@
-"""Giving each node a pipeline stage and a mesh, by the user's marks or by a partition along `pp`."""
+"""Giving each node a pipeline stage and a mesh, by the user's marks or by cuts along `pp`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -1,1 +1,1 @@
-"""The Program, which is what one rank does in one step, and the pipeline schedules that order it."""
+"""The Program, which is what one rank does in one step, and the schedules of pipelines."""

@@ -1,6 +1,4 @@
-"""How a rank's parameters are packed into flat buffers, which ZeRO shards. Nothing is allocated
-here.
-"""
+"""How a rank's parameters are packed into flat buffers for ZeRO. Nothing is allocated here."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,6 +1,4 @@
-"""The optimizer step of a run: the user's optimizer on this rank's shards, with clipping and loss
-scaling.
-"""
+"""A run's update: the user's optimizer on this rank's shards, with clipping and loss scaling."""
 
 import copy
 import inspect

@@ -1,6 +1,4 @@
-"""Telling an optimizer's own update, which sees shards, from the user's hooks, which see whole
-tensors.
-"""
+"""Telling an optimizer's own update, on shards, from the user's hooks, which see whole tensors."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager

@@ -1,4 +1,4 @@
-"""Turning what each rank of a sharded data loader has read into one batch of distributed tensors."""
+"""Turning what each rank's data loader has read into one batch of distributed tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace

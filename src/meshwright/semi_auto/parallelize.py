@@ -1,4 +1,4 @@
-"""`parallelize`, which marks an unmodified model from a table of patterns for its modules' names."""
+"""`parallelize`, which marks an unmodified model from a table of patterns for module names."""
 
 import warnings
 from collections.abc import Mapping

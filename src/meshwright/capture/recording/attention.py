@@ -1,4 +1,4 @@
-"""Recording attention with `is_causal` in place of a causal mask, and with its KV heads unrepeated."""
+"""Recording attention with `is_causal` for a causal mask, and with its KV heads unrepeated."""
 
 from collections.abc import Sequence
 from dataclasses import replace

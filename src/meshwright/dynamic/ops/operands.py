@@ -1,4 +1,4 @@
-"""The tensors among an operation's arguments: bringing them to one mesh, and inferring its results."""
+"""An operation's distributed operands: bringing them to one mesh, and inferring its results."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass

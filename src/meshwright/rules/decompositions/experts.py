@@ -1,4 +1,4 @@
-"""Torch's grouped matrix products, written with our products in which each row has its own expert."""
+"""Torch's grouped matrix products, written with our products that have an expert for each row."""
 
 from typing import Any
 
