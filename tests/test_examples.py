@@ -14,6 +14,7 @@ from support.compare import adamw
 from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
+from meshwright.job.simulator import simulate
 from meshwright.predict.hardware import named
 
 ROOT = Path(__file__).parent.parent
@@ -91,3 +92,24 @@ def test_the_docs_loss_function_and_hardware_file_work(tmp_path):
     )
     exec(call, names := {"run": run, "batch": batch})
     assert names["loss"] > run.metrics["fit"] > 0
+
+
+def test_the_architecture_page_shows_what_its_model_prints(monkeypatch):
+    (script,) = blocks("architecture.md", "python")
+
+    def printed(mesh):
+        monkeypatch.setattr(mw, "init_mesh", lambda **sizes: sizes == mesh.grid.sizes and mesh)
+        exec(script, names := {})
+        run = names["run"]
+        return run.serial_main_program(), str(run.plan), run.dist_main_program()
+
+    for text in simulate({"dp": 2, "tp": 2}, printed)[0]:
+        assert f"{text}\n" in blocks("architecture.md", "text")
+
+
+def test_the_architecture_page_names_every_package_and_only_files_that_exist():
+    page, source = (ROOT / "docs" / "architecture.md").read_text(), ROOT / "src" / "meshwright"
+    for package in source.glob("*/__init__.py"):
+        assert f"`{package.parent.name}/`" in page
+    for path in re.findall(r"`([\w/]+(?:\.pyi?|/))`", page):
+        assert any(source.rglob(path)) or (ROOT / path).exists(), path
