@@ -45,7 +45,7 @@ def on_rank(keys, rank, size, folder, announced):
     os.environ["MESHWRIGHT_CACHE"] = str(folder / "cache")
     from synthetic_peers import SyntheticPeers
 
-    from meshwright.job.launcher import Place
+    from meshwright.job.launcher import RankInfo
     from meshwright.runtime.executor import Executor
     from meshwright.train.config_loader import load_config
     from meshwright.train.events import Stepped
@@ -73,7 +73,7 @@ def on_rank(keys, rank, size, folder, announced):
         mock.patch.object(loop.Metrics, "plot"),
     ):
         mark("start")
-        loop.train_rank(config, Place(rank, size, rank % 8, 8), report, print)
+        loop.train_rank(config, RankInfo(rank, size, rank % 8, 8), report, print)
         mark("end")
     assert (folder / "run" / "checkpoint-1" / "checkpoint.json").exists()
     seconds = (later[0] - earlier[0] for earlier, later in pairwise(marks.values()))

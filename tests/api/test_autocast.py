@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 from meshwright import _torch
-from meshwright.backends.cpu import autocast
+from meshwright.backends import autocast
 from meshwright.capture.precision import mixed_precision
 from meshwright.job.simulator import simulate
 from meshwright.manual.precision import with_cudas_table

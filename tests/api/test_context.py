@@ -9,8 +9,8 @@ from support.diffusion import DIFFUSION, latent_batch, tiny_dit
 from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
-from meshwright.api.preview import Foresight
-from meshwright.api.specification import Task
+from meshwright.api.preview import Predictor
+from meshwright.api.specification import Specification
 from meshwright.layout.mesh import Mesh
 from meshwright.predict.hardware import named
 
@@ -80,12 +80,12 @@ def test_activations_fall_in_proportion():
     with torch.device("meta"):
         model = make_model(num_hidden_layers=8, max_position_embeddings=512)
     strategy = mw.Strategy(compile=False)
-    foresight = Foresight.of(
-        Task(model, None, None, None, strategy, trains_all=True), token_batch(1, 512)
+    predictor = Predictor.of(
+        Specification(model, None, None, None, strategy, trains_all=True), token_batch(1, 512)
     )
     one, two, four = (
-        foresight.predict(
-            foresight.preview(Mesh.of({"cp": n}), strategy), named("h100")
+        predictor.predict(
+            predictor.preview(Mesh.of({"cp": n}), strategy), named("h100")
         ).memory.activations
         for n in (1, 2, 4)
     )

@@ -10,6 +10,7 @@ from support.small import EAGER, mse, vectors
 from support.zoo import tiny_model, token_batch
 from torch import nn
 from transformers import AutoModelForCausalLM
+from transformers.integrations import moe
 
 import meshwright as mw
 from meshwright.api.preview import preview
@@ -243,3 +244,11 @@ def test_windows_and_empty_shares_between_the_products_take_any_load(sizes, widt
             return routed_mm(h.tanh(), self.down, ids)
 
     check(sizes, Routed, vectors(3, 7), loss_fn=mse)
+
+
+def test_an_option_of_transformers_experts_that_is_not_carried_out_is_refused(monkeypatch):
+    model = tiny_model("mixtral")
+    monkeypatch.setattr(moe, "use_experts_implementation", lambda has_scales=False: None)
+    model.model.layers[0].mlp.experts.has_scales = True
+    with pytest.raises(mw.InputError, match="has the option has_scales"):
+        preview(model, token_batch(), Mesh.of({"dp": 2}))

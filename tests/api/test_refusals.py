@@ -9,6 +9,7 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.job.simulator import simulate
+from meshwright.runtime.optimizer import states_per_weight
 
 pytestmark = pytest.mark.own_captures
 
@@ -205,3 +206,12 @@ def test_a_run_that_cannot_be_carried_out(message, action, sizes):
 def test_a_wrong_strategy_names_its_field(fields):
     with pytest.raises(mw.InputError, match=next(iter(fields))):
         mw.Strategy(**fields)
+
+
+def test_an_optimizer_whose_state_cannot_be_measured_says_so():
+    class Picky(torch.optim.Optimizer):
+        def step(self, closure=None):
+            raise KeyError("no name for this parameter")
+
+    with pytest.warns(mw.MeshwrightWarning, match="Picky's state is not known.*no name for"):
+        assert states_per_weight(Picky(Mlp().parameters(), {})) == 2

@@ -13,7 +13,7 @@ SIZES, STRATEGY = {"pp": 2, "dp": 2}, {"sharding_stage": 3, "micro_batches": 2}
 
 
 def with_other_rate(run, batch):
-    group = run._task.optimizer.param_groups[0]
+    group = run._spec.optimizer.param_groups[0]
     rate, group["lr"] = group["lr"], 0.5
     try:
         run(batch)
@@ -86,7 +86,9 @@ def test_the_hosts_answer_is_read_only_after_the_passes():
 
         transport.start = lambda *a, **k: order.append("exchange") or exchange(*a, **k)
         transport.start_largest = asking
-        transport.share = transport.largest = transport.collect = transport.announce = None
+        transport.all_gather_object = transport.largest = transport.gather_object = (
+            transport.announce
+        ) = None
         run(BATCHES[4])
         return order
 

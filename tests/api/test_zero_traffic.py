@@ -113,7 +113,7 @@ def test_an_edit_between_steps_outlasts_the_gather_that_is_under_way():
         run = begin(mesh, sharding_stage=1)
         run(BATCHES[0])
         with torch.no_grad():
-            for parameter in run._task.model.parameters():
+            for parameter in run._spec.model.parameters():
                 parameter.clamp_(-0.01, 0.01)
         return run(BATCHES[1]).item()
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from meshwright.backends.cpu.ring_buffer import RING_BYTES, Link
-from meshwright.backends.cpu.shared_memory import Neighbours, find_links
+from meshwright.backends.cpu.shared_memory import SharedMemory, find_links
 from meshwright.comm.transport import Collective
 from meshwright.job.process_transport import join_job
 from meshwright.layout.pieces import FOLDS
@@ -31,7 +31,7 @@ def pair(request):
             memory.truncate(2 * RING_BYTES)
             for rank, end in enumerate(socket.socketpair()):
                 links[rank][1 - rank, reduces] = Link(rank, 1 - rank, end, memory.fileno())
-    ranks = [Neighbours(rank, links[rank], getattr(request, "param", 60)) for rank in BOTH]
+    ranks = [SharedMemory(rank, links[rank], getattr(request, "param", 60)) for rank in BOTH]
     yield ranks
     for rank in ranks:
         rank.close()
@@ -118,7 +118,7 @@ def test_a_rank_that_is_blocked_elsewhere_still_delivers(workers):
             wait()
         dist.barrier()
         is_right = torch.equal(wait()[0], term(0, LONG) + term(1, LONG))
-        return is_right, 1 - transport.rank in transport.neighbours
+        return is_right, 1 - transport.rank in transport.shared_memory
 
     assert workers(2).run(script) == [(True, True)] * 2
 

@@ -25,7 +25,7 @@ def play(*scripts):
                 while waits:
                     waits.pop(0)()
             elif word == "share":
-                transport.share(None)
+                transport.all_gather_object(None)
             elif word == "start_largest":
                 waits.append(transport.start_largest(1))
             else:

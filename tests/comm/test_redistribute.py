@@ -5,7 +5,7 @@ import pytest
 import torch
 from support.routes import check_random_routes
 
-from meshwright.backends.cpu.shared_memory import Neighbours, find_links
+from meshwright.backends.cpu.shared_memory import SharedMemory, find_links
 from meshwright.comm.redistribute import move
 from meshwright.job.process_transport import join_job
 from meshwright.job.simulator import simulate
@@ -29,7 +29,7 @@ def test_any_layout_reaches_any_other_on_real_processes(workers, hosts, native):
         transport = join_job()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(socket, "gethostname", lambda: hosts[transport.rank])
-            neighbours = Neighbours(transport.rank, find_links(transport), 600)
+            neighbours = SharedMemory(transport.rank, find_links(transport), 600)
             patch.setattr(transport, "neighbours", neighbours)
             patch.setattr(transport, "native", native)
             with closing(neighbours):

@@ -165,7 +165,7 @@ def test_the_fastest_kernel_is_chosen_unless_it_is_barely_faster(monkeypatch):
         ((1, 0.9, 0.3), "widened onednn"),
         ((1, 0.9, 1), "aten"),
     ):
-        times = dict(zip(matmul_tuning.candidates(torch.bfloat16), seconds))
+        times = dict(zip(matmul.candidates(torch.bfloat16), seconds))
         monkeypatch.setattr(
             matmul_tuning, "_time", lambda multiply, *_, t=times: t[multiply.args[0]]
         )
@@ -183,7 +183,7 @@ def test_adam_is_fused_unless_its_user_has_chosen():
             return optimizer
 
         def look(run):
-            return seen, run._task.optimizer.param_groups[0]["fused"]
+            return seen, run._spec.optimizer.param_groups[0]["fused"]
 
         return on_mesh(mesh, Mlp, vectors(2), make, mse, look=look, sharding_stage=1)
 
@@ -249,7 +249,7 @@ def test_a_checkpoint_mends_a_run_whose_gradient_was_not_finite(stage, tmp_path)
 def test_gradients_that_travel_in_16_bits_have_the_same_fp32_sum(workers, mode, options, narrow):
     def script(widens):
         mesh = mw.init_mesh(dp=2)
-        transport, before = mesh.transport, mesh.transport.neighbours.sent[1]
+        transport, before = mesh.transport, mesh.transport.shared_memory.sent[1]
         with pytest.MonkeyPatch.context() as patch:
             # A widened kernel writes fp32 products unrounded, so it has no 16-bit term to compare.
             patch.setattr(distribute, "choose_kernel", lambda *_: "aten")
@@ -258,7 +258,7 @@ def test_gradients_that_travel_in_16_bits_have_the_same_fp32_sum(workers, mode, 
             batches = vectors(2, rows=3, width=64)
             make = partial(Mlp, width=64)
             record = on_mesh(mesh, make, batches, sgd, mse, mode=mode, precision="bf16", **options)
-        return record, transport.neighbours.sent[1] - before
+        return record, transport.shared_memory.sent[1] - before
 
     for (ours, sent), (wide, more) in zip(*(workers(2).run(script, w) for w in (True, False))):
         torch.testing.assert_close(ours.gradients, wide.gradients, rtol=0, atol=0)

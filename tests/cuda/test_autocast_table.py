@@ -5,7 +5,7 @@ import torch
 from support.autocast_cases import CASES, LOW, Cases, operands, results_on
 
 from meshwright import _torch
-from meshwright.backends.cpu import autocast
+from meshwright.backends import autocast
 from meshwright.job.simulator import simulate
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore::meshwright.MeshwrightWarning")]

@@ -177,7 +177,7 @@ def test_a_marked_model_goes_static():
 def test_simulated_ranks_have_generators_of_their_own():
     def script(mesh):
         torch.manual_seed(0)
-        mesh.transport.share(None)
+        mesh.transport.all_gather_object(None)
         return torch.rand(4, device="cuda").tolist()
 
     first, second = simulate({"dp": 2}, script, device="cuda")

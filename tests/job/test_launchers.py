@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from meshwright.errors import MeshError
-from meshwright.job.launcher import Place, slurm_rendezvous
+from meshwright.job.launcher import RankInfo, slurm_rendezvous
 from meshwright.job.process_groups import local_device
 
 SRUN = {
@@ -37,9 +37,9 @@ def given(monkeypatch):
 @pytest.mark.parametrize(
     ("variables", "place"),
     [
-        (SRUN, Place(26, 30, 2, 4)),
-        (SRUN | {"RANK": 26, "WORLD_SIZE": 30}, Place(26, 30, 2, 4)),
-        (SRUN | TORCHRUN, Place(11, 16, 3, 8)),
+        (SRUN, RankInfo(26, 30, 2, 4)),
+        (SRUN | {"RANK": 26, "WORLD_SIZE": 30}, RankInfo(26, 30, 2, 4)),
+        (SRUN | TORCHRUN, RankInfo(11, 16, 3, 8)),
         ({"SLURM_NTASKS": 8, "SLURM_PROCID": 0, "SLURM_LOCALID": 0}, None),
         (SRUN | {"SLURM_STEP_NUM_TASKS": 1}, None),
         (SRUN | {"SLURM_PTY_PORT": 40000}, None),
@@ -48,7 +48,7 @@ def given(monkeypatch):
 )
 def test_the_place_of_a_process(given, variables, place):
     given(variables)
-    assert Place.from_environment() == place
+    assert RankInfo.from_environment() == place
 
 
 @pytest.mark.parametrize(
@@ -57,10 +57,10 @@ def test_the_place_of_a_process(given, variables, place):
 )
 def test_the_tasks_of_an_srun_meet_on_its_first_host(given, hosts, first):
     given(SRUN | {"SLURM_STEP_NODELIST": hosts})
-    meeting = slurm_rendezvous(Place.from_environment())
+    meeting = slurm_rendezvous(RankInfo.from_environment())
     given(SRUN | {"SLURM_STEP_ID": 1})
     assert meeting["MASTER_ADDR"] == first
-    assert meeting["MASTER_PORT"] != slurm_rendezvous(Place.from_environment())["MASTER_PORT"]
+    assert meeting["MASTER_PORT"] != slurm_rendezvous(RankInfo.from_environment())["MASTER_PORT"]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_each_process_takes_its_own_gpu(given, monkeypatch, variables, visible, 
 SCRIPT = """
 import meshwright as mw
 mesh = mw.init_mesh(dp=-1)
-print(mesh.rank, mesh.transport.share(mesh.rank), flush=True)
+print(mesh.rank, mesh.transport.all_gather_object(mesh.rank), flush=True)
 input()
 """
 

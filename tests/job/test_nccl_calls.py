@@ -13,7 +13,7 @@ from meshwright.backends.cuda import flat_collectives
 from meshwright.comm.transport import Collective
 from meshwright.errors import MeshError
 from meshwright.job import process_groups, process_transport
-from meshwright.job.launcher import Place
+from meshwright.job.launcher import RankInfo
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.layout.mesh import Mesh
 
@@ -147,4 +147,4 @@ def test_ranks_on_one_gpu_are_told_so_by_any_release_of_nccl(words):
         mock.patch.object(torch.distributed, "init_process_group", side_effect=refusal),
         pytest.raises(MeshError, match="several processes were started on one GPU"),
     ):
-        process_groups.start_default_group(Place(1, 2, 1, 2), None)
+        process_groups.start_default_group(RankInfo(1, 2, 1, 2), None)

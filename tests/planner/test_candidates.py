@@ -30,7 +30,7 @@ def test_an_edge_that_moves_in_a_loop_adds_no_choices(monkeypatch):
         return solve(choices, *rest)
 
     monkeypatch.setattr(axis, "solve", counting)
-    monkeypatch.setattr("meshwright.planner.cache.Entry.recall", lambda entry: None)
+    monkeypatch.setattr("meshwright.planner.cache.CachedPlan.recall", lambda entry: None)
     for width in 12, 24:
         check({"tp": 2}, lambda w=width: MovingEdge(w), vectors(1, width=width), loss_fn=mse)
     assert most[0] == most[-1] < 8

@@ -10,8 +10,8 @@ from support.meter import Meter
 from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
-from meshwright.api.preview import Foresight
-from meshwright.api.specification import Task
+from meshwright.api.preview import Predictor
+from meshwright.api.specification import Specification
 from meshwright.layout.mesh import Mesh
 from meshwright.predict.hardware import named
 from meshwright.runtime.optimizer import states_per_weight
@@ -53,11 +53,11 @@ def test_each_ranks_peak_is_within_5_percent(workers, kind, sizes, options):
         return meter.peak
 
     model, batch, functions = case(kind)
-    task = Task(
+    task = Specification(
         model, adamw(model), functions.get("loss_fn"), functions.get("forward_fn"), strategy
     )
-    foresight = Foresight.of(task, batch)
-    traces = foresight.predict(foresight.preview(Mesh.of(sizes), strategy), CPU).timelines
+    predictor = Predictor.of(task, batch)
+    traces = predictor.predict(predictor.preview(Mesh.of(sizes), strategy), CPU).timelines
     measured = workers(2).run(script)
     for trace in traces:
         assert trace.peak.total == pytest.approx(measured[trace.rank], rel=0.05)

@@ -10,8 +10,8 @@ from support.zoo import tiny_model, token_batch
 from torch import nn
 
 import meshwright as mw
-from meshwright.api.preview import Foresight
-from meshwright.api.specification import Task
+from meshwright.api.preview import Predictor
+from meshwright.api.specification import Specification
 from meshwright.errors import InputError, MeshwrightWarning
 from meshwright.ir.node import structure
 from meshwright.job.simulator import simulate
@@ -47,8 +47,10 @@ def search(devices, hardware, **options):
 
 
 @cache
-def foresight():
-    return Foresight.of(Task(wide(), None, mse, None, mw.Strategy(), trains_all=True), BATCH)
+def predictor():
+    return Predictor.of(
+        Specification(wide(), None, mse, None, mw.Strategy(), trains_all=True), BATCH
+    )
 
 
 def test_it_is_as_fast_as_any_usual_layout_that_fits(tmp_path):
@@ -62,8 +64,8 @@ def test_it_is_as_fast_as_any_usual_layout_that_fits(tmp_path):
         ({"pp": 4}, {"micro_batches": 16}),
         ({"pp": 2, "tp": 2}, {"micro_batches": 8}),
     ]
-    previews = (foresight().preview(Mesh.of(sizes), mw.Strategy(**o)) for sizes, o in usual)
-    predictions = [foresight().predict(preview, named(path)) for preview in previews]
+    previews = (predictor().preview(Mesh.of(sizes), mw.Strategy(**o)) for sizes, o in usual)
+    predictions = [predictor().predict(preview, named(path)) for preview in previews]
     assert {prediction.fits for prediction in predictions} == {True, False}
     assert found.step_seconds <= 1.01 * min(p.step_seconds for p in predictions if p.fits)
     assert "Layout 2: It" in str(found)
@@ -152,8 +154,8 @@ def test_distribute_warns_before_it_allocates_and_names_a_layout(tmp_path, monke
 
 
 def graph_of(model, batch, loss_fn=None):
-    task = Task(model, None, loss_fn, None, mw.Strategy(), trains_all=True)
-    return Foresight.of(task, batch).captured
+    task = Specification(model, None, loss_fn, None, mw.Strategy(), trains_all=True)
+    return Predictor.of(task, batch).captured
 
 
 def test_a_folded_graph_is_that_of_a_shorter_model():

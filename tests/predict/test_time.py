@@ -6,8 +6,8 @@ import pytest
 from support.small import Mlp, mse, vectors
 
 import meshwright as mw
-from meshwright.api.preview import Foresight
-from meshwright.api.specification import Task
+from meshwright.api.preview import Predictor
+from meshwright.api.specification import Specification
 from meshwright.layout.mesh import Mesh
 from meshwright.predict.durations import exchange_seconds
 from meshwright.predict.hardware import Hardware
@@ -33,14 +33,16 @@ WHOLE = (3 * 2 * BLOCKS - 1) * PRODUCT  # the batch needs no gradient
 
 
 @cache
-def foresight():
-    task = Task(Mlp(blocks=BLOCKS, width=WIDTH), None, mse, None, mw.Strategy(), trains_all=True)
-    return Foresight.of(task, vectors(1, ROWS, WIDTH)[0])
+def predictor():
+    task = Specification(
+        Mlp(blocks=BLOCKS, width=WIDTH), None, mse, None, mw.Strategy(), trains_all=True
+    )
+    return Predictor.of(task, vectors(1, ROWS, WIDTH)[0])
 
 
 def predict(sizes, changes=None, **options):
-    preview = foresight().preview(Mesh.of(sizes), mw.Strategy(**options))
-    return foresight().predict(preview, ONLY_PRODUCTS.model_copy(update=changes or {}))
+    preview = predictor().preview(Mesh.of(sizes), mw.Strategy(**options))
+    return predictor().predict(preview, ONLY_PRODUCTS.model_copy(update=changes or {}))
 
 
 @pytest.mark.parametrize("sizes", [{"dp": 1}, {"dp": 4}, {"tp": 2}, {"dp": 2, "tp": 2}])

@@ -4,7 +4,7 @@ import pytest
 
 from meshwright.errors import InputError
 from meshwright.program import schedules
-from meshwright.program.schedules import Task
+from meshwright.program.schedules import Action
 from meshwright.strategy import Strategy
 
 KINDS = [("gpipe", 1), ("1f1b", 1), ("1f1b", 2), ("interleaved", 1), ("interleaved", 3)]
@@ -24,12 +24,14 @@ def test_every_accepted_size_runs_each_task_once_and_in_order(schedule, virtual)
         def needs(task, last=stages - 1):
             phase, stage, micro = task
             if phase == "forward":
-                return [Task(phase, stage - 1, micro)] if stage else []
+                return [Action(phase, stage - 1, micro)] if stage else []
             if phase == "backward":
                 return [
-                    Task(phase, stage + 1, micro) if stage < last else Task("forward", last, micro)
+                    Action(phase, stage + 1, micro)
+                    if stage < last
+                    else Action("forward", last, micro)
                 ]
-            return [Task("backward", stage, micro)]
+            return [Action("backward", stage, micro)]
 
         lanes = schedules.lanes(strategy, stages)
         every = itertools.product(

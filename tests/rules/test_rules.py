@@ -11,7 +11,7 @@ from torch import nn
 
 from meshwright.capture import marks
 from meshwright.capture.capture import capture
-from meshwright.capture.captured import Spec
+from meshwright.capture.captured import TensorSpec
 from meshwright.capture.interpreter import Subject
 from meshwright.ir import call as calls
 from meshwright.ir.call import TensorType
@@ -200,7 +200,8 @@ def calls_of(name):
     given = {str(index): tensor for index, tensor in enumerate(tensors)}
     model = nn.ParameterDict({k: nn.Parameter(t, t.is_floating_point()) for k, t in given.items()})
     state = {
-        k: Spec("parameter", TensorType.of(t), t.is_floating_point()) for k, t in given.items()
+        k: TensorSpec("parameter", TensorType.of(t), t.is_floating_point())
+        for k, t in given.items()
     }
 
     def run(_):

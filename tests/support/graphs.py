@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from meshwright.capture.capture import capture
-from meshwright.capture.captured import Spec
+from meshwright.capture.captured import TensorSpec
 from meshwright.capture.interpreter import Subject
 from meshwright.introspection.tensor_swap import tensor_slots
 from meshwright.ir.call import TensorType
@@ -42,9 +42,9 @@ def tensors_of(model):
 
 def subject_of(model):
     state = {
-        name: Spec("parameter", TensorType.of(t), t.requires_grad)
+        name: TensorSpec("parameter", TensorType.of(t), t.requires_grad)
         if isinstance(t, nn.Parameter)
-        else Spec("buffer", TensorType.of(t))
+        else TensorSpec("buffer", TensorType.of(t))
         for name, t in tensors_of(model).items()
     }
     return Subject(state, {}, backward=True)

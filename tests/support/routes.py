@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from meshwright.comm.redistribute import relayout
+from meshwright.comm.redistribute import redistribute
 from meshwright.layout import cuts, pieces
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Pending, Split
@@ -65,8 +65,8 @@ def check_random_routes(transport, cases):
         source, target = random_layout(rng, first, shape), random_layout(rng, second, shape)
         local = piece_of(value, source, transport.rank)
         before = local.clone()
-        moved = relayout(local, shape, source, target, transport)
-        found = relayout(moved, shape, target, target.reduced(), transport)
+        moved = redistribute(local, shape, source, target, transport)
+        found = redistribute(moved, shape, target, target.reduced(), transport)
         assert torch.equal(found, piece_of(value, target.reduced(), transport.rank)), (
             source,
             target,

@@ -4,7 +4,7 @@ import math
 import warnings
 
 from meshwright.errors import MeshwrightError, MeshwrightWarning
-from meshwright.job.launcher import Place
+from meshwright.job.launcher import RankInfo
 from meshwright.train.config_loader import load_config
 from meshwright.train.events import Warned, reporting_warnings
 from meshwright.train.resolving import resolved
@@ -27,7 +27,7 @@ def on_rank(config):
         warnings.simplefilter("always", MeshwrightWarning)
         try:
             set_up_device(config)
-            train_rank(config, Place(0, 1, 0, 1), events.append, print)
+            train_rank(config, RankInfo(0, 1, 0, 1), events.append, print)
         except MeshwrightError as error:
             events.append(error)
     return events

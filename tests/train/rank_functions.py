@@ -75,7 +75,7 @@ def stall(how, culprit, place, report):
 
     transport = join_job()
     watchdog = Watchdog(transport, 1, report)
-    transport.share(None)
+    transport.all_gather_object(None)
     watchdog.expect("step 7", slow=how == "frozen in a save")
     if place.rank == culprit:
         if how.startswith("frozen"):

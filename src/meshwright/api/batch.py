@@ -14,7 +14,7 @@ from meshwright._torch import on_plain_tensors
 from meshwright.api.trees import Leaf, Named, map_leaves
 from meshwright.backends.async_copies import upload
 from meshwright.comm.checksums import checksum
-from meshwright.comm.redistribute import relayout
+from meshwright.comm.redistribute import redistribute
 from meshwright.comm.transport import Transport, digest
 from meshwright.dynamic.tensors import MeshTensor, shards_of
 from meshwright.errors import BatchError
@@ -62,12 +62,12 @@ class Part(Leaf):
         """This rank's piece, on its device. Every rank calls this."""
         if self.layout is not None:
             local = upload(self.local, transport.device)
-            return relayout(local, self.shape, self.layout, layout, transport).contiguous()
+            return redistribute(local, self.shape, self.layout, layout, transport).contiguous()
         if transport.rank not in layout.mesh:
             return self.local.new_empty(0, device=transport.device)
         piece = pieces.take(self.local, layout.region(self.shape, transport.rank))
         piece = upload(piece, transport.device).contiguous()
-        return relayout(piece, self.shape, layout.reduced(), layout, transport)
+        return redistribute(piece, self.shape, layout.reduced(), layout, transport)
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,7 +173,7 @@ def _rows_of_each(
             f"a row of the batch is {found[0][0]} on rank 0 and {found[2][0]} on rank {found[1]}. "
             "Pad the rows of all ranks to one length."
         )
-    place, contents = int((high != -low).argmax()), transport.share(content)
+    place, contents = int((high != -low).argmax()), transport.all_gather_object(content)
     first, *others = (group[place] for group in mesh.groups(*axes))
     rank = next(rank for rank in others if contents[rank] != contents[first])
     raise BatchError(
@@ -206,7 +206,9 @@ def from_local_rows(local: Any, mesh: Mesh, transport: Transport) -> Any:
         if counts == [layout.local_shape(shape, rank)[0] for rank in owners]:
             return Part(part.local, shape, layout)
         # Rows that do not lie as a shard would, at the end of an epoch, are passed round.
-        shared = transport.share(part.local.cpu().clone() if transport.rank in owners else None)
+        shared = transport.all_gather_object(
+            part.local.cpu().clone() if transport.rank in owners else None
+        )
         return Part(torch.cat([t for rank in owners if (t := shared[rank]) is not None]), shape)
 
     return map_leaves(

@@ -19,7 +19,7 @@ _EXACT_IN_FLOAT = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class RunCall:
     """`scalars` are the keywords that become tensors, and `flags` the others.
 
     `sample` is added to the seed, so that calls with no step between them draw other numbers.
@@ -32,7 +32,9 @@ class Call:
     sample: int = 0
 
     @classmethod
-    def of(cls, mode: Mode, batch: Any, keywords: Mapping[str, Any], real: torch.dtype) -> "Call":
+    def of(
+        cls, mode: Mode, batch: Any, keywords: Mapping[str, Any], real: torch.dtype
+    ) -> "RunCall":
         scalars, flags = {}, {}
         for name, item in sorted(keywords.items()):
             if isinstance(item, bool | str | None):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from meshwright.api.batch import Part
-from meshwright.api.call import Call
+from meshwright.api.call import RunCall
 from meshwright.api.engine import Reading
 from meshwright.comm.checksums import checksum
 from meshwright.comm.transport import Transport, digest
@@ -34,7 +34,7 @@ class _View(NamedTuple):
     inputs: dict[str, Any]
 
 
-def with_unpadded(call: Call) -> Call:
+def with_unpadded(call: RunCall) -> RunCall:
     """The call, knowing which of its masks hold nothing but ones on this rank."""
     parts = call.batch.parts
     masks = (name for name in call.batch.masks() if parts[name].mark is None)
@@ -42,7 +42,9 @@ def with_unpadded(call: Call) -> Call:
     return replace(call, batch=replace(call.batch, unpadded=ones))
 
 
-def with_spread_masks(call: Call, transport: Transport, repeat_last: Callable[[], None]) -> Call:
+def with_spread_masks(
+    call: RunCall, transport: Transport, repeat_last: Callable[[], None]
+) -> RunCall:
     """Of a mask whose rows are spread, only all ranks together know whether it is all ones."""
     parts, own = call.batch.parts, call.batch.unpadded
     masks = [n for n in call.batch.masks() if parts[n].layout and parts[n].mark is None]
@@ -65,7 +67,7 @@ class Agreement:
 
     def __init__(
         self,
-        request: Call | Exception,
+        request: RunCall | Exception,
         reading: Reading,
         optimizer: str,
         thorough: bool | None,
@@ -75,7 +77,7 @@ class Agreement:
         self.inputs = reading.inputs
         self._view: _View | None = None
         self.is_ahead = False
-        if isinstance(request, Call):
+        if isinstance(request, RunCall):
             contents: Any = {}, {}
             if transport.world_size > 1 and thorough is not None:
                 contents = _contents(request, thorough), _other_contents(reading.inputs, thorough)
@@ -84,11 +86,11 @@ class Agreement:
         number = digest(self._view)
         self._answer = transport.start_largest(number, -number, self.is_ahead)
 
-    def call(self, repeat_last: Callable[[], None] = lambda: None) -> Call:
+    def call(self, repeat_last: Callable[[], None] = lambda: None) -> RunCall:
         """The call to run. Unless this rank is ahead, all ranks are known to make it."""
         if not self.is_ahead:
             self._settle(repeat_last)
-        assert isinstance(self._request, Call)
+        assert isinstance(self._request, RunCall)
         return self._request
 
     def confirm(self) -> None:
@@ -111,7 +113,7 @@ class Agreement:
         raise _difference(*found)
 
 
-def _contents(call: Call, thorough: bool) -> dict[str, Any]:
+def _contents(call: RunCall, thorough: bool) -> dict[str, Any]:
     """Of each tensor that every rank holds whole: its checksum, or whether it is a mask of ones."""
     return {
         name: checksum(part.local)

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from meshwright._torch import write_count
 from meshwright.api.batch import from_local_rows
-from meshwright.api.call import Call, Mode
+from meshwright.api.call import Mode, RunCall
 from meshwright.api.call_agreement import Agreement, with_spread_masks, with_unpadded
 from meshwright.api.engine import Engine, Reading
-from meshwright.api.specification import Task
-from meshwright.api.state.binding import Custody
+from meshwright.api.specification import Specification
+from meshwright.api.state.binding import ModelBinding
 from meshwright.api.state.other_optimizers import note_parameters, updating
 from meshwright.api.state.saving import Saver, Stateful, boxes_of_share
 from meshwright.api.state.sharded_state import restore, sharded_state
@@ -55,24 +55,24 @@ class DistModel:
 
     def __init__(
         self,
-        task: Task,
+        spec: Specification,
         plan: Plan,
         updater: Updater,
-        custody: Custody,
+        binding: ModelBinding,
         engine: Engine,
         modes: tuple[Mode, ...],
         as_batch: Callable[[tuple[Any, ...], Mode], Any],
     ) -> None:
         self.plan = plan
         self.metrics: dict[str, Tensor] = {}
-        self._task, self._updater, self._custody, self._engine = task, updater, custody, engine
+        self._spec, self._updater, self._binding, self._engine = spec, updater, binding, engine
         self._transport = updater.store.transport
         self._modes, self._mode, self._as_batch = modes, modes[0], as_batch
         self._calls = self._samples = 0
         updater.access.repeat_last = engine.repeat_last
-        if task.optimizer is not None:
-            trained = [task.parameters[name] for name in task.trained()]
-            note_parameters(trained, task.parameters.values())
+        if spec.optimizer is not None:
+            trained = [spec.parameters[name] for name in spec.trained()]
+            note_parameters(trained, spec.parameters.values())
         self._lent, self._buffer_marks = False, self._marks_of_buffers()
 
     def __call__(self, /, *batch: Any, **scalars: Any) -> Any:
@@ -105,21 +105,21 @@ class DistModel:
 
     def _agreement(self, mode: Mode, batch: tuple[Any, ...], scalars: dict[str, Any]) -> Agreement:
         """An error of this rank's is held back, so that all ranks raise it."""
-        request: Call | Exception
+        request: RunCall | Exception
         reading, optimizer = Reading(""), ""
         changes = self._marks_of_buffers().items() - self._buffer_marks.items()
-        edited = {name: self._task.tensor(name) for name, _ in changes}
+        edited = {name: self._spec.tensor(name) for name, _ in changes}
         try:
-            self._task.follow_structure()
-            check_autocast(self._task.strategy, self._transport.device.type)
+            self._spec.follow_structure()
+            check_autocast(self._spec.strategy, self._transport.device.type)
             optimizer = self._updater.condition()
-            request = Call.of(mode, self._as_batch(batch, mode), scalars, self._task.real)
+            request = RunCall.of(mode, self._as_batch(batch, mode), scalars, self._spec.real)
             request = with_unpadded(
                 replace(request, sample=(self._samples + 1) * (mode == "no_grad"))
             )
         except Exception as error:
             request = error
-        if isinstance(request, Call):
+        if isinstance(request, RunCall):
             request = with_spread_masks(request, self._transport, self._engine.repeat_last)
             try:
                 reading = self._engine.read(request)
@@ -135,7 +135,7 @@ class DistModel:
 
     def _marks_of_buffers(self) -> dict[str, tuple[int, int]]:
         """They change when the loop edits a buffer, which the ranks must then compare."""
-        buffers = {name: self._task.tensor(name) for name in self._task.buffers}
+        buffers = {name: self._spec.tensor(name) for name in self._spec.buffers}
         return {n: (id(t), 0 if t.is_inference() else write_count(t)) for n, t in buffers.items()}
 
     def train(self) -> "DistModel":
@@ -186,7 +186,7 @@ class DistModel:
     def full_state_dict(self, main_only: bool = False) -> dict[str, Any]:
         """Whole CPU tensors under the model's own names. With `main_only`, others get `{}`."""
         self._require_shards("gather its weights")
-        return self._custody.full_state_dict(keep=not main_only or self._transport.rank == 0)
+        return self._binding.full_state_dict(keep=not main_only or self._transport.rank == 0)
 
     def full_gradients(self) -> dict[str, Tensor]:
         """The last step's gradients after clipping, as whole CPU tensors, less the unused ones."""
@@ -194,14 +194,14 @@ class DistModel:
 
     def local_shards(self) -> LocalShards:
         """This rank's weights and buffers as they are stored, with no collective and no copy."""
-        store, task, in_use = self._updater.store, self._task, {}
+        store, spec, in_use = self._updater.store, self._spec, {}
         weights = {name: boxes_of_share(store, name, store.share(name)) for name in store.plans}
         for name, plan in store.plans.items():
             storage, rank = store.storage_of[name], self._transport.rank
             if rank in plan.stored.mesh and storage.keeps_a_copy:
                 region = plan.stored.region(plan.shape, rank)
                 in_use[name] = boxes_of(storage.weight(name), region, 0)
-        buffers = {n: whole_box(b) for n in task.buffers if (b := task.tensor(n)) is not None}
+        buffers = {n: whole_box(b) for n in spec.buffers if (b := spec.tensor(n)) is not None}
         return LocalShards(weights, in_use, buffers)
 
     def watch_gradients(self, hook: Callable[[dict[str, list[Box]]], None]) -> None:
@@ -231,7 +231,7 @@ class DistModel:
         self._require_shards("be gathered again")
         self._lent = True
         try:
-            with self._custody.gathered() as model:
+            with self._binding.gathered() as model:
                 yield model
         finally:
             self._lent, self._buffer_marks = False, self._marks_of_buffers()
@@ -243,14 +243,14 @@ class DistModel:
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the weights, buffers and optimizer state: not copies of them."""
         self._require_shards("give its state")
-        return sharded_state(self._task, self._updater)
+        return sharded_state(self._spec, self._updater)
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load what `state_dict` gave on the same rank of a run with the same layout."""
         self._require_shards("load a state")
-        restore(self._task, self._updater, state)
+        restore(self._spec, self._updater, state)
 
     def save(
         self, dir: str | os.PathLike[str], extra: Mapping[str, Stateful] | None = None
@@ -285,12 +285,12 @@ class DistModel:
 
     def _saver(self, weights_only: bool = False, kept: Collection[str] = ()) -> Saver:
         self._require_shards("save or load a checkpoint")
-        return Saver(self._task, self._updater, weights_only, kept)
+        return Saver(self._spec, self._updater, weights_only, kept)
 
     def export(self, dir: str | os.PathLike[str]) -> None:
         """Write the weights as safetensors: a transformers folder, where the model is one."""
         self._require_shards("be exported")
-        self._custody.export(Path(dir))
+        self._binding.export(Path(dir))
 
     def serial_main_program(self) -> str:
         """The one-device graph of the last call, or before that of the example batch."""

@@ -16,10 +16,10 @@ from meshwright.api.dynamic_mode.engine import DynamicEngine
 from meshwright.api.dynamic_mode.planning import plan_dynamically, room_to_stay_unsharded
 from meshwright.api.engine import Reading
 from meshwright.api.precision_advice import warn_of_fp32
-from meshwright.api.preview import Foresight
+from meshwright.api.preview import Predictor
 from meshwright.api.search import memory_here, warn_if_too_large
-from meshwright.api.specification import ForwardFunction, LossFunction, Task
-from meshwright.api.state.binding import Custody, check_free
+from meshwright.api.specification import ForwardFunction, LossFunction, Specification
+from meshwright.api.state.binding import ModelBinding, check_free
 from meshwright.api.state.initialization import starting_values
 from meshwright.api.static_mode import StaticEngine, prepare_together
 from meshwright.backends.registry import backend_of
@@ -87,7 +87,7 @@ def distribute(
             )
         if not isinstance(strategy, Strategy):
             raise InputError(f"the strategy is {strategy!r}. Give a meshwright.Strategy.")
-        task = Task(model, optimizer, loss_fn, forward_fn, strategy)
+        spec = Specification(model, optimizer, loss_fn, forward_fn, strategy)
         asked = sharding_of(optimizer) if optimizer is not None else None
         if asked is not None and asked.stage != strategy.sharding_stage:
             raise InputError(
@@ -98,7 +98,7 @@ def distribute(
     sharding = Sharding.of(strategy)
     grid, dynamic = mesh.grid, mode == "dynamic"
     return start_run(
-        task,
+        spec,
         example_batch,
         grid,
         transport,
@@ -122,7 +122,7 @@ def _one_batch(arguments: tuple[Any, ...], mode: Mode) -> Any:
 
 @torch.inference_mode(False)
 def start_run(
-    task: Task,
+    spec: Specification,
     example: Any,
     mesh: Mesh,
     transport: Transport,
@@ -137,56 +137,56 @@ def start_run(
 ) -> DistModel:
     """The model and the optimizer are not touched until all that could be refused is past."""
     with transport.failing_together():
-        check_free(task.model)
-        planning.check_strategy(task.strategy, mesh, sharding, dynamic)
-        if task.optimizer is not None:
-            check_optimizer(task.optimizer, sharding.stage)
+        check_free(spec.model)
+        planning.check_strategy(spec.strategy, mesh, sharding, dynamic)
+        if spec.optimizer is not None:
+            check_optimizer(spec.optimizer, sharding.stage)
         if given is not None:
-            planning.check_given_plan(given, task, mesh)
+            planning.check_given_plan(given, spec, mesh)
         described = None if hardware is None else named(hardware)
-        call = planning.example_call(task, modes[0], example)
-    seed = _agree_on_setup(task, mesh, transport)
-    task.take_order_of_rank_0(transport)
+        call = planning.example_call(spec, modes[0], example)
+    seed = _agree_on_setup(spec, mesh, transport)
+    spec.take_order_of_rank_0(transport)
     if not dynamic:
-        task.strategy = compiled_if_possible(task.strategy, transport)
+        spec.strategy = compiled_if_possible(spec.strategy, transport)
     weights = locate_weights(weights, transport)
     call, traces = with_spread_masks(with_unpadded(call), transport, lambda: None), Traces()
-    Agreement(call, Reading(task.setting()), "", None, transport).call()
+    Agreement(call, Reading(spec.setting()), "", None, transport).call()
     with transport.failing_together():
         if not dynamic:
-            call, step = planning.trace_example(task, call, traces)
-        sources = starting_values(task, weights, seed, transport.device)
+            call, step = planning.trace_example(spec, call, traces)
+        sources = starting_values(spec, weights, seed, transport.device)
     if dynamic:
-        plan, captured = plan_dynamically(task, mesh, call, given, transport)
+        plan, captured = plan_dynamically(spec, mesh, call, given, transport)
     else:
-        prepared, plan = prepare_together(task, mesh, step, call.batch.rows, given, transport)
-        task.draws_on_host = bool(transport.largest(task.draws_on_host)[0])
+        prepared, plan = prepare_together(spec, mesh, step, call.batch.rows, given, transport)
+        spec.draws_on_host = bool(transport.largest(spec.draws_on_host)[0])
         captured = prepared.captured
     with transport.failing_together():
         if hardware is not None and captured and call.mode == "train" and not transport.rank:
-            foresight = Foresight(task, captured, call.batch.rows, dynamic)
-            warn_if_too_large(foresight, plan, described, transport.device)
+            predictor = Predictor(spec, captured, call.batch.rows, dynamic)
+            warn_if_too_large(predictor, plan, described, transport.device)
 
     if call.mode == "train" and not transport.rank:
-        warn_of_fp32(task, transport.device)
+        warn_of_fp32(spec, transport.device)
 
-    buckets = planning.buckets_for(task, plan, sharding, transport.rank)
+    buckets = planning.buckets_for(spec, plan, sharding, transport.rank)
     store = Store(
-        {name: plan.parameters[name] for name in task.shapes}, buckets, sharding, transport
+        {name: plan.parameters[name] for name in spec.shapes}, buckets, sharding, transport
     )
     updater = Updater(
-        store, task.optimizer, task.strategy, seed, choose_kernel(task.strategy, transport)
+        store, spec.optimizer, spec.strategy, seed, choose_kernel(spec.strategy, transport)
     )
     machine = described or memory_here(len(mesh.ranks), transport.device)
     if dynamic:
-        room = room_to_stay_unsharded(task, call, captured, plan, sharding, machine, transport)
-        custody = Custody(task, updater, sources)
-        eager = DynamicEngine(task, plan, updater, room)
-        return DistModel(task, plan, updater, custody, eager, modes, as_batch)
-    engine = StaticEngine(task, plan, updater, machine, traces)
+        room = room_to_stay_unsharded(spec, call, captured, plan, sharding, machine, transport)
+        binding = ModelBinding(spec, updater, sources)
+        eager = DynamicEngine(spec, plan, updater, room)
+        return DistModel(spec, plan, updater, binding, eager, modes, as_batch)
+    engine = StaticEngine(spec, plan, updater, machine, traces)
     engine.install(call, step, prepared, plan)
-    custody = Custody(task, updater, sources)
-    return DistModel(task, plan, updater, custody, engine, modes, as_batch)
+    binding = ModelBinding(spec, updater, sources)
+    return DistModel(spec, plan, updater, binding, engine, modes, as_batch)
 
 
 def compiled_if_possible(strategy: Strategy, transport: Transport) -> Strategy:
@@ -196,34 +196,34 @@ def compiled_if_possible(strategy: Strategy, transport: Transport) -> Strategy:
     lack = what_compiling_lacks(transport.device.type)
     if (rank := transport.first_rank(bool(lack))) is None:
         return strategy
-    lack = transport.announce(lack, rank)
+    lack = transport.broadcast_object(lack, rank)
     if not transport.rank:
         message = f"compiling needs {lack}, so this run is not compiled, and is slower."
         warn(message)
     return replace(strategy, compile=False)
 
 
-def _agree_on_setup(task: Task, mesh: Mesh, transport: Transport) -> int:
+def _agree_on_setup(spec: Specification, mesh: Mesh, transport: Transport) -> int:
     """Check that the ranks describe one run. Gives its seed, which is rank 0's."""
-    optimizer = task.optimizer
+    optimizer = spec.optimizer
     states = optimizer.state.values() if optimizer is not None else ()
     own = {
         "mesh": str(mesh),
-        "strategy": repr(task.strategy),
+        "strategy": repr(spec.strategy),
         "optimizer": type(optimizer).__name__,
         "optimizer's state": sum(map(len, states)),
         **{
-            f"tensor {name}": (str(TensorType.of(task.tensor(name))), task.tensor(name).is_meta)
-            for name in task.slots
+            f"tensor {name}": (str(TensorType.of(spec.tensor(name))), spec.tensor(name).is_meta)
+            for name in spec.slots
         },
     }
     transport.require_alike(own, "Build the same run on every rank.")
-    return transport.announce(torch.initial_seed())
+    return transport.broadcast_object(torch.initial_seed())
 
 
 def choose_kernel(strategy: Strategy, transport: Transport) -> str:
     """How the run multiplies matrices. Rank 0 decides, so that all ranks round alike."""
     backend, dtype = backend_of(transport.device.type), LOW_TYPES.get(strategy.precision)
-    return transport.announce(
+    return transport.broadcast_object(
         "" if transport.rank else backend.matmul_kernel(dtype or torch.float32)
     )

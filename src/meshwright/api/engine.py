@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from meshwright.api.call import Call
+from meshwright.api.call import RunCall
 from meshwright.ir.graph import Graph
 from meshwright.program.program import Program
 from meshwright.program.traffic import Traffic
@@ -46,10 +46,10 @@ class Engine(Protocol):
         """Around all of a call. Every rank enters it, whatever the call."""
         return nullcontext()
 
-    def read(self, call: Call) -> Reading:
+    def read(self, call: RunCall) -> Reading:
         """Before `run`. It needs no other rank."""
 
-    def run(self, call: Call, confirm: Callable[[], None]) -> Outcome:
+    def run(self, call: RunCall, confirm: Callable[[], None]) -> Outcome:
         """The seed, step and loss scale are the updater's.
 
         `confirm` may raise. An engine that `repeats` calls it before it changes anything.

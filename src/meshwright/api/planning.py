@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.api.call import Call, Mode
-from meshwright.api.specification import Task
-from meshwright.capture.capture import Step, trace_step
+from meshwright.api.call import Mode, RunCall
+from meshwright.api.specification import Specification
+from meshwright.capture.capture import TracedStep, trace_step
 from meshwright.capture.marks import mesh_of_mark
 from meshwright.capture.precision import check_op_names
 from meshwright.capture.recording.recorder import Recorder
@@ -38,8 +38,14 @@ from meshwright.planner.micro_batches import (
     warn_of_coupled_rows,
 )
 from meshwright.planner.plan import Plan
-from meshwright.planner.planning import Request, data_axes, fits, make_plan, warn_of_missing_rules
-from meshwright.planner.stage_partition import deal, warn_of_undivided_weights
+from meshwright.planner.planning import (
+    PlanRequest,
+    data_axes,
+    fits,
+    make_plan,
+    warn_of_missing_rules,
+)
+from meshwright.planner.stage_partition import partition_stages, warn_of_undivided_weights
 from meshwright.planner.stages import by_marks, staged
 from meshwright.program import schedules
 from meshwright.runtime.buckets import Bucket, Sharding, make_buckets
@@ -80,41 +86,47 @@ def check_strategy(strategy: Strategy, mesh: Mesh, sharding: Sharding, is_dynami
         )
 
 
-def example_call(task: Task, mode: Mode, batch: Any) -> Call:
+def example_call(spec: Specification, mode: Mode, batch: Any) -> RunCall:
     """The call that the plan is made for. Keywords of `loss_fn` with no default are numbers."""
-    return Call.of(mode, batch, dict.fromkeys(task.required_keywords(), 1.0), task.real)
+    return RunCall.of(mode, batch, dict.fromkeys(spec.required_keywords(), 1.0), spec.real)
 
 
 def trace_call(
-    task: Task, call: Call, traces: Traces, on_start: Callable[[Recorder], None] | None = None
-) -> tuple[Step, Any]:
+    spec: Specification,
+    call: RunCall,
+    traces: Traces,
+    on_start: Callable[[Recorder], None] | None = None,
+) -> tuple[TracedStep, Any]:
     """Run the call's Python. Gives also how the outputs are nested, in predict mode."""
     nesting = []
 
     def run(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        results, tree = task.run(call, tensors, "cpu")
+        results, tree = spec.run(call, tensors, "cpu")
         nesting.append(tree)
         return results
 
-    subject = replace(task.subject(call), on_start=on_start)
-    in_backward = partial(task.in_backward, "cpu")
-    step = trace_step(traces, task.structure, task.slots, subject, run, in_backward)
+    subject = replace(spec.subject(call), on_start=on_start)
+    in_backward = partial(spec.in_backward, "cpu")
+    step = trace_step(traces, spec.structure, spec.slots, subject, run, in_backward)
     return step, nesting[0]
 
 
 def trace_example(
-    task: Task, call: Call, traces: Traces, on_start: Callable[[Recorder], None] | None = None
-) -> tuple[Call, Step]:
+    spec: Specification,
+    call: RunCall,
+    traces: Traces,
+    on_start: Callable[[Recorder], None] | None = None,
+) -> tuple[RunCall, TracedStep]:
     """The example is no step of the run, so all that its Python does is undone.
 
     A `loss_fn(output, batch, **scalars)` shows which keywords it wants only by missing them.
     """
     while True:
         try:
-            with leaving_no_trace(task.model, task.loss_fn, task.forward_fn):
+            with leaving_no_trace(spec.model, spec.loss_fn, spec.forward_fn):
                 before = host_generators()
-                step, _ = trace_call(task, call, traces, on_start)
-                task.draws_on_host = host_generators() != before
+                step, _ = trace_call(spec, call, traces, on_start)
+                spec.draws_on_host = host_generators() != before
             step.clear_caches()
             return call, step
         except CaptureError as error:
@@ -122,26 +134,26 @@ def trace_example(
             if (
                 not isinstance(missed, str)
                 or missed in call.scalars
-                or not task.takes_any_keyword()
+                or not spec.takes_any_keyword()
             ):
                 raise
-            scalars = {**call.scalars, missed: torch.ones((), dtype=task.real, device="cpu")}
+            scalars = {**call.scalars, missed: torch.ones((), dtype=spec.real, device="cpu")}
             call = replace(call, scalars=dict(sorted(scalars.items())))
 
 
 def arranged(
-    task: Task, mesh: Mesh, captured: Graph, rows: int, fixed: Mapping[str, ParameterPlan]
+    spec: Specification, mesh: Mesh, captured: Graph, rows: int, fixed: Mapping[str, ParameterPlan]
 ) -> Prepared:
     """A capture holds for every mesh. This puts it into stages and micro-batches.
 
     `fixed` are the parameters' plans, once they are stored.
     """
-    meshes, graph = _in_stages(captured, mesh, task, fixed)
+    meshes, graph = _in_stages(captured, mesh, spec, fixed)
     if len(mesh.ranks) > 1:
         warn_of_missing_rules(graph)
-    if task.strategy.micro_batches > 1:
-        axes = data_axes(graph, task.data_axis)
-        micro = MicroBatches.of(rows, meshes[0], axes, task.strategy.micro_batches)
+    if spec.strategy.micro_batches > 1:
+        axes = data_axes(graph, spec.data_axis)
+        micro = MicroBatches.of(rows, meshes[0], axes, spec.strategy.micro_batches)
         try:
             graph = in_micro_batches(graph, micro)
         except RowsCoupledError as cause:
@@ -150,9 +162,9 @@ def arranged(
 
 
 def _in_stages(
-    graph: Graph, mesh: Mesh, task: Task, fixed: Mapping[str, ParameterPlan]
+    graph: Graph, mesh: Mesh, spec: Specification, fixed: Mapping[str, ParameterPlan]
 ) -> tuple[Sequence[Mesh], Graph]:
-    strategy = task.strategy
+    strategy = spec.strategy
     pins = (mesh_of_mark(node.call) for node in graph.nodes)
     marked = any(pins) or any(i.mark for i in graph.inputs if i.kind == "parameter")
     layers = parameter_meshes.layers(mesh) if mesh.names[:1] == ("pp",) else []
@@ -165,8 +177,8 @@ def _in_stages(
         graph = replace(graph, inputs=tuple(inputs))
     if layers and not marked:
         meshes = [layers[owner] for owner in schedules.stage_owners(strategy, len(layers))]
-        stages = deal(graph, meshes, strategy.pipeline_cuts, fixed, task.cuts_blocks)
-        graph = staged(graph, meshes, stages, dealt=True, stored=fixed)
+        stages = partition_stages(graph, meshes, strategy.pipeline_cuts, fixed, spec.cuts_blocks)
+        graph = staged(graph, meshes, stages, by_position=True, stored=fixed)
         if len(layers) > 1 and not fixed:
             warn_of_undivided_weights(graph)
         return meshes, graph
@@ -198,44 +210,44 @@ def _in_stages(
                 f'"{strategy.schedule}" with virtual_stages={strategy.virtual_stages} needs '
                 f'{wanted}. Mark it so, or give schedule="1f1b" and virtual_stages=1.'
             )
-    return meshes, staged(graph, meshes, stages, dealt=False, stored=fixed)
+    return meshes, staged(graph, meshes, stages, by_position=False, stored=fixed)
 
 
-def plan_for(task: Task, mesh: Mesh, graph: Graph, known: Plan | None) -> Plan:
+def plan_for(spec: Specification, mesh: Mesh, graph: Graph, known: Plan | None) -> Plan:
     """The plan of a graph. The parameters stay as `known` has them."""
     if known is not None and fits(known, graph):
         return known
     fixed = known.parameters if known is not None else {}
-    wish = task.strategy.sequence_parallel
+    wish = spec.strategy.sequence_parallel
     return make_plan(
-        graph, Request(mesh, task.shapes, task.marks, fixed, wish, task.loose, task.data_axis)
+        graph, PlanRequest(mesh, spec.shapes, spec.marks, fixed, wish, spec.loose, spec.data_axis)
     )
 
 
 def plan_of_rank_0(plan: Plan | None, transport: Transport) -> Plan:
     """Rank 0 solves, since ties could break differently elsewhere."""
-    text = transport.announce(plan.to_json() if plan and transport.world_size > 1 else "")
+    text = transport.broadcast_object(plan.to_json() if plan and transport.world_size > 1 else "")
     return plan or Plan.from_json(text)
 
 
-def check_given_plan(plan: Plan, task: Task, mesh: Mesh) -> None:
+def check_given_plan(plan: Plan, spec: Specification, mesh: Mesh) -> None:
     if not isinstance(plan, Plan):
         raise InputError(f"the plan is a {type(plan).__name__}. Give a Plan: see Plan.from_json.")
     remedy = "Leave out `plan` to have a new one made."
     if plan.mesh != mesh:
         raise ShardingError(f"the plan is for the mesh {plan.mesh}, and not for {mesh}. {remedy}")
-    for name in (*task.shapes, *plan.parameters):
+    for name in (*spec.shapes, *plan.parameters):
         planned = plan.parameters.get(name)
-        theirs, ours = planned and planned.shape, task.shapes.get(name)
+        theirs, ours = planned and planned.shape, spec.shapes.get(name)
         if theirs != ours:
             raise ShardingError(
                 f"the plan is for another model: the shape of {name} is {theirs} there and {ours} "
                 f"here. {remedy}"
             )
-        if planned and task.marks.get(name, planned.stored) != planned.stored:
+        if planned and spec.marks.get(name, planned.stored) != planned.stored:
             raise ShardingError(f"the plan contradicts the mark on {name}. {remedy}")
 
 
-def buckets_for(task: Task, plan: Plan, sharding: Sharding, rank: int) -> list[Bucket]:
-    in_order = {name: plan.parameters[name] for name in task.shapes}
-    return make_buckets(in_order, task.types, repeated_modules(task.model), sharding, rank)
+def buckets_for(spec: Specification, plan: Plan, sharding: Sharding, rank: int) -> list[Bucket]:
+    in_order = {name: plan.parameters[name] for name in spec.shapes}
+    return make_buckets(in_order, spec.types, repeated_modules(spec.model), sharding, rank)

@@ -2,13 +2,13 @@
 
 import torch
 
-from meshwright.api.specification import Task
+from meshwright.api.specification import Specification
 from meshwright.errors import warn
 from meshwright.predict.hardware import BUILT_IN
 
 
-def warn_of_fp32(task: Task, device: torch.device) -> None:
-    is_fp32 = task.strategy.precision == "fp32" and task.real == torch.float32
+def warn_of_fp32(spec: Specification, device: torch.device) -> None:
+    is_fp32 = spec.strategy.precision == "fp32" and spec.real == torch.float32
     if device.type != "cuda" or not is_fp32 or torch.cuda.get_device_capability(device) < (8, 0):
         return
     name, gain = torch.cuda.get_device_name(device), "several times as fast"

@@ -11,9 +11,9 @@ from typing import Any
 from torch import nn
 
 from meshwright.api import planning
-from meshwright.api.specification import ForwardFunction, LossFunction, Task
-from meshwright.backends.cpu.matmul_tuning import kernel_of_this_machine
+from meshwright.api.specification import ForwardFunction, LossFunction, Specification
 from meshwright.backends.matmul import serves
+from meshwright.backends.registry import backend_of
 from meshwright.capture.precision import LOW_TYPES
 from meshwright.capture.trie import Traces
 from meshwright.compiler.partition import Partitioner
@@ -57,22 +57,22 @@ class Preview:
 
 
 @dataclass(frozen=True, eq=False)
-class Foresight:
+class Predictor:
     """One capture of a training step, from which any layout's Programs follow.
 
     Dynamic mode has no Programs. Those of static mode, not compiled, stand for it.
     """
 
-    task: Task
+    spec: Specification
     captured: Graph
     rows: int
     is_dynamic: bool = False
 
     @classmethod
-    def of(cls, task: Task, example_batch: Any, is_dynamic: bool = False) -> "Foresight":
-        call = planning.example_call(task, "train", example_batch)
+    def of(cls, spec: Specification, example_batch: Any, is_dynamic: bool = False) -> "Predictor":
+        call = planning.example_call(spec, "train", example_batch)
         try:
-            call, step = planning.trace_example(task, call, Traces())
+            call, step = planning.trace_example(spec, call, Traces())
         except CaptureError as error:
             if not is_dynamic:
                 raise
@@ -80,13 +80,13 @@ class Foresight:
                 "a prediction needs a graph, also in dynamic mode. Give this model a mesh of your "
                 f"own choice, and train it. (For static mode: {error})"
             ) from error
-        return cls(task, step.captured.graph, call.batch.rows, is_dynamic)
+        return cls(spec, step.captured.graph, call.batch.rows, is_dynamic)
 
     def as_run(self, strategy: Strategy) -> Strategy:
         return replace(strategy, compile=False) if self.is_dynamic else strategy
 
     def setting(self, hardware: Hardware) -> Setting:
-        return setting_of(self.task, self.as_run(self.task.strategy), hardware)
+        return setting_of(self.spec, self.as_run(self.spec.strategy), hardware)
 
     def preview(
         self,
@@ -98,17 +98,17 @@ class Foresight:
         """With no `hardware`, these are the Programs that take the least memory."""
         sharding = Sharding.of(strategy)
         check_layout(mesh, strategy, self.is_dynamic)
-        task = self.task.with_strategy(self.as_run(strategy), self.is_dynamic)
+        spec = self.spec.with_strategy(self.as_run(strategy), self.is_dynamic)
         fixed = known.parameters if known else {}
-        prepared = planning.arranged(task, mesh, self.captured, self.rows, fixed)
-        plan = planning.plan_for(task, mesh, prepared.graph, known)
-        partitioner = Partitioner(prepared.graph, plan, prepared.stages, task.strategy)
+        prepared = planning.arranged(spec, mesh, self.captured, self.rows, fixed)
+        plan = planning.plan_for(spec, mesh, prepared.graph, known)
+        partitioner = Partitioner(prepared.graph, plan, prepared.stages, spec.strategy)
         meshes = {node.mesh for node in prepared.graph.nodes if node.mesh is not None}
         firsts = sorted({mesh.ranks[0]: mesh.ranks for mesh in meshes}.items())
 
         def ranks(unsharded: bool) -> Iterator[RankProgram]:
             for rank, peers in firsts:
-                buckets = planning.buckets_for(task, plan, sharding, rank)
+                buckets = planning.buckets_for(spec, plan, sharding, rank)
                 yield RankProgram(partitioner.program(buckets, rank, unsharded), buckets, peers)
 
         if hardware is not None and may_stay_unsharded(strategy, sharding, mesh):
@@ -126,12 +126,12 @@ class Foresight:
         )
 
 
-def setting_of(task: Task, strategy: Strategy, hardware: Hardware) -> Setting:
+def setting_of(spec: Specification, strategy: Strategy, hardware: Hardware) -> Setting:
     clips = strategy.clip_grad_norm is not None or strategy.precision == "fp16"
-    states = states_per_weight(task.optimizer)
+    states = states_per_weight(spec.optimizer)
     low = LOW_TYPES.get(strategy.precision)
     is_this_cpu = (hardware.name, hardware.device) == (LOCAL, "cpu")
-    widens = is_this_cpu and low is not None and serves(kernel_of_this_machine(low), low)
+    widens = is_this_cpu and low is not None and serves(backend_of("cpu").matmul_kernel(low), low)
     return Setting(strategy.compile, clips, states, hardware.device, widens)
 
 
@@ -154,5 +154,5 @@ def preview(
     strategy: Strategy | None = None,
 ) -> Preview:
     """What `distribute` would do. The model may be on the meta device, and is left as it is."""
-    task = Task(model, None, loss_fn, forward_fn, strategy or Strategy(), trains_all=True)
-    return Foresight.of(task, example_batch).preview(mesh, task.strategy)
+    spec = Specification(model, None, loss_fn, forward_fn, strategy or Strategy(), trains_all=True)
+    return Predictor.of(spec, example_batch).preview(mesh, spec.strategy)

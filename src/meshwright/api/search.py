@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from meshwright.api.preview import Foresight, Preview
-from meshwright.api.specification import ForwardFunction, LossFunction, Task
-from meshwright.backends.cpu.matmul_tuning import kernel_of_this_machine
+from meshwright.api.preview import Predictor, Preview
+from meshwright.api.specification import ForwardFunction, LossFunction, Specification
+from meshwright.backends.registry import backend_of
 from meshwright.errors import CannotFitError, InputError, MeshwrightWarning, ShardingError, warn
-from meshwright.job.launcher import Place
+from meshwright.job.launcher import RankInfo
 from meshwright.job.process_groups import local_device
 from meshwright.job.process_transport import job_size, join_job
 from meshwright.layout.mesh import AXES, Mesh, searchable
@@ -81,18 +81,20 @@ def search(
             check_optimizer(optimizer, strategy.sharding_stage)
         described = named(hardware)
         if not transport.rank:
-            task = Task(model, optimizer, loss_fn, forward_fn, strategy, trains_all=not optimizer)
-            foresight = Foresight.of(task, example_batch, mode == "dynamic")
+            spec = Specification(
+                model, optimizer, loss_fn, forward_fn, strategy, trains_all=not optimizer
+            )
+            predictor = Predictor.of(spec, example_batch, mode == "dynamic")
             machine = described or measured(devices)
-            found = best_layout(foresight, machine, devices, axes, frozenset(fixed))[0]
-    shared = transport.announce(found)
+            found = best_layout(predictor, machine, devices, axes, frozenset(fixed))[0]
+    shared = transport.broadcast_object(found)
     assert shared is not None
     return shared
 
 
 def measured(devices: int) -> Hardware:
     """`local`, for a job of this size. On a CPU, all its ranks share this host unless launched."""
-    found = calibration.local(local_device(), _ranks_here(devices), kernel_of_this_machine)
+    found = calibration.local(local_device(), _ranks_here(devices), backend_of("cpu").matmul_kernel)
     if devices > found.devices_per_host:
         warn(
             f"{devices} devices take several hosts, and the network between them is not measured. "
@@ -108,39 +110,39 @@ def memory_here(devices: int, device: torch.device) -> Hardware:
 
 
 def _ranks_here(devices: int) -> int:
-    place = Place.from_environment()
+    place = RankInfo.from_environment()
     return place.local_world_size if place and devices == place.world_size else devices
 
 
 def best_layout(
-    foresight: Foresight,
+    predictor: Predictor,
     hardware: Hardware,
     devices: int,
     axes: Mapping[str, int],
     fixed: frozenset[str],
 ) -> tuple[Search, Preview]:
     """It keeps `axes`, and the `fixed` fields of the task's strategy."""
-    task, graph = foresight.task, foresight.captured
-    if task.marks or task.loose:
+    spec, graph = predictor.spec, predictor.captured
+    if spec.marks or spec.loose:
         raise ShardingError(
             "the model has marks, which decide its mesh. Search with the unmarked model."
         )
-    if task.optimizer is not None and not is_elementwise(task.optimizer):
+    if spec.optimizer is not None and not is_elementwise(spec.optimizer):
         fixed |= {"sharding_stage"}
     probes = BlockCosts(
         graph,
-        task.types,
-        foresight.rows,
-        foresight.as_run(task.strategy),
+        spec.types,
+        predictor.rows,
+        predictor.as_run(spec.strategy),
         hardware,
-        foresight.setting(hardware),
+        predictor.setting(hardware),
     )
     space = SearchSpace(
         axes,
-        task.strategy,
+        spec.strategy,
         fixed.intersection(SEARCHED),
-        foresight.is_dynamic,
-        foresight.rows,
+        predictor.is_dynamic,
+        predictor.rows,
         probes.couples_rows,
         probes.most_stages,
         probes.experts,
@@ -152,8 +154,8 @@ def best_layout(
 
     def predict(sizes: Mapping[str, int], strategy: Strategy) -> Prediction:
         with warnings.catch_warnings(record=True, action="always") as caught:
-            preview = foresight.preview(Mesh.of(sizes), strategy, hardware=hardware)
-        prediction = foresight.predict(preview, hardware)
+            preview = predictor.preview(Mesh.of(sizes), strategy, hardware=hardware)
+        prediction = predictor.predict(preview, hardware)
         previews[prediction], remarks[prediction] = preview, caught or []
         least = min((other.step_seconds for other in previews if other.fits), default=0)
         for other in [p for p in previews if not p.fits or p.step_seconds > 1.01 * least]:
@@ -168,10 +170,10 @@ def best_layout(
 
 
 def warn_if_too_large(
-    foresight: Foresight, plan: Plan, hardware: Hardware | None, device: torch.device
+    predictor: Predictor, plan: Plan, hardware: Hardware | None, device: torch.device
 ) -> None:
     """Before anything is allocated. A run that would fit with nothing ever freed is not walked."""
-    devices, task, graph = len(plan.mesh.ranks), foresight.task, foresight.captured
+    devices, spec, graph = len(plan.mesh.ranks), predictor.spec, predictor.captured
     present = calibration.local_memory(device, _ranks_here(devices))
     weights = sum(source.value.type.numel for source in graph.inputs)
     results = sum(value.type.bytes for node in graph.nodes for value in node.outputs)
@@ -179,11 +181,11 @@ def warn_if_too_large(
     if weights * _MOST_BYTES_FOR_A_WEIGHT + results < room:
         return
     with warnings.catch_warnings(action="ignore", category=MeshwrightWarning):
-        preview = foresight.preview(plan.mesh, task.strategy, plan)
-        prediction = foresight.predict(preview, memory_here(devices, device))
+        preview = predictor.preview(plan.mesh, spec.strategy, plan)
+        prediction = predictor.predict(preview, memory_here(devices, device))
         is_hopeless = prediction.peak_memory_bytes > _PAST_DOUBT * present
         if hardware is not None:
-            there = foresight.predict(preview, hardware)
+            there = predictor.predict(preview, hardware)
             hardware, prediction = (
                 (None, prediction) if is_hopeless and there.fits else (hardware, there)
             )
@@ -191,14 +193,14 @@ def warn_if_too_large(
             return
         del preview
         free = {name: getattr(Strategy, name) for name in (*SEARCHED, "sharding_degree")}
-        anew = copy.copy(task)
-        anew.strategy = dataclasses.replace(task.strategy, **free, pipeline_cuts=())
+        anew = copy.copy(spec)
+        anew.strategy = dataclasses.replace(spec.strategy, **free, pipeline_cuts=())
         try:
-            machine, foresight = (
+            machine, predictor = (
                 hardware or measured(devices),
-                dataclasses.replace(foresight, task=anew),
+                dataclasses.replace(predictor, spec=anew),
             )
-            best = best_layout(foresight, machine, devices, {}, frozenset())[0].predictions[0]
+            best = best_layout(predictor, machine, devices, {}, frozenset())[0].predictions[0]
             remedy = f"This layout fits: {best.flags()}."
         except InputError as error:
             remedy = f"{str(error)[0].upper()}{str(error)[1:]}"

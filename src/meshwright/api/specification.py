@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from meshwright._torch import without_torch_function
 from meshwright.api.batch import Part
-from meshwright.api.call import Call, Mode
+from meshwright.api.call import Mode, RunCall
 from meshwright.api.trees import Named, filled, map_leaves
-from meshwright.capture.captured import Spec
+from meshwright.capture.captured import TensorSpec
 from meshwright.capture.interpreter import Subject
 from meshwright.capture.loss import default_loss, loss_and_metrics
 from meshwright.capture.precision import (
@@ -38,7 +38,7 @@ LossFunction = Callable[..., Any]
 ForwardFunction = Callable[[nn.Module, Any], Any]
 
 
-class Task:
+class Specification:
     """It notes the parameters' global shapes, which the model no longer shows once distributed.
 
     Attributes:
@@ -112,7 +112,7 @@ class Task:
         self.loose = {name: mark for name, mark in marks.items() if binds_no_mesh(mark)}
         self.marks = {name: mark for name, mark in marks.items() if name not in self.loose}
 
-    def with_strategy(self, strategy: Strategy, is_dynamic: bool) -> "Task":
+    def with_strategy(self, strategy: Strategy, is_dynamic: bool) -> "Specification":
         """A copy to plan another layout with. Dynamic mode cuts a pipeline between blocks alone."""
         other = copy.copy(self)
         other.strategy, other.cuts_blocks = strategy, not is_dynamic
@@ -120,7 +120,9 @@ class Task:
 
     def take_order_of_rank_0(self, transport: Transport) -> None:
         """Modules that were registered in a loop over a set have another order on each rank."""
-        parameters, self._buffers = transport.announce((list(self.parameters), self._buffers))
+        parameters, self._buffers = transport.broadcast_object(
+            (list(self.parameters), self._buffers)
+        )
         self.parameters = {name: self.parameters[name] for name in parameters}
         self.shapes = {name: self.shapes[name] for name in parameters}
         self.types = {name: self.types[name] for name in parameters}
@@ -199,17 +201,19 @@ class Task:
         buffers = [(name, self.buffer_type(name)) for name in sorted(self.buffers)]
         return repr((change, modes, buffers, sorted(self.trained())))
 
-    def subject(self, call: Call) -> Subject:
+    def subject(self, call: RunCall) -> Subject:
         """What a capture needs to know of the model's tensors, and of the call's."""
         trained, batch = self.trained(), call.batch
         state = {
-            name: Spec("parameter", TensorType(shape, self.types[name].compute), name in trained)
+            name: TensorSpec(
+                "parameter", TensorType(shape, self.types[name].compute), name in trained
+            )
             for name, shape in self.shapes.items()
         }
         state.update({name: state[name]._replace(mark=mark) for name, mark in self.marks.items()})
-        state |= {name: Spec("buffer", self.buffer_type(name)) for name in self.buffers}
+        state |= {name: TensorSpec("buffer", self.buffer_type(name)) for name in self.buffers}
         arguments = {
-            name: Spec(
+            name: TensorSpec(
                 "batch",
                 part.type,
                 rows=batch.has_rows(name),
@@ -219,7 +223,9 @@ class Task:
             )
             for name, part in batch.parts.items()
         }
-        arguments |= {name: Spec("scalar", TensorType.of(t)) for name, t in call.scalars.items()}
+        arguments |= {
+            name: TensorSpec("scalar", TensorType.of(t)) for name, t in call.scalars.items()
+        }
         state = {name: state[name] for name in self.slots if name in state}
         return Subject(state, arguments, call.mode == "train", partial(casts, self.strategy, "cpu"))
 
@@ -264,7 +270,7 @@ class Task:
         return backward_precision(self.strategy, device_type, self._has_cuda_regions)
 
     def run(
-        self, call: Call, tensors: Mapping[str, Tensor], device_type: str
+        self, call: RunCall, tensors: Mapping[str, Tensor], device_type: str
     ) -> tuple[dict[str, Tensor], Any]:
         """Call the model and the loss on `tensors`, which stand for those of the call.
 

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from meshwright._torch import assert_on_device
 from meshwright.api.batch import Part
-from meshwright.api.call import Call, Mode
+from meshwright.api.call import Mode, RunCall
 from meshwright.api.call_agreement import computes_otherwise, reads_otherwise
 from meshwright.api.engine import Engine, Outcome, Reading
 from meshwright.api.planning import Prepared, arranged, plan_for, plan_of_rank_0, trace_call
 from meshwright.api.preview import may_stay_unsharded, setting_of
-from meshwright.api.specification import Task
+from meshwright.api.specification import Specification
 from meshwright.backends.registry import backend_of
-from meshwright.capture.capture import Step
+from meshwright.capture.capture import TracedStep
 from meshwright.capture.captured import LOSS_SCALE
 from meshwright.capture.trie import Traces
 from meshwright.comm.checksums import checksum
@@ -47,18 +47,23 @@ _CAPTURES_KEPT = 64
 
 
 def prepare_together(
-    task: Task, mesh: Mesh, step: Step, rows: int, known: Plan | None, transport: Transport
+    spec: Specification,
+    mesh: Mesh,
+    step: TracedStep,
+    rows: int,
+    known: Plan | None,
+    transport: Transport,
 ) -> tuple[Prepared, Plan]:
     """All ranks get the same graph, in its stages and micro-batches, and the same Plan."""
     captured, plan = _graph_of_rank_0(step, transport), None
     with transport.failing_together():
-        prepared = arranged(task, mesh, captured, rows, known.parameters if known else {})
+        prepared = arranged(spec, mesh, captured, rows, known.parameters if known else {})
         if transport.rank == 0:
-            plan = plan_for(task, mesh, prepared.graph, known)
+            plan = plan_for(spec, mesh, prepared.graph, known)
     return prepared, plan_of_rank_0(plan, transport)
 
 
-def _graph_of_rank_0(step: Step, transport: Transport) -> Graph:
+def _graph_of_rank_0(step: TracedStep, transport: Transport) -> Graph:
     """The ranks' graphs may differ in the order of their work, and in nothing else."""
     captured = step.captured
     if transport.world_size == 1:
@@ -75,7 +80,7 @@ def _graph_of_rank_0(step: Step, transport: Transport) -> Graph:
             "the ranks do the model's work in different orders, and it has a local_map. Loop over "
             "`sorted(names)` and not over a set, or give every rank the same PYTHONHASHSEED."
         )
-    return transport.announce(captured.graph)
+    return transport.broadcast_object(captured.graph)
 
 
 @dataclass(eq=False)
@@ -99,33 +104,33 @@ class StaticEngine(Engine):
     """Of `hardware`, only the memory counts."""
 
     def __init__(
-        self, task: Task, plan: Plan, updater: Updater, hardware: Hardware, traces: Traces
+        self, spec: Specification, plan: Plan, updater: Updater, hardware: Hardware, traces: Traces
     ) -> None:
-        self._task, self._plan, self._updater, self._hardware = task, plan, updater, hardware
+        self._spec, self._plan, self._updater, self._hardware = spec, plan, updater, hardware
         self._traces = traces
-        self._read: tuple[Step, Any] | None = None
+        self._read: tuple[TracedStep, Any] | None = None
         self._last: _LastCall | None = None
         self._store, self._transport = updater.store, updater.store.transport
-        compiles = task.strategy.compile and self._transport.compiles
+        compiles = spec.strategy.compile and self._transport.compiles
         self.compiler = Compiler(self._transport.device, compiles)
         self.captures = 0
         self._entries: dict[tuple[object, ...], _Entry] = {}
 
     def _program(self, prepared: Prepared, plan: Plan) -> Program:
-        task, transport, hardware = self._task, self._transport, self._hardware
+        spec, transport, hardware = self._spec, self._transport, self._hardware
         buckets, lacks_room = self._store.buckets, False
-        unsharded = may_stay_unsharded(task.strategy, self._store.sharding, plan.mesh)
+        unsharded = may_stay_unsharded(spec.strategy, self._store.sharding, plan.mesh)
         with transport.failing_together():
-            partitioner = Partitioner(prepared.graph, plan, prepared.stages, task.strategy)
+            partitioner = Partitioner(prepared.graph, plan, prepared.stages, spec.strategy)
             program = partitioner.program(buckets, transport.rank, unsharded)
             if unsharded:
-                setting = setting_of(task, task.strategy, hardware)
+                setting = setting_of(spec, spec.strategy, hardware)
                 lacks_room = not has_room(program, buckets, setting, hardware)
         if unsharded and transport.largest(lacks_room)[0]:
             return partitioner.program(buckets, transport.rank)
         return program
 
-    def install(self, call: Call, step: Step, prepared: Prepared, plan: Plan) -> None:
+    def install(self, call: RunCall, step: TracedStep, prepared: Prepared, plan: Plan) -> None:
         executor = Executor(self._program(prepared, plan), self._store, self.compiler)
         self._entries[_key(call, step)] = _Entry(self.captures, prepared, executor)
         self.captures += 1
@@ -140,10 +145,10 @@ class StaticEngine(Engine):
             )
             warn(f"the model has been captured {self.captures} times, last {cause}.")
 
-    def _entry(self, call: Call, step: Step) -> _Entry:
-        key, task, plan = _key(call, step), self._task, self._plan
+    def _entry(self, call: RunCall, step: TracedStep) -> _Entry:
+        key, spec, plan = _key(call, step), self._spec, self._plan
         if key not in self._entries:
-            found = prepare_together(task, plan.mesh, step, call.batch.rows, plan, self._transport)
+            found = prepare_together(spec, plan.mesh, step, call.batch.rows, plan, self._transport)
             self.install(call, step, *found)
         self._entries[key] = self._entries.pop(key)  # the last used is the last to be dropped
         return self._entries[key]
@@ -157,7 +162,7 @@ class StaticEngine(Engine):
 
     @contextmanager
     def calling(self) -> Iterator[None]:
-        draws = self._task.draws_on_host
+        draws = self._spec.draws_on_host
         try:
             with rank_0s_host_generators(self._transport) if draws else nullcontext():
                 yield
@@ -168,10 +173,10 @@ class StaticEngine(Engine):
         finally:
             self._read = None
 
-    def read(self, call: Call) -> Reading:
-        trained = self._task.trained()
-        step, _ = self._read = trace_call(self._task, call, self._traces)
-        self._task.refuse_unfrozen(self._task.shapes.keys() - trained)
+    def read(self, call: RunCall) -> Reading:
+        trained = self._spec.trained()
+        step, _ = self._read = trace_call(self._spec, call, self._traces)
+        self._spec.refuse_unfrozen(self._spec.shapes.keys() - trained)
         captured, entry = step.captured, self._entries.get(_key(call, step))
         inputs = {name: step.inputs[name] for name in (*captured.outsiders, *captured.numbers)}
         if entry is None:
@@ -203,7 +208,7 @@ class StaticEngine(Engine):
             {port.slot: t for port, t in zip(program.inputs, pieces) if port.slot is not None}
         )
 
-    def run(self, call: Call, confirm: Callable[[], None]) -> Outcome:
+    def run(self, call: RunCall, confirm: Callable[[], None]) -> Outcome:
         assert self._read is not None
         (step, nesting), updater = self._read, self._updater
         self.compiler.kernel = updater.kernel
@@ -247,5 +252,5 @@ def _check(violations: Tensor, message: str) -> None:
         raise BatchError(message)
 
 
-def _key(call: Call, step: Step) -> tuple[object, ...]:
+def _key(call: RunCall, step: TracedStep) -> tuple[object, ...]:
     return call.batch.rows, step.captured.identity

@@ -12,7 +12,7 @@ from meshwright.api.batch import Batch
 from meshwright.api.call import MODES, Mode
 from meshwright.api.dist_model import DistModel
 from meshwright.api.distribute import start_run
-from meshwright.api.specification import Task
+from meshwright.api.specification import Specification
 from meshwright.dynamic.tensors import MeshTensor, mesh_of
 from meshwright.errors import InputError
 from meshwright.job.process_transport import join_job
@@ -66,15 +66,15 @@ def to_static(
     known = next((mesh_of(p) for p in parameters if isinstance(p, MeshTensor)), get_mesh())
     transport = join_job() if known is None else known.transport
     with transport.failing_together():
-        task = Task(layer, optimizer, loss and _with_labels(loss), _with_inputs, strategy)
+        spec = Specification(layer, optimizer, loss and _with_labels(loss), _with_inputs, strategy)
         marks = [part.mark for part in Batch.of(batch).parts.values() if part.mark is not None]
-        meshes = [layout.mesh for layout in (*task.marks.values(), *task.loose.values(), *marks)]
+        meshes = [layout.mesh for layout in (*spec.marks.values(), *spec.loose.values(), *marks)]
         mesh = _job_mesh(meshes or ([] if known is None else [known.grid]), transport.world_size)
         axes = row_axes(marks)  # whatever they are called
         data_axis = axes[0] if axes and "dp" not in axes else "dp"
-        sharding = _sharding(task, meshes[0] if meshes else mesh, data_axis)
-        task.data_axis = sharding.axis
-    run = start_run(task, batch, mesh, transport, sharding, modes, form.batch)
+        sharding = _sharding(spec, meshes[0] if meshes else mesh, data_axis)
+        spec.data_axis = sharding.axis
+    run = start_run(spec, batch, mesh, transport, sharding, modes, form.batch)
     if optimizer is not None:
         release(optimizer)
     return run
@@ -153,10 +153,10 @@ def _job_mesh(meshes: list[Mesh], world_size: int) -> Mesh:
     return next(whole, Mesh.of({"all" if distinct else "dp": world_size}))
 
 
-def _sharding(task: Task, mesh: Mesh, data_axis: str) -> Sharding:
-    strategy = task.strategy
+def _sharding(spec: Specification, mesh: Mesh, data_axis: str) -> Sharding:
+    strategy = spec.strategy
     sharding = Sharding.of(strategy, data_axis)
-    asked = sharding_of(task.optimizer) if task.optimizer is not None else None
+    asked = sharding_of(spec.optimizer) if spec.optimizer is not None else None
     if asked is None:
         return sharding
     if sharding.stage not in (0, asked.stage):
@@ -170,6 +170,6 @@ def _sharding(task: Task, mesh: Mesh, data_axis: str) -> Sharding:
         axis = (mesh if named is None else named.grid).names[axis]
     if asked.stage == 3:
         # It has cut the tensors for the eager loop. The run shards flat buffers instead.
-        marks = {**task.marks, **task.loose}.items()
-        task.set_marks({n: at.along(at.mesh.names.index(axis), REPLICATED) for n, at in marks})
+        marks = {**spec.marks, **spec.loose}.items()
+        spec.set_marks({n: at.along(at.mesh.names.index(axis), REPLICATED) for n, at in marks})
     return replace(sharding, stage=asked.stage, axis=axis)

@@ -32,21 +32,21 @@ class Moment:
     """When the device has done all the work that was queued before this."""
 
     def __init__(self, device: torch.device) -> None:
-        self._time, self._event = time.perf_counter(), None
+        self.time, self.event = time.perf_counter(), None
         if device.type == "cuda":
-            self._event = torch.cuda.Event(enable_timing=True)
-            self._event.record()
+            self.event = torch.cuda.Event(enable_timing=True)
+            self.event.record()
 
     def wait(self) -> None:
         """Work that was queued later is not waited for."""
-        if self._event is not None:
-            self._event.synchronize()
+        if self.event is not None:
+            self.event.synchronize()
 
     def seconds_since(self, earlier: "Moment") -> float:
         """Once it has been waited for."""
-        if self._event is None or earlier._event is None:
-            return self._time - earlier._time
-        return earlier._event.elapsed_time(self._event) / 1000
+        if self.event is None or earlier.event is None:
+            return self.time - earlier.time
+        return earlier.event.elapsed_time(self.event) / 1000
 
 
 class Download:

@@ -8,7 +8,9 @@ A kernel's name says how it computes:
     widened onednn    both
 """
 
+import platform
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -104,3 +106,19 @@ def _bound(function: Callable[..., Any], first: Any) -> Callable[..., Any]:
         return function(first, *args, **kwargs)
 
     return bound
+
+
+@cache
+def processor() -> str:
+    name = platform.processor() or platform.machine()
+    with suppress(OSError), open("/proc/cpuinfo") as file:
+        lines = (line.partition(":") for line in file)
+        name = next((text.strip() for key, _, text in lines if key.strip() == "model name"), name)
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def candidates(dtype: torch.dtype) -> list[str]:
+    """For a run that computes in this type, the simplest first."""
+    kernels = ["aten", *["widened"] * (dtype in HALF_TYPES)]
+    onednn = "widened onednn" if dtype in HALF_TYPES else "onednn"
+    return [*kernels, onednn] if torch.backends.mkldnn.is_available() else kernels

@@ -126,11 +126,11 @@ class _Silent(Transport):
     def broadcast(self, tensor: Tensor) -> None:
         self._real.broadcast(tensor)
 
-    def share(self, item: T) -> list[T]:
-        return self._real.share(item)
+    def all_gather_object(self, item: T) -> list[T]:
+        return self._real.all_gather_object(item)
 
-    def announce(self, item: T, source: int = 0) -> T:
-        return self._real.announce(item, source)
+    def broadcast_object(self, item: T, source: int = 0) -> T:
+        return self._real.broadcast_object(item, source)
 
     def start_largest(self, *numbers: int) -> Callable[[], list[int]]:
         return lambda: list(numbers)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshwright.backends.cpu.shared_memory import Neighbours
+from meshwright.backends.cpu.shared_memory import SharedMemory
 
 _SAMPLE_SECONDS = 2e-4
 _ELEMENT_BYTES = {
@@ -92,7 +92,7 @@ def malloc_counter() -> Callable[[], int] | None:
     return allocated
 
 
-def traffic(step: Callable[[], object], neighbours: Neighbours) -> tuple[int, int]:
+def traffic(step: Callable[[], object], neighbours: SharedMemory) -> tuple[int, int]:
     """The collectives and sends of a step as the back end gets them, and the bytes put in."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     activities, (count, size) = [torch.profiler.ProfilerActivity.CPU], neighbours.sent

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from meshwright.api.distribute import compiled_if_possible
-from meshwright.backends.cpu.matmul_tuning import processor
+from meshwright.backends.matmul import processor
 from meshwright.bench import measuring
 from meshwright.bench.contenders import Contender, build_contender
 from meshwright.bench.request import BenchRequest
@@ -93,7 +93,7 @@ def _lane(
                 _timed(contenders[name], timings[name], transport)
     finally:
         gc.unfreeze()
-    neighbours = join_job().neighbours
+    neighbours = join_job().shared_memory
     for name, contender in contenders.items():
         added = measuring.added_bytes(contender.step, mesh.device)
         shared = 0 if name in STOCK else neighbours.own_bytes

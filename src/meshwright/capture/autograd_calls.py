@@ -43,7 +43,7 @@ def hooked(tracer: Requests, owner: Any, method: str, hook: Callable[..., Any]) 
     return handle
 
 
-class Node:
+class GradFn:
     """A proxy's `grad_fn`. A module's backward hooks are registered on such nodes."""
 
     def __init__(self, tracer: Requests, name: str, ref: Ref) -> None:

@@ -41,7 +41,7 @@ _Attributes = tuple[nn.Module, dict[str, Any], dict[str, Any]]
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class TracedStep:
     """A step whose Python has run, and whose numbers are still to be computed.
 
     Attributes:
@@ -86,7 +86,7 @@ def trace_step(
     subject: Subject,
     run: Run,
     around_backward: Callable[[], AbstractContextManager[None]] = nullcontext,
-) -> Step:
+) -> TracedStep:
     """Run `run(arguments)`, which calls the model and names its results, and the backward pass.
 
     That starts from the result "loss". `slots` say where the model has its tensors. Nothing is
@@ -123,7 +123,7 @@ def trace_step(
         raise
     tracer.cursor.keep()
     tracer.asides.clear()
-    return Step(captured, inputs, tracer.cursor.departure, kept, modules)
+    return TracedStep(captured, inputs, tracer.cursor.departure, kept, modules)
 
 
 def capture(model: nn.Module, subject: Subject, run: Run) -> Graph:

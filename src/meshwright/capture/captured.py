@@ -18,7 +18,7 @@ LOSS_SCALE = "loss scale"
 """The scalar that the backward pass starts from."""
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     """What a capture needs to know of a tensor.
 
     Attributes:

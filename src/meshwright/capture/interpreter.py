@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch, threads
-from meshwright.capture.captured import LOSS_SCALE, Captured, Spec, finished
+from meshwright.capture.captured import LOSS_SCALE, Captured, TensorSpec, finished
 from meshwright.capture.recording.functions import Functions
 from meshwright.capture.recording.recorder import Recorder
 from meshwright.capture.scalars import FORMS, Number, with_tensors
@@ -29,10 +29,10 @@ from meshwright.capture.trace import (
     Invoke,
     Meta,
     NewNode,
+    NumberSlot,
     Raise,
     Ref,
     Reshaped,
-    Slot,
     frozen,
     ref,
     thawed,
@@ -57,8 +57,8 @@ class Subject:
         on_start: Gets the recorder before it records anything.
     """
 
-    state: Mapping[str, Spec]
-    arguments: Mapping[str, Spec]
+    state: Mapping[str, TensorSpec]
+    arguments: Mapping[str, TensorSpec]
     backward: bool
     around_call: Callable[[], AbstractContextManager[None]] = nullcontext
     on_start: Callable[[Recorder], None] | None = None
@@ -153,7 +153,7 @@ class Interpreter:
         values = iter(enumerate(event.numbers))
 
         def thaw(item: Any) -> Any:
-            if not isinstance(item, Slot):
+            if not isinstance(item, NumberSlot):
                 return self._thaw(item)
             index, value = next(values)
             value = item.value_of(value)
@@ -201,7 +201,7 @@ class Interpreter:
         self._known[id(item)] = now
         return now
 
-    def _input(self, name: str, spec: Spec) -> Tensor:
+    def _input(self, name: str, spec: TensorSpec) -> Tensor:
         if spec.ones:
             return torch.ones(spec.type.shape, dtype=spec.type.dtype, device="cpu")
         fake = self._recorder.blank(spec.type)
@@ -215,7 +215,7 @@ class Interpreter:
         if not varies:
             return Number(value, torch.tensor(value, dtype=real.dtype), False)
         self._numbers += 1
-        spec = Spec("scalar", TensorType.of(real))
+        spec = TensorSpec("scalar", TensorType.of(real))
         return Number(value, self._input(f"number {self._numbers - 1}", spec), True)
 
     # The requests that are not calls of torch's functions.
@@ -227,7 +227,7 @@ class Interpreter:
         """A real tensor from outside the model. An `old` one leads back to parameters."""
         name = f"outsider {aside.index}"
         self._outsiders[name] = aside
-        fake = self._input(name, Spec("constant", TensorType(tuple(shape), dtype)))
+        fake = self._input(name, TensorSpec("constant", TensorType(tuple(shape), dtype)))
         self._recorder.constants[name] = self._asides[aside.index]
         if not (trained or old):
             return fake
@@ -271,7 +271,7 @@ class Interpreter:
                 tensor.register_hook(hook)
         self._origins.in_backward = True
         if loss.requires_grad and trained:
-            scale = self._input(LOSS_SCALE, Spec("scalar", TensorType((), loss.dtype)))
+            scale = self._input(LOSS_SCALE, TensorSpec("scalar", TensorType((), loss.dtype)))
             torch.autograd.backward([loss], [scale])
         gradients = {name: fake.grad for name, fake in trained.items() if fake.grad is not None}
         if any(fake.grad is not None for fake in self._with_history):

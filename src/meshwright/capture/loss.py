@@ -28,38 +28,38 @@ class Mean:
                 raise InputError(
                     f"the {name} of a Mean {found}. Give a single number: sum it first."
                 )
-        self._ratio = total / weight
+        self.ratio = total / weight
 
     @classmethod
     def _of(cls, ratio: Any) -> "Mean":
         term = cls.__new__(cls)
-        term._ratio = ratio
+        term.ratio = ratio
         return term
 
     def __add__(self, other: "Mean | Tensor | float") -> "Mean":
-        return self._of(self._ratio + plain(other))
+        return self._of(self.ratio + plain(other))
 
     def __sub__(self, other: "Mean | Tensor | float") -> "Mean":
-        return self._of(self._ratio - plain(other))
+        return self._of(self.ratio - plain(other))
 
     def __rsub__(self, other: "Tensor | float") -> "Mean":
-        return self._of(other - self._ratio)
+        return self._of(other - self.ratio)
 
     def __mul__(self, factor: "Tensor | float") -> "Mean":
-        return self._of(self._ratio * plain(factor))
+        return self._of(self.ratio * plain(factor))
 
     def __truediv__(self, divisor: "Tensor | float") -> "Mean":
-        return self._of(self._ratio / plain(divisor))
+        return self._of(self.ratio / plain(divisor))
 
     def __neg__(self) -> "Mean":
-        return self._of(-self._ratio)
+        return self._of(-self.ratio)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
 
 def plain(term: Any) -> Any:
-    return term._ratio if isinstance(term, Mean) else term
+    return term.ratio if isinstance(term, Mean) else term
 
 
 def default_loss(output: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from meshwright._torch import tree_map_only, without_autocast, without_override_check
-from meshwright.backends.cpu.autocast import casting_as_cuda, fp32_operations
+from meshwright.backends.autocast import casting_as_cuda, fp32_operations
 from meshwright.capture.marks import capturing
 from meshwright.errors import InputError
 from meshwright.strategy import Strategy

@@ -66,7 +66,7 @@ class Aside:
     index: int
 
 
-class Slot(NamedTuple):
+class NumberSlot(NamedTuple):
     """In a request, the place of a number, or of an array of that NumPy type and shape."""
 
     dtype: str
@@ -193,9 +193,9 @@ class Event:
         args, (names, values) = self.request[2], self.request[3] or ((), (tuple,))
         return thawed(args, leaf), dict(zip(names, thawed(values, leaf)))
 
-    def slots(self) -> list[Slot]:
-        found: list[Slot] = []
-        self.arguments(lambda item: found.append(item) if type(item) is Slot else None)
+    def slots(self) -> list[NumberSlot]:
+        found: list[NumberSlot] = []
+        self.arguments(lambda item: found.append(item) if type(item) is NumberSlot else None)
         return found
 
     def matches(self, numbers: Sequence[Any]) -> bool:

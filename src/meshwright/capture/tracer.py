@@ -25,10 +25,10 @@ from meshwright.capture.trace import (
     Invoke,
     Meta,
     NewNode,
+    NumberSlot,
     Raise,
     Ref,
     Reshaped,
-    Slot,
     current_flags,
     frozen,
     ref,
@@ -40,7 +40,7 @@ from meshwright.introspection.structure import Structure
 from meshwright.ir.node import Origin
 
 _active = threading.local()
-_SLOTS = {float: Slot("float"), int: Slot("int")}
+_SLOTS = {float: NumberSlot("float"), int: NumberSlot("int")}
 _NO_TENSORS = (torch.device, _torch.set_grad_enabled, *_torch.profiler_operations())
 _READS = frozenset(
     {
@@ -191,7 +191,7 @@ class Tracer(TorchFunctionMode):
     def _freeze(self, item: Any, numbers: list[Any] | None = None) -> Any:
         if type(item) is Proxy:
             return item._meta.ref if item._owner is self._proxies else item.refuse()
-        if type(item) is autograd_calls.Node:
+        if type(item) is autograd_calls.GradFn:
             return item.ref if item.tracer is self else item.refuse()
         if isinstance(item, Tensor):
             return self._refs.get(id(item)) or self._outsider(item)
@@ -199,7 +199,7 @@ class Tracer(TorchFunctionMode):
             return frozen(item.item(), self._freeze)
         if isinstance(item, np.ndarray) and numbers is not None and item.dtype.kind in "biufc":
             numbers.append(item.tobytes())
-            return Slot(item.dtype.str, item.shape)
+            return NumberSlot(item.dtype.str, item.shape)
         if hasattr(type(item), "__torch_function__"):
             raise _NotOurs(item)
         if not isinstance(item, Hashable):
@@ -216,7 +216,7 @@ class Tracer(TorchFunctionMode):
         if kind is Meta:
             item = self._proxies.take(item)
         elif kind is NewNode:
-            item = autograd_calls.Node(self, item.name, item.ref)
+            item = autograd_calls.GradFn(self, item.name, item.ref)
         else:
             return item
         self._objects.append(item)

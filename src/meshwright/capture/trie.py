@@ -19,7 +19,7 @@ Site = tuple[str, str, Any, int]
 
 
 @dataclass(eq=False)
-class Start:
+class Root:
     """Where the traces for one type of inputs begin. `numbers` are the last seen at each site."""
 
     event: Event = field(default_factory=Event)
@@ -40,13 +40,13 @@ class Traces:
         self.fixed: set[Site] = set()
         self.local_functions: list[Callable[..., Any]] = []
         self.proxies = Proxies()
-        self._starts: dict[Hashable, Start] = {}
+        self._starts: dict[Hashable, Root] = {}
         self._paths: dict[Event, tuple[Hashable, Sequence[Event]]] = {}
 
-    def start(self, inputs: Hashable) -> Start:
-        return self._starts.get(inputs) or Start()
+    def start(self, inputs: Hashable) -> Root:
+        return self._starts.get(inputs) or Root()
 
-    def keep(self, inputs: Hashable, start: Start, path: Sequence[Event], known: int) -> None:
+    def keep(self, inputs: Hashable, start: Root, path: Sequence[Event], known: int) -> None:
         """`path` is a whole step, whose first `known` events came from the trie."""
         self._starts[inputs], path = start, [start.event, *path]
         for before, event in pairwise(path[known:]):

@@ -21,8 +21,8 @@ def once_a_host(load: Callable[[], T], uses_hub: bool, transport: Transport) -> 
             return load()
     from huggingface_hub import constants
 
-    caches = transport.collect((socket.gethostname(), constants.HF_HUB_CACHE))
-    firsts = transport.announce(
+    caches = transport.gather_object((socket.gethostname(), constants.HF_HUB_CACHE))
+    firsts = transport.broadcast_object(
         {*{cache: r for r, cache in reversed([*enumerate(caches)])}.values()}
     )
     own, results = (transport.rank > 0) + (transport.rank not in firsts), []

@@ -53,7 +53,7 @@ class CheckpointWrite:
         background: bool = False,
     ) -> None:
         self._folder, self._transport = folder, transport
-        token = transport.announce(secrets.token_hex(8))
+        token = transport.broadcast_object(secrets.token_hex(8))
         self._path = folder / f"__{transport.rank}_{token}.distcp"
         if transport.rank:  # The others report only what they write, and may need no file.
             tensors = {name: tensor for name, tensor in tensors.items() if tensor.boxes}
@@ -96,7 +96,7 @@ class CheckpointWrite:
         try:
             with transport.failing_together(), explaining_write_errors(folder):
                 record, entries = self._written.result()
-            by_rank = transport.collect(entries)
+            by_rank = transport.gather_object(entries)
             with transport.failing_together(), explaining_write_errors(folder):
                 if record is not None:
                     index = Index(_merged(by_rank), record)

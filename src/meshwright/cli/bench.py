@@ -12,7 +12,7 @@ from meshwright.bench.results import CONTENDERS, BenchProgress, Results
 from meshwright.cli.display import WarningLines, is_main, on_main, stdout_to_stderr
 from meshwright.cli.options import AsJson, Devices, parse_names, with_run_options
 from meshwright.errors import InputError
-from meshwright.job.launcher import Place
+from meshwright.job.launcher import RankInfo
 from meshwright.train.events import reporting_warnings
 from meshwright.train.start import prepare, run_on_ranks
 
@@ -44,7 +44,7 @@ def _bench(
         request = dataclasses.replace(request, contenders=names)
     if request.lanes and request.config.typed & {"mesh", "sharding_stage"}:
         raise InputError("a lane has its own mesh and sharding_stage. Give those, or --lanes.")
-    place, warn = Place.from_environment(), WarningLines()
+    place, warn = RankInfo.from_environment(), WarningLines()
 
     def show_event(event: Any) -> None:
         if isinstance(event, BenchProgress):
@@ -63,7 +63,7 @@ def _bench(
             raise typer.Exit(1)
 
 
-def _bench_on_rank(request: BenchRequest, place: Place, report: Any, abort: Any) -> Results:
+def _bench_on_rank(request: BenchRequest, place: RankInfo, report: Any, abort: Any) -> Results:
     from meshwright.bench.timing import time_lanes  # This loads torch.
 
     return time_lanes(request, report)

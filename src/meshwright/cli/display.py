@@ -13,7 +13,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from meshwright.job.launcher import Place
+from meshwright.job.launcher import RankInfo
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import (
     Evaluated,
@@ -55,12 +55,12 @@ def _unless_unread() -> Iterator[None]:
                 os.dup2(nowhere.fileno(), descriptor)
 
 
-def is_main(place: Place | None) -> bool:
+def is_main(place: RankInfo | None) -> bool:
     """Whether this process speaks for its job."""
     return place is None or place.rank == 0
 
 
-def on_main(place: Place | None, show: Callable[[Any], None]) -> Callable[[Any], None]:
+def on_main(place: RankInfo | None, show: Callable[[Any], None]) -> Callable[[Any], None]:
     """`show` on the process that speaks for its job, and silence on the others."""
     return show if is_main(place) else lambda event: None
 

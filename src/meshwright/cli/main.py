@@ -18,7 +18,7 @@ from meshwright.cli.sample import sample
 from meshwright.cli.train import evaluate, train
 from meshwright.cli.verify import verify
 from meshwright.errors import InputError, MeshwrightError
-from meshwright.job.launcher import Place
+from meshwright.job.launcher import RankInfo
 from meshwright.version import VERSION
 
 FAILED = 1
@@ -71,7 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def _fail(message: str, status: int) -> NoReturn:
     place = None
     with suppress(InputError):  # which is then the error to report
-        place = Place.from_environment()
+        place = RankInfo.from_environment()
     if place is not None and status == BAD_INPUT and place.local_rank:
         # The first rank of this host almost always has the same error. When it has spoken and
         # left, torchrun ends this one. If that does not happen, the error is this rank's alone.

@@ -7,7 +7,7 @@ from pydantic_core import to_json
 
 from meshwright.cli.display import TrainingDisplay, is_main, on_main
 from meshwright.cli.options import AsJson, Devices, with_run_options
-from meshwright.job.launcher import Place
+from meshwright.job.launcher import RankInfo
 from meshwright.train import start
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.config_loader import load_evaluation_config
@@ -17,7 +17,7 @@ from meshwright.train.events import Warned
 @with_run_options
 def train(config: RunConfig, devices: Devices = None) -> None:
     """Train a model, on local processes or inside a torchrun job."""
-    place = Place.from_environment()
+    place = RankInfo.from_environment()
     with closing(TrainingDisplay(config)) as display:
         try:
             start.train(config, place, devices, on_main(place, display))
@@ -29,7 +29,7 @@ def train(config: RunConfig, devices: Devices = None) -> None:
 
 def _evaluate(config: RunConfig, devices: Devices = None, as_json: AsJson = False) -> None:
     """Show the loss and perplexity of a model, or of the newest checkpoint in a run's folder."""
-    place = Place.from_environment()
+    place = RankInfo.from_environment()
     elsewhere = redirect_stdout(sys.stderr) if as_json else nullcontext()
     with elsewhere, closing(TrainingDisplay(config)) as display:
         start.train(config, place, devices, on_main(place, display))

@@ -11,7 +11,7 @@ import typer
 from meshwright.cli.display import WarningLines, is_main, on_main, stdout_to_stderr
 from meshwright.cli.options import AsJson, Devices, parse_names, with_run_options
 from meshwright.errors import InputError
-from meshwright.job.launcher import Place
+from meshwright.job.launcher import RankInfo
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import reporting_warnings
 from meshwright.train.run_folder import check_writable
@@ -46,7 +46,7 @@ def verify(
     """Check, step by step, that a run on a mesh is the run on one device. --out gets a report."""
     named = None if runs is None else parse_names(runs, "run", RUNS)
     request = VerifyRequest.of(config, named, shrink, simulate)
-    place, warn, shown = Place.from_environment(), WarningLines(), 0.0
+    place, warn, shown = RankInfo.from_environment(), WarningLines(), 0.0
     if request.out is not None and is_main(place):
         check_writable(request.out)
     if place is not None and simulate:
@@ -76,7 +76,7 @@ def verify(
         raise typer.Exit(1)
 
 
-def _verify_on_rank(request: VerifyRequest, place: Place, report: Any, abort: Any) -> Report:
+def _verify_on_rank(request: VerifyRequest, place: RankInfo, report: Any, abort: Any) -> Report:
     from meshwright.verification.from_config import verify_request  # This loads torch.
 
     return verify_request(request, report)

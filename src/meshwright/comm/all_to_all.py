@@ -9,7 +9,7 @@ from torch import Tensor
 from meshwright.comm.transport import Collective, Transport, Wait
 
 
-class Route(NamedTuple):
+class RowRouting(NamedTuple):
     """This rank's rows in the order of their ranks, and how many go to and come from each."""
 
     order: Tensor
@@ -19,21 +19,25 @@ class Route(NamedTuple):
 
 def start_route(
     transport: Transport, counts: Collective, owners: Sequence[int], ids: Tensor
-) -> Callable[[], list[Route]]:
+) -> Callable[[], list[RowRouting]]:
     """`owners` has, for each id, its rank's place in the group. The wait is one for the device."""
     places = torch.tensor(owners, device=ids.device)[ids.clamp(0, len(owners) - 1)]
     sent = (places == torch.arange(len(counts.to), device=ids.device)[:, None]).sum(1)
     wait = transport.start(counts, sent.split(1), sent.dtype)
     order = places.argsort(stable=True)
-    return lambda: [Route(order, *torch.stack([sent, torch.cat(wait())]).tolist())]
+    return lambda: [RowRouting(order, *torch.stack([sent, torch.cat(wait())]).tolist())]
 
 
-def start_dispatch(transport: Transport, group: tuple[int, ...], x: Tensor, route: Route) -> Wait:
+def start_dispatch(
+    transport: Transport, group: tuple[int, ...], x: Tensor, route: RowRouting
+) -> Wait:
     wait = _start(transport, group, x.index_select(0, route.order), route.sent, route.received)
     return lambda: [torch.cat(wait())]
 
 
-def start_combine(transport: Transport, group: tuple[int, ...], x: Tensor, route: Route) -> Wait:
+def start_combine(
+    transport: Transport, group: tuple[int, ...], x: Tensor, route: RowRouting
+) -> Wait:
     wait = _start(transport, group, x, route.received, route.sent)
 
     def finish() -> list[Tensor]:

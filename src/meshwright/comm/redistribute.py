@@ -140,7 +140,7 @@ def _are_twins(first: Mesh, second: Mesh) -> bool:
     return first.shape == second.shape and set(first.ranks).isdisjoint(second.ranks)
 
 
-def relayout(
+def redistribute(
     local: Tensor, shape: Shape, source: Layout, target: Layout, transport: Transport
 ) -> Tensor:
     """This rank's piece of the same tensor in another layout. It may be a view of `local`.

@@ -153,27 +153,27 @@ class Transport(ABC):
         """Overwrite a contiguous tensor with rank 0's."""
 
     @abstractmethod
-    def share(self, item: T) -> list[T]:
+    def all_gather_object(self, item: T) -> list[T]:
         """Every rank's Python object, in the order of the ranks.
 
         Each rank unpickles all of them, so this is for small objects, and for explaining a failure.
         """
 
-    def collect(self, item: T) -> list[T]:
-        """As `share`, for rank 0 alone. The others get an empty list."""
-        items = self.share(item)
+    def gather_object(self, item: T) -> list[T]:
+        """As `all_gather_object`, for rank 0 alone. The others get an empty list."""
+        items = self.all_gather_object(item)
         return [] if self.rank else items
 
-    def announce(self, item: T, source: int = 0) -> T:
+    def broadcast_object(self, item: T, source: int = 0) -> T:
         """The Python object of the rank `source`."""
-        return self.share(item)[source]
+        return self.all_gather_object(item)[source]
 
     def start_largest(self, *numbers: int) -> Callable[[], list[int]]:
         """Begin `largest`, which goes on in the background. Gives what waits for its result.
 
         On the other ranks it meets `start_largest`, and not `largest`.
         """
-        found = list(map(max, zip(*self.share(numbers))))
+        found = list(map(max, zip(*self.all_gather_object(numbers))))
         return lambda: found
 
     def largest(self, *numbers: int) -> list[int]:
@@ -188,9 +188,9 @@ class Transport(ABC):
         """Rank 0's item, the first rank whose `repr` of it differs, and that rank's; or None."""
         if self.same_everywhere(digest(item)):
             return None
-        first = self.announce(item)
+        first = self.broadcast_object(item)
         rank = self.first_rank(repr(item) != repr(first))
-        return None if rank is None else (first, rank, self.announce(item, rank))
+        return None if rank is None else (first, rank, self.broadcast_object(item, rank))
 
     def require_alike(self, facts: Mapping[str, object], remedy: str) -> None:
         """Raise on every rank, and name the first fact about which two of them disagree."""
@@ -224,7 +224,7 @@ class Transport(ABC):
 
     def _first_failure(self, own: _Failure | None) -> _Failure | None:
         rank = self.first_rank(own is not None)
-        return None if rank is None else self.announce(own, rank)
+        return None if rank is None else self.broadcast_object(own, rank)
 
 
 def digest(item: object) -> int:

@@ -22,7 +22,7 @@ from meshwright.compiler.redistributions import (
     Placed,
     hop_of,
 )
-from meshwright.compiler.segments import Lazy, Round
+from meshwright.compiler.segments import LazyViews, Round
 from meshwright.compiler.weight_gradients import Term, term_of
 from meshwright.ir.call import DEVICE, EXPAND, FIRST, RESHAPE, Call, Operand, TensorType
 from meshwright.ir.kernels import PIN, PIN_GRADIENT, SELECT
@@ -53,7 +53,7 @@ class Uses:
     """What becomes of each value. None among its readers is the graph's caller."""
 
     def __init__(self, placed: Placed) -> None:
-        self.lazy = Lazy(placed)
+        self.lazy = LazyViews(placed)
         self.parameters = {i.value: i.name for i in placed.inputs if i.kind == "parameter"}
         self.gradients: dict[Value, list[str]] = {}
         self.results = {output.value for output in placed.outputs if output.kind != "gradient"}
@@ -85,7 +85,7 @@ class Shared:
         return tuple(next(self._numbers) for _ in range(how_many))
 
 
-class Localiser:
+class Lowering:
     """Writes the instructions of micro-batch `micro`, or with None those of the whole step."""
 
     def __init__(self, shared: Shared, micro: int | None) -> None:
@@ -264,7 +264,7 @@ def _positions(
 class _Segment:
     """Builds one local graph. A global value has several local ones only as a hop's pieces."""
 
-    def __init__(self, owner: Localiser, nodes: Sequence[Node], varies: bool) -> None:
+    def __init__(self, owner: Lowering, nodes: Sequence[Node], varies: bool) -> None:
         self.owner, self.shared, self.members, self.varies = owner, owner.shared, nodes, varies
         self.local: dict[Value, list[Value]] = {}
         self.inputs: dict[Value, int] = {}

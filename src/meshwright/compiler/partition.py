@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from meshwright.compiler import passes
 from meshwright.compiler.expert_dispatch import with_dispatch
-from meshwright.compiler.lowering import Localiser, Shared, Uses
+from meshwright.compiler.lowering import Lowering, Shared, Uses
 from meshwright.compiler.redistributions import EXCHANGE, ROUTE, Placed, hop_of, is_transfer, place
 from meshwright.compiler.segments import rounds
 from meshwright.compiler.weight_traffic import with_weight_traffic
@@ -22,7 +22,7 @@ from meshwright.layout.placement import Split
 from meshwright.planner.plan import Plan
 from meshwright.program import schedules
 from meshwright.program.program import Collect, Instruction, Port, Program, Step
-from meshwright.program.schedules import Task
+from meshwright.program.schedules import Action
 from meshwright.runtime.buckets import Bucket
 from meshwright.strategy import Strategy
 
@@ -51,7 +51,7 @@ def _place(node: Node) -> Place:
     return node.phase, node.stage
 
 
-_Event = tuple[Task, Node | None, bool]
+_Event = tuple[Action, Node | None, bool]
 """A task's work, or else one of its transfers, with whether that is awaited or begun."""
 
 
@@ -89,28 +89,28 @@ class Partitioner:
         """With `unsharded`, what ZeRO shards stays whole from one micro-batch to the next."""
         builder = _Builder(self, rank)
         inputs = builder.input_ports()
-        tasks = [builder.steps(*event) for event in self._events(rank)]
+        actions = [builder.steps(*event) for event in self._events(rank)]
         trained = frozenset(o.name for o in self.placed.outputs if o.kind == "gradient")
-        steps = with_weight_traffic(tasks, buckets, trained, self._meshes, unsharded)
+        steps = with_weight_traffic(actions, buckets, trained, self._meshes, unsharded)
         outputs = builder.output_ports()
         kept = {port.slot for port in outputs}
         return Program(rank, inputs, _with_frees(steps, kept), outputs, self._axes)
 
-    def _timeline(self, lanes: list[list[Task]]) -> dict[Task, int]:
+    def _timeline(self, lanes: list[list[Action]]) -> dict[Action, int]:
         count, known = self.placed.micro_batches, self._needs
         lanes = [
             [t for t in lane if t[:2] in known and t.micro is not None and t.micro < count]
             for lane in lanes
         ]
-        first, last = ([Task(*p, None) for p in known if p[0] == phase] for phase in _ONCE)
+        first, last = ([Action(*p, None) for p in known if p[0] == phase] for phase in _ONCE)
 
-        def needs(task: Task) -> list[Task]:
-            return [Task(*p, task.micro) for p in known[task[:2]] if p[0] not in _ONCE]
+        def needs(action: Action) -> list[Action]:
+            return [Action(*p, action.micro) for p in known[action[:2]] if p[0] not in _ONCE]
 
         middle = schedules.timeline(lanes, needs)
         end = max(middle.values(), default=0) + 1
-        begins = {task: i - len(first) for i, task in enumerate(first)} | middle
-        return begins | {task: end + i for i, task in enumerate(sorted(last))}
+        begins = {action: i - len(first) for i, action in enumerate(first)} | middle
+        return begins | {action: end + i for i, action in enumerate(sorted(last))}
 
     def _events(self, rank: int) -> list[_Event]:
         """Those that concern this rank, in the order of the timeline that all ranks share."""
@@ -122,18 +122,18 @@ class Partitioner:
             for here, nodes in self._transfers.items()
         }
         # Within a tick: begin transfers, await what is needed, work, and see off what was sent.
-        events: list[tuple[int, int, Task, Node | None]] = []
-        for task, tick in self._begins.items():
-            if task[:2] in working:
-                events.append((tick, 2, task, None))
-            for node in links.get(task[:2], ()):
+        events: list[tuple[int, int, Action, Node | None]] = []
+        for action, tick in self._begins.items():
+            if action[:2] in working:
+                events.append((tick, 2, action, None))
+            for node in links.get(action[:2], ()):
                 target = self._arrivals[node.outputs[0]]
-                micro = None if target[0] in _ONCE else task.micro or 0
-                due = self._begins[Task(*target, micro)]
+                micro = None if target[0] in _ONCE else action.micro or 0
+                due = self._begins[Action(*target, micro)]
                 receiving = rank in hop_of(node).target.mesh
-                events += [(tick + 1, 0, task, node), (due, 1 if receiving else 3, task, node)]
+                events += [(tick + 1, 0, action, node), (due, 1 if receiving else 3, action, node)]
         events.sort(key=lambda event: event[:2])
-        return [(task, link, kind > 0) for _, kind, task, link in events]
+        return [(action, link, kind > 0) for _, kind, action, link in events]
 
 
 def _axes_in_use(placed: Placed) -> Iterator[tuple[Mesh, int]]:
@@ -172,9 +172,9 @@ class _Builder:
     def __init__(self, common: Partitioner, rank: int) -> None:
         self.common, self.placed, self.rank = common, common.placed, rank
         self.shared = Shared(common.placed, common.uses, rank)
-        self.localisers = {m: Localiser(self.shared, m) for m in (None, *set(common.models))}
-        self.bodies: dict[tuple[Localiser, Place], list[Instruction]] = {}
-        self.links: dict[tuple[Localiser, Node], tuple[Instruction, ...]] = {}
+        self.lowerings = {m: Lowering(self.shared, m) for m in (None, *set(common.models))}
+        self.bodies: dict[tuple[Lowering, Place], list[Instruction]] = {}
+        self.links: dict[tuple[Lowering, Node], tuple[Instruction, ...]] = {}
 
     def input_ports(self) -> tuple[Port, ...]:
         ports = []
@@ -199,35 +199,35 @@ class _Builder:
             if o.kind != "gradient"
         )
 
-    def steps(self, task: Task, link: Node | None, awaits: bool) -> list[Step]:
-        micro = task.micro if self.placed.micro_batches > 1 else None
-        localiser = self.localisers[None if micro is None else self.common.models[micro]]
+    def steps(self, action: Action, link: Node | None, awaits: bool) -> list[Step]:
+        micro = action.micro if self.placed.micro_batches > 1 else None
+        lowering = self.lowerings[None if micro is None else self.common.models[micro]]
         if link is None:
-            return [Step(micro, each) for each in self._body(localiser, task[:2])]
-        return [Step(micro, each) for each in self._link(localiser, link)[awaits : 1 + awaits]]
+            return [Step(micro, each) for each in self._body(lowering, action[:2])]
+        return [Step(micro, each) for each in self._link(lowering, link)[awaits : 1 + awaits]]
 
-    def _body(self, localiser: Localiser, here: Place) -> list[Instruction]:
-        if (localiser, here) not in self.bodies:
+    def _body(self, lowering: Lowering, here: Place) -> list[Instruction]:
+        if (lowering, here) not in self.bodies:
             work = self._mine(self.common.work.get(here, []))
             blocks = [(b.name, rounds(b.nodes, self.shared.lazy)) for b in blocks_of(work)]
-            body = localiser.body(blocks)
+            body = lowering.body(blocks)
             body += [
-                localiser.collect(node) for node in self._mine(self.common.collects.get(here, []))
+                lowering.collect(node) for node in self._mine(self.common.collects.get(here, []))
             ]
-            self.bodies[localiser, here] = body
-        return self.bodies[localiser, here]
+            self.bodies[lowering, here] = body
+        return self.bodies[lowering, here]
 
     def _mine(self, nodes: list[Node]) -> list[Node]:
         return [node for node in nodes if node.mesh is not None and self.rank in node.mesh]
 
-    def _link(self, localiser: Localiser, node: Node) -> tuple[Instruction, ...]:
-        if (localiser, node) not in self.links:
-            if localiser.move(node).collective is None:
-                localiser.pass_on(node)
-                self.links[localiser, node] = ()
+    def _link(self, lowering: Lowering, node: Node) -> tuple[Instruction, ...]:
+        if (lowering, node) not in self.links:
+            if lowering.move(node).collective is None:
+                lowering.pass_on(node)
+                self.links[lowering, node] = ()
             else:
-                self.links[localiser, node] = localiser.start([node])
-        return self.links[localiser, node]
+                self.links[lowering, node] = lowering.start([node])
+        return self.links[lowering, node]
 
 
 def _with_frees(steps: Sequence[Step], kept: set[int | None]) -> tuple[Step, ...]:

@@ -28,7 +28,7 @@ class Round:
     during: tuple[Node, ...]
 
 
-class Lazy:
+class LazyViews:
     """Views and constants, which each segment that reads them makes for itself.
 
     So a transposed weight is never kept from the forward pass to the backward.
@@ -56,7 +56,7 @@ class Lazy:
         return (value for value in found if value is not None)
 
 
-def rounds(nodes: Sequence[Node], lazy: Lazy) -> list[Round]:
+def rounds(nodes: Sequence[Node], lazy: LazyViews) -> list[Round]:
     """The rounds of a block. The last has no exchanges."""
     ready: dict[Value, int] = {}
     when: dict[Node, int] = {}

@@ -23,7 +23,7 @@ from meshwright.runtime.zero import ZeroSchedule, to_refresh
 
 
 def with_weight_traffic(
-    tasks: Sequence[Sequence[Step]],
+    bodies: Sequence[Sequence[Step]],
     buckets: Sequence[Bucket],
     trained: frozenset[str],
     stage_meshes: Collection[Mesh | None],
@@ -32,18 +32,18 @@ def with_weight_traffic(
     """The steps of all tasks, with the actions that a `ZeroSchedule` takes between them."""
     number_of = {name: number for number, bucket in enumerate(buckets) for name in bucket.members}
     instruction = cache(partial(_instruction, buckets))
-    tasks = [list(chain(*tasks))] if unsharded else tasks
-    last_terms = [{n: at for at, n in _places(task, Accumulate, number_of)} for task in tasks]
-    last_task = {number: index for index, terms in enumerate(last_terms) for number in terms}
-    late = {n for n, b in enumerate(buckets) if b.mesh not in stage_meshes or n not in last_task}
+    bodies = [list(chain(*bodies))] if unsharded else bodies
+    last_terms = [{n: at for at, n in _places(body, Accumulate, number_of)} for body in bodies]
+    last_body = {number: index for index, terms in enumerate(last_terms) for number in terms}
+    late = {n for n, b in enumerate(buckets) if b.mesh not in stage_meshes or n not in last_body}
     steps: list[Step] = []
     schedule = ZeroSchedule(
         buckets, lambda *action: steps.append(Step(None, instruction(*action))), unsharded, late
     )
     for number in map(number_of.__getitem__, trained):
         schedule.add_gradient(number)
-    for index, task in enumerate(tasks):
-        loads = [at for at in _places(task, Load, number_of) if buckets[at[1]].stage == 3]
+    for index, body in enumerate(bodies):
+        loads = [at for at in _places(body, Load, number_of) if buckets[at[1]].stage == 3]
         uses = [dict(run) for _, run in groupby(loads, lambda load: buckets[load[1]].label)]
         wanted = [list(dict.fromkeys(use.values())) for use in uses]
         starts = {
@@ -52,7 +52,7 @@ def with_weight_traffic(
         last_use = {number: max(use) for use in uses for number in use.values()}
         ends = {max(use): now for use, now in zip(uses, wanted)}
         completed = {position: number for number, position in last_terms[index].items()}
-        for position, step in enumerate(task):
+        for position, step in enumerate(body):
             if position in starts:
                 schedule.use(*starts[position])
             steps.append(step)
@@ -60,7 +60,7 @@ def with_weight_traffic(
                 done = (n for n in ends[position] if not unsharded or last_use[n] == position)
                 schedule.release(done)
             if (number := completed.get(position, -1)) >= 0:
-                schedule.gradients_ready(number, last_task[number] == index)
+                schedule.gradients_ready(number, last_body[number] == index)
     schedule.finish()
     if trained:
         steps.append(Step(None, Update(parameters=trained)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from meshwright.comm.redistribute import Move, relayout
+from meshwright.comm.redistribute import Move, redistribute
 from meshwright.comm.transport import Collective, Transport
 from meshwright.dynamic.placements import (
     Partial,
@@ -27,7 +27,7 @@ from meshwright.layout.placement import Layout, Pending, Region, Shape, Split, e
 
 
 @dataclass(frozen=True)
-class Sketch:
+class PieceType:
     """What a rank tells the others about its piece."""
 
     shape: Shape
@@ -35,7 +35,7 @@ class Sketch:
     requires_grad: bool
 
     @classmethod
-    def of(cls, local: Tensor) -> "Sketch":
+    def of(cls, local: Tensor) -> "PieceType":
         return cls(tuple(local.shape), local.dtype, local.requires_grad)
 
 
@@ -57,7 +57,7 @@ class Assembly:
 
     @classmethod
     def of(
-        cls, sketches: Sequence[Sketch | None], mesh: Mesh, placements: Placements, name: str
+        cls, sketches: Sequence[PieceType | None], mesh: Mesh, placements: Placements, name: str
     ) -> "Assembly":
         """From every rank's sketch. All ranks reach the same result, or the same error."""
         wanted = padded(mesh, placements, name)
@@ -109,9 +109,13 @@ class Assembly:
     def _share_of_extreme(self, term: Tensor, transport: Transport) -> Tensor:
         """As `amax` does, equal winners share the gradient."""
         reduced = self.layout.reduced()
-        won = (term == relayout(term, self.shape, self.layout, reduced, transport)).to(term.dtype)
+        won = (term == redistribute(term, self.shape, self.layout, reduced, transport)).to(
+            term.dtype
+        )
         counted = tuple(Pending() if isinstance(p, Pending) else p for p in self.layout.placements)
-        return won / relayout(won, self.shape, Layout(reduced.mesh, counted), reduced, transport)
+        return won / redistribute(
+            won, self.shape, Layout(reduced.mesh, counted), reduced, transport
+        )
 
     def _region(self, rank: int) -> Region:
         return self.layout.region(self.shape, rank)
@@ -132,8 +136,8 @@ class Assembly:
         return Move(takes, collective, places, extent(want(rank))).carry_out(local, transport)
 
 
-def _checked(sketches: Sequence[Sketch | None], mesh: Mesh, name: str) -> dict[int, Sketch]:
-    known: dict[int, Sketch] = {}
+def _checked(sketches: Sequence[PieceType | None], mesh: Mesh, name: str) -> dict[int, PieceType]:
+    known: dict[int, PieceType] = {}
     for rank in mesh.ranks:
         sketch = sketches[rank]
         if sketch is None:
@@ -149,7 +153,7 @@ def _checked(sketches: Sequence[Sketch | None], mesh: Mesh, name: str) -> dict[i
 
 
 def _spans(
-    known: dict[int, Sketch], mesh: Mesh, dims: list[int | None], dim: int, name: str
+    known: dict[int, PieceType], mesh: Mesh, dims: list[int | None], dim: int, name: str
 ) -> dict[int, tuple[int, int]]:
     """Each rank's range along one dimension, with the pieces laid end to end."""
     axes = [axis for axis, split in enumerate(dims) if split == dim]
@@ -165,7 +169,7 @@ def _spans(
 
 
 def _misfit(
-    known: dict[int, Sketch], first: int, rank: int, other: Sketch, name: str
+    known: dict[int, PieceType], first: int, rank: int, other: PieceType, name: str
 ) -> ShardingError:
     return ShardingError(
         f"the pieces of {name} do not fit together: rank {first} has {list(known[first].shape)} of "

@@ -9,7 +9,7 @@ from meshwright.dynamic.shards import Piece, Shards
 from meshwright.layout.placement import Layout, Shape
 
 
-class Fetched(Shards):
+class GatheredShards(Shards):
     """It asks for its local tensor at each read, and so do its views. Autograd may save them.
 
     `blank` is an empty piece with the tensor's type, device and layout.

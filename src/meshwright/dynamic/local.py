@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from meshwright.capture import marks as captured
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import lineage, lockstep, micro_batches
-from meshwright.dynamic.assembly import Assembly, Sketch
+from meshwright.dynamic.assembly import Assembly, PieceType
 from meshwright.dynamic.placements import Placements, to_layout
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, grid_of, name_of, shards_of
@@ -34,7 +34,7 @@ def dtensor_from_local(
     given = isinstance(local_tensor, Tensor) and not isinstance(local_tensor, MeshTensor)
     local = local_tensor if given and transport.rank in grid else None
     lockstep.of(transport).meet(lineage.named("from local"))
-    sketches = transport.share(None if local is None else Sketch.of(local))
+    sketches = transport.all_gather_object(None if local is None else PieceType.of(local))
     assembly = Assembly.of(sketches, grid, placements, name)
     # Every rank takes part in the backward, also one whose own piece needs no gradient.
     anchor = torch.empty(0, device=transport.device, requires_grad=assembly.requires_grad)

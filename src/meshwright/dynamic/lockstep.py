@@ -66,7 +66,7 @@ class Lockstep:
         self.is_on = self.is_strict = self.is_in_run = False
         self.backward: int | None = None
         self.key = 0
-        self.summaries: deque[plain_inputs.Summary] = deque(maxlen=_SUMMARIES_KEPT)
+        self.summaries: deque[plain_inputs.Fingerprint] = deque(maxlen=_SUMMARIES_KEPT)
         self._hashes_differ: bool | None = None
         self._has_lineages = True
         self._steps_left = self._comparisons = self._trail = self._made = self._block = 0
@@ -143,7 +143,7 @@ class Lockstep:
         if not self.is_strict or all(mesh.shape[axis] == 1 for axis in axes):
             return
         summary = None if local is None or local.is_meta else plain_inputs.summary_of(local)
-        found = self._transport.share(summary)
+        found = self._transport.all_gather_object(summary)
         for rank in mesh.ranks:
             own, first = found[rank], found[other := mesh.group(rank, *axes)[0]]
             if own is not None and first is not None and not own.is_near(first):
@@ -203,15 +203,15 @@ class Lockstep:
     def _explain(self, may_be_rounding: bool) -> None:
         """Raise, unless the lineages differ because plain tensors were rounded differently."""
         transport, own = self._transport, list(self.summaries)
-        first = transport.announce(own)
+        first = transport.broadcast_object(own)
         unlike = plain_inputs.first_unlike(own, first)
         if (rank := transport.first_rank(unlike is not None)) is not None:
-            raise self._failure((rank, transport.announce(unlike, rank)))
+            raise self._failure((rank, transport.broadcast_object(unlike, rank)))
         if not (may_be_rounding and transport.largest(plain_inputs.rounds_apart(own, first))[0]):
             raise self._failure(None)
         self._has_lineages = False
 
-    def _failure(self, unlike: tuple[int, plain_inputs.Summary | None] | None) -> InputError:
+    def _failure(self, unlike: tuple[int, plain_inputs.Fingerprint | None] | None) -> InputError:
         self._put_off = set(self._put_off_for_good)
         self._trail, self._block, self.backward = 0, 0, None
         self.summaries.clear()

@@ -16,16 +16,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from meshwright.comm import redistribute
+from meshwright.comm.redistribute import move, redistribute
 from meshwright.comm.transport import Collective, Pieces, Transport, Wait
-from meshwright.dynamic.micro_threads import Turns
+from meshwright.dynamic.micro_threads import MicroThreads
 from meshwright.errors import UnsupportedError
 from meshwright.introspection import callsite
 from meshwright.layout import cuts, pieces
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Pending, Placement, Shape, Split
 from meshwright.layout.routes import Hop
-from meshwright.program.schedules import Task
+from meshwright.program.schedules import Action
 
 T = TypeVar("T")
 AXIS = "micro-batch"
@@ -86,12 +86,12 @@ def joined(locals_: Sequence[Tensor], shape: Shape, layout: Layout, rank: int) -
         return locals_[0]
     if isinstance(placement, Pending):
         return reduce(pieces.FOLDS[placement.reduction], locals_)
-    step = redistribute.move(Hop("all_gather", 0, layout, layout.along(0, REPLICATED)), shape, rank)
+    step = move(Hop("all_gather", 0, layout, layout.along(0, REPLICATED)), shape, rank)
     assert step.shape is not None
     return pieces.join(locals_, step.places, step.shape)
 
 
-class Pipeline:
+class MicroPipeline:
     """What the micro-batches of one call share on a rank.
 
     Attributes:
@@ -100,24 +100,24 @@ class Pipeline:
         paths: For each micro-batch, a hash of its operations and of the plain numbers in them.
     """
 
-    def __init__(self, real: Transport, turns: Turns, stages: Sequence[Mesh]) -> None:
-        self.real, self.turns, self.stages = real, turns, stages
+    def __init__(self, real: Transport, threads: MicroThreads, stages: Sequence[Mesh]) -> None:
+        self.real, self.threads, self.stages = real, threads, stages
         self.meetings: list[str] = []
-        self.paths = [0] * turns.count
+        self.paths = [0] * threads.count
         self._sends: deque[Wait] = deque()
         self._arrivals: dict[int, Wait] = {}
 
-    def hand_over(self, task: Task, wait: Wait | None, receives: bool) -> list[Tensor]:
+    def hand_over(self, action: Action, wait: Wait | None, receives: bool) -> list[Tensor]:
         """Let other micro-batches work while a transfer is under way. A sender does not wait."""
-        assert task.micro is not None
+        assert action.micro is not None
         if wait is not None and receives:
-            self._arrivals[task.micro] = wait
+            self._arrivals[action.micro] = wait
         elif wait is not None:
             self._sends.append(wait)
             if len(self._sends) > _SENDS_UNDER_WAY:
                 self._sends.popleft()()
-        self.turns.wait_for(task)
-        return self._arrivals.pop(task.micro, list)()
+        self.threads.wait_for(action)
+        return self._arrivals.pop(action.micro, list)()
 
     @contextmanager
     def flowing(self) -> Iterator[None]:
@@ -130,13 +130,13 @@ class Pipeline:
 
 
 class MicroTransport(Transport):
-    """One micro-batch on one rank. Its tensors move by `relayout`, on the real ranks' transport."""
+    """One micro-batch on one rank. Its tensors move over the real ranks' transport."""
 
-    def __init__(self, pipeline: Pipeline, micro: int) -> None:
+    def __init__(self, pipeline: MicroPipeline, micro: int) -> None:
         self.real, self.micro, self._pipeline = pipeline.real, micro, pipeline
-        self._turns, self.device = pipeline.turns, self.real.device
+        self._threads, self.device = pipeline.threads, self.real.device
         self.rank = micro * self.real.world_size + self.real.rank
-        self.world_size = self._turns.count * self.real.world_size
+        self.world_size = self._threads.count * self.real.world_size
 
     @contextmanager
     def in_this_thread(self) -> Iterator[None]:
@@ -150,7 +150,7 @@ class MicroTransport(Transport):
         """A layout on a real mesh, with the micro-batches' axis added."""
         if has_axis(layout.mesh):
             return layout
-        mesh = _with_axis(layout.mesh, self._turns.count, self.real.world_size)
+        mesh = _with_axis(layout.mesh, self._threads.count, self.real.world_size)
         return Layout(mesh, (placement, *layout.placements))
 
     def note(self, func: Any, args: Sequence[Any]) -> None:
@@ -163,44 +163,44 @@ class MicroTransport(Transport):
         paths[self.micro] = hash((paths[self.micro], func, repr(numbers)))
 
     def wait_for_backward(self) -> None:
-        self._turns.wait_for(Task("backward", len(self._pipeline.stages) - 1, self.micro))
+        self._threads.wait_for(Action("backward", len(self._pipeline.stages) - 1, self.micro))
 
-    def relayout(self, local: Tensor, shape: Shape, source: Layout, target: Layout) -> Tensor:
-        """As `routes.relayout`."""
+    def redistribute(self, local: Tensor, shape: Shape, source: Layout, target: Layout) -> Tensor:
+        """As `comm.redistribute`."""
         wanted = target.placements[0]
         if source.placements[0] != wanted:
             whole, shared = source.along(0, REPLICATED), source.along(0, wanted)
             if source != whole:
                 self._pipeline.meetings.append(callsite.here())
                 join = partial(joined, shape=shape, layout=source, rank=self.real.rank)
-                local = self._turns.meet(self.micro, (shape, source), local.clone(), join).clone()
-            local = redistribute.relayout(local, shape, whole, shared, self)
+                local = self._threads.meet(self.micro, (shape, source), local.clone(), join).clone()
+            local = redistribute(local, shape, whole, shared, self)
         part = None
         if isinstance(wanted, Split):
             part = (wanted.dim, cuts.held(wanted.cut, shape[wanted.dim], self.micro))
         source, target = real_layout(source, part), real_layout(target, part)
-        if (task := self._next_task(source.mesh, target.mesh)) is not None:
+        if (action := self._next_action(source.mesh, target.mesh)) is not None:
             hop = Hop("transfer", None, source.reduced(), target.reduced())
-            local = redistribute.relayout(local, shape, source, hop.source, self.real)
-            local, source = self._to_next_stage(task, local, shape, hop), hop.target
-        return redistribute.relayout(local, shape, source, target, self.real)
+            local = redistribute(local, shape, source, hop.source, self.real)
+            local, source = self._to_next_stage(action, local, shape, hop), hop.target
+        return redistribute(local, shape, source, target, self.real)
 
-    def _next_task(self, source: Mesh, target: Mesh) -> Task | None:
+    def _next_action(self, source: Mesh, target: Mesh) -> Action | None:
         """The task that begins, if this move takes the pass on to its next stage."""
-        task, stages = self._turns.task_of(self.micro), self._pipeline.stages
-        stage = task.stage + (1 if task.phase == "forward" else -1)
-        if 0 <= stage < len(stages) and (source, target) == (stages[task.stage], stages[stage]):
+        action, stages = self._threads.action_of(self.micro), self._pipeline.stages
+        stage = action.stage + (1 if action.phase == "forward" else -1)
+        if 0 <= stage < len(stages) and (source, target) == (stages[action.stage], stages[stage]):
             return (
-                task._replace(stage=stage) if set(source.ranks).isdisjoint(target.ranks) else None
+                action._replace(stage=stage) if set(source.ranks).isdisjoint(target.ranks) else None
             )
         return None
 
-    def _to_next_stage(self, task: Task, local: Tensor, shape: Shape, hop: Hop) -> Tensor:
-        step, wait = redistribute.move(hop, shape, self.real.rank), None
+    def _to_next_stage(self, action: Action, local: Tensor, shape: Shape, hop: Hop) -> Tensor:
+        step, wait = move(hop, shape, self.real.rank), None
         if step.collective is not None:
             parts = [pieces.take(local, region).clone() for region in step.takes]
             wait = self.real.start(step.collective, parts, local.dtype)
-        arrived = self._pipeline.hand_over(task, wait, bool(step.places))
+        arrived = self._pipeline.hand_over(action, wait, bool(step.places))
         if step.shape is None or not arrived:
             return local.new_empty(0 if step.shape is None else step.shape)
         return pieces.join(arrived, step.places, step.shape)
@@ -219,11 +219,11 @@ class MicroTransport(Transport):
     def broadcast(self, tensor: Tensor) -> None:
         self.real.broadcast(tensor)
 
-    def share(self, item: T) -> list[T]:
-        return self.real.share(item) * self._turns.count
+    def all_gather_object(self, item: T) -> list[T]:
+        return self.real.all_gather_object(item) * self._threads.count
 
-    def announce(self, item: T, source: int = 0) -> T:
-        return self.real.announce(item, source % self.real.world_size)
+    def broadcast_object(self, item: T, source: int = 0) -> T:
+        return self.real.broadcast_object(item, source % self.real.world_size)
 
     def start_largest(self, *numbers: int) -> Callable[[], list[int]]:
         return self.real.start_largest(*numbers)

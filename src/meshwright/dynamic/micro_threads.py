@@ -18,7 +18,7 @@ from typing import Any
 from meshwright import threads
 from meshwright.errors import UnsupportedError
 from meshwright.program import schedules
-from meshwright.program.schedules import Task
+from meshwright.program.schedules import Action
 from meshwright.strategy import Strategy
 
 DIFFERENT_PATHS = (
@@ -29,21 +29,21 @@ DIFFERENT_PATHS = (
 
 
 @lru_cache(maxsize=16)
-def timetable(strategy: Strategy, stages: int) -> Mapping[Task, int]:
+def timetable(strategy: Strategy, stages: int) -> Mapping[Action, int]:
     """When each stage's forward and backward pass of each micro-batch begins."""
     if stages % strategy.virtual_stages:  # marks have decided the stages
         strategy = replace(strategy, virtual_stages=1)
 
-    def needs(task: Task) -> Iterator[Task]:
-        if task.phase == "forward" and task.stage:
-            yield task._replace(stage=task.stage - 1)
-        elif task.phase == "backward" and task.stage == stages - 1:
-            yield task._replace(phase="forward")
-        elif task.phase == "backward":
-            yield task._replace(stage=task.stage + 1)
+    def needs(action: Action) -> Iterator[Action]:
+        if action.phase == "forward" and action.stage:
+            yield action._replace(stage=action.stage - 1)
+        elif action.phase == "backward" and action.stage == stages - 1:
+            yield action._replace(phase="forward")
+        elif action.phase == "backward":
+            yield action._replace(stage=action.stage + 1)
 
     lanes = schedules.lanes(strategy, stages)
-    passes = [[task for task in lane if task.phase != "weight gradient"] for lane in lanes]
+    passes = [[action for action in lane if action.phase != "weight gradient"] for lane in lanes]
     return schedules.timeline(passes, needs)
 
 
@@ -51,12 +51,12 @@ class _Cancelled(BaseException):
     """Unwinds a micro-batch after another has failed."""
 
 
-class Turns:
+class MicroThreads:
     """`count` micro-batches. Apart from `run`, the methods are for the one whose turn it is."""
 
-    def __init__(self, count: int, times: Mapping[Task, int]) -> None:
+    def __init__(self, count: int, times: Mapping[Action, int]) -> None:
         self.count, self._times = count, times
-        self._tasks = [Task("forward", 0, micro) for micro in range(count)]
+        self._actions = [Action("forward", 0, micro) for micro in range(count)]
         self._ready: list[tuple[int, int]] = []
         self._gates: dict[int, threading.Semaphore] = {}
         self._handed_back = threading.Semaphore(0)
@@ -102,7 +102,7 @@ class Turns:
             self._handed_back.release()
 
     def _enqueue(self, micro: int) -> None:
-        heapq.heappush(self._ready, (self._times[self._tasks[micro]], micro))
+        heapq.heappush(self._ready, (self._times[self._actions[micro]], micro))
 
     def _hand_back(self, micro: int) -> None:
         if self._error is None:
@@ -111,15 +111,15 @@ class Turns:
         if self._error is not None:
             raise _Cancelled
 
-    def task_of(self, micro: int) -> Task:
-        return self._tasks[micro]
+    def action_of(self, micro: int) -> Action:
+        return self._actions[micro]
 
-    def wait_for(self, task: Task) -> None:
+    def wait_for(self, action: Action) -> None:
         """Returns when the schedule has come to this task."""
-        assert task.micro is not None
-        self._tasks[task.micro] = task
-        self._enqueue(task.micro)
-        self._hand_back(task.micro)
+        assert action.micro is not None
+        self._actions[action.micro] = action
+        self._enqueue(action.micro)
+        self._hand_back(action.micro)
 
     def meet(self, micro: int, key: object, item: Any, combine: Callable[[list[Any]], Any]) -> Any:
         """Wait until every micro-batch has given its item for `key`, and give them combined."""

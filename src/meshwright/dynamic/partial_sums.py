@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from meshwright.comm.redistribute import relayout
+from meshwright.comm.redistribute import redistribute
 from meshwright.dynamic import lockstep
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.layout.placement import REPLICATED, Layout, Pending
@@ -38,6 +38,6 @@ def _reduce(bucket: Sequence[Shards], layout: Layout) -> None:
     lockstep.of(bucket[0].transport).meet(shapes, labels, layout.mesh)
     terms = [root.piece.local for root in bucket]
     flat = torch.cat([term.reshape(-1) for term in terms])
-    flat = relayout(flat, (len(flat),), layout, layout.reduced(), bucket[0].transport)
+    flat = redistribute(flat, (len(flat),), layout, layout.reduced(), bucket[0].transport)
     for root, term, total in zip(bucket, terms, flat.split([term.numel() for term in terms])):
         root.replace(Piece(total.view(term.shape), root.layout.reduced()))

@@ -24,7 +24,7 @@ _GRID = 256
 """Steps to the unit, where a projection is rounded for a hash."""
 
 
-class Summary(NamedTuple):
+class Fingerprint(NamedTuple):
     """Of one plain tensor.
 
     Attributes:
@@ -42,13 +42,13 @@ class Summary(NamedTuple):
     def digest(self) -> int:
         return hash((self.exact, *(math.floor(n * _GRID + 0.3) for n in self.numbers)))
 
-    def is_near(self, other: "Summary") -> bool:
+    def is_near(self, other: "Fingerprint") -> bool:
         return (self.shape, self.exact) == (other.shape, other.exact) and all(
             abs(a - b) <= self.rounding for a, b in zip(self.numbers, other.numbers)
         )
 
 
-def summary_of(tensor: Tensor) -> Summary:
+def summary_of(tensor: Tensor) -> Fingerprint:
     """A large tensor is read at even steps. One on a GPU is waited for."""
     place, shape = callsite.source_line(), tuple(tensor.shape)
     with _torch.on_plain_tensors(), _torch.without_autocast():
@@ -56,14 +56,14 @@ def summary_of(tensor: Tensor) -> Summary:
         flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
         flat = flat[:: len(flat) // _MOST_READ * 2 + 1].cpu()
         if not flat.is_floating_point():
-            return Summary(place, shape, zlib.crc32(flat.numpy().tobytes()), (), 0.0)
+            return Fingerprint(place, shape, zlib.crc32(flat.numpy().tobytes()), (), 0.0)
         rounding, flat = max(8 * torch.finfo(flat.dtype).eps, 1e-4), flat.double()
         finite = flat.isfinite()
         flat = torch.where(finite, flat, 0)
         norm = flat.norm().item() or 1.0
         projections = (_directions()[:, : len(flat)] @ (flat / norm).float()).tolist()
         exact = zlib.crc32(finite.numpy().tobytes())
-    return Summary(place, shape, exact, (min(math.log(norm), 1e3), *projections), rounding)
+    return Fingerprint(place, shape, exact, (min(math.log(norm), 1e3), *projections), rounding)
 
 
 @cache
@@ -74,7 +74,7 @@ def _directions() -> Tensor:
     )
 
 
-def first_unlike(own: Sequence[Summary], theirs: Sequence[Summary]) -> Summary | None:
+def first_unlike(own: Sequence[Fingerprint], theirs: Sequence[Fingerprint]) -> Fingerprint | None:
     """One that is like none of theirs, though they have come to its line of code as often."""
     known, left = set(theirs), Counter(summary.place for summary in theirs)
     for summary in own:
@@ -85,7 +85,7 @@ def first_unlike(own: Sequence[Summary], theirs: Sequence[Summary]) -> Summary |
     return None
 
 
-def rounds_apart(own: Sequence[Summary], theirs: Sequence[Summary]) -> bool:
+def rounds_apart(own: Sequence[Fingerprint], theirs: Sequence[Fingerprint]) -> bool:
     """Whether one differs from theirs by rounding alone, and yet has another digest."""
     digests = {summary.digest() for summary in theirs}
     return any(s.digest() not in digests and any(map(s.is_near, theirs)) for s in own)

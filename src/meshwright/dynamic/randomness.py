@@ -23,7 +23,7 @@ _KEYS_KEPT = 1 << 16
 _recent: "weakref.WeakKeyDictionary[Transport, OrderedDict[int, int]]" = weakref.WeakKeyDictionary()
 
 
-class Draws:
+class RandomKeys:
     """Keys by seed, step, module and call number, as static mode makes them."""
 
     def __init__(self, seed: int, model: nn.Module | None = None) -> None:
@@ -45,8 +45,8 @@ class Draws:
             vars(parameter)["_meshwright_draws"] = self
 
 
-def next_key(transport: Transport, draws: Draws | None) -> int:
-    """The same key on every rank. With no `Draws`, rank 0's torch generator decides it."""
+def next_key(transport: Transport, draws: RandomKeys | None) -> int:
+    """The same key on every rank. With no `RandomKeys`, rank 0's torch generator decides it."""
     # A checkpointed module runs again in the backward pass, from the generator's saved state.
     # A token drawn from that generator is how its second run finds the keys of the first.
     token = int(torch.randint(1 << 62, (), device="cpu"))
@@ -56,7 +56,7 @@ def next_key(transport: Transport, draws: Draws | None) -> int:
     draws = draws or _of_running_model()
     if draws is None:
         lockstep.of(transport).meet(lineage.named("random key"))
-    recent[token] = transport.announce(token) if draws is None else draws.next_key()
+    recent[token] = transport.broadcast_object(token) if draws is None else draws.next_key()
     recent.move_to_end(token)
     if len(recent) > _KEYS_KEPT:
         recent.popitem(last=False)
@@ -80,7 +80,7 @@ def rank_0s_host_generators(transport: Transport) -> Iterator[None]:
         random.setstate(states[0])
         np.random.set_state(states[1])
 
-    adopt(transport.announce(own))
+    adopt(transport.broadcast_object(own))
     try:
         yield
     finally:
@@ -88,7 +88,7 @@ def rank_0s_host_generators(transport: Transport) -> Iterator[None]:
             adopt(own)
 
 
-def _of_running_model() -> Draws | None:
+def _of_running_model() -> RandomKeys | None:
     for model in callsite.running_modules()[:1]:
         for parameter in model.parameters():
             if draws := vars(parameter).get("_meshwright_draws"):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from meshwright.comm.transport import Transport
-from meshwright.dynamic.randomness import Draws
+from meshwright.dynamic.randomness import RandomKeys
 from meshwright.dynamic.shards import Piece
 from meshwright.introspection.python_state import PythonState
 from meshwright.ir.call import Call
@@ -17,15 +17,15 @@ from meshwright.layout.placement import Layout, Shape
 
 
 @dataclass(frozen=True)
-class Products:
+class KeptMatmuls:
     """The results of matrix work that a block keeps for its second run, or `reuses` in that."""
 
     kept: deque[tuple[Call, list[Piece]]]
     reuses: bool = False
 
-    def taken(self) -> "Products":
+    def taken(self) -> "KeptMatmuls":
         """For the second run. It may stop early, so a third must not find what it leaves."""
-        taken = Products(self.kept.copy(), reuses=True)
+        taken = KeptMatmuls(self.kept.copy(), reuses=True)
         self.kept.clear()
         return taken
 
@@ -40,10 +40,10 @@ class Scope:
         states: The snapshots of Python's state that are to hear of each write to a tensor.
     """
 
-    draws: Draws
+    draws: RandomKeys
     kernel: str = "aten"
     checks: list[tuple[str, Tensor]] = field(default_factory=list)
-    products: Products | None = None
+    matmuls: KeptMatmuls | None = None
     sliced: OrderedDict[int, tuple[Shape, Layout]] = field(default_factory=OrderedDict)
     states: list[PythonState] = field(default_factory=list)
 

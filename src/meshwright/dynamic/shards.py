@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.comm.redistribute import relayout
+from meshwright.comm.redistribute import redistribute
 from meshwright.comm.transport import Transport, digest
 from meshwright.dynamic import lineage, lockstep, micro_batches
 from meshwright.dynamic.micro_batches import MicroTransport, placement_of
@@ -156,7 +156,7 @@ class Shards:
             local = local.to(transport.device)
         if not isinstance(transport, MicroTransport):
             self.meet(piece.layout, layout)
-            local = relayout(local, self.shape, piece.layout, layout, transport)
+            local = redistribute(local, self.shape, piece.layout, layout, transport)
         elif (
             placement_of(piece.layout) not in (REPLICATED, placement_of(layout))
             and piece is self._piece
@@ -166,7 +166,7 @@ class Shards:
             local = whole.moved(whole.piece, layout)
         else:
             self.meet(piece.layout, layout)
-            local = transport.relayout(local, self.shape, piece.layout, layout)
+            local = transport.redistribute(local, self.shape, piece.layout, layout)
         return local.to(piece.local.device)
 
     def meet(self, source: Layout, target: Layout, kind: lockstep.Deferrable | None = None) -> bool:

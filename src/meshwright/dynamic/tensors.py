@@ -204,6 +204,11 @@ def shards_of(tensor: Tensor) -> Shards:
     return tensor._shards
 
 
+def set_shards(tensor: MeshTensor, shards: Shards) -> None:
+    """Give the same object another value, of the same shape and type."""
+    tensor._shards = shards
+
+
 def layout_of(tensor: Tensor) -> Layout:
     return shards_of(tensor).layout
 

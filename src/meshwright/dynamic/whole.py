@@ -4,7 +4,7 @@ import zlib
 
 from torch import Tensor
 
-from meshwright.comm.redistribute import relayout
+from meshwright.comm.redistribute import redistribute
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import lockstep
 from meshwright.dynamic.micro_batches import MicroTransport
@@ -28,7 +28,7 @@ def cut(plain: Tensor, layout: Layout, transport: Transport) -> Tensor:
     shape = tuple(plain.shape)
     local = pieces.take(plain, layout.region(shape, transport.rank))
     if layout.axes(Pending):
-        local = relayout(local, shape, layout.reduced(), layout, transport)
+        local = redistribute(local, shape, layout.reduced(), layout, transport)
     return local
 
 
@@ -39,7 +39,7 @@ def gather(shards: Shards) -> Tensor:
         # Each rank may hold a mesh of its own, as `get_submesh_with_dim` gives. Then it reads that.
         if lockstep.same_everywhere(zlib.crc32(repr(mesh).encode()), transport):
             mesh = job_mesh(transport)
-        elif not all(transport.share(transport.rank in mesh)):
+        elif not all(transport.all_gather_object(transport.rank in mesh)):
             raise MeshError(
                 f"the ranks read tensors on different meshes, one of shape {list(shards.shape)} on "
                 f"{mesh}. Every rank must read the same tensors in the same order."

@@ -12,7 +12,7 @@ _PORTS = range(20000, 30000)
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """One process among the ranks of a job, and among those of its host."""
 
     rank: int
@@ -21,7 +21,7 @@ class Place:
     local_world_size: int
 
     @classmethod
-    def from_environment(cls) -> "Place | None":
+    def from_environment(cls) -> "RankInfo | None":
         """None outside a job. torchrun's variables come first, since srun may have started it."""
         task = _slurm_task()
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
@@ -44,17 +44,17 @@ def is_slurm_task() -> bool:
     return _number("SLURM_STEP_NUM_TASKS", 1) > 1 and "SLURM_PTY_PORT" not in os.environ
 
 
-def _slurm_task() -> Place | None:
+def _slurm_task() -> RankInfo | None:
     if not is_slurm_task():
         return None
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1"))
     on_hosts = [int(tasks) for tasks, hosts in runs for _ in range(int(hosts or 1))]
     here = on_hosts[min(_number("SLURM_NODEID"), len(on_hosts) - 1)]
     rank, world_size = _number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS")
-    return Place(rank, world_size, _number("SLURM_LOCALID"), here)
+    return RankInfo(rank, world_size, _number("SLURM_LOCALID"), here)
 
 
-def slurm_rendezvous(place: Place) -> dict[str, str]:
+def slurm_rendezvous(place: RankInfo) -> dict[str, str]:
     """Where the tasks of an srun meet: on its first host, at a port that the step's number gives.
 
     The hosts are listed as in `gpu[007-009,012],login`.

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from meshwright.backends.registry import backend_of
 from meshwright.errors import MeshError
-from meshwright.job.launcher import LOOPBACK, Place, is_slurm_task, on_loopback, slurm_rendezvous
+from meshwright.job.launcher import LOOPBACK, RankInfo, is_slurm_task, on_loopback, slurm_rendezvous
 
 Ranks = tuple[int, ...]
 _ONE_EACH = 'Start one for each GPU, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
@@ -33,7 +33,7 @@ def local_device() -> torch.device:
     """This process's device, which becomes the current one."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    place, visible = Place.from_environment(), torch.cuda.device_count()
+    place, visible = RankInfo.from_environment(), torch.cuda.device_count()
     index = torch.cuda.current_device()
     has_its_own = visible == 1 and (is_slurm_task() or "CUDA_VISIBLE_DEVICES" in os.environ)
     if place is not None and not has_its_own:
@@ -47,7 +47,7 @@ def local_device() -> torch.device:
     return torch.device("cuda", index)
 
 
-def start_default_group(place: Place, timeout: timedelta | None) -> None:
+def start_default_group(place: RankInfo, timeout: timedelta | None) -> None:
     device = local_device()
     on_gpu = device.type == "cuda"
     defaults = _ON_GPUS if on_gpu else {}

@@ -35,7 +35,7 @@ class ProcessMesh:
     def __init__(self, mesh: Any, dim_names: Sequence[str] | None = None) -> None:
         self.grid = _checked_grid(mesh, dim_names, job_size())
         self.transport = join_job()
-        self._open_groups()
+        self.open_groups()
 
     @classmethod
     def of(cls, grid: Mesh, transport: Transport) -> "ProcessMesh":
@@ -43,7 +43,7 @@ class ProcessMesh:
         mesh.grid, mesh.transport = grid, transport
         return mesh
 
-    def _open_groups(self) -> None:
+    def open_groups(self) -> None:
         self.transport.open_groups(
             group for axis in range(self.ndim) for group in self.grid.groups(axis)
         )
@@ -109,7 +109,7 @@ class ProcessMesh:
         axis = self.axis_number(dim_name)
         if not isinstance(self.transport, ProcessTransport):
             raise UnsupportedError("a simulated mesh has no process groups. Start real processes.")
-        self._open_groups()
+        self.open_groups()
         if self.rank not in self.grid:
             return None
         return self.transport.group(self.grid.group(self.rank, axis))
@@ -173,7 +173,7 @@ def init_mesh(**sizes: int) -> ProcessMesh:
             "rank 0 asks for the mesh {} and rank {} for {}. "
             "Give every rank the same sizes.".format(*found)
         )
-    mesh._open_groups()
+    mesh.open_groups()
     return mesh
 
 

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from meshwright.backends.cpu.shared_memory import Neighbours, find_links
+from meshwright.backends.cpu.shared_memory import SharedMemory, find_links
 from meshwright.backends.cuda import flat_collectives
 from meshwright.backends.registry import backend_of
 from meshwright.comm.transport import Collective, Communicator, Pieces, Transport, Wait
-from meshwright.job.launcher import Place
+from meshwright.job.launcher import RankInfo
 from meshwright.job.process_groups import Ranks, local_device, new_groups, start_default_group
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class ProcessTransport(Transport):
     Attributes:
         native: Make each exchange within a group one call of the back end, as suits NCCL. On
             gloo, whose reduce-scatter is a whole all-reduce, sends and receives do better.
-        neighbours: The ranks that this one reaches through shared memory, in place of gloo.
+        shared_memory: The ranks that this one reaches through shared memory, in place of gloo.
     """
 
     def __init__(self, device: torch.device, timeout: timedelta | None = None) -> None:
@@ -57,7 +57,7 @@ class ProcessTransport(Transport):
                 dist.all_reduce(torch.zeros(1, device=device), group=group)
         links = find_links(self) if self.world_size > 1 and device.type == "cpu" else {}
         seconds = (timeout or dist.default_pg_timeout).total_seconds()
-        self.neighbours = Neighbours(self.rank, links, seconds)
+        self.shared_memory = SharedMemory(self.rank, links, seconds)
 
     def open_groups(self, groups: Iterable[Ranks]) -> None:
         if unknown := [group for group in groups if group not in self._opened]:
@@ -87,11 +87,13 @@ class ProcessTransport(Transport):
             wide = _CARRIED_AS[dtype]
             wait = self._start(collective, [t.to(wide) for t in tensors], wide, None)
             return lambda: collective.combine([result.to(dtype) for result in wait()], into)
-        has_partner = self.neighbours.partner(collective) is not None
+        has_partner = self.shared_memory.partner(collective) is not None
         if collective.kind == "all_reduce" or has_partner:
             total = self._empty(collective.received[0], dtype) if into is None else into[0]
             if has_partner:
-                return self.neighbours.reduce(collective, [t.contiguous() for t in tensors], total)
+                return self.shared_memory.reduce(
+                    collective, [t.contiguous() for t in tensors], total
+                )
             op, group = flat_collectives.OPS[collective.reduction], self._group_of(collective)
             work = dist.all_reduce(total.copy_(tensors[0]), op, group, async_op=True)
             return _waiting([work], lambda: [total])
@@ -124,12 +126,12 @@ class ProcessTransport(Transport):
         batches: dict[Communicator, list[dist.P2POp]] = {d: [] for d in _DIRECTIONS}
         for operation, side in (dist.irecv, arriving), (dist.isend, outgoing):
             for peer, tensor in side.items():
-                if peer != rank and peer not in self.neighbours and tensor.numel():
+                if peer != rank and peer not in self.shared_memory and tensor.numel():
                     leg = (rank, peer) if side is outgoing else (peer, rank)
                     way = collective.communicator(*leg) if self.native else _DIRECTIONS[0]
                     batches[way].append(dist.P2POp(operation, tensor, peer, self._groups.get(way)))
         works = [w for batch in batches.values() if batch for w in dist.batch_isend_irecv(batch)]
-        near = self.neighbours.exchange(outgoing, arriving)
+        near = self.shared_memory.exchange(outgoing, arriving)
 
         def results() -> list[Tensor]:
             return collective.combine(list(arriving.values()), into)
@@ -143,7 +145,7 @@ class ProcessTransport(Transport):
         return wait
 
     def widens(self, collective: Collective) -> bool:
-        return self.neighbours.partner(collective) is not None
+        return self.shared_memory.partner(collective) is not None
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -153,19 +155,19 @@ class ProcessTransport(Transport):
             group = self._host if tensor.device.type == "cpu" else None
             dist.broadcast(tensor.detach().reshape(-1).view(torch.uint8), 0, group)
 
-    def share(self, item: T) -> list[T]:
+    def all_gather_object(self, item: T) -> list[T]:
         items = [item] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(items, item, self._host)
         return items
 
-    def collect(self, item: T) -> list[T]:
+    def gather_object(self, item: T) -> list[T]:
         items = [] if self.rank else [item] * self.world_size
         if self.world_size > 1:
             dist.gather_object(item, items or None, 0, self._host)
         return items
 
-    def announce(self, item: T, source: int = 0) -> T:
+    def broadcast_object(self, item: T, source: int = 0) -> T:
         items = [item]
         if self.world_size > 1:
             dist.broadcast_object_list(items, source, self._host)
@@ -209,7 +211,7 @@ def job_size() -> int:
     """The number of ranks, known before any of them is contacted."""
     if dist.is_initialized():
         return dist.get_world_size()
-    place = Place.from_environment()
+    place = RankInfo.from_environment()
     return 1 if place is None else place.world_size
 
 
@@ -218,13 +220,17 @@ def join_job(timeout: timedelta | None = None) -> ProcessTransport:
 
     That call's `timeout` is how long a rank waits for another. The default is torch's.
     """
-    if not dist.is_initialized() and (place := Place.from_environment()) and place.world_size > 1:
+    if (
+        not dist.is_initialized()
+        and (place := RankInfo.from_environment())
+        and place.world_size > 1
+    ):
         start_default_group(place, timeout)
     world = dist.group.WORLD if job_size() > 1 else None
     if world not in _TRANSPORT:
         on_cpu = dist.is_initialized() and "nccl" not in dist.get_backend_config()
         transport = ProcessTransport(torch.device("cpu") if on_cpu else local_device(), timeout)
         while _TRANSPORT:
-            _TRANSPORT.popitem()[1].neighbours.close()
+            _TRANSPORT.popitem()[1].shared_memory.close()
         _TRANSPORT[world] = transport
     return _TRANSPORT[world]

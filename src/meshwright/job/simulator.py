@@ -183,16 +183,16 @@ class _SimulatedTransport(Transport):
         launches = self._network.order.start_on_host(self.rank, call)
         return self._exchange(call, dict.fromkeys(everyone, item), everyone, launches)
 
-    def share(self, item: T) -> list[T]:
+    def all_gather_object(self, item: T) -> list[T]:
         return self._share("share", copy.deepcopy(item))()
 
-    def collect(self, item: T) -> list[T]:
+    def gather_object(self, item: T) -> list[T]:
         items = self._share("collect", copy.deepcopy(item))()
         return [] if self.rank else items
 
-    def announce(self, item: T, source: int = 0) -> T:
+    def broadcast_object(self, item: T, source: int = 0) -> T:
         own = copy.deepcopy(item) if self.rank == source else item
-        return self._share(f"announce({source})", own)()[source]
+        return self._share(f"broadcast_object({source})", own)()[source]
 
     def start_largest(self, *numbers: int) -> Callable[[], list[int]]:
         arrive = self._share("start_largest", numbers)

@@ -28,7 +28,7 @@ def chunked(size: int, ranks: int) -> Cut:
     return ((size, -(-size // ranks)),) if size else ((1, 1),)
 
 
-def dealt(size: int, ranks: int) -> Cut:
+def striped(size: int, ranks: int) -> Cut:
     """Short stretches dealt round, so that each rank has early indices and late ones alike."""
     piece = -(-size // (ranks * _ROUNDS))
     rounds, rest = divmod(size, piece * ranks)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshwright.backends.cpu.autocast import casting_as_cuda
+from meshwright.backends.autocast import casting_as_cuda
 from meshwright.manual.family import ModelPart
 from meshwright.strategy import Strategy
 

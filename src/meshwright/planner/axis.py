@@ -20,7 +20,7 @@ from meshwright.layout.placement import (
     Split,
 )
 from meshwright.planner.candidates import Seed, Spread
-from meshwright.planner.costs import Costs
+from meshwright.planner.costs import AxisCosts
 from meshwright.planner.problem import Problem, Unit
 from meshwright.planner.solver import solve
 from meshwright.rules.rule import Choice, Routed
@@ -72,7 +72,9 @@ class AxisPlanner:
         wish = self.sequence_parallel
         if wish is None and any(map(_splits_an_activations_tokens, pinned.items())):
             wish = True
-        costs = Costs(self.problem, self.ranks, self.carries_batch, wish, self.divides_sequences)
+        costs = AxisCosts(
+            self.problem, self.ranks, self.carries_batch, wish, self.divides_sequences
+        )
         priced = {u: {c: costs.of_choice(u, c) for c in offered[u]} for u in units}
         for unit, choice in solve(priced, self.problem.edges, costs.of_conversion).items():
             unit.chosen[self.name] = choice
@@ -143,7 +145,7 @@ class AxisPlanner:
                 'no sequence. Give those ranks to "dp".'
             )
         return [
-            ((unit, 0), Split(dim, cuts.dealt(type.shape[dim], self.ranks)))
+            ((unit, 0), Split(dim, cuts.striped(type.shape[dim], self.ranks)))
             for unit, dim, type in places
             if type.shape[dim] > 1
         ]

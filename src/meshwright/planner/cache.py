@@ -29,7 +29,7 @@ def _path(question: str) -> Path:
     return cache_folder() / "plans" / f"{digest[:40]}.json"
 
 
-class Entry:
+class CachedPlan:
     """The place of a graph's plan. Graphs whose nodes differ only in their order have the same.
 
     The plan is stored with its inputs and nodes in an order that depends on what they compute.

@@ -34,7 +34,7 @@ def _share(placement: Placement) -> float:
 
 
 @dataclass
-class Costs:
+class AxisCosts:
     """`carries_batch` is true of a data axis and of `cp`. `sequence_parallel` is a wish."""
 
     problem: Problem

@@ -31,23 +31,23 @@ def on_all(meshes: Sequence[Mesh], placement: Placement) -> Layout:
 
 def can_train(gradient: Layout, mesh: Mesh) -> bool:
     """Whether a stage on `mesh` has the parameter, and its gradient there reaches every copy."""
-    home, summed = gradient.mesh, [placement == SUMMED for placement in gradient.placements]
-    if home == mesh or (home.shape and mesh in layers(home) and summed[0]):
+    storing, summed = gradient.mesh, [placement == SUMMED for placement in gradient.placements]
+    if storing == mesh or (storing.shape and mesh in layers(storing) and summed[0]):
         return True
-    return bool(summed) and all(summed) and set(mesh.ranks) <= set(home.ranks)
+    return bool(summed) and all(summed) and set(mesh.ranks) <= set(storing.ranks)
 
 
 def seen_from(layout: Layout, mesh: Mesh, name: str) -> Layout:
     """A parameter's layout, or its gradient's, as a stage on `mesh` has it."""
-    home = layout.mesh
-    if home == mesh:
+    storing = layout.mesh
+    if storing == mesh:
         return layout
-    if home.shape and mesh in layers(home) and not isinstance(layout.placements[0], Split):
+    if storing.shape and mesh in layers(storing) and not isinstance(layout.placements[0], Split):
         return Layout(mesh, layout.placements[1:])
     uniform = len(set(layout.placements)) == 1 and not isinstance(layout.placements[0], Split)
-    if uniform and set(mesh.ranks) <= set(home.ranks):
+    if uniform and set(mesh.ranks) <= set(storing.ranks):
         return Layout(mesh, layout.placements[:1] * len(mesh.shape))
     raise ShardingError(
-        f"{name} is stored on the mesh {home}, and this call uses it on {mesh}. Give "
+        f"{name} is stored on the mesh {storing}, and this call uses it on {mesh}. Give "
         "`distribute` an example batch that uses it there too, or move it with `reshard`."
     )

@@ -21,7 +21,7 @@ _MANY_UNITS = 4000
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     """What a plan is made for, beside the graph.
 
     Attributes:
@@ -41,8 +41,8 @@ class Request:
     data_axis: str = "dp"
 
 
-def make_plan(graph: Graph, request: Request) -> Plan:
-    entry = cache.Entry(graph, request)
+def make_plan(graph: Graph, request: PlanRequest) -> Plan:
+    entry = cache.CachedPlan(graph, request)
     plan = entry.recall()
     if plan is None or not fits(plan, graph):
         plan = _Planner(graph, request).plan()
@@ -101,7 +101,7 @@ def data_axes(graph: Graph, named: str) -> set[str]:
 
 
 class _Planner:
-    def __init__(self, graph: Graph, request: Request) -> None:
+    def __init__(self, graph: Graph, request: PlanRequest) -> None:
         self.graph, self.request = graph, request
         self.uses: dict[str, list[Input]] = {}
         for source in graph.inputs:
@@ -201,9 +201,9 @@ class _Planner:
             reason = "no axis but a data axis can divide the work that uses it"
         else:
             reason = "splitting it would save no matrix work"
-        if len(meshes) > 1 and (home := parameter_meshes.stacked(meshes)):
-            stored = Layout(home, (REPLICATED, *stored.placements))
-            gradient = Layout(home, (SUMMED, *gradient.placements))
+        if len(meshes) > 1 and (storing := parameter_meshes.stacked(meshes)):
+            stored = Layout(storing, (REPLICATED, *stored.placements))
+            gradient = Layout(storing, (SUMMED, *gradient.placements))
         elif len(meshes) > 1:
             stored, gradient = (
                 parameter_meshes.on_all(meshes, REPLICATED),

@@ -20,7 +20,7 @@ _WORTH_A_CUT = 1.05
 """How much faster the slowest rank must get."""
 
 
-def deal(
+def partition_stages(
     graph: Graph,
     meshes: Sequence[Mesh],
     starts: Sequence[str],

@@ -75,20 +75,20 @@ def staged(
     graph: Graph,
     meshes: Sequence[Mesh],
     forward: Mapping[Node, int],
-    dealt: bool,
+    by_position: bool,
     stored: Mapping[str, ParameterPlan],
 ) -> Graph:
     """The graph in the order of its stages, with a copy of each cheap node wherever it is read.
 
-    `forward` has the stages of the working nodes. Where they were `dealt`, a backward node follows
-    the position of its forward node; otherwise it follows its gradient, through the marks.
+    `forward` has the stages of the working nodes. With `by_position`, a backward node follows the
+    position of its forward node. Otherwise it follows its gradient, through the marks.
     A parameter that is marked or already `stored` stays where it is, and is sent to other readers.
     """
-    graph, stage_of = _with_backward_stages(graph, meshes, forward, dealt)
+    graph, stage_of = _with_backward_stages(graph, meshes, forward, by_position)
     bound = _bound(graph, meshes, stored)
     graph = _with_outlets(graph, meshes, stage_of, _holders(graph, stage_of, bound))
-    home = {value: stage for node, stage in stage_of.items() for value in node.outputs}
-    leaving = {output: home[output.value] for output in graph.outputs}
+    made_in = {value: stage for node, stage in stage_of.items() for value in node.outputs}
+    leaving = {output: made_in[output.value] for output in graph.outputs}
     wanted: dict[Value, set[int]] = {}
     for output, stage in leaving.items():
         wanted.setdefault(output.value, set()).add(stage)
@@ -214,11 +214,11 @@ def _with_outlets(
 
 
 def _with_backward_stages(
-    graph: Graph, meshes: Sequence[Mesh], forward: Mapping[Node, int], dealt: bool
+    graph: Graph, meshes: Sequence[Mesh], forward: Mapping[Node, int], by_position: bool
 ) -> tuple[Graph, dict[Node, int]]:
     """Only nodes that carry a gradient get a stage. The others go wherever they are read."""
     stage_of = dict(forward)
-    homes = {i.value: i.mark.mesh for i in graph.inputs if i.kind == "parameter" and i.mark}
+    marked_meshes = {i.value: i.mark.mesh for i in graph.inputs if i.kind == "parameter" and i.mark}
     saved = {value: stage for node, stage in forward.items() for value in node.outputs}
     starts: dict[int, int] = {}
     for node, stage in forward.items():
@@ -231,13 +231,13 @@ def _with_backward_stages(
             stages = [flowing[value] for value in node.inputs if value in flowing]
             kept = [saved[value] for value in node.inputs if value in saved]
             reach = meshes[: min(stages, default=len(meshes)) + 1]
-            for mesh in (homes[value] for value in node.inputs if value in homes):
+            for mesh in (marked_meshes[value] for value in node.inputs if value in marked_meshes):
                 kept += [stage for stage, other in enumerate(reach) if other == mesh][-1:]
             if node.call.op == PIN_GRADIENT:
                 stages += kept
                 call = replace(node.call, args=(FIRST,), inputs=node.call.inputs[:1])
                 node = replace(node, call=call, inputs=node.inputs[:1])
-            if dealt:
+            if by_position:
                 begun = (s for s, position in starts.items() if position <= node.origin.position)
                 stages.append(max(begun, default=0))
             if node.outputs[0] not in carrying:

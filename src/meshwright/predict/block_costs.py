@@ -20,7 +20,7 @@ from meshwright.layout.mesh import Mesh
 from meshwright.planner import stage_partition
 from meshwright.planner.micro_batches import MicroBatches, RowsCoupledError, in_micro_batches
 from meshwright.planner.plan import Plan
-from meshwright.planner.planning import Request, make_plan
+from meshwright.planner.planning import PlanRequest, make_plan
 from meshwright.planner.stages import by_marks, staged
 from meshwright.predict.folding import folded
 from meshwright.predict.hardware import Hardware
@@ -128,9 +128,9 @@ class BlockCosts:
 
     def _plan(self, tp: int, rows: int) -> tuple[Graph, Plan]:
         mesh = Mesh.of({"dp": math.ceil(self.rows / rows), "tp": tp})
-        graph = staged(self._short, *by_marks(self._short, mesh), dealt=False, stored={})
+        graph = staged(self._short, *by_marks(self._short, mesh), by_position=False, stored={})
         shapes = {i.name: i.value.shape for i in graph.inputs if i.kind == "parameter"}
-        request = Request(mesh, shapes, sequence_parallel=self._strategy.sequence_parallel)
+        request = PlanRequest(mesh, shapes, sequence_parallel=self._strategy.sequence_parallel)
         return graph, make_plan(graph, request)
 
     def _measure(self, tp: int, recompute: str, rows: int) -> Costs:

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from meshwright import host
 from meshwright.backends import matmul
-from meshwright.backends.cpu.matmul_tuning import processor
 from meshwright.backends.cpu.ring_buffer import RING_BYTES, Link
-from meshwright.backends.cpu.shared_memory import Neighbours
+from meshwright.backends.cpu.shared_memory import SharedMemory
+from meshwright.backends.matmul import processor
 from meshwright.comm.transport import Collective
 from meshwright.files import write_cache_file
 from meshwright.host import cache_folder
@@ -222,7 +222,7 @@ def _between_processes(pool: Tensor) -> Iterator[Callable[[int], object]]:
     with tempfile.TemporaryFile() as memory:
         memory.truncate(2 * RING_BYTES)
         links = [Link(r, 1 - r, end, memory.fileno()) for r, end in enumerate(socket.socketpair())]
-    ranks = [Neighbours(r, {(1 - r, False): link}, 60) for r, link in enumerate(links)]
+    ranks = [SharedMemory(r, {(1 - r, False): link}, 60) for r, link in enumerate(links)]
 
     def exchange(size: int) -> None:
         collective = Collective("reduce_scatter", (0, 1), (0, 1), ((size,),), ((size,),), "max")

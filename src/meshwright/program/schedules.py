@@ -23,7 +23,7 @@ _PHASES: dict[str, tuple[Phase, ...]] = {
 }
 
 
-class Task(NamedTuple):
+class Action(NamedTuple):
     """One stage's work in one phase, for one micro-batch or (with None) for the whole step."""
 
     phase: Phase
@@ -65,7 +65,7 @@ def check_micro_batches(strategy: Strategy, ranks: int) -> None:
         )
 
 
-def lanes(strategy: Strategy, stages: int) -> list[list[Task]]:
+def lanes(strategy: Strategy, stages: int) -> list[list[Action]]:
     """Lists of tasks that run one after another. Every task is in one of them."""
     count = strategy.micro_batches
     if stages > 1 and strategy.schedule in _TORCH_SCHEDULES:
@@ -77,7 +77,7 @@ def lanes(strategy: Strategy, stages: int) -> list[list[Task]]:
         ahead = [count if strategy.schedule == "gpipe" else stages - s for s in range(stages)]
         actions = [_alternating(stage, count, ahead[stage]) for stage in range(stages)]
     return [
-        [Task(phase, stage, micro) for kind, stage, micro in lane for phase in _PHASES[kind]]
+        [Action(phase, stage, micro) for kind, stage, micro in lane for phase in _PHASES[kind]]
         for lane in actions
     ]
 
@@ -93,23 +93,23 @@ def _alternating(stage: int, count: int, ahead: int) -> list[tuple[str, int, int
 
 
 def timeline(
-    lanes: Sequence[Sequence[Task]], needs: Callable[[Task], Iterable[Task]]
-) -> dict[Task, int]:
+    lanes: Sequence[Sequence[Action]], needs: Callable[[Action], Iterable[Action]]
+) -> dict[Action, int]:
     """When each task begins, if each takes one tick and begins as soon as it can.
 
     Ranks that act in the order of this one timeline cannot wait for each other in a circle.
     """
-    begins: dict[Task, int] = {}
+    begins: dict[Action, int] = {}
     done = [0] * len(lanes)
     while any(position < len(lane) for position, lane in zip(done, lanes)):
         before = len(begins)
         for number, lane in enumerate(lanes):
             while done[number] < len(lane):
-                task = lane[done[number]]
-                earlier = [*needs(task), *lane[max(done[number] - 1, 0) : done[number]]]
+                action = lane[done[number]]
+                earlier = [*needs(action), *lane[max(done[number] - 1, 0) : done[number]]]
                 if not all(other in begins for other in earlier):
                     break
-                begins[task] = max((begins[other] + 1 for other in earlier), default=0)
+                begins[action] = max((begins[other] + 1 for other in earlier), default=0)
                 done[number] += 1
         if len(begins) == before:
             stuck = [lane[position] for position, lane in zip(done, lanes) if position < len(lane)]

@@ -35,7 +35,7 @@ class Executor:
     def __init__(self, program: Program, store: Store, compiler: Compiler) -> None:
         self.program, self._store, self._transport = program, store, store.transport
         transport, events = store.transport, [(e.collective, e.dtype) for e in program.exchanges()]
-        summaries = transport.collect(summarise(transport.rank, events))
+        summaries = transport.gather_object(summarise(transport.rank, events))
         with transport.failing_together():
             check_no_deadlock(summaries)
         transport.open_groups(group for mesh, axis in program.axes for group in mesh.groups(axis))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from meshwright import _torch
 from meshwright.runtime.stored_tensors import StoredTensor, memory_of, shows_all, stored
-from meshwright.runtime.whole_tensors import Access, Memory
+from meshwright.runtime.whole_tensors import Access, TensorMemory
 
 States = dict[Any, dict[str, Any]]
 LENT_FOR = "_meshwright_lent_for"
@@ -114,7 +114,9 @@ class OptimizerState(MutableMapping[Any, dict[str, Any]]):
             return entry
         if shows_all(before, name) and memory_of(before).share is entry:
             return before
-        return stored(Memory(self._access, name, f'the optimizer\'s "{key}" of {name}', entry))
+        return stored(
+            TensorMemory(self._access, name, f'the optimizer\'s "{key}" of {name}', entry)
+        )
 
     def _outlines(self) -> States:
         """For the ranks that hold nothing of a parameter: what its state consists of."""
@@ -133,8 +135,8 @@ class OptimizerState(MutableMapping[Any, dict[str, Any]]):
             for name, handle in self._handles.items()
             if handle in self.of_shares and store.speaks_for(name) and not self._is_whole(name)
         }
-        return transport.announce(
-            {k: v for each in transport.collect(own) for k, v in each.items()}
+        return transport.broadcast_object(
+            {k: v for each in transport.gather_object(own) for k, v in each.items()}
         )
 
     def take(self, states: Mapping[Any, dict[str, Any]]) -> bool:

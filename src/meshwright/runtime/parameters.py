@@ -20,7 +20,7 @@ from meshwright.runtime.stored_tensors import (
     stored,
     view_of,
 )
-from meshwright.runtime.whole_tensors import Access, Memory
+from meshwright.runtime.whole_tensors import Access, TensorMemory
 
 
 class Gradient(NamedTuple):
@@ -36,7 +36,7 @@ class Gradient(NamedTuple):
         return shown.get(self.name)
 
     def _stored(self, share: Tensor) -> Tensor:
-        return stored(Memory(self.access, self.name, f"the gradient of {self.name}", share))
+        return stored(TensorMemory(self.access, self.name, f"the gradient of {self.name}", share))
 
     def set(self, gradient: Tensor | None) -> None:
         store, old = self.access.store, self.get()
@@ -56,7 +56,7 @@ class Gradient(NamedTuple):
 
 def bind(parameter: Tensor, name: str, access: Access, kind: type[StoredTensor] | None) -> None:
     """The object, with its attributes and hooks, stands for the stored weights from now on."""
-    memory = Memory(access, name, name, access.store.share(name), is_weight=True)
+    memory = TensorMemory(access, name, name, access.store.share(name), is_weight=True)
     new = stored(memory, kind or _stored_class(type(parameter)))
     parameter.grad = None
     _exchange(parameter, new)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright.backends.registry import backend_of
-from meshwright.comm.redistribute import relayout
+from meshwright.comm.redistribute import redistribute
 from meshwright.comm.transport import Collective, Transport
 from meshwright.layout import pieces
 from meshwright.layout.mesh import Mesh
@@ -113,7 +113,7 @@ class Store:
     def whole(self, name: str, share: Tensor) -> Tensor:
         """The whole tensor, on every rank, from the shares. Every rank calls this."""
         plan, local = self.plans[name], self.local(name, share)
-        result = relayout(local, plan.shape, plan.stored, self._everywhere, self.transport)
+        result = redistribute(local, plan.shape, plan.stored, self._everywhere, self.transport)
         aliased = result.untyped_storage().data_ptr() == share.untyped_storage().data_ptr()
         return result.clone() if aliased else result.contiguous()
 

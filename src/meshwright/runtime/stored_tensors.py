@@ -20,10 +20,10 @@ from meshwright.capture.marks import capturing
 from meshwright.comm.transport import digest
 from meshwright.errors import CaptureError, InputError, UnsupportedError
 from meshwright.ir.schemas import foreach_row, is_elementwise_op, written_by
-from meshwright.runtime.whole_tensors import Memory
+from meshwright.runtime.whole_tensors import TensorMemory
 
 MEMORY, GRADIENT, _IS_HELD = "_meshwright_memory", "_meshwright_gradient", "_meshwright_is_held"
-"""Attributes: a `Memory`, where a parameter's gradient is, and that the run holds this tensor."""
+"""Attributes: a `TensorMemory`, a parameter's gradient, and that the run holds this tensor."""
 OURS = (MEMORY, GRADIENT, _IS_HELD)
 
 _FIELDS = (
@@ -101,11 +101,11 @@ def _refuse_as_data(tensor: Tensor, data: Tensor) -> None:
         )
 
 
-def memory_of(tensor: Tensor) -> Memory:
+def memory_of(tensor: Tensor) -> TensorMemory:
     return vars(tensor)[MEMORY]
 
 
-def stored(memory: Memory, kind: type[StoredTensor] = StoredTensor) -> StoredTensor:
+def stored(memory: TensorMemory, kind: type[StoredTensor] = StoredTensor) -> StoredTensor:
     """All of a memory, as the tensor that the run holds."""
     share = memory.share
     _torch.before_taking_as_data(_refuse_as_data)
@@ -163,7 +163,7 @@ def assign(tensor: Tensor, value: Tensor) -> None:
         if _IS_HELD in vars(tensor):
             new = old.hand_over(source if source is not None and source.is_set_aside else None)
         else:
-            new = Memory(old.access, old.name, old.label, old.share.clone())
+            new = TensorMemory(old.access, old.name, old.label, old.share.clone())
         vars(tensor)[MEMORY] = new
         if source is None:
             new.write(numbers)
@@ -344,7 +344,7 @@ def _on_wholes(
     func: Any, args: Sequence[Any], kwargs: dict[str, Any], written: Sequence[Any] = ()
 ) -> Any:
     """Any function. Besides those in `written`, it writes to the operands whose counts change."""
-    wholes: dict[Memory, Tensor] = {}
+    wholes: dict[TensorMemory, Tensor] = {}
     operands: dict[int, tuple[StoredTensor, Tensor]] = {}
 
     def plain(tensor: Any) -> Any:

@@ -87,7 +87,7 @@ class Access:
 
 
 @dataclass(eq=False)
-class Memory:
+class TensorMemory:
     """The numbers that stored tensors share, when they are views of each other.
 
     Attributes:
@@ -138,9 +138,9 @@ class Memory:
         if self.is_weight:
             self.access.edited.add(self.name)
 
-    def hand_over(self, heir: "Memory | None") -> "Memory":
+    def hand_over(self, heir: "TensorMemory | None") -> "TensorMemory":
         """Give the share to a memory that was set aside, or to a new one. This keeps a copy."""
-        heir = heir or Memory(self.access, self.name, self.label, self.share)
+        heir = heir or TensorMemory(self.access, self.name, self.label, self.share)
         heir.share, heir.label, heir.is_weight = self.share, self.label, self.is_weight
         heir.is_set_aside = False
         self.share, self.is_weight, self.is_set_aside = self.share.clone(), False, True

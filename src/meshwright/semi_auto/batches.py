@@ -10,15 +10,15 @@ from torch import Tensor
 from meshwright import _torch
 from meshwright.comm.checksums import checksum
 from meshwright.dynamic import lockstep
-from meshwright.dynamic.assembly import Assembly, Sketch
+from meshwright.dynamic.assembly import Assembly, PieceType
 from meshwright.dynamic.placements import Replicate, Shard, to_layout
-from meshwright.dynamic.tensors import copy_in
+from meshwright.dynamic.tensors import copy_in, shards_of
 from meshwright.errors import BatchError
 from meshwright.job.process_mesh import ProcessMesh
 
 
 @dataclass(frozen=True)
-class Home:
+class Destination:
     """The mesh that an item of the batch goes to, and the axis that shares out its rows."""
 
     mesh: ProcessMesh
@@ -38,12 +38,12 @@ class Home:
 class Seen:
     """Stands for a tensor, in what a rank tells the others about its batch."""
 
-    sketch: Sketch
+    sketch: PieceType
     checksum: int
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Seen":
-        return cls(Sketch(tuple(tensor.shape), tensor.dtype, False), checksum(tensor))
+        return cls(PieceType(tuple(tensor.shape), tensor.dtype, False), checksum(tensor))
 
 
 def outline(batch: Any) -> Any:
@@ -61,7 +61,7 @@ def as_tree(batch: Any) -> Any:
 class Destinations:
     """Where the items of a batch go. `seen` has each rank's `outline`, or None for no batch."""
 
-    homes: Sequence[Home]
+    targets: Sequence[Destination]
     keys: Sequence[Any] | None
     dense: Sequence[Any]
 
@@ -75,11 +75,11 @@ class Destinations:
                     "same data and seed, or pass is_dataset_splitted=True."
                 )
 
-        def convert(name: str, home: Home, tensor: Any) -> Any:
+        def convert(name: str, target: Destination, tensor: Any) -> Any:
             if not isinstance(tensor, Tensor):
                 return tensor
-            mesh, shape = home.mesh, tuple(tensor.shape)
-            layout = to_layout(mesh.grid, home.placements(tensor.ndim), shape, name)
+            mesh, shape = target.mesh, tuple(tensor.shape)
+            layout = to_layout(mesh.grid, target.placements(tensor.ndim), shape, name)
             return copy_in(tensor, layout, mesh.transport).to(mesh.device)
 
         return self._map(convert, batch)
@@ -94,59 +94,61 @@ class Destinations:
         if batch is None:
             batch = _torch.tree_map_only(Seen, _blank, nothing)
 
-        def convert(name: str, home: Home, tensor: Any, *ranks: Seen) -> Any:
+        def convert(name: str, target: Destination, tensor: Any, *ranks: Seen) -> Any:
             if not isinstance(tensor, Tensor):
                 return tensor
             holders: dict[object, int] = {}
-            for rank in home.mesh.process_ids:
-                other = holders.setdefault(home.share(rank) if tensor.ndim else None, rank)
+            for rank in target.mesh.process_ids:
+                other = holders.setdefault(target.share(rank) if tensor.ndim else None, rank)
                 if ranks[other] != ranks[rank]:
                     raise BatchError(
                         f"rank {other} and rank {rank} must hold the same part of {name}, but have "
                         "loaded different ones. Give them the same data and seed."
                     )
-            sketches, mesh = [theirs.sketch for theirs in ranks], home.mesh
-            assembly = Assembly.of(sketches, mesh.grid, home.placements(tensor.ndim), name)
+            sketches, mesh = [theirs.sketch for theirs in ranks], target.mesh
+            assembly = Assembly.of(sketches, mesh.grid, target.placements(tensor.ndim), name)
             joined = assembly.join(tensor, mesh.transport)
-            joined._shards.lineage = lockstep.of(mesh.transport).new_lineage()
+            shards_of(joined).lineage = lockstep.of(mesh.transport).new_lineage()
             return joined
 
         return self._map(convert, batch, *seen)
 
     def _map(self, convert: Callable[..., Any], batch: Any, *others: Any) -> Any:
-        """`convert(name, home, leaf, *the others' leaves)` on each item that is not kept plain."""
+        """`convert(name, target, leaf, *the others' leaves)` on each item that is distributed."""
         if not isinstance(batch, dict | list | tuple):
             return self._map(convert, [batch], *([other] for other in others))[0]
         keys = list(batch) if isinstance(batch, dict) else list(range(len(batch)))
-        homes = self._homes_of(keys)
+        targets = self._targets_of(keys)
         items = dict.fromkeys(keys)
         for key in keys:
             items[key] = batch[key]
-            if key in homes:
+            if key in targets:
                 leaves, structure = _torch.tree_flatten(batch[key])
                 theirs = [_torch.tree_leaves(other[key]) for other in others]
                 name = f"item {key!r} of the batch"
-                found = [convert(name, homes[key], *row) for row in zip(leaves, *theirs)]
+                found = [convert(name, targets[key], *row) for row in zip(leaves, *theirs)]
                 items[key] = structure.unflatten(found)
         if isinstance(batch, dict):
             return items
         return getattr(batch, "_make", type(batch))(items.values())
 
-    def _homes_of(self, keys: list[Any]) -> dict[Any, Home]:
+    def _targets_of(self, keys: list[Any]) -> dict[Any, Destination]:
         by_position = dict(enumerate(self.keys or keys))
         dense = [key if key in keys else by_position.get(key, key) for key in self.dense]
         for key in (*(self.keys or ()), *dense):
             if key not in keys:
                 raise BatchError(f"the batch has no item {key!r}. Name one of {keys}.")
-        if len(self.homes) == 1:
-            return {key: self.homes[0] for key in keys if key not in dense}
-        homes = dict(zip(self.keys or keys, self.homes))
-        if len(homes) < len(self.homes) or any(k not in homes and k not in dense for k in keys):
+        if len(self.targets) == 1:
+            return {key: self.targets[0] for key in keys if key not in dense}
+        targets = dict(zip(self.keys or keys, self.targets))
+        if len(targets) < len(self.targets) or any(
+            k not in targets and k not in dense for k in keys
+        ):
             raise BatchError(
-                f"the batch has the items {keys}, and there are {len(self.homes)} meshes. "
+                f"the batch has the items {keys}, and there are {len(self.targets)} meshes. "
                 "Give one mesh for each item, or one for the whole batch."
             )
-        return {key: home for key, home in homes.items() if key not in dense}
+        return {key: target for key, target in targets.items() if key not in dense}
 
 
 def _without_rows(seen: Seen) -> Seen:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.backends.cpu.autocast import casting_as_cuda
+from meshwright.backends.autocast import casting_as_cuda
 from meshwright.capture.local_map import local_results, map_locally
 from meshwright.capture.marks import marked_layout, nearest_mesh
 from meshwright.capture.tracer import active_tracer
-from meshwright.dynamic.assembly import Assembly, Sketch
+from meshwright.dynamic.assembly import Assembly, PieceType
 from meshwright.dynamic.placements import Placements, to_layout
 from meshwright.errors import CaptureError
 from meshwright.ir.call import TensorType
@@ -80,7 +80,9 @@ def _joined(
     name: str, pieces: dict[int, TensorType], placements: Placements, mesh: Mesh
 ) -> tuple[TensorType, Layout]:
     """The tensor whose pieces these are."""
-    sketches = [Sketch(*pieces[r], False) if r in pieces else None for r in range(max(pieces) + 1)]
+    sketches = [
+        PieceType(*pieces[r], False) if r in pieces else None for r in range(max(pieces) + 1)
+    ]
     shape = Assembly.of(sketches, mesh, placements, name).shape
     layout = to_layout(mesh, placements, shape, name)
     for rank, piece in pieces.items():

@@ -19,7 +19,7 @@ def in_common_order(parameters: Iterable[Tensor]) -> list[Tensor]:
     """Each once, and in one order on all ranks, also if they were listed from a set."""
     return sorted(
         dict.fromkeys(parameters),
-        key=lambda p: p._shards.lineage if isinstance(p, MeshTensor) else 0,
+        key=lambda p: shards_of(p).lineage if isinstance(p, MeshTensor) else 0,
     )
 
 
@@ -34,7 +34,7 @@ def finish_gradients(parameters: Iterable[Tensor]) -> None:
     """Bring each gradient into the layout in which its parameter is updated."""
     used = in_common_order(parameter for parameter in parameters if parameter.grad is not None)
     settle_together(
-        parameter.grad._shards
+        shards_of(parameter.grad)
         for parameter in used
         if isinstance(parameter.grad, MeshTensor)
         and layout_of(parameter.grad).reduced() == update_layout(parameter)
@@ -52,7 +52,7 @@ def update_layout(parameter: Tensor) -> Layout | None:
     """None for a plain parameter."""
     if not isinstance(parameter, MeshTensor):
         return None
-    return parameter._shards.updated_in or layout_of(parameter).reduced()
+    return shards_of(parameter).updated_in or layout_of(parameter).reduced()
 
 
 @torch.no_grad()

@@ -92,7 +92,7 @@ class FirstValidation:
         if self._is_done or torch.is_grad_enabled() or capturing():
             return
         inputs = list(filter(torch.is_tensor, _torch.tree_leaves((args, kwargs))))
-        marked = [t._shards for t in (*inputs, *model.parameters()) if type(t) is MeshTensor]
+        marked = [shards_of(t) for t in (*inputs, *model.parameters()) if type(t) is MeshTensor]
         rows = len(inputs[0]) if inputs and inputs[0].ndim > 1 else 0
         is_split = any(shards.last_piece.layout != self._whole for shards in marked)
         if marked and (is_split or 1 < self._ranks_for_rows <= rows):
@@ -103,7 +103,9 @@ class FirstValidation:
 def _in_rank_0s_order(layer: nn.Module, transport: Transport) -> list[tuple[str, nn.Module]]:
     """Modules that were registered in a loop over a set have another order on each rank."""
     modules = dict(layer.named_modules())
-    first = {} if marks_are_off() else transport.announce({n: i for i, n in enumerate(modules)})
+    first = (
+        {} if marks_are_off() else transport.broadcast_object({n: i for i, n in enumerate(modules)})
+    )
     return sorted(modules.items(), key=lambda named: first.get(named[0], 0))
 
 

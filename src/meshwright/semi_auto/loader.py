@@ -12,7 +12,7 @@ from meshwright import _torch
 from meshwright.comm.transport import Transport
 from meshwright.errors import BatchError, InputError, MeshError, MeshwrightWarning
 from meshwright.job.process_mesh import ProcessMesh
-from meshwright.semi_auto.batches import Destinations, Home, Seen, as_tree, outline
+from meshwright.semi_auto.batches import Destination, Destinations, Seen, as_tree, outline
 from meshwright.semi_auto.loader_state import Position
 
 _LOADER_OPTIONS = (
@@ -63,17 +63,17 @@ def shard_dataloader(
             "the loader has a DistributedSampler, so its batches are not the global ones. "
             "Remove the sampler, or pass is_dataset_splitted=True."
         )
-    homes = [
-        Home(mesh, None if dim is None else mesh.axis_number(dim))
+    targets = [
+        Destination(mesh, None if dim is None else mesh.axis_number(dim))
         for mesh, dim in zip(listed, dims)
     ]
-    destinations = Destinations(homes, input_keys, dense_tensor_idx or ())
+    destinations = Destinations(targets, input_keys, dense_tensor_idx or ())
     return ShardedLoader(dataloader, destinations, is_dataset_splitted)
 
 
 def first_batch(loader: Iterable[Any]) -> Any:
     """The batch that would come next. The loader and its generators are left as they were."""
-    position = loader._position if isinstance(loader, ShardedLoader) else Position(loader)
+    position = loader.position if isinstance(loader, ShardedLoader) else Position(loader)
     with position.unchanged():
         batch = next(iter(loader), None)
     if batch is None:
@@ -86,8 +86,8 @@ class ShardedLoader:
 
     def __init__(self, source: Any, destinations: Destinations, already_split: bool) -> None:
         self._source, self._destinations, self._already_split = source, destinations, already_split
-        self._transport = destinations.homes[0].mesh.transport
-        self._position = Position(source)
+        self._transport = destinations.targets[0].mesh.transport
+        self.position = Position(source)
         self._rows: _OwnRows | None = None
         if (
             isinstance(source, DataLoader)
@@ -95,7 +95,7 @@ class ShardedLoader:
             and source.batch_sampler is not None
             and not already_split
         ):
-            self._rows = _OwnRows(source, destinations, self._position, self._transport)
+            self._rows = _OwnRows(source, destinations, self.position, self._transport)
             self._loader = DataLoader(
                 source.dataset,
                 batch_sampler=self._rows,
@@ -108,26 +108,26 @@ class ShardedLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position in the epoch, and the state of the torch generators that shuffle."""
-        return self._position.state_dict()
+        return self.position.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next iteration goes on from a saved position, on any mesh."""
-        self._position.load_state_dict(state)
+        self.position.load_state_dict(state)
 
     def __iter__(self) -> Iterator[Any]:
-        self._position.begin()
+        self.position.begin()
         for batch in self._as_given() if self._rows is None else self._by_index(self._rows):
-            self._position.advance()
+            self.position.advance()
             yield batch
-        self._position.finish()
+        self.position.finish()
 
     def _load(self, batches: Iterator[Any]) -> tuple[Any, list[Any]]:
         with self._transport.failing_together():
             batch = as_tree(next(batches, None))
-        return batch, self._transport.share(outline(batch))
+        return batch, self._transport.all_gather_object(outline(batch))
 
     def _as_given(self) -> Iterator[Any]:
-        batches = self._position.remaining(self._source)
+        batches = self.position.remaining(self._source)
         convert = self._destinations.join if self._already_split else self._destinations.cut
         while True:
             batch, seen = self._load(batches)
@@ -167,9 +167,9 @@ class _OwnRows:
     def __init__(
         self, source: Any, destinations: Destinations, position: Position, transport: Transport
     ) -> None:
-        self._sampler, self._position, self._transport = source.batch_sampler, position, transport
+        self._sampler, self.position, self._transport = source.batch_sampler, position, transport
         self._shares = [
-            {home.share(rank) for home in destinations.homes if rank in home.mesh}
+            {target.share(rank) for target in destinations.targets if rank in target.mesh}
             for rank in range(transport.world_size)
         ]
         sizes = {parts for shares in self._shares for _, parts in shares}
@@ -178,8 +178,8 @@ class _OwnRows:
         self.pending: deque[tuple[list[Any], bool]] = deque()
 
     def __iter__(self) -> Iterator[list[Any]]:
-        order = map(list, self._position.remaining(self._sampler))
-        while (rows := self._transport.announce(next(order, None))) is not None:
+        order = map(list, self.position.remaining(self._sampler))
+        while (rows := self._transport.broadcast_object(next(order, None))) is not None:
             self.pending.append((rows, self._in_parts))
             yield self._part(rows, self._transport.rank) if self._in_parts else rows
 

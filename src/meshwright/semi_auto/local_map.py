@@ -15,10 +15,10 @@ from meshwright import _torch
 from meshwright.capture import marks as captured
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import lineage, lockstep, micro_batches, reshard
-from meshwright.dynamic.assembly import Assembly, Sketch
+from meshwright.dynamic.assembly import Assembly, PieceType
 from meshwright.dynamic.placements import Placements, SegmentedShard, Shard, to_layout
 from meshwright.dynamic.shards import Piece, Shards
-from meshwright.dynamic.tensors import MeshTensor, grid_of, layout_of, mesh_of, name_of
+from meshwright.dynamic.tensors import MeshTensor, grid_of, layout_of, mesh_of, name_of, shards_of
 from meshwright.errors import ShardingError
 from meshwright.introspection.original_tensors import autograd_leaves
 from meshwright.ir.local_function import gradient_layout
@@ -92,7 +92,7 @@ def local_map(
             outputs = _Mapped.apply(call, *placed)
         lineage.tell_apart(outputs)
         found = iter(outputs)
-        return _torch.tree_map_only(Sketch, lambda _: next(found), call.outline)
+        return _torch.tree_map_only(PieceType, lambda _: next(found), call.outline)
 
     return mapped
 
@@ -123,7 +123,7 @@ def _placed(
 
 @dataclass
 class _Call:
-    """One call. `outline` is what `func` gave, with a `Sketch` for each tensor."""
+    """One call. `outline` is what `func` gave, with a `PieceType` for each tensor."""
 
     name: str
     func: Callable[..., Any]
@@ -144,7 +144,9 @@ class _Call:
                 with torch.set_grad_enabled(self.trained), unseen:
                     found = self.func(*pieces)
                 self._check(_torch.tree_leaves(found), pieces)
-        outlines = self.transport.share(_torch.tree_map_only(Tensor, Sketch.of, found))
+        outlines = self.transport.all_gather_object(
+            _torch.tree_map_only(Tensor, PieceType.of, found)
+        )
         inside = self.transport.rank in self.mesh
         self.outline = outlines[self.transport.rank if inside else self.mesh.ranks[0]]
         leaves = [_torch.tree_leaves(outline) for outline in outlines]
@@ -187,17 +189,19 @@ class _Mapped(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: MeshTensor) -> tuple[Tensor, ...]:
-        ctx.call, ctx.inputs = call, [(t._shards.shape, t._shards.layout) for t in tensors]
+        ctx.call, ctx.inputs = call, [(shards_of(t).shape, shards_of(t).layout) for t in tensors]
         ctx.lineage = lineage.current()
-        ctx.pieces = [t._local_tensor.detach().requires_grad_(t.requires_grad) for t in tensors]
+        ctx.pieces = [
+            shards_of(t).piece.local.detach().requires_grad_(t.requires_grad) for t in tensors
+        ]
         ctx.results = call.run(ctx.pieces)
         outputs = []
         for assembly, result in zip(call.assemblies, ctx.results):
             outputs.append(
                 assembly.join(None if result is None else result.clone(), call.transport)
             )
-            outputs[-1]._shards.stored = False
-        ctx.terms = [output._local_tensor for output in outputs]
+            shards_of(outputs[-1]).stored = False
+        ctx.terms = [shards_of(output).piece.local for output in outputs]
         constant = [
             o for o, assembly in zip(outputs, call.assemblies) if not assembly.requires_grad
         ]

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from meshwright.comm.checksums import checksum
 from meshwright.comm.transport import Transport, digest
 from meshwright.dynamic import lockstep
-from meshwright.dynamic.randomness import Draws
+from meshwright.dynamic.randomness import RandomKeys
 from meshwright.dynamic.shards import Piece, Shards
-from meshwright.dynamic.tensors import MeshTensor, copy_in, layout_of, mesh_of, name_of
+from meshwright.dynamic.tensors import MeshTensor, copy_in, layout_of, mesh_of, name_of, shards_of
 from meshwright.errors import InputError, ShardingError, UnsupportedError
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.process_transport import join_job
@@ -105,13 +105,13 @@ class _Hooks:
         parameters = _parameters(optimizer)
         _check_marks(parameters)
         marked = next((p for p in parameters if isinstance(p, MeshTensor)), None)
-        transport = join_job() if marked is None else marked._shards.transport
+        transport = join_job() if marked is None else shards_of(marked).transport
         _copy_from_rank_0([p for p in parameters if not isinstance(p, MeshTensor)], transport)
         self._lockstep = lockstep.of(transport)
         self.sharding: ShardingStage1 | None = None
         self.state_layouts: dict[Tensor, tuple[Layout, ProcessMesh]] = {}
         self._whole: dict[Shards, Piece] = {}
-        self._draws = Draws(transport.announce(torch.initial_seed()))
+        self._draws = RandomKeys(transport.broadcast_object(torch.initial_seed()))
         self._draws.serve(parameters)
         self.handles = [
             optimizer.register_step_pre_hook(self._before),
@@ -129,7 +129,7 @@ class _Hooks:
         for parameter in parameters:
             layout = update_layout(parameter)
             if parameter.grad is not None and layout and layout != layout_of(parameter):
-                shards = parameter._shards  # type: ignore[attr-defined]
+                shards = shards_of(parameter)
                 self._whole[shards] = shards.piece
                 shards.replace(Piece(shards.read(layout), layout))
 

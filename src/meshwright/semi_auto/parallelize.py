@@ -13,7 +13,7 @@ from meshwright import _torch
 from meshwright.capture import marks as captured
 from meshwright.dynamic import reshard
 from meshwright.dynamic.placements import Replicate, Shard
-from meshwright.dynamic.tensors import MeshTensor, layout_of
+from meshwright.dynamic.tensors import MeshTensor, layout_of, shards_of
 from meshwright.errors import MeshwrightWarning, ShardingError, UnsupportedError
 from meshwright.introspection.tensor_swap import Slot
 from meshwright.job.process_mesh import ProcessMesh
@@ -59,7 +59,7 @@ def parallelize(
     _check_keys(config)
     mesh = mesh_or_default(mesh, "parallelize")
     sharding = _sharding(config.get("dp_config"), mesh, optimizer)
-    homes = pipeline_stages.meshes_of_modules(model, mesh, config.get("pp_config"))
+    stage_meshes = pipeline_stages.meshes_of_modules(model, mesh, config.get("pp_config"))
     plan = config.get("mp_config", {}).get("parallelize_plan", {})
     if plan:
         mesh.axis_number("tp")
@@ -67,12 +67,12 @@ def parallelize(
 
     before = {tie[0].tensor: tie[0] for tie in ties(model)}
     for tie in ties(model):
-        _mark(tie, homes, dims)
-    for module, home in homes.items():
-        if module._parameters or pipeline_stages.is_block(module, homes):
-            module.register_forward_pre_hook(_Entry(home), with_kwargs=True, prepend=True)
+        _mark(tie, stage_meshes, dims)
+    for module, stage_mesh in stage_meshes.items():
+        if module._parameters or pipeline_stages.is_block(module, stage_meshes):
+            module.register_forward_pre_hook(_Entry(stage_mesh), with_kwargs=True, prepend=True)
     for module, style in styles:
-        style.add_hooks(module, homes[module])
+        style.add_hooks(module, stage_meshes[module])
     FirstValidation(mesh, shares_rows=True).add_to(model)
     if optimizer is not None:
         _rebind(optimizer, {old: slot.tensor for old, slot in before.items()})
@@ -145,17 +145,19 @@ def _matches(
     return styles, {name: dim for name, (dim, _) in dims.items()}
 
 
-def _mark(tie: list[Slot], homes: dict[nn.Module, ProcessMesh], dims: dict[str, int]) -> None:
+def _mark(
+    tie: list[Slot], stage_meshes: dict[nn.Module, ProcessMesh], dims: dict[str, int]
+) -> None:
     shared = next((dims[slot.path] for slot in tie if slot.path in dims), None)
     for slot in tie:
         if isinstance(slot.tensor, MeshTensor) and slot.path not in dims:
             continue
-        home, dim = homes[slot.module], dims.get(slot.path, shared)
-        placements: list[Any] = [Replicate()] * home.ndim
+        stage_mesh, dim = stage_meshes[slot.module], dims.get(slot.path, shared)
+        placements: list[Any] = [Replicate()] * stage_mesh.ndim
         if dim is not None:
-            placements[home.axis_number("tp")] = Shard(dim)
+            placements[stage_mesh.axis_number("tp")] = Shard(dim)
         try:
-            slot.put(shard_tensor(slot.tensor, home, placements))
+            slot.put(shard_tensor(slot.tensor, stage_mesh, placements))
         except ShardingError as error:
             raise ShardingError(f"{slot.path}: {error}") from error
     retie(tie)
@@ -172,27 +174,27 @@ def _rebind(optimizer: Optimizer, marked: dict[Tensor, Tensor]) -> None:
 class _Entry:
     """Brings a module's inputs to its stage, and shares out the rows of a plain batch on `dp`."""
 
-    home: ProcessMesh
+    stage_mesh: ProcessMesh
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if captured.capturing():  # the planner chooses the placements
-            bring = partial(captured.pin, mark=self.home.grid)
+            bring = partial(captured.pin, mark=self.stage_mesh.grid)
             return _torch.tree_map_only(Tensor, bring, (args, kwargs))
         inputs = changed_first((args, kwargs), self._share_rows)
         return _torch.tree_map(self._bring, inputs)
 
     def _share_rows(self, tensor: Tensor) -> Tensor:
-        grid = self.home.grid
+        grid = self.stage_mesh.grid
         rows = len(tensor) if tensor.ndim > 1 else 0
         if isinstance(tensor, MeshTensor) or not 1 < grid.sizes.get("dp", 1) <= rows:
             return tensor
         wanted = tuple(0 if name == "dp" else REPLICATED for name in grid.names)
         layout = Layout.chunked(grid, tuple(tensor.shape), wanted)
-        return reshard.move(tensor, layout, self.home.transport)
+        return reshard.move(tensor, layout, self.stage_mesh.transport)
 
     def _bring(self, leaf: Any) -> Any:
-        grid = self.home.grid
-        if not isinstance(leaf, MeshTensor) or leaf._shards.mesh == grid:
+        grid = self.stage_mesh.grid
+        if not isinstance(leaf, MeshTensor) or shards_of(leaf).mesh == grid:
             return leaf
         layout = reshard.carried_over(layout_of(leaf), grid, tuple(leaf.shape))
-        return reshard.move(leaf, layout, self.home.transport)
+        return reshard.move(leaf, layout, self.stage_mesh.transport)

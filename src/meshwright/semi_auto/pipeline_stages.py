@@ -65,9 +65,9 @@ def meshes_of_modules(
     }
 
 
-def is_block(module: nn.Module, homes: Mapping[nn.Module, ProcessMesh]) -> bool:
+def is_block(module: nn.Module, stage_meshes: Mapping[nn.Module, ProcessMesh]) -> bool:
     """Whether a module has parameters, and all of it is on one stage."""
-    on_one_stage = all(homes[inner] == homes[module] for inner in module.modules())
+    on_one_stage = all(stage_meshes[inner] == stage_meshes[module] for inner in module.modules())
     return on_one_stage and next(module.parameters(), None) is not None
 
 

@@ -26,7 +26,7 @@ def record_collectives(mesh: ProcessMesh | None = None) -> Iterator[Traffic]:
     Recording does not communicate, so one rank alone may do it.
     """
     transport, grid = (join_job(), None) if mesh is None else (mesh.transport, mesh.grid)
-    with Log(transport, grid).recording() as traffic:
+    with CollectiveLog(transport, grid).recording() as traffic:
         yield traffic
 
 
@@ -39,7 +39,7 @@ class _Trail:
         self.label: tuple[str, str, str] | None = None
 
 
-class Log(TorchFunctionMode):
+class CollectiveLog(TorchFunctionMode):
     """As a mode, it notes where each autograd node is made. Autograd numbers them in that order."""
 
     def __init__(self, transport: Transport, mesh: Mesh | None, model: nn.Module | None = None):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from meshwright.capture import marks as captured
-from meshwright.comm.redistribute import relayout
+from meshwright.comm.redistribute import redistribute
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import lockstep, whole
 from meshwright.dynamic.placements import Placements, to_layout
@@ -112,7 +112,7 @@ def _scatter(tensor: Tensor, layout: Layout, transport: Transport) -> Tensor:
     first = layout.mesh.ranks[0]
     source = Layout.replicated(Mesh(("first",), (1,), (first,)))
     mine = (tensor if transport.rank == first else tensor.new_empty(0)).to(transport.device)
-    local = relayout(mine, tuple(tensor.shape), source, layout, transport)
+    local = redistribute(mine, tuple(tensor.shape), source, layout, transport)
     return whole.owned(Piece(local, layout), mine).local.contiguous()
 
 

@@ -12,7 +12,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from meshwright.dynamic.shards import Piece, weight_prices
-from meshwright.dynamic.tensors import MeshTensor, layout_of, mesh_of, name_of
+from meshwright.dynamic.tensors import MeshTensor, layout_of, mesh_of, name_of, shards_of
 from meshwright.errors import MeshError, MeshwrightWarning, ShardingError
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.layout import cuts
@@ -107,7 +107,7 @@ def _cut_further(layout: Layout, shape: Shape, axis: int) -> Layout:
 
 
 def _prepare(parameter: MeshTensor, layout: Layout, axis: int, stage: int) -> None:
-    shards = parameter._shards
+    shards = shards_of(parameter)
     shards.updated_in = layout
     if stage >= 2 and parameter.requires_grad:
         parameter.register_post_accumulate_grad_hook(finish_gradient_early)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from meshwright import _torch
 from meshwright.dynamic import reshard
-from meshwright.dynamic.tensors import MeshTensor
+from meshwright.dynamic.tensors import MeshTensor, shards_of
 from meshwright.errors import ShardingError
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.layout.placement import REPLICATED, Layout, Placement, Split
@@ -150,8 +150,8 @@ def _placed(tensor: Tensor, mesh: ProcessMesh, dim: int | None, batch: int = 0) 
             "Put the plan on a module whose tensors have a batch and a sequence."
         )
     wanted: list[int | Placement] = [REPLICATED] * len(grid.shape)
-    if isinstance(tensor, MeshTensor) and tensor._shards.mesh == grid:
-        own = tensor._shards.layout.reduced().placements
+    if isinstance(tensor, MeshTensor) and shards_of(tensor).mesh == grid:
+        own = shards_of(tensor).layout.reduced().placements
         wanted = [p.dim if isinstance(p, Split) and p.dim == dim else p for p in own]
     elif "dp" in grid.names and batch < len(shape):
         wanted[grid.names.index("dp")] = batch

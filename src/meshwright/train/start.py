@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from meshwright.errors import InputError
-from meshwright.job.launcher import Place
+from meshwright.job.launcher import RankInfo
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import LayoutChosen, NoEffect, Reporter, Working, reporting_warnings
 from meshwright.train.launch.devices import hide_gpus_from_cpu_run
@@ -23,7 +23,7 @@ from meshwright.train.resolving import after_restart, resolved
 from meshwright.train.run_folder import check_folder, earlier_run
 
 T = TypeVar("T")
-Work = Callable[[Place, Callable[[Any], None], Callable[[RunError], None]], T]
+Work = Callable[[RankInfo, Callable[[Any], None], Callable[[RunError], None]], T]
 """What each rank does, given its place, a function for its events, and one that ends the job from
 any thread. It is pickled, so it is a module's function or a `partial` of one."""
 
@@ -33,7 +33,7 @@ class _Result:
     value: Any
 
 
-def train(config: RunConfig, place: Place | None, devices: int | None, report: Reporter) -> None:
+def train(config: RunConfig, place: RankInfo | None, devices: int | None, report: Reporter) -> None:
     """Train, or with `do_train` false only evaluate. A run that a signal stops exits with it."""
     if not (
         config.training.do_train or config.evaluation.do_eval or config.evaluation.test_batches
@@ -53,7 +53,7 @@ def _train_rank(config: RunConfig, *arguments: Any) -> int:
 
 def prepare(
     config: RunConfig,
-    place: Place | None,
+    place: RankInfo | None,
     devices: int | None,
     report: Reporter,
     may_simulate: bool = False,
@@ -82,7 +82,11 @@ def prepare(
 
 
 def run_on_ranks(
-    work: Work[T], config: RunConfig, place: Place | None, report: Reporter, simulate: bool = False
+    work: Work[T],
+    config: RunConfig,
+    place: RankInfo | None,
+    report: Reporter,
+    simulate: bool = False,
 ) -> T:
     """The result of `work`: this rank's in a job, and otherwise rank 0's.
 
@@ -107,13 +111,13 @@ def run_on_ranks(
     return results[0]
 
 
-def _on_worker(work: Work[T], config: RunConfig, place: Place, send: Any) -> None:
+def _on_worker(work: Work[T], config: RunConfig, place: RankInfo, send: Any) -> None:
     """The launcher takes an error that is sent to it for the end of the job."""
     report: Any = send if place.rank == 0 else lambda event: None
     report(_Result(_on_rank(work, config, place, report, send)))
 
 
-def _on_rank(work: Work[T], config: RunConfig, place: Place, report: Any, abort: Any) -> T:
+def _on_rank(work: Work[T], config: RunConfig, place: RankInfo, report: Any, abort: Any) -> T:
     hide_gpus_from_cpu_run(config.parallel.device)
     from meshwright.train.trainer.loop import leave_job, set_up_device
 

@@ -56,7 +56,7 @@ class _Comparison:
                     raise
                 notes.append(f"There is no {name} run: {error}")
                 continue
-            found = transport.announce(record.first_difference)
+            found = transport.broadcast_object(record.first_difference)
             if found is not None and found.kind in _TRACED and name != "manual":
                 record.first_difference = self._traced(found)
             records.append(record)
@@ -71,7 +71,7 @@ class _Comparison:
                 notes += dict.fromkeys(note for each in records for note in self._limits(each))
                 sizes, plan = self._mesh.grid.sizes, str(self._plan or "")
                 report = Report(sizes, case.strategy, curves, records, plan, tuple(notes))
-        shared = transport.announce(report)
+        shared = transport.broadcast_object(report)
         assert shared is not None
         return shared
 
@@ -85,7 +85,7 @@ class _Comparison:
         run, judge = start_parallel_run(name, case, self._mesh), None
         if not is_trace:
             self._plan = run.plan or self._plan
-        ranks, branch = transport.collect(run.start()), case.branch()
+        ranks, branch = transport.gather_object(run.start()), case.branch()
         with transport.failing_together():
             if ranks:
                 self._exact = self._exact or highest_precision(case, transport)
@@ -96,7 +96,7 @@ class _Comparison:
             if transport.largest(judge is not None and not judge.is_finite)[0]:
                 break
             with branch.entered():
-                ranks = transport.collect(run.step(step))
+                ranks = transport.gather_object(run.step(step))
             with transport.failing_together():
                 if judge is not None:
                     judge.step(step, ranks)

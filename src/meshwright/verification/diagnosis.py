@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from meshwright.layout.mesh import Mesh
-from meshwright.verification.shards import Shards, distance, magnitude, within
+from meshwright.verification.shards import ObservedShards, distance, magnitude, within
 
 _TIMES = {2: "twice", 3: "three times", 4: "four times"}
 _PARTS = {2: "half", 3: "a third of", 4: "a quarter of"}
@@ -22,7 +22,7 @@ _PARTS = {2: "half", 3: "a third of", 4: "a quarter of"}
 class Mismatch:
     """`before` is the tensor's value before the step, where it is a weight or a buffer."""
 
-    found: Shards
+    found: ObservedShards
     right: Tensor
     tolerance: float
     mesh: Mesh

@@ -33,7 +33,7 @@ def verify_request(request: VerifyRequest, report: Callable[[Any], None]) -> Rep
     with transport.failing_together():
         if mesh.is_main:
             request = shrunk(request, mesh.device)
-    request = transport.announce(request)
+    request = transport.broadcast_object(request)
     with transport.failing_together():
         case, notes = _case(request, original)
 

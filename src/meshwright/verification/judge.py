@@ -28,7 +28,7 @@ from meshwright.verification.diagnosis import Mismatch
 from meshwright.verification.findings import Check, Difference, RunRecord
 from meshwright.verification.parallel_runs import Snapshot
 from meshwright.verification.reference import PLAIN, OneDevice, Pass, Tensors, Variant
-from meshwright.verification.shards import Shards, distance, magnitude
+from meshwright.verification.shards import ObservedShards, distance, magnitude
 
 MARGIN, LOW_PRECISION_MARGIN = 10, 4
 
@@ -44,7 +44,7 @@ class _Comparison:
 
     kind: str
     name: str
-    found: Shards
+    found: ObservedShards
     right: Tensor
     margin: float = 0
     noise: float = 0
@@ -170,7 +170,7 @@ class Judge:
         near = self._plain.compute(step, scale=ranks[0].loss_scale * _HEADROOM)
         held = {r: whole_box(torch.tensor(rank.skipped)) for r, rank in enumerate(ranks)}
         wanted = torch.tensor(not math.isfinite(near.norm()))
-        return _Comparison("overflow", "", Shards((), held), wanted)
+        return _Comparison("overflow", "", ObservedShards((), held), wanted)
 
     def _norm(self, ranks: Sequence[Snapshot], gradients: list[_Comparison]) -> _Comparison:
         """Check the norm against the run's own gradients, so that bf16 rounding hides nothing."""
@@ -181,7 +181,7 @@ class Judge:
         noise = sum(abs(a - b) * a for a, b in zip(right, rounded)) / (total or 1)
         held = {r: whole_box(torch.tensor(rank.grad_norm)) for r, rank in enumerate(ranks)}
         wanted = torch.tensor(total, dtype=torch.float64)
-        return _Comparison("gradient norm", "", Shards((), held), wanted, MARGIN, noise)
+        return _Comparison("gradient norm", "", ObservedShards((), held), wanted, MARGIN, noise)
 
     def _updated(
         self, ranks: Sequence[Snapshot], exact: Pass, before: Tensors
@@ -240,11 +240,11 @@ class Judge:
                 )
 
 
-def _shards(ranks: Sequence[Snapshot], kind: str, name: str, like: Tensor) -> Shards:
-    return Shards.of(name, like.shape, [getattr(rank, kind) for rank in ranks])
+def _shards(ranks: Sequence[Snapshot], kind: str, name: str, like: Tensor) -> ObservedShards:
+    return ObservedShards.of(name, like.shape, [getattr(rank, kind) for rank in ranks])
 
 
-def _eps(found: Shards) -> float:
+def _eps(found: ObservedShards) -> float:
     """Of the type in which a run keeps such a tensor. Whole numbers have none."""
     dtype = found.whole.dtype
     is_real = dtype.is_floating_point or dtype.is_complex

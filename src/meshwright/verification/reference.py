@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshwright.api.batch import Part
-from meshwright.api.call import Call
-from meshwright.api.specification import Task
+from meshwright.api.call import RunCall
+from meshwright.api.specification import Specification
 from meshwright.api.state.initialization import starting_values
 from meshwright.capture.precision import LOW_TYPES, widened
 from meshwright.capture.transformers_experts import routing_experts
 from meshwright.comm.transport import Transport
-from meshwright.dynamic.ops.plain_random import PlainDraws
-from meshwright.dynamic.randomness import Draws
+from meshwright.dynamic.ops.plain_random import PlainRandomMode
+from meshwright.dynamic.randomness import RandomKeys
 from meshwright.dynamic.scope import Scope, entered
 from meshwright.errors import InputError, MeshwrightWarning
 from meshwright.introspection.python_state import WatchingWrites, rewindable
@@ -71,7 +71,7 @@ def plain_model(case: Case, device: torch.device) -> Plain:
     case.seed_generators()
     with _alone():
         model, seed = (case.make_whole or case.make_model)(), torch.initial_seed()
-    task = Task(model, None, None, None, case.strategy)
+    task = Specification(model, None, None, None, case.strategy)
     if task.marks or task.loose:
         raise InputError(
             f"{next(iter(task.marks | task.loose))} was marked outside make_model, so there is no "
@@ -116,7 +116,9 @@ class OneDevice:
         with _alone():
             self._optimizer = case.make_optimizer(self._model)
         strategy = Strategy() if exact else case.strategy
-        self._task = Task(self._model, self._optimizer, case.loss_fn, case.forward_fn, strategy)
+        self._task = Specification(
+            self._model, self._optimizer, case.loss_fn, case.forward_fn, strategy
+        )
         self._exact, self._draws, self._branch = exact, False, case.branch()
         self.updates = 0
 
@@ -171,7 +173,7 @@ class OneDevice:
 
     def _pass(self, step: int, variant: Variant, scale: float) -> Pass:
         task, device, order = self._task, self._transport.device, []
-        call = Call.of("train", self._case.batch(step), {}, task.real)
+        call = RunCall.of("train", self._case.batch(step), {}, task.real)
         inputs = {name: self._input(part) for name, part in call.parts().items()}
         with ExitStack() as stack:
             stack.enter_context(self._weights_in_use(variant.nudge))
@@ -210,10 +212,10 @@ class OneDevice:
                 routing_experts(self._model.modules(), *["eager"] * (not self._draws))
             )
             if self._draws:
-                scope = Scope(Draws(self._seed, self._model))
+                scope = Scope(RandomKeys(self._seed, self._model))
                 scope.draws.begin(step - 1)
                 stack.enter_context(entered(scope, self._transport))
-                stack.enter_context(PlainDraws(self._transport))
+                stack.enter_context(PlainRandomMode(self._transport))
                 if self._transport.device.type == "cuda":  # whose fused kernels draw by themselves
                     stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             if self._exact is not None:

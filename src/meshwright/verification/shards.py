@@ -1,4 +1,4 @@
-"""`Shards` is one tensor as the ranks hold it: in shards, and in replicas that should agree."""
+"""One tensor as the ranks hold it: in shards, and in replicas that ought to be identical."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -41,15 +41,15 @@ def magnitude(tensor: Tensor) -> float:
 
 
 @dataclass(frozen=True)
-class Shards:
+class ObservedShards:
     shape: Shape
     parts: Mapping[int, Sequence[Box]]
 
     @classmethod
-    def of(cls, name: str, shape: Sequence[int], ranks: Sequence[BoxesByName]) -> "Shards":
+    def of(cls, name: str, shape: Sequence[int], ranks: Sequence[BoxesByName]) -> "ObservedShards":
         return cls(tuple(shape), {r: held[name] for r, held in enumerate(ranks) if held.get(name)})
 
-    def scaled(self, factors: Sequence[float]) -> "Shards":
+    def scaled(self, factors: Sequence[float]) -> "ObservedShards":
         """Each rank's numbers, times its own factor."""
         if set(factors) == {1}:
             return self
@@ -60,7 +60,7 @@ class Shards:
             ]
             for rank, boxes in self.parts.items()
         }
-        return Shards(self.shape, parts)
+        return ObservedShards(self.shape, parts)
 
     @cached_property
     def fits(self) -> bool:

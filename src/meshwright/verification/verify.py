@@ -75,7 +75,7 @@ def verify(
             return simulated(*checked(), mesh, lambda *_: None)
         with mesh.transport.failing_together():
             case, runs = checked()
-        seen = mesh.transport.share((seed, len(case.batches)))
+        seen = mesh.transport.all_gather_object((seed, len(case.batches)))
         if len({count for _, count in seen}) > 1:
             raise BatchError("the ranks have different numbers of batches. Give all the same ones.")
         with rewindable(*case.functions):

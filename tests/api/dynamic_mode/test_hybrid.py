@@ -267,7 +267,7 @@ def test_gradients_are_reduced_during_the_backward_pass_and_no_more_than_needed(
         def watch(module, args, output):
             output.register_hook(lambda _: before_block_0.append(reductions()))
 
-        run._task.model.blocks[0].down.register_forward_hook(watch)
+        run._spec.model.blocks[0].down.register_forward_hook(watch)
         run(vectors(rows=12)[0])
         return list(before_block_0)[-1], reductions()
 

@@ -163,7 +163,7 @@ class Remembering(Mlp):
 
 
 def test_what_the_model_changes_in_itself_changes_once_a_step():
-    options = {"loss_fn": mse, "micro_batches": 4, "look": lambda run: run._task.model.calls}
+    options = {"loss_fn": mse, "micro_batches": 4, "look": lambda run: run._spec.model.calls}
     assert check_dynamic({"pp": 2}, Remembering, vectors(), **options)[0].seen == 3
 
 

@@ -93,7 +93,7 @@ def test_own_rows_give_the_same_losses_with_no_more_exchanges(kinds, tmp_path, k
         with ExitStack() as stack:
             opened = prepare_run(config, mesh, 1, lambda event: None, stack)
         run, transport, calls = opened.run, mesh.transport, Counter()
-        for name in ("start", "start_largest", "share"):
+        for name in ("start", "start_largest", "all_gather_object"):
             original = getattr(transport, name)
 
             def counting(*given, name=name, original=original, **options):

@@ -17,7 +17,7 @@ from meshwright.checkpoint import writing
 from meshwright.checkpoint.reading import Reader
 from meshwright.data.tokens import files
 from meshwright.errors import InputError
-from meshwright.job.launcher import Place
+from meshwright.job.launcher import RankInfo
 from meshwright.train import run_folder
 from meshwright.train.events import Resumed, Stepped
 from meshwright.train.launch.stopping import RunError
@@ -107,7 +107,7 @@ def test_steps_go_on_while_a_save_is_written_and_do_not_change_it(base, tmp_path
 
     monkeypatch.setattr(writing.CheckpointWrite, "_write", held_back)
     config = configured(**base, steps=5, save_every=3, out=tmp_path / "out")
-    train_rank(config, Place(0, 1, 0, 1), report, print)
+    train_rank(config, RankInfo(0, 1, 0, 1), report, print)
     assert (seen, checkpoints(tmp_path / "out")) == ([[]], [3, 5])
     late, expected = (Reader(tmp_path / name / "checkpoint-3") for name in ("out", "stopped"))
     assert all(torch.equal(late.whole(name), expected.whole(name)) for name in expected.types)

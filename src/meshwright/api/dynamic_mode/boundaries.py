@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from meshwright.dynamic import micro_batches, reshard
-from meshwright.dynamic.tensors import MeshTensor
+from meshwright.dynamic.tensors import MeshTensor, shards_of
 from meshwright.introspection.origins import repeated_modules
 from meshwright.layout import cuts
 from meshwright.layout.placement import Layout, Split
@@ -53,21 +53,21 @@ def _placed(ndim: int, planned: Layout, hidden: Tensor) -> Tensor:
     """The plan's cuts are for the example's sizes, so only its dimensions carry over."""
     if not isinstance(hidden, MeshTensor):
         return hidden
-    shape, own = tuple(hidden.shape), hidden._shards.layout
-    planned = micro_batches.lifted(planned, hidden._shards.transport)
+    shape, own = tuple(hidden.shape), shards_of(hidden).layout
+    planned = micro_batches.lifted(planned, shards_of(hidden).transport)
     layout = own if own.mesh == planned.mesh else reshard.carried_over(own, planned.mesh, shape)
     for axis in planned.axes(Split):
         split = planned.placements[axis]
         assert isinstance(split, Split)
         if planned.mesh.names[axis] not in DATA_AXES and split.dim < ndim - 1 == len(shape) - 1:
-            dealt = planned.mesh.names[axis] == CONTEXT_AXIS
+            is_context = planned.mesh.names[axis] == CONTEXT_AXIS
             wish = (
-                Split(split.dim, cuts.dealt(shape[split.dim], planned.mesh.shape[axis]))
-                if dealt
+                Split(split.dim, cuts.striped(shape[split.dim], planned.mesh.shape[axis]))
+                if is_context
                 else split.dim
             )
             wanted = tuple(wish if a == axis else p for a, p in enumerate(layout.placements))
             layout = Layout.chunked(planned.mesh, shape, wanted)
     if layout == own:
         return hidden
-    return reshard.move(hidden, layout, hidden._shards.transport)
+    return reshard.move(hidden, layout, shards_of(hidden).transport)

@@ -10,24 +10,24 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.api.call import Call
+from meshwright.api.call import RunCall
 from meshwright.api.dynamic_mode.boundaries import boundaries_of, holding_to
-from meshwright.api.dynamic_mode.parameter_references import KeptParameters, in_place_of
+from meshwright.api.dynamic_mode.parameter_references import LentParameters, in_place_of
 from meshwright.api.dynamic_mode.planning import stage_meshes
 from meshwright.api.dynamic_mode.recompute import recomputing
-from meshwright.api.dynamic_mode.side_effects import Effects, WatchedDraws
+from meshwright.api.dynamic_mode.side_effects import SideEffects, WatchingMode
 from meshwright.api.dynamic_mode.weights import Weights, copies_of
 from meshwright.api.engine import Engine, Outcome, Reading
-from meshwright.api.specification import Task
+from meshwright.api.specification import Specification
 from meshwright.backends.async_copies import upload
 from meshwright.backends.registry import backend_of
 from meshwright.capture.transformers_experts import routing_experts
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import lineage, lockstep, micro_batches
-from meshwright.dynamic.micro_batches import MicroTransport, Pipeline
-from meshwright.dynamic.micro_threads import DIFFERENT_PATHS, Turns, timetable
+from meshwright.dynamic.micro_batches import MicroPipeline, MicroTransport
+from meshwright.dynamic.micro_threads import DIFFERENT_PATHS, MicroThreads, timetable
 from meshwright.dynamic.ops import recipes
-from meshwright.dynamic.randomness import Draws, rank_0s_host_generators
+from meshwright.dynamic.randomness import RandomKeys, rank_0s_host_generators
 from meshwright.dynamic.scope import Scope, entered
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import MeshTensor, copy_in, plain_copy, shards_of, wrap
@@ -43,7 +43,7 @@ from meshwright.planner.plan import Plan
 from meshwright.program.program import Program
 from meshwright.program.traffic import Traffic
 from meshwright.runtime.optimizer import Updater
-from meshwright.semi_auto.record_collectives import Log
+from meshwright.semi_auto.record_collectives import CollectiveLog
 
 _Left = Tensor | tuple[Piece, Shape]
 """A plain tensor, or this rank's piece of a distributed one."""
@@ -66,12 +66,12 @@ class _Pass:
 class DynamicEngine(Engine):
     """For batches of up to `room` elements, ZeRO's shards stay whole between micro-batches."""
 
-    def __init__(self, task: Task, plan: Plan, updater: Updater, room: int) -> None:
+    def __init__(self, spec: Specification, plan: Plan, updater: Updater, room: int) -> None:
         self._room = room
-        self._task, self._mesh, self._updater = task, plan.mesh, updater
+        self._spec, self._mesh, self._updater = spec, plan.mesh, updater
         self._store, self._transport = updater.store, updater.store.transport
-        self._boundaries = {} if task.marks else boundaries_of(task.model, plan)
-        self._copies, self._stages = copies_of(task.model, plan), stage_meshes(task, plan)
+        self._boundaries = {} if spec.marks else boundaries_of(spec.model, plan)
+        self._copies, self._stages = copies_of(spec.model, plan), stage_meshes(spec, plan)
         self._traffic, self._calls = Traffic(), Counter[str]()
 
     def traffic(self) -> Traffic:
@@ -80,21 +80,21 @@ class DynamicEngine(Engine):
     def compiled(self) -> tuple[Graph, Program]:
         raise UnsupportedError('a dynamic run has no Program. Give mode="static" to see one.')
 
-    def read(self, call: Call) -> Reading:
-        return Reading(self._task.setting())
+    def read(self, call: RunCall) -> Reading:
+        return Reading(self._spec.setting())
 
-    def run(self, call: Call, confirm: Callable[[], None]) -> Outcome:
-        task, transport, training = self._task, self._transport, call.mode == "train"
-        micro = MicroBatches.of(call.batch.rows, self._mesh, DATA_AXES, task.strategy.micro_batches)
+    def run(self, call: RunCall, confirm: Callable[[], None]) -> Outcome:
+        spec, transport, training = self._spec, self._transport, call.mode == "train"
+        micro = MicroBatches.of(call.batch.rows, self._mesh, DATA_AXES, spec.strategy.micro_batches)
         rows, count = micro.rows, micro.count
-        log = Log(transport, self._mesh, task.model)
-        self._originals = Originals(task.model)
+        log = CollectiveLog(transport, self._mesh, spec.model)
+        self._originals = Originals(spec.model)
         # A hook must see the whole gradient, and not that of one stage's copy.
         copies = {n: c for n, c in self._copies.items() if not self._originals.has_hooks(n)}
-        trained, unsharded = task.trained() if training else (), call.batch.elements <= self._room
-        recomputes = training and task.strategy.recompute != "none"
+        trained, unsharded = spec.trained() if training else (), call.batch.elements <= self._room
+        recomputes = training and spec.strategy.recompute != "none"
         weights = Weights(
-            self._store, task.parameters, trained, log, copies, count, unsharded, recomputes
+            self._store, spec.parameters, trained, log, copies, count, unsharded, recomputes
         )
         is_early = self._calls[call.mode] < lockstep.FIRST_STEPS
         with (
@@ -104,9 +104,9 @@ class DynamicEngine(Engine):
             rank_0s_host_generators(transport),
             log.recording() as self._traffic,
             self._lending(weights),
-            routing_experts(task.model.modules()),
-            holding_to(task.model, self._boundaries),
-            self._snapshot(count > 1 or task.strategy.recompute != "none") as state,
+            routing_experts(spec.model.modules()),
+            holding_to(spec.model, self._boundaries),
+            self._snapshot(count > 1 or spec.strategy.recompute != "none") as state,
         ):
             inputs = self._inputs(call)
             if training:
@@ -121,10 +121,10 @@ class DynamicEngine(Engine):
             self._check([check for done in passes for check in done.checks])
             if weights.unfrozen:
                 self._store.finish_sums()
-                task.refuse_unfrozen(weights.unfrozen)
-            for name in task.buffers:
-                if isinstance(buffer := task.tensor(name), MeshTensor):
-                    task.put(name, self._whole([_left_of(buffer)]))
+                spec.refuse_unfrozen(weights.unfrozen)
+            for name in spec.buffers:
+                if isinstance(buffer := spec.tensor(name), MeshTensor):
+                    spec.put(name, self._whole([_left_of(buffer)]))
             # Metrics and outputs may have been listed from a set.
             results = dict.fromkeys(passes[0].results, torch.empty(0))
             for name in sorted(results):
@@ -138,7 +138,7 @@ class DynamicEngine(Engine):
 
     def _snapshot(self, repeats: bool) -> AbstractContextManager[PythonState]:
         """Of the Python state. If some of the step's code `repeats`, it has to go back to that."""
-        roots = self._task.model, self._task.loss_fn, self._task.forward_fn
+        roots = self._spec.model, self._spec.loss_fn, self._spec.forward_fn
         return rewindable(*roots) if repeats else nullcontext(PythonState(*roots))
 
     @contextmanager
@@ -148,21 +148,23 @@ class DynamicEngine(Engine):
             yield
         finally:
             self._updater.access.in_step = False
-            for name, parameter in self._task.parameters.items():
-                self._task.put(name, parameter)
+            for name, parameter in self._spec.parameters.items():
+                self._spec.put(name, parameter)
             weights.release()
 
     def _pass(
         self,
-        call: Call,
+        call: RunCall,
         inputs: dict[str, Tensor],
         weights: Weights,
         transport: Transport,
         state: PythonState,
     ) -> _Pass:
         """The forward and backward pass of one micro-batch, or of the whole batch."""
-        task, training, device = self._task, call.mode == "train", transport.device.type
-        scope = Scope(Draws(self._updater.seed + call.sample, task.model), self._updater.kernel)
+        spec, training, device = self._spec, call.mode == "train", transport.device.type
+        scope = Scope(
+            RandomKeys(self._updater.seed + call.sample, spec.model), self._updater.kernel
+        )
         if isinstance(transport, MicroTransport):
             scope.states.append(state)
         scope.draws.begin(self._updater.attempts)
@@ -174,24 +176,24 @@ class DynamicEngine(Engine):
             stack.enter_context(torch.jit.optimized_execution(False))
             stack.enter_context(entered(scope, transport))
             lent = stack.enter_context(weights.lent(transport))
-            stack.enter_context(in_place_of(task.parameters, lent, state))
+            stack.enter_context(in_place_of(spec.parameters, lent, state))
             if training:
-                stack.enter_context(recomputing(task.model, task.strategy, scope, device))
-            stack.enter_context(WatchedDraws(transport, scope.states))
-            with KeptParameters({id(task.parameters[name]): lent[name] for name in lent}):
-                results, nesting = task.run(call, inputs, device)
+                stack.enter_context(recomputing(spec.model, spec.strategy, scope, device))
+            stack.enter_context(WatchingMode(transport, scope.states))
+            with LentParameters({id(spec.parameters[name]): lent[name] for name in lent}):
+                results, nesting = spec.run(call, inputs, device)
             if training:
                 self._hand_over_hooks(lent, weights)
                 self._backward(results["loss"], transport)
                 with _torch.without_function_modes():
                     self._originals.refuse_gradients()
-            weights.writes.collect(lent, task.tensor, transport)
+            weights.writes.collect(lent, spec.tensor, transport)
             written = {
                 name: inputs[name]
                 for name, part in plain.items()
                 if _writes_to(inputs[name]) != writes[name] and inputs[name].shape == part.shape
             }
-            buffers = {name: task.tensor(name) for name in task.buffers}
+            buffers = {name: spec.tensor(name) for name in spec.buffers}
             _announce_gathers(results | buffers | written)
             return _Pass(
                 scope.checks,
@@ -219,25 +221,28 @@ class DynamicEngine(Engine):
             )
         if isinstance(transport, MicroTransport):
             transport.wait_for_backward()
-        with self._task.in_backward(transport.device.type):
+        with self._spec.in_backward(transport.device.type):
             loss.backward(torch.full_like(loss, self._updater.loss_scale))
 
     def _micro_batches(
         self,
-        call: Call,
+        call: RunCall,
         inputs: dict[str, Tensor],
         weights: Weights,
-        log: Log,
+        log: CollectiveLog,
         rows: Split,
         count: int,
         state: PythonState,
     ) -> list[_Pass]:
         """Each starts from `state`. What the first one changes in it is kept."""
-        turns = Turns(count, timetable(self._task.strategy, len(self._stages)))
-        pipeline, device = Pipeline(self._transport, turns, self._stages), self._transport.device
+        threads = MicroThreads(count, timetable(self._spec.strategy, len(self._stages)))
+        pipeline, device = (
+            MicroPipeline(self._transport, threads, self._stages),
+            self._transport.device,
+        )
         adopt_stream = backend_of(device.type).stream_of_this_thread(device)
         adopt_modes = _torch.modes_of_this_thread()
-        effects, passes = Effects(state, self._transport), dict[int, _Pass]()
+        effects, passes = SideEffects(state, self._transport), dict[int, _Pass]()
 
         def work(index: int) -> None:
             transport = MicroTransport(pipeline, index)
@@ -260,7 +265,7 @@ class DynamicEngine(Engine):
 
         try:
             with pipeline.flowing():
-                turns.run(work, effects.turn_of)
+                threads.run(work, effects.turn_of)
         finally:
             effects.keep_first()
         differ = len(set(pipeline.paths)) > 1 or not effects.are_alike()
@@ -271,7 +276,7 @@ class DynamicEngine(Engine):
             warn_of_coupled_rows(f"the code {pipeline.meetings[0]}")
         return [passes[index] for index in range(count)]
 
-    def _inputs(self, call: Call) -> dict[str, Tensor]:
+    def _inputs(self, call: RunCall) -> dict[str, Tensor]:
         """Tensors with a row for each sample are split on the data axes. The others stay plain."""
         transport, inputs = self._transport, {}
         by_rows = tuple(0 if name in DATA_AXES else REPLICATED for name in self._mesh.names)
@@ -311,7 +316,7 @@ class DynamicEngine(Engine):
                 _torch.assert_on_device(~found, message)
 
 
-def _has_rows(call: Call, name: str) -> bool:
+def _has_rows(call: RunCall, name: str) -> bool:
     return name in call.batch.parts and call.batch.has_rows(name)
 
 
@@ -319,9 +324,9 @@ def _share_of(tensor: Tensor, rows: Split | None, transport: MicroTransport) -> 
     """A micro-batch's own copy of an input, or of its rows."""
     if not isinstance(tensor, MeshTensor):
         return tensor.clone()
-    local, layout = tensor._shards.piece
+    local, layout = shards_of(tensor).piece
     whole = wrap(local, tuple(tensor.shape), transport.lift(layout), transport)
-    whole._shards.lineage = tensor._shards.lineage
+    shards_of(whole).lineage = shards_of(tensor).lineage
     own = copy_in(whole, transport.lift(layout, rows or REPLICATED), transport)
     recipes.note_input(own, whole)
     return own
@@ -336,11 +341,11 @@ def _announce_gathers(tensors: Mapping[str, Tensor]) -> None:
     """They come after the ranks' last comparison, and must join pieces of the same tensors."""
     for _, tensor in sorted(tensors.items()):
         if isinstance(tensor, MeshTensor):
-            layout = tensor._shards.layout
-            tensor._shards.meet(layout, Layout.replicated(job_mesh(tensor._shards.transport)))
+            layout = shards_of(tensor).layout
+            shards_of(tensor).meet(layout, Layout.replicated(job_mesh(shards_of(tensor).transport)))
 
 
 def _left_of(tensor: Tensor) -> _Left:
     if isinstance(tensor, MeshTensor):
-        return tensor._shards.piece, tensor._shards.shape
+        return shards_of(tensor).piece, shards_of(tensor).shape
     return tensor.detach()

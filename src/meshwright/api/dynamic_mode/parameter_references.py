@@ -59,7 +59,7 @@ def _users_attributes(tensor: Tensor) -> dict[str, Any]:
     }
 
 
-class KeptParameters(TorchFunctionMode):
+class LentParameters(TorchFunctionMode):
     """For the references that no search finds. Operations get the distributed tensor instead."""
 
     def __init__(self, replacements: Mapping[int, Tensor]) -> None:

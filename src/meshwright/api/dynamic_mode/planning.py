@@ -10,10 +10,10 @@ from torch import Tensor
 
 from meshwright.api import planning
 from meshwright.api.batch import Part
-from meshwright.api.call import Call
+from meshwright.api.call import RunCall
 from meshwright.api.dynamic_mode.example_values import follow_example
-from meshwright.api.preview import Foresight, may_stay_unsharded
-from meshwright.api.specification import Task
+from meshwright.api.preview import Predictor, may_stay_unsharded
+from meshwright.api.specification import Specification
 from meshwright.capture.trie import Traces
 from meshwright.comm.transport import Transport
 from meshwright.errors import CaptureError, MeshwrightWarning, warn
@@ -28,18 +28,18 @@ from meshwright.program import schedules
 from meshwright.runtime.buckets import Sharding
 
 
-def stage_meshes(task: Task, plan: Plan) -> list[Mesh]:
+def stage_meshes(spec: Specification, plan: Plan) -> list[Mesh]:
     """The mesh of each pipeline stage, in the order of the forward pass."""
-    if plan.mesh.names[:1] == ("pp",) and not task.marks:
+    if plan.mesh.names[:1] == ("pp",) and not spec.marks:
         layers = parameter_meshes.layers(plan.mesh)
-        return [layers[owner] for owner in schedules.stage_owners(task.strategy, len(layers))]
+        return [layers[owner] for owner in schedules.stage_owners(spec.strategy, len(layers))]
     by_size = sorted(plan.parameters.values(), key=lambda p: -len(p.stored.mesh.ranks))
     smallest = {parameter.stage: parameter.stored.mesh for parameter in by_size}
     return [smallest[stage] for stage in sorted(smallest)] or [plan.mesh]
 
 
 def plan_dynamically(
-    task: Task, mesh: Mesh, call: Call, given: Plan | None, transport: Transport
+    spec: Specification, mesh: Mesh, call: RunCall, given: Plan | None, transport: Transport
 ) -> tuple[Plan, Graph | None]:
     """Rank 0 plans: the path through the model depends on the weights, and the run takes its.
 
@@ -50,14 +50,14 @@ def plan_dynamically(
     plan = captured = None
     with transport.failing_together():
         if transport.rank == 0:
-            plan, captured = _plan(task, mesh, call)
-            schedules.check_micro_batches(task.strategy, len(set(stage_meshes(task, plan))))
+            plan, captured = _plan(spec, mesh, call)
+            schedules.check_micro_batches(spec.strategy, len(set(stage_meshes(spec, plan))))
     return planning.plan_of_rank_0(plan, transport), captured
 
 
 def room_to_stay_unsharded(
-    task: Task,
-    call: Call,
+    spec: Specification,
+    call: RunCall,
     captured: Graph | None,
     plan: Plan,
     sharding: Sharding,
@@ -65,22 +65,22 @@ def room_to_stay_unsharded(
     transport: Transport,
 ) -> int:
     """The example's elements, if with so many ZeRO can stay whole between micro-batches, or 0."""
-    if call.mode != "train" or not may_stay_unsharded(task.strategy, sharding, plan.mesh):
+    if call.mode != "train" or not may_stay_unsharded(spec.strategy, sharding, plan.mesh):
         return 0
     fits = False
     with transport.failing_together():
         if captured is not None:
-            foresight = Foresight(task, captured, call.batch.rows, is_dynamic=True)
+            predictor = Predictor(spec, captured, call.batch.rows, is_dynamic=True)
             with warnings.catch_warnings(action="ignore", category=MeshwrightWarning):
-                fits = foresight.preview(plan.mesh, task.strategy, plan, hardware).unsharded
-    return call.batch.elements if transport.announce(fits) else 0
+                fits = predictor.preview(plan.mesh, spec.strategy, plan, hardware).unsharded
+    return call.batch.elements if transport.broadcast_object(fits) else 0
 
 
-def _plan(task: Task, mesh: Mesh, call: Call) -> tuple[Plan, Graph | None]:
-    real = {name: task.tensor(name) for name in task.slots}
+def _plan(spec: Specification, mesh: Mesh, call: RunCall) -> tuple[Plan, Graph | None]:
+    real = {name: spec.tensor(name) for name in spec.slots}
     parts = {name: Part.of(tensor) for name, tensor in real.items() if isinstance(tensor, Tensor)}
 
-    traced = task.with_strategy(replace(task.strategy, micro_batches=1), is_dynamic=True)
+    traced = spec.with_strategy(replace(spec.strategy, micro_batches=1), is_dynamic=True)
     follow = partial(follow_example, numbers_of=partial(_numbers, parts, call))
     try:
         _, step = planning.trace_example(traced, call, Traces(), follow)
@@ -91,12 +91,12 @@ def _plan(task: Task, mesh: Mesh, call: Call) -> tuple[Plan, Graph | None]:
                 f"every rank holds the whole of each unmarked weight, since there is no graph to "
                 f"plan from. Mark them with parallelize or shard_layer to split them. ({error})"
             )
-        whole = {name: unplanned(s, mesh, task.marks.get(name)) for name, s in task.shapes.items()}
+        whole = {name: unplanned(s, mesh, spec.marks.get(name)) for name, s in spec.shapes.items()}
         return Plan(mesh, whole), None
-    return planning.plan_for(task, mesh, prepared.graph, None), prepared.captured
+    return planning.plan_for(spec, mesh, prepared.graph, None), prepared.captured
 
 
-def _numbers(state: Mapping[str, Part], call: Call, source: Input) -> Tensor:
+def _numbers(state: Mapping[str, Part], call: RunCall, source: Input) -> Tensor:
     """An input's values. Where this rank does not have them all, any will lead down some path."""
     part = (state if source.kind in ("parameter", "buffer") else call.parts()).get(source.name)
     if part is not None and part.layout is None and not part.local.is_meta:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from meshwright import _torch
 from meshwright.capture.precision import mixed_precision
-from meshwright.dynamic.scope import Products, Scope
+from meshwright.dynamic.scope import KeptMatmuls, Scope
 from meshwright.errors import UnsupportedError
 from meshwright.introspection.origins import repeated_modules
 from meshwright.introspection.python_state import PythonState
@@ -43,11 +43,11 @@ class _Block:
         state, tensors = PythonState(self.module, args, kwargs), PythonState(args, kwargs).tensors
         self._scope.states.append(state)
         versions = list(map(_torch.write_count, tensors))
-        products, runs = Products(deque()) if self._selective else None, itertools.count()
+        matmuls, runs = KeptMatmuls(deque()) if self._selective else None, itertools.count()
 
         def run() -> Any:
             if not next(runs):
-                with self._keeping(products):
+                with self._keeping(matmuls):
                     return forward(*args, **kwargs)
             if versions != list(map(_torch.write_count, tensors)):
                 raise UnsupportedError(
@@ -57,7 +57,7 @@ class _Block:
             now = state.changes()
             state.load()
             try:
-                with self._precision(), self._keeping(products and products.taken()):
+                with self._precision(), self._keeping(matmuls and matmuls.taken()):
                     return forward(*args, **kwargs)
             finally:
                 state.load(now)
@@ -65,9 +65,9 @@ class _Block:
         return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
 
     @contextmanager
-    def _keeping(self, products: Products | None) -> Iterator[None]:
-        outer, self._scope.products = self._scope.products, products
+    def _keeping(self, matmuls: KeptMatmuls | None) -> Iterator[None]:
+        outer, self._scope.matmuls = self._scope.matmuls, matmuls
         try:
             yield
         finally:
-            self._scope.products = outer
+            self._scope.matmuls = outer

@@ -13,14 +13,14 @@ from typing import Any
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import micro_batches
 from meshwright.dynamic.micro_batches import MicroTransport
-from meshwright.dynamic.ops.plain_random import PlainDraws
+from meshwright.dynamic.ops.plain_random import PlainRandomMode
 from meshwright.dynamic.shards import Piece, Shards
-from meshwright.dynamic.tensors import MeshTensor
+from meshwright.dynamic.tensors import MeshTensor, set_shards, shards_of
 from meshwright.introspection.python_state import Branch, PythonState
 from meshwright.ir.schemas import written_by
 
 
-class WatchedDraws(PlainDraws):
+class WatchingMode(PlainRandomMode):
     """It also tells snapshots of each write. A mode of its own would slow every operation."""
 
     def __init__(self, transport: Transport, states: Sequence[PythonState]) -> None:
@@ -29,7 +29,7 @@ class WatchedDraws(PlainDraws):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in written_by(func, args, kwargs or {}) if self._states else ():
-            root = tensor._shards.root if isinstance(tensor, MeshTensor) else None
+            root = shards_of(tensor).root if isinstance(tensor, MeshTensor) else None
             for state in self._states:
                 if root is None:
                     state.before_write(tensor)
@@ -38,15 +38,15 @@ class WatchedDraws(PlainDraws):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
-class Effects:
+class SideEffects:
     """Those of the micro-batches of one call."""
 
     def __init__(self, state: PythonState, transport: Transport) -> None:
         self._state, self._transport = state, transport
         self._earlier = [
-            (tensor, tensor._shards, tensor._shards.piece)
+            (tensor, shards_of(tensor), shards_of(tensor).piece)
             for tensor in state.tensors
-            if type(tensor) is MeshTensor and tensor._shards.transport is transport
+            if type(tensor) is MeshTensor and shards_of(tensor).transport is transport
         ]
         self._branches: defaultdict[int, Branch] = defaultdict(lambda: Branch(state))
         self._kept: dict[int, list[tuple[MeshTensor, Piece]]] = {}
@@ -62,23 +62,23 @@ class Effects:
         """Let a micro-batch read the distributed tensors from before the step."""
         for tensor, shards, (local, layout) in self._earlier:
             piece = Piece(local, transport.lift(layout))
-            tensor._shards = Shards(piece, shards.shape, transport, stored=True)
+            set_shards(tensor, Shards(piece, shards.shape, transport, stored=True))
 
     def end(self, transport: MicroTransport, parameters: Collection[int]) -> None:
         """Note the distributed tensors that it leaves behind, other than its `parameters`."""
         found = (*self._state.tensors, *self._state.new_tensors())
         self._kept[transport.micro] = [
-            (tensor, tensor._shards.piece)
+            (tensor, shards_of(tensor).piece)
             for tensor in found
             if type(tensor) is MeshTensor
-            and tensor._shards.transport is transport
+            and shards_of(tensor).transport is transport
             and id(tensor) not in parameters
         ]
 
     def keep_first(self) -> None:
         self._branches[0].enter()
         for tensor, shards, _ in self._earlier:
-            tensor._shards = shards
+            set_shards(tensor, shards)
 
     def are_alike(self) -> bool:
         outlines = {tuple((t.shape, p.layout) for t, p in kept) for kept in self._kept.values()}
@@ -92,7 +92,7 @@ class Effects:
             shape = tuple(tensor.shape)
             local = micro_batches.joined(locals_, shape, layout, self._transport.rank)
             if local is earlier.get(id(tensor)):
-                tensor._shards.written()
+                shards_of(tensor).written()
             else:
                 piece = Piece(local, micro_batches.real_layout(layout))
-                tensor._shards = Shards(piece, shape, self._transport)
+                set_shards(tensor, Shards(piece, shape, self._transport))

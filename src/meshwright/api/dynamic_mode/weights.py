@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from meshwright import _torch
 from meshwright.api.dynamic_mode.parameter_references import stand_for
 from meshwright.api.dynamic_mode.weight_writes import WeightWrites
-from meshwright.comm.redistribute import relayout
+from meshwright.comm.redistribute import redistribute
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import lineage, lockstep
-from meshwright.dynamic.gathered_weights import Fetched
+from meshwright.dynamic.gathered_weights import GatheredShards
 from meshwright.dynamic.micro_batches import lifted
 from meshwright.dynamic.shards import Piece
-from meshwright.dynamic.tensors import MeshTensor, local_in, wrap
+from meshwright.dynamic.tensors import MeshTensor, local_in, shards_of, wrap
 from meshwright.introspection.tensor_swap import wrapping_forward
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import SUMMED, Layout, Shape
@@ -30,7 +30,7 @@ from meshwright.planner.plan import Plan
 from meshwright.runtime.storage import Storage
 from meshwright.runtime.store import Store
 from meshwright.runtime.zero import BucketAction, ZeroSchedule
-from meshwright.semi_auto.record_collectives import Log
+from meshwright.semi_auto.record_collectives import CollectiveLog
 
 Copies = Mapping[str, Mapping[tuple[nn.Module, str], Mesh]]
 """For a parameter that several stages hold: the stage of each module that has it, under a key."""
@@ -48,9 +48,9 @@ def copies_of(model: nn.Module, plan: Plan) -> Copies:
             if parameter is None or any(True for _ in module.children()):
                 continue
             planned = plan.parameters[name := names[id(parameter)]]
-            home, stages = planned.stored.mesh, readers.get((path, planned.shape), set())
-            on_each = home.names[:1] == ("pp",) and planned.gradient.placements[0] == SUMMED
-            if on_each and len(stages) == 1 and stages <= set(parameter_meshes.layers(home)):
+            storing, stages = planned.stored.mesh, readers.get((path, planned.shape), set())
+            on_each = storing.names[:1] == ("pp",) and planned.gradient.placements[0] == SUMMED
+            if on_each and len(stages) == 1 and stages <= set(parameter_meshes.layers(storing)):
                 found.setdefault(name, {})[module, key] = next(iter(stages))
     return found
 
@@ -69,7 +69,7 @@ class Weights:
         store: Store,
         parameters: Mapping[str, Tensor],
         trained: Collection[str],
-        log: Log,
+        log: CollectiveLog,
         copies: Copies,
         micro_batches: int,
         unsharded: bool,
@@ -132,13 +132,15 @@ class Weights:
             tensor = wrap(nothing, plan.shape, layout, transport)
         elif storage.bucket.stage == 3:
             fetch = partial(self._fetch, name)
-            tensor = MeshTensor(Fetched(fetch, Piece(nothing, layout), plan.shape, transport))
+            tensor = MeshTensor(
+                GatheredShards(fetch, Piece(nothing, layout), plan.shape, transport)
+            )
         else:
             tensor = wrap(storage.weight(name), plan.shape, layout, transport)
-        tensor._shards.lineage = lineage.named(name)
+        shards_of(tensor).lineage = lineage.named(name)
         if self._store.sharding.stage == 3:
-            tensor._shards.block = lineage.named(f"block {storage.bucket.label}")
-        self.writes.watch(name, tensor._shards)
+            shards_of(tensor).block = lineage.named(f"block {storage.bucket.label}")
+        self.writes.watch(name, shards_of(tensor))
         own = self._parameters[name]
         with _torch.without_function_modes():
             parameter = nn.Parameter(tensor, own.requires_grad)
@@ -217,7 +219,7 @@ class Weights:
         self._schedule.finish()
         for name, term, layout in sorted(self._late, key=lambda late: late[0]):
             plan = self._store.plans[name]
-            total = relayout(term, plan.shape, layout, plan.stored, self._transport)
+            total = redistribute(term, plan.shape, layout, plan.stored, self._transport)
             if len(own := self._store.own_stretch(name, total)):
                 self._store.gradient(name).view(-1).add_(own)
 

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from meshwright.api.batch import Part
-from meshwright.api.specification import Task
+from meshwright.api.specification import Specification
 from meshwright.capture.marks import capturing
 from meshwright.checkpoint.adapters import export_adapter, is_adapted
 from meshwright.checkpoint.export import export
-from meshwright.dynamic.gathered_weights import Fetched
+from meshwright.dynamic.gathered_weights import GatheredShards
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor
 from meshwright.errors import InputError, MeshwrightError
@@ -33,7 +33,7 @@ from meshwright.runtime.optimizer import Updater
 from meshwright.runtime.parameters import as_plain, bind, bind_view
 from meshwright.runtime.store import Source
 from meshwright.runtime.stored_tensors import StoredParameter, StoredTensor, memory_of
-from meshwright.runtime.whole_tensors import Access, Memory
+from meshwright.runtime.whole_tensors import Access, TensorMemory
 
 _GUARD = "_meshwright_guard"
 
@@ -78,10 +78,10 @@ class StoredMeshTensor(StoredTensor, MeshTensor):
         memory = memory_of(self)
         plan = memory.access.store.plans[memory.name]
         blank = Piece(memory.share.new_empty(0), plan.stored)
-        return Fetched(partial(_local, memory), blank, plan.shape, memory.access.transport)
+        return GatheredShards(partial(_local, memory), blank, plan.shape, memory.access.transport)
 
 
-def _local(memory: Memory) -> Tensor:
+def _local(memory: TensorMemory) -> Tensor:
     access = memory.access
     if not access.store.sharding.stage:
         return access.lend(memory.name) if memory.is_weight else memory.share
@@ -99,44 +99,46 @@ def _bind(parameter: Tensor, name: str, access: Access) -> None:
     del vars(parameter)["_shards"]
 
 
-class Custody:
+class ModelBinding:
     """Fills the store from rank 0's weights, the marked tensors, or the given sources."""
 
-    def __init__(self, task: Task, updater: Updater, sources: Mapping[str, Source]) -> None:
-        self._task, self._updater, self._store = task, updater, updater.store
+    def __init__(
+        self, spec: Specification, updater: Updater, sources: Mapping[str, Source]
+    ) -> None:
+        self._spec, self._updater, self._store = spec, updater, updater.store
         self._transport = self._store.transport
         self._everywhere = Layout.replicated(Mesh.of({"all": self._transport.world_size}))
-        views = list(earlier_views({name: task.parameters[name] for name in task.trained()}))
-        buffers = {id(task.tensor(name)): name for name in task.buffers}
-        for name in task.buffers:
-            buffer = task.tensor(name)
+        views = list(earlier_views({name: spec.parameters[name] for name in spec.trained()}))
+        buffers = {id(spec.tensor(name)): name for name in spec.buffers}
+        for name in spec.buffers:
+            buffer = spec.tensor(name)
             if name in sources:
                 buffer = sources[name](whole(tuple(buffer.shape))).clone()
             self._take_buffer(name, buffer)
-        for name, parameter in task.parameters.items():
+        for name, parameter in spec.parameters.items():
             if name in sources:
                 self._store.fill(name, self._store.share(name), sources[name])
             else:
                 self._take(name, parameter)
-        states = task.optimizer.state if task.optimizer is not None else {}
-        for state in (states[p] for p in task.parameters.values() if p in states):
+        states = spec.optimizer.state if spec.optimizer is not None else {}
+        for state in (states[p] for p in spec.parameters.values() if p in states):
             for key, entry in state.items():
                 if isinstance(entry, Tensor) and entry.ndim and not entry.is_meta:
                     state[key] = self._from_rank_0(entry, entry.dtype)
-        updater.adopt(task.parameters)
-        for name, parameter in task.parameters.items():
+        updater.adopt(spec.parameters)
+        for name, parameter in spec.parameters.items():
             _bind(parameter, name, updater.access)
         for view in views:
             if id(view.tensor) in buffers:
-                vars(task.tensor(buffers[id(view.tensor)]))[VIEW_OF] = view.name
+                vars(spec.tensor(buffers[id(view.tensor)]))[VIEW_OF] = view.name
             else:
-                bind_view(view, cast(StoredParameter, task.parameters[view.name]))
+                bind_view(view, cast(StoredParameter, spec.parameters[view.name]))
         self._guard = _Guard(updater.access)
         self._hooks = self._hook()
 
     def _hook(self) -> list[Any]:
         hooks = []
-        modules = list(self._task.model.modules())
+        modules = list(self._spec.model.modules())
         # Reading a weight that has a parametrization calls these.
         readers = {
             m for each in modules if type(each) is ParametrizationList for m in each.modules()
@@ -160,11 +162,11 @@ class Custody:
 
     def _take_buffer(self, name: str, values: Tensor) -> None:
         """It stays the same object, and in the same memory, where it can."""
-        buffer = self._task.tensor(name)
-        new = self._from_rank_0(values, self._task.buffer_type(name).dtype)
+        buffer = self._spec.tensor(name)
+        new = self._from_rank_0(values, self._spec.buffer_type(name).dtype)
         is_plain = type(buffer) is Tensor and buffer.layout == torch.strided
         if not is_plain or buffer.is_meta or buffer.requires_grad or buffer.is_inference():
-            self._task.put(name, new)
+            self._spec.put(name, new)
         elif (buffer.dtype, buffer.device) == (new.dtype, new.device) and buffer.is_contiguous():
             buffer.data.copy_(new)
         else:
@@ -184,7 +186,7 @@ class Custody:
         """Without the hooks, so that a copy made of the model is a plain model."""
         for hook in self._hooks:
             hook.remove()
-        for module in self._task.model.modules():
+        for module in self._spec.model.modules():
             vars(module).pop(_GUARD, None)
         try:
             yield
@@ -201,69 +203,69 @@ class Custody:
         def copied(name: str, tensor: Tensor) -> Tensor:
             return wholes[name] if name in wholes else kept(tensor.detach().clone())
 
-        model = self._task.model
+        model = self._spec.model
         self._updater.access.agree("gather the weights")
-        wholes = {name: kept(self._whole(name)) for name in self._task.shapes}
+        wholes = {name: kept(self._whole(name)) for name in self._spec.shapes}
         with self.unguarded(), standing_in(model, copied), leaving_no_trace(model):
             return dict(model.state_dict()) if keep else {}
 
     def export(self, folder: Path) -> None:
         """A tied weight is written once."""
-        task = self._task
+        spec = self._spec
         self._updater.access.agree("export the weights")
-        with self.unguarded(), leaving_no_trace(task.model):
-            saved = task.model.state_dict(keep_vars=True)
+        with self.unguarded(), leaving_no_trace(spec.model):
+            saved = spec.model.state_dict(keep_vars=True)
         types = {
-            name: TensorType(shape, task.types[name].master) for name, shape in task.shapes.items()
+            name: TensorType(shape, spec.types[name].master) for name, shape in spec.shapes.items()
         }
-        types |= {name: task.buffer_type(name) for name in task.buffers if name in saved}
+        types |= {name: spec.buffer_type(name) for name in spec.buffers if name in saved}
 
         def dense(name: str) -> Tensor:
-            return self._whole(name) if name in task.shapes else task.tensor(name).contiguous()
+            return self._whole(name) if name in spec.shapes else spec.tensor(name).contiguous()
 
-        if is_adapted(task.model):
+        if is_adapted(spec.model):
             with self.unguarded():  # PEFT asks some modules for the keys of their state
-                export_adapter(folder, task.model, types, task.trained(), dense, self._transport)
+                export_adapter(folder, spec.model, types, spec.trained(), dense, self._transport)
         else:
-            export(folder, task.model, types, dense, self._transport)
+            export(folder, spec.model, types, dense, self._transport)
 
     @contextmanager
     def gathered(self) -> Iterator[nn.Module]:
         """Rank 0's weights at the end are kept. A call of `eval`, made to generate, is not."""
-        task = self._task
+        spec = self._spec
         self._updater.access.agree("gather the model")
         wholes = {
             name: nn.Parameter(self._whole(name), parameter.requires_grad)
-            for name, parameter in task.parameters.items()
+            for name, parameter in spec.parameters.items()
         }
         unmarked = {
-            p: wholes[n] for n, p in task.parameters.items() if isinstance(p, StoredParameter)
+            p: wholes[n] for n, p in spec.parameters.items() if isinstance(p, StoredParameter)
         }
-        for name, parameter in task.parameters.items():
-            task.put(name, parameter if parameter in unmarked else wholes[name])
+        for name, parameter in spec.parameters.items():
+            spec.put(name, parameter if parameter in unmarked else wholes[name])
         try:
             with as_plain(unmarked):
-                with self.unguarded(), task.keeping_modes():
-                    yield task.model
+                with self.unguarded(), spec.keeping_modes():
+                    yield spec.model
                 self._take_back()
         finally:
-            for name, parameter in task.parameters.items():
-                task.put(name, parameter)
+            for name, parameter in spec.parameters.items():
+                spec.put(name, parameter)
 
     def _take_back(self) -> None:
-        task = self._task
+        spec = self._spec
         with self._transport.failing_together():
-            shapes = {name: tuple(p.shape) for name, p in task.model.named_parameters()}
-            for name in (*shapes, *task.shapes):
-                if shapes.get(name) != task.shapes.get(name):
+            shapes = {name: tuple(p.shape) for name, p in spec.model.named_parameters()}
+            for name in (*shapes, *spec.shapes):
+                if shapes.get(name) != spec.shapes.get(name):
                     raise InputError(
                         f"inside run.gathered(), the shape of {name} went from "
-                        f"{task.shapes.get(name)} to {shapes.get(name)}, so the run keeps its old "
+                        f"{spec.shapes.get(name)} to {shapes.get(name)}, so the run keeps its old "
                         "weights. Change the model's structure before `distribute`."
                     )
-        for name in task.shapes:
-            self._take(name, task.tensor(name))
-            task.parameters[name].requires_grad_(task.tensor(name).requires_grad)
-        for name in task.buffers:
-            self._take_buffer(name, task.tensor(name))
+        for name in spec.shapes:
+            self._take(name, spec.tensor(name))
+            spec.parameters[name].requires_grad_(spec.tensor(name).requires_grad)
+        for name in spec.buffers:
+            self._take_buffer(name, spec.tensor(name))
         self._updater.reload()

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from meshwright._torch import replacing_truncated_normal
-from meshwright.api.specification import Task
+from meshwright.api.specification import Specification
 from meshwright.capture.capture import capture
-from meshwright.capture.captured import Spec
+from meshwright.capture.captured import TensorSpec
 from meshwright.capture.interpreter import Subject
 from meshwright.capture.marks import drawing_as
 from meshwright.checkpoint.pretrained import pretrained_sources
@@ -34,35 +34,35 @@ from meshwright.runtime.store import Source
 
 
 def starting_values(
-    task: Task, weights: str | os.PathLike[str] | None, seed: int, device: torch.device
+    spec: Specification, weights: str | os.PathLike[str] | None, seed: int, device: torch.device
 ) -> dict[str, Source]:
     """For each tensor that does not start from what the model holds, where its values come from."""
     sources: dict[str, Source] = {}
     if weights is not None:
-        names = {id(task.tensor(name)): name for name in task.slots}
+        names = {id(spec.tensor(name)): name for name in spec.slots}
         aliases: dict[str, list[str]] = {}
-        with leaving_no_trace(task.model):
-            saved = task.model.state_dict(keep_vars=True)
+        with leaving_no_trace(spec.model):
+            saved = spec.model.state_dict(keep_vars=True)
         for key, tensor in saved.items():
             if id(tensor) in names:
                 aliases.setdefault(names[id(tensor)], []).append(key)
-        types = {name: TensorType.of(task.tensor(name)) for name in aliases}
-        with leaving_no_trace(task.model):
-            sources = pretrained_sources(weights, task.model, types, aliases)
-    if blank := [name for name in task.slots if task.tensor(name).is_meta and name not in sources]:
-        initialiser = _Initialiser(task, seed, device)
+        types = {name: TensorType.of(spec.tensor(name)) for name in aliases}
+        with leaving_no_trace(spec.model):
+            sources = pretrained_sources(weights, spec.model, types, aliases)
+    if blank := [name for name in spec.slots if spec.tensor(name).is_meta and name not in sources]:
+        initialiser = _Initialiser(spec, seed, device)
         sources |= {name: initialiser.source(name) for name in blank}
     return sources
 
 
 class _Initialiser:
-    def __init__(self, task: Task, seed: int, device: torch.device) -> None:
-        self._task, self._seed, self._device = task, seed, device
-        self._graph = _captured(task)
+    def __init__(self, spec: Specification, seed: int, device: torch.device) -> None:
+        self._spec, self._seed, self._device = spec, seed, device
+        self._graph = _captured(spec)
         self._producer = producers(self._graph.nodes)
         self._inputs = {source.value: source for source in self._graph.inputs}
         self._values = {o.name: o.value for o in self._graph.outputs if o.kind == "update"}
-        on_meta = {name for name in task.slots if task.tensor(name).is_meta}
+        on_meta = {name for name in spec.slots if spec.tensor(name).is_meta}
         blank = (value for value, source in self._inputs.items() if source.name in on_meta)
         self._unknown = depending_on(blank, self._graph.nodes)
         self._current = ""
@@ -102,25 +102,25 @@ class _Initialiser:
             return torch.tensor(draw_key(self._seed, -1, source.name), device=self._device)
         constants: Mapping[str, Tensor] = self._graph.constants
         found = (
-            constants[source.name] if source.kind == "constant" else self._task.tensor(source.name)
+            constants[source.name] if source.kind == "constant" else self._spec.tensor(source.name)
         )
         return found.detach().to(self._device, value.type.dtype)
 
 
-def _captured(task: Task) -> Graph:
+def _captured(spec: Specification) -> Graph:
     types = {
-        name: TensorType(task.shapes[name], kinds.master) for name, kinds in task.types.items()
+        name: TensorType(spec.shapes[name], kinds.master) for name, kinds in spec.types.items()
     }
-    types |= {name: task.buffer_type(name) for name in task.buffers}
-    state = {name: Spec("buffer", type) for name, type in types.items()}
+    types |= {name: spec.buffer_type(name) for name in spec.buffers}
+    state = {name: TensorSpec("buffer", type) for name, type in types.items()}
 
     def run(_: object) -> dict[str, Tensor]:
         with _truncated_normal_without_rejection():
-            _initialise(task.model)
+            _initialise(spec.model)
         return {}
 
     try:
-        return capture(task.model, Subject(state, {}, backward=False), run)
+        return capture(spec.model, Subject(state, {}, backward=False), run)
     except CaptureError as error:
         cause = str(error).removeprefix("cannot capture the model: ").split(". Use mode=")[0]
         raise ShardLoadError(

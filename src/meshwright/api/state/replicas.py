@@ -57,7 +57,7 @@ def find_drift(
     wrong = next((position for position, total in enumerate(totals.tolist()) if total), None)
     if wrong is None:
         return None
-    return transport.announce(_explained(transport.collect(held[wrong])))
+    return transport.broadcast_object(_explained(transport.gather_object(held[wrong])))
 
 
 def _explained(by_rank: Sequence[tuple[Any, dict[str, int]] | None]) -> str | None:

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from meshwright._torch import tree_map_only
 from meshwright.api.batch import Part
-from meshwright.api.specification import Task
+from meshwright.api.specification import Specification
 from meshwright.api.state.changed_buffers import changed_buffers, put_buffers
 from meshwright.api.state.coalescing import coalesced_boxes, is_coalesced
 from meshwright.api.state.replicas import find_drift
 from meshwright.api.state.sharded_state import COUNTERS
-from meshwright.backends.cpu.matmul_tuning import processor
+from meshwright.backends.matmul import processor
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
 from meshwright.checkpoint.reading import Reader
 from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, TensorShards
@@ -53,10 +53,14 @@ class Saver:
     """With `weights_only` it reads no state of the optimizer, and writes only the keys `kept`."""
 
     def __init__(
-        self, task: Task, updater: Updater, weights_only: bool = False, kept: Collection[str] = ()
+        self,
+        spec: Specification,
+        updater: Updater,
+        weights_only: bool = False,
+        kept: Collection[str] = (),
     ) -> None:
-        self._task, self._updater, self._store = task, updater, updater.store
-        self._optimizer = None if weights_only else task.optimizer
+        self._spec, self._updater, self._store = spec, updater, updater.store
+        self._optimizer = None if weights_only else spec.optimizer
         self._weights_only, self._kept = weights_only, kept
         self._transport = updater.store.transport
         self._boxes = partial(boxes_of_share, updater.store)
@@ -68,7 +72,7 @@ class Saver:
 
         Of the ranks that hold the same share, the first writes it.
         """
-        store, shapes = self._store, self._task.shapes
+        store, shapes = self._store, self._spec.shapes
         groups: dict[tuple[Storage, str | None, torch.dtype], dict[str, Tensor | None]] = {}
         with self._transport.failing_together():
             for (name, key), dtype in kinds:
@@ -116,8 +120,8 @@ class Saver:
             return self._begin(folder, extra_states, background)
 
     def _begin(self, folder: Path, extra_states: Any, background: bool) -> CheckpointWrite:
-        task, transport, updater = self._task, self._transport, self._updater
-        held = task.optimizer.state if task.optimizer is not None else {}
+        spec, transport, updater = self._spec, self._transport, self._updater
+        held = spec.optimizer.state if spec.optimizer is not None else {}
         if self._weights_only:
             held = {h: {k: s[k] for k in self._kept if k in s} for h, s in held.items()}
         states = {name: held[h] for name, h in updater.handles.items() if held.get(h)}
@@ -136,13 +140,15 @@ class Saver:
                 else:
                     written = TensorShards(TensorType.of(entry), whole_box(entry))
                     tensors[f"optimizer.{name}.{key}"] = written
-        reports = transport.collect((outlines, following))
+        reports = transport.gather_object((outlines, following))
         outlines = {name: outline for each, _ in reports for name, outline in each.items()}
-        following = transport.announce({k: v for _, each in reports for k, v in each.items()})
-        weights = [((name, None), self._store.share(name).dtype) for name in task.shapes]
+        following = transport.broadcast_object(
+            {k: v for _, each in reports for k, v in each.items()}
+        )
+        weights = [((name, None), self._store.share(name).dtype) for name in spec.shapes]
         tensors = self._shared_out([*weights, *following.items()], states) | tensors
-        changed = changed_buffers(task)
-        for name, buffer in ({name: task.tensor(name) for name in task.buffers} | changed).items():
+        changed = changed_buffers(spec)
+        for name, buffer in ({name: spec.tensor(name) for name in spec.buffers} | changed).items():
             if buffer is None:
                 continue
             buffer = buffer if Part.of(buffer).layout is None else unshard_dtensor(buffer)
@@ -170,7 +176,7 @@ class Saver:
 
     def _refuse_divergence(self, folder: Path, states: Mapping[str, Mapping[str, Any]]) -> None:
         """A weight of minus infinity may be a mask, and is saved."""
-        names = list(self._task.shapes)
+        names = list(self._spec.shapes)
         flags = []
         for name in names:
             share, state = self._store.share(name), states.get(name, {}).values()
@@ -203,22 +209,22 @@ class Saver:
                 item.load_state_dict(rest["extra"][name])
 
     def _load(self, folder: Path, extra: Mapping[str, Stateful]) -> Any:
-        task = self._task
+        spec = self._spec
         with self._transport.failing_together():
             _check_extra(extra)
             reader = Reader(folder)
             rest = reader.rest()
-            changed = {*changed_buffers(task), *rest.get("changed buffers", ())}
+            changed = {*changed_buffers(spec), *rest.get("changed buffers", ())}
             self._check_fit(reader, rest, extra, changed)
-        buffers = [name for name in task.buffers if name not in changed]
+        buffers = [name for name in spec.buffers if name not in changed]
         self._updater.make_ready(() if self._weights_only else rest["state"])
-        ours = {name: self._store.share(name) for name in task.shapes}
-        ours |= {name: task.tensor(name).detach() for name in buffers}
+        ours = {name: self._store.share(name) for name in spec.shapes}
+        ours |= {name: spec.tensor(name).detach() for name in buffers}
         with self._transport.failing_together():
             read = {
                 name: torch.empty(t.shape, dtype=t.dtype, device="cpu") for name, t in ours.items()
             }
-            targets = {f"model.{name}": self._boxes(name, read[name]) for name in task.shapes}
+            targets = {f"model.{name}": self._boxes(name, read[name]) for name in spec.shapes}
             targets |= {f"model.{name}": whole_box(read[name]) for name in buffers}
             optimizer_state = self._blank_optimizer_state(reader, rest, targets)
             for name, boxes in targets.items():
@@ -229,7 +235,7 @@ class Saver:
         with self._transport.failing_together():
             for name, tensor in ours.items():
                 tensor.detach().copy_(read.pop(name))
-            put_buffers(task, sorted(changed), others)
+            put_buffers(spec, sorted(changed), others)
             if self._optimizer is not None and optimizer_state is not None:
                 self._optimizer.load_state_dict(optimizer_state)
         for name in () if self._weights_only else COUNTERS:
@@ -241,16 +247,16 @@ class Saver:
 
     def _machine(self) -> list[str]:
         """Rank 0's, on every rank."""
-        own = [processor(), self._transport.device.type, self._task.strategy.precision]
-        return self._transport.announce(own)
+        own = [processor(), self._transport.device.type, self._spec.strategy.precision]
+        return self._transport.broadcast_object(own)
 
     def _check_fit(
         self, reader: Reader, rest: Any, extra: Mapping[str, Stateful], changed: Collection[str]
     ) -> None:
-        task, where = self._task, f"the checkpoint {reader.folder}"
+        spec, where = self._spec, f"the checkpoint {reader.folder}"
         if "counters" not in rest:
             raise CheckpointError(f"{where} is from save_state_dict. Read it with load_state_dict.")
-        ours = {**task.shapes, **{name: tuple(task.tensor(name).shape) for name in task.buffers}}
+        ours = {**spec.shapes, **{name: tuple(spec.tensor(name).shape) for name in spec.buffers}}
         saved = {n[6:]: t.shape for n, t in reader.types.items() if n.startswith("model.")}
         for name in (*ours, *saved):
             if ours.get(name) != saved.get(name) and name not in changed:
@@ -292,7 +298,7 @@ class Saver:
             state = states[numbers[name]] = dict(outline)
             for key in (key for key, item in outline.items() if item == TENSOR):
                 shape, dtype = reader.types[stored := f"optimizer.{name}.{key}"]
-                if self._follows_share(name, key, shape == self._task.shapes[name]):
+                if self._follows_share(name, key, shape == self._spec.shapes[name]):
                     state[key] = torch.empty_like(handle, dtype=dtype)
                     targets[stored] = self._boxes(name, state[key])
                 else:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from meshwright._torch import tree_map_only
-from meshwright.api.specification import Task
+from meshwright.api.specification import Specification
 from meshwright.comm.transport import Collective
 from meshwright.errors import InputError
 from meshwright.runtime.optimizer import Updater
@@ -19,7 +19,7 @@ VERSION = 2
 COUNTERS = ("updates", "attempts", "good_steps", "loss_scale", "seed")
 
 
-def _where(task: Task, updater: Updater) -> dict[str, Any]:
+def _where(spec: Specification, updater: Updater) -> dict[str, Any]:
     """Which elements of each parameter this rank's tensors stand for."""
     store, rank = updater.store, updater.store.transport.rank
     return {
@@ -32,27 +32,27 @@ def _where(task: Task, updater: Updater) -> dict[str, Any]:
     }
 
 
-def _tensors(task: Task, updater: Updater) -> dict[str, Any]:
-    shares = {name: updater.store.share(name) for name in task.shapes}
-    return shares | {name: task.tensor(name) for name in task.buffers}
+def _tensors(spec: Specification, updater: Updater) -> dict[str, Any]:
+    shares = {name: updater.store.share(name) for name in spec.shapes}
+    return shares | {name: spec.tensor(name) for name in spec.buffers}
 
 
-def sharded_state(task: Task, updater: Updater) -> dict[str, Any]:
+def sharded_state(spec: Specification, updater: Updater) -> dict[str, Any]:
     with updater.on_shares():
-        optimizer = None if task.optimizer is None else task.optimizer.state_dict()
+        optimizer = None if spec.optimizer is None else spec.optimizer.state_dict()
     return {
         "version": VERSION,
-        "model": _tensors(task, updater),
+        "model": _tensors(spec, updater),
         "optimizer": optimizer,
-        "where": _where(task, updater),
+        "where": _where(spec, updater),
         "whole": sorted(updater.whole),
         **{name: getattr(updater, name) for name in COUNTERS},
     }
 
 
-def _recut(task: Task, updater: Updater, old: Mapping[str, Any]) -> Mapping[str, Any]:
+def _recut(spec: Specification, updater: Updater, old: Mapping[str, Any]) -> Mapping[str, Any]:
     """The state, with the flat stretches that ZeRO gives this rank now. All ranks call this."""
-    store, transport, where = updater.store, updater.store.transport, _where(task, updater)
+    store, transport, where = updater.store, updater.store.transport, _where(spec, updater)
     layouts = (
         {n: (at["shape"], at["indices"]) for n, at in w.items()} for w in (where, old["where"])
     )
@@ -60,7 +60,7 @@ def _recut(task: Task, updater: Updater, old: Mapping[str, Any]) -> Mapping[str,
         return old  # which is then refused
     new = {**old, "model": dict(old["model"]), "optimizer": copy.copy(old["optimizer"])}
     states = dict(old["optimizer"]["state"]) if old["optimizer"] else {}
-    groups = task.optimizer.param_groups if task.optimizer is not None else ()
+    groups = spec.optimizer.param_groups if spec.optimizer is not None else ()
     numbers = {id(p): n for n, p in enumerate(p for group in groups for p in group["params"])}
     for name, storage in store.storage_of.items():
         if not transport.largest(old["where"][name] != where[name])[0]:
@@ -69,7 +69,7 @@ def _recut(task: Task, updater: Updater, old: Mapping[str, Any]) -> Mapping[str,
         own = {None: old["model"][name], **states.get(number, {})}
         # A stretch of no elements had no optimizer state, so ask what the others have.
         outline: dict[Any, Any] = {k: v if _is_scalar(k, v) else None for k, v in own.items()}
-        outline = {k: v for each in transport.share(outline) for k, v in each.items()}
+        outline = {k: v for each in transport.all_gather_object(outline) for k, v in each.items()}
         for key in (key for key, value in outline.items() if value is None and bucket.size):
             flat = storage.master.new_full((math.prod(bucket.members[name].shape),), -math.inf)
             if key in own:
@@ -96,14 +96,14 @@ def _is_scalar(key: str | None, value: Any) -> bool:
     return key is not None and not (isinstance(value, Tensor) and value.ndim)
 
 
-def restore(task: Task, updater: Updater, state: Mapping[str, Any]) -> None:
+def restore(spec: Specification, updater: Updater, state: Mapping[str, Any]) -> None:
     """Nothing is changed unless the state fits on every rank."""
     with updater.on_shares():
-        _restore(task, updater, state)
+        _restore(spec, updater, state)
 
 
-def _restore(task: Task, updater: Updater, state: Mapping[str, Any]) -> None:
-    transport, tensors = updater.store.transport, _tensors(task, updater)
+def _restore(spec: Specification, updater: Updater, state: Mapping[str, Any]) -> None:
+    transport, tensors = updater.store.transport, _tensors(spec, updater)
     with transport.failing_together():
         if not isinstance(state, Mapping) or state.get("version") not in (1, VERSION):
             raise InputError(
@@ -111,9 +111,9 @@ def _restore(task: Task, updater: Updater, state: Mapping[str, Any]) -> None:
                 "whole weights, call model.load_state_dict inside `with run.gathered() as model:`."
             )
     if transport.largest(state["version"] == 1)[0]:
-        state = _recut(task, updater, state)
+        state = _recut(spec, updater, state)
     with transport.failing_together():
-        where = _where(task, updater)
+        where = _where(spec, updater)
         for name in (*tensors, *state["model"]):
             given, own = state["model"].get(name), tensors.get(name)
             fits = given is not None and own is not None and given.numel() == own.numel()
@@ -122,24 +122,26 @@ def _restore(task: Task, updater: Updater, state: Mapping[str, Any]) -> None:
                     f"the state holds another part of {name} than rank {transport.rank} does. "
                     "Give each rank its own state, from the same model, mesh and strategy."
                 )
-        if task.optimizer is not None and state["optimizer"] is not None:
+        if spec.optimizer is not None and state["optimizer"] is not None:
             sizes = [
                 [len(g["params"]) for g in groups]
-                for groups in (state["optimizer"]["param_groups"], task.optimizer.param_groups)
+                for groups in (state["optimizer"]["param_groups"], spec.optimizer.param_groups)
             ]
             if sizes[0] != sizes[1]:
                 raise InputError(
                     f"the state's optimizer has groups of {sizes[0]} parameters, and this one "
                     f"{sizes[1]}. Build the optimizer as it was built then."
                 )
-    if task.optimizer is not None and state["optimizer"] is not None:
+    if spec.optimizer is not None and state["optimizer"] is not None:
         updater.make_ready(state.get("whole", ()))
         saved = copy.deepcopy(state["optimizer"])
         if updater.whole.difference(state.get("whole", ())):
             # Earlier versions kept a stage's state on that stage alone.
-            for theirs in transport.share(tree_map_only(Tensor, Tensor.cpu, saved["state"])):
+            for theirs in transport.all_gather_object(
+                tree_map_only(Tensor, Tensor.cpu, saved["state"])
+            ):
                 saved["state"] = theirs | saved["state"]
-        task.optimizer.load_state_dict(saved)
+        spec.optimizer.load_state_dict(saved)
     for name, tensor in tensors.items():
         tensor.copy_(state["model"][name].reshape(tensor.shape))
     for name in COUNTERS:

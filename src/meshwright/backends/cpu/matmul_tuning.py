@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import platform
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,28 +10,12 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from meshwright.backends.matmul import HALF_TYPES, product
+from meshwright.backends.matmul import candidates, processor, product
 from meshwright.files import write_cache_file
 from meshwright.host import cache_folder
 
 _ADVANTAGE = 1.15
 """How much faster than a simpler kernel one must be, so that noise seldom decides."""
-
-
-@cache
-def processor() -> str:
-    name = platform.processor() or platform.machine()
-    with suppress(OSError), open("/proc/cpuinfo") as file:
-        lines = (line.partition(":") for line in file)
-        name = next((text.strip() for key, _, text in lines if key.strip() == "model name"), name)
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
-
-
-def candidates(dtype: torch.dtype) -> list[str]:
-    """For a run that computes in this type, the simplest first."""
-    kernels = ["aten", *["widened"] * (dtype in HALF_TYPES)]
-    onednn = "widened onednn" if dtype in HALF_TYPES else "onednn"
-    return [*kernels, onednn] if torch.backends.mkldnn.is_available() else kernels
 
 
 def fastest(dtype: torch.dtype) -> str:

@@ -30,7 +30,7 @@ _QUIET_MILLISECONDS = 1
 _GREETING = struct.Struct("16sq?")
 
 
-class Neighbours:
+class SharedMemory:
     """This rank's links to others on its host.
 
     Attributes:
@@ -150,20 +150,20 @@ def find_links(transport: Transport) -> dict[Channel, Link]:
             name = f"\0meshwright {secrets.token_hex(16)}"
             listener = socket.create_server(name, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
     door = listener.getsockname() if listener else b""
-    doors = transport.share((socket.gethostname(), door, key))
+    doors = transport.all_gather_object((socket.gethostname(), door, key))
     links: dict[Channel, Link] = {}
     for peer, (host, address, their_key) in enumerate(doors[:rank]):
         for reduces in (False, True) if listener and address and host == doors[rank][0] else ():
             with suppress(OSError):
                 greeting = _GREETING.pack(their_key, rank, reduces)
                 links[peer, reduces] = _call(rank, peer, address, greeting)
-    transport.share(None)  # by now every call is in its listener's queue
+    transport.all_gather_object(None)  # by now every call is in its listener's queue
     if listener is not None:
         with listener, suppress(OSError):
             listener.setblocking(False)
             while True:
                 links |= _answer(rank, listener.accept()[0], key)
-    made = transport.share(set(links))
+    made = transport.all_gather_object(set(links))
     return {
         (peer, reduces): link
         for (peer, reduces), link in links.items()

@@ -12,7 +12,7 @@ _COMPARISONS = {"lt", "le", "gt", "ge"}
 _SMALL = 1 << 24
 
 
-class Known:
+class ConstantFolder:
     """Computes such values for real, on demand.
 
     A dimension along which a result does not vary is kept with stride 0. So the mask of a large

@@ -20,7 +20,7 @@ from meshwright._torch import (
     tree_leaves,
     tree_map_only,
 )
-from meshwright.capture.recording.constants import Known
+from meshwright.capture.recording.constants import ConstantFolder
 from meshwright.capture.recording.tape import Tape
 from meshwright.errors import CaptureError
 from meshwright.introspection.origins import Origins
@@ -63,7 +63,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         self.tape = Tape(origins)
-        self.known = Known(self.tape)
+        self.known = ConstantFolder(self.tape)
         self.constants: dict[str, Tensor] = {}
         self.checks: list[Output] = []
         self.state_ids: Container[int] = ()

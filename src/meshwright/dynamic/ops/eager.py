@@ -104,23 +104,23 @@ def compute(call: Call, tensors: Sequence[Tensor]) -> list[Shards]:
     lead = operands.first_distributed(tensors)
     assert lead is not None
     scope = scope_of(lead.transport) if call.name in KEPT_BY_SELECTIVE_RECOMPUTE else None
-    products = scope and scope.products
-    if products and products.reuses and products.kept and products.kept[0][0] == call:
-        kept = zip(products.kept.popleft()[1], call.outputs)
+    matmuls = scope and scope.matmuls
+    if matmuls and matmuls.reuses and matmuls.kept and matmuls.kept[0][0] == call:
+        kept = zip(matmuls.kept.popleft()[1], call.outputs)
         return [Shards(piece, result.shape, lead.transport) for piece, result in kept]
     results = _compute(call, tensors, lead)
-    if products and not products.reuses:
+    if matmuls and not matmuls.reuses:
         pieces_ = [Piece(shards.piece.local.clone(), shards.layout) for shards in results]
-        products.kept.append((call, pieces_))
+        matmuls.kept.append((call, pieces_))
     return results
 
 
 def _compute(call: Call, tensors: Sequence[Tensor], lead: Shards) -> list[Shards]:
     transport, replicated = lead.transport, Layout.replicated(lead.mesh)
     layouts = tuple(t._shards.layout if isinstance(t, MeshTensor) else replicated for t in tensors)
-    hope = layout_hints.for_result(lead.mesh, call.outputs[0].shape)
+    hint = layout_hints.for_result(lead.mesh, call.outputs[0].shape)
     known = tuple(isinstance(t, MeshTensor) and bool(t._shards.recipe) for t in tensors)
-    step = propagation.choose(call, layouts, tuple(map(operands.prices_of, tensors)), hope, known)
+    step = propagation.choose(call, layouts, tuple(map(operands.prices_of, tensors)), hint, known)
     inputs = []
     for t, arriving, layout in zip(tensors, layouts, step.inputs):
         local = (

@@ -59,7 +59,7 @@ def take(func: Any, args: Sequence[Any]) -> Tensor | None:
     lead = operands.first_distributed(tensors)
     assert lead is not None
     transport, scope = lead.transport, scope_of(lead.transport) if func is _MM else None
-    if layout_hints.is_any() or (scope and scope.products):
+    if layout_hints.is_any() or (scope and scope.matmuls):
         return None
     layouts = tuple([t._shards.layout if isinstance(t, MeshTensor) else None for t in tensors])
     key = func, torch.get_default_dtype(), layouts, operands.signature(args, False)

@@ -1,7 +1,7 @@
 """The layout that a result should have, where its operands leave that open.
 
 A gradient is best laid out as the tensor that it belongs to, which some backward operations are not
-given. A hope is followed only where it needs no communication, and never changes a value.
+given. A hint is followed only where it needs no communication, and never changes a value.
 """
 
 import weakref
@@ -19,15 +19,15 @@ from meshwright.dynamic.tensors import MeshTensor
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Shape
 
-Hope = tuple[Shape, Layout]
+Hint = tuple[Shape, Layout]
 _SLICES_KEPT = 1 << 14
-_hope: ContextVar[Hope | None] = ContextVar("hope", default=None)
-_sliced: "weakref.WeakKeyDictionary[Transport, OrderedDict[int, Hope]]" = (
+_hint: ContextVar[Hint | None] = ContextVar("layout hint", default=None)
+_sliced: "weakref.WeakKeyDictionary[Transport, OrderedDict[int, Hint]]" = (
     weakref.WeakKeyDictionary()
 )
 
 
-def _slices_of(transport: Transport) -> OrderedDict[int, Hope]:
+def _slices_of(transport: Transport) -> OrderedDict[int, Hint]:
     """A run's notes end with its pass. In a loop of the user's own, the latest are kept."""
     scope = scope_of(transport)
     return scope.sliced if scope else _sliced.setdefault(transport, OrderedDict())
@@ -44,26 +44,26 @@ def note_slice(base: Shards) -> None:
 @contextmanager
 def during(name: str, args: Any, transport: Transport) -> Iterator[None]:
     """For the decomposition of the operation `name`."""
-    hope, model = _hope.get(), None
+    hint, model = _hint.get(), None
     if name == "slice_backward":
-        hope = _slices_of(transport).get(_torch.autograd_node_number())
+        hint = _slices_of(transport).get(_torch.autograd_node_number())
     elif name == "embedding_dense_backward":
         model = _torch.leaf_in_backward()
     elif name.startswith("nll_loss"):  # or else each rank would compare labels with all classes
         model = args["backward" in name]
     if isinstance(model, MeshTensor):
-        hope = (model._shards.shape, model._shards.layout)
-    token = _hope.set(hope)
+        hint = (model._shards.shape, model._shards.layout)
+    token = _hint.set(hint)
     try:
         yield
     finally:
-        _hope.reset(token)
+        _hint.reset(token)
 
 
 def is_any() -> bool:
-    return _hope.get() is not None
+    return _hint.get() is not None
 
 
 def for_result(mesh: Mesh, shape: Shape) -> Layout | None:
-    hope = _hope.get()
-    return hope[1] if hope is not None and (hope[0], hope[1].mesh) == (shape, mesh) else None
+    hint = _hint.get()
+    return hint[1] if hint is not None and (hint[0], hint[1].mesh) == (shape, mesh) else None

@@ -13,7 +13,7 @@ from meshwright.ir.call import tensors_among
 from meshwright.ir.schemas import draws_numbers
 
 
-class PlainDraws(_torch.TorchDispatchMode):
+class PlainRandomMode(_torch.TorchDispatchMode):
     def __init__(self, transport: Transport) -> None:
         super().__init__()
         self._context = Eager(transport, None)

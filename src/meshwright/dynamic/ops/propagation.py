@@ -33,7 +33,7 @@ _MOST_SEGMENTS = 64
 
 
 @dataclass(frozen=True)
-class Step:
+class OpSharding:
     """The layouts in which a call reads its operands and leaves its results."""
 
     call: Call
@@ -58,10 +58,10 @@ def choose(
     call: Call,
     layouts: tuple[Layout, ...],
     prices: tuple[Prices, ...],
-    hope: Layout | None = None,
+    hint: Layout | None = None,
     recipes: tuple[bool, ...] = (),
-) -> Step:
-    """`hope` is a layout that the result should have, where that costs nothing.
+) -> OpSharding:
+    """`hint` is a layout that the result should have, where that costs nothing.
 
     `recipes` says which operands a micro-batch can compute for the whole batch by itself.
     """
@@ -72,7 +72,7 @@ def choose(
     for axis, ranks in enumerate(mesh.shape):
         arriving = [layout.placements[axis] for layout in layouts]
         weights = [1.0 if own is None else own[axis] for own in prices]
-        options = list(_options(rule, arriving, ranks, hope.placements[axis] if hope else None))
+        options = list(_options(rule, arriving, ranks, hint.placements[axis] if hint else None))
         if mesh.names[axis] == micro_batches.AXIS:
             options += rule.passing_sums() if SUMMED in arriving else ()
             if call.name == "reshape" and isinstance(arriving[0], Pending):  # a maximum too
@@ -84,14 +84,14 @@ def choose(
     outputs = tuple(
         Layout(mesh, tuple(c.outputs[i] for c in choices)) for i in range(len(call.outputs))
     )
-    return Step(call, inputs, outputs)
+    return OpSharding(call, inputs, outputs)
 
 
 def _options(
-    rule: Rule, arriving: Sequence[Placement], ranks: int, hope: Placement | None
+    rule: Rule, arriving: Sequence[Placement], ranks: int, hint: Placement | None
 ) -> Iterator[Choice]:
     """Among equally cheap ones, the first is taken."""
-    splits = [(len(arriving), hope), *enumerate(arriving)]
+    splits = [(len(arriving), hint), *enumerate(arriving)]
     if isinstance(rule, Windows) and rule.parent:
         splits.append((rule.parent, _joined_split(rule, arriving, ranks)))
     for tensor, split in splits:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.dynamic.gathered_weights import Fetched
+from meshwright.dynamic.gathered_weights import GatheredShards
 from meshwright.dynamic.ops import layout_hints, operands, propagation
 from meshwright.dynamic.shards import Piece, Shards, View
 from meshwright.dynamic.tensors import MeshTensor, name_of
@@ -106,9 +106,9 @@ class _Viewer:
     """One canonical view, of a base in any layout."""
 
     def __init__(self, call: Call) -> None:
-        self._call, self._steps = call, dict[Layout, propagation.Step]()
+        self._call, self._steps = call, dict[Layout, propagation.OpSharding]()
 
-    def _step(self, layout: Layout) -> propagation.Step:
+    def _step(self, layout: Layout) -> propagation.OpSharding:
         if (step := self._steps.get(layout)) is None:
             step = self._steps[layout] = propagation.choose(self._call, (layout,), (None,))
         return step
@@ -124,10 +124,10 @@ class _Viewer:
     def of(self, base: Shards) -> Shards:
         layout, (shape, dtype) = self._needs(base.layout), self._call.outputs[0]
         apply = partial(self._apply, base.transport.rank)
-        if isinstance(base, Fetched):
+        if isinstance(base, GatheredShards):
             local = base.last_piece.local.new_empty(0, dtype=dtype)
             blank = Piece(local, self._step(layout).outputs[0])
-            fetched = Fetched(
+            fetched = GatheredShards(
                 lambda: apply(Piece(base.read(layout), layout)).local, blank, shape, base.transport
             )
             fetched.before_write = base.before_write

@@ -19,12 +19,12 @@ from multiprocessing.connection import Connection, wait
 
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.host import memory_bytes, threads_for
-from meshwright.job.launcher import LOOPBACK, Place, on_loopback
+from meshwright.job.launcher import LOOPBACK, RankInfo, on_loopback
 from meshwright.limits import MOST
 from meshwright.train.events import Event, Reporter
 from meshwright.train.launch.stopping import STOP_SIGNALS, RunError, on_stop_signals
 
-RankFunction = Callable[[Place, Reporter], None]
+RankFunction = Callable[[RankInfo, Reporter], None]
 """What each rank does. It is pickled, so it is a module's function or a `partial` of one."""
 
 _POLL_SECONDS = 0.2
@@ -70,7 +70,7 @@ def launch(function: RankFunction, world_size: int, report: Reporter) -> None:
             with socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN) as store:
                 for rank in range(world_size):
                     workers.append(
-                        _start(function, Place(rank, world_size, rank, world_size), store)
+                        _start(function, RankInfo(rank, world_size, rank, world_size), store)
                     )
             _supervise(workers, report)
         finally:
@@ -86,7 +86,7 @@ def check_processes(count: int) -> None:
         )
 
 
-def _start(function: RankFunction, place: Place, store: socket.socket) -> _Worker:
+def _start(function: RankFunction, place: RankInfo, store: socket.socket) -> _Worker:
     host, port = store.getsockname()
     threads = str(threads_for(place.world_size))
     environment = {

@@ -73,8 +73,8 @@ class Watchdog:
         self._heard = math.inf
         self.expect("the start", slow=True)
         # A restarted job may find the keys of its earlier self in the store.
-        self._prefix = transport.announce(f"watchdog {time.time_ns()}")
-        self._hosts = transport.announce(transport.collect(socket.gethostname()))
+        self._prefix = transport.broadcast_object(f"watchdog {time.time_ns()}")
+        self._hosts = transport.broadcast_object(transport.gather_object(socket.gethostname()))
         self._asking = threading.Thread(target=self._ask, daemon=True)
         self._asking.start()
         threading.Thread(target=self._watch, daemon=True).start()

@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from meshwright.job.launcher import Place
+from meshwright.job.launcher import RankInfo
 from meshwright.train.events import reporting_warnings
 from meshwright.train.launch.stopping import blame
 
@@ -15,7 +15,7 @@ from meshwright.train.launch.stopping import blame
 def main(pipe_descriptor: int, store_descriptor: int | None = None) -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # with no traceback
-    place = Place.from_environment()
+    place = RankInfo.from_environment()
     assert place is not None
     os.set_inheritable(pipe_descriptor, False)
     pipe = Connection(pipe_descriptor)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from meshwright.api.preview import Foresight, Preview, check_layout
+from meshwright.api.preview import Predictor, Preview, check_layout
 from meshwright.api.search import best_layout, measured
-from meshwright.api.specification import Task
+from meshwright.api.specification import Specification
 from meshwright.job.process_transport import join_job
 from meshwright.layout.mesh import Mesh
 from meshwright.planner.plan import Plan
@@ -44,18 +44,18 @@ def plan_of(config: RunConfig, known: Plan | None = None) -> Plan:
 
 def plan_run(config: RunConfig) -> PlannedRun:
     """Predict the layout of a resolved config, or search for one if its mesh is `auto`."""
-    task, foresight = _foresight(config)
+    task, predictor = _foresight(config)
     devices = config.parallel.world_size
     hardware = named(config.parallel.hardware) or measured(devices)
     if config.auto is None:
-        layout = foresight.preview(
+        layout = predictor.preview(
             Mesh.of(config.parallel.mesh), config.strategy, hardware=hardware
         )
-        found = Search((foresight.predict(layout, hardware),))
+        found = Search((predictor.predict(layout, hardware),))
     else:
-        found, layout = best_layout(foresight, hardware, devices, *config.auto)
+        found, layout = best_layout(predictor, hardware, devices, *config.auto)
         config = config.replace(mesh=found.mesh, strategy=found.strategy, auto=None)
-    parameters = count_parameters(foresight.task.model)
+    parameters = count_parameters(predictor.spec.model)
     return PlannedRun(config, parameters, task.sample_tokens, layout, found)
 
 
@@ -70,16 +70,16 @@ def search_together(config: RunConfig, in_job: bool) -> tuple[RunConfig, str]:
         transport = join_job(timedelta(seconds=2 * long_timeout(config.parallel.timeout)))
         with transport.failing_together():
             own: Any = None if transport.rank else searched()
-    mesh, strategy, flags = transport.announce(own) if in_job else searched()
+    mesh, strategy, flags = transport.broadcast_object(own) if in_job else searched()
     return config.replace(mesh=mesh, strategy=strategy, auto=None), flags
 
 
-def _foresight(config: RunConfig) -> tuple[TrainingTask, Foresight]:
+def _foresight(config: RunConfig) -> tuple[TrainingTask, Predictor]:
     is_dynamic = config.parallel.mode == "dynamic"
     if config.auto is None:
         check_layout(Mesh.of(config.parallel.mesh), config.strategy, is_dynamic)
     task = open_task(config)
     model = task.meta_model()
     optimizer = make_optimizer(model, config)
-    step = Task(model, optimizer, task.loss_fn, task.forward_fn, config.strategy)
-    return task, Foresight.of(step, task.blank_batch(config.training.batch_size), is_dynamic)
+    step = Specification(model, optimizer, task.loss_fn, task.forward_fn, config.strategy)
+    return task, Predictor.of(step, task.blank_batch(config.training.batch_size), is_dynamic)

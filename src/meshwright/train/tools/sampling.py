@@ -30,7 +30,7 @@ _SHOWN_CLASSES = 16
 
 
 @dataclass(frozen=True)
-class Samples:
+class SampledImages:
     """`images` are `[B, 1 or 3, R, R]`, from 0 to 1. `weights` says which were used."""
 
     images: Tensor
@@ -84,7 +84,7 @@ class TrainedDiT:
         device: str,
         request: dict[str, Any],
         **options: Any,
-    ) -> Samples:
+    ) -> SampledImages:
         """With `ema` None, the moving average is used if there is one."""
         check_request(self.config, labels, **request)
         where, vae = one_device(device), vae or (self._manifest.vae if self._manifest else None)
@@ -95,7 +95,7 @@ class TrainedDiT:
             raise InputError("--ema is given, but the run kept no moving average. Leave it out.")
         latents = sample(model.to(where), labels, **request, **options)
         kind = "the moving average" if is_ema else "the weights"
-        return Samples(
+        return SampledImages(
             to_images(latents, decoder), labels, f"{kind} in {self._checkpoint or self._folder}"
         )
 

@@ -21,7 +21,7 @@ from meshwright.backends.async_copies import Download, Moment
 from meshwright.data.prefetch import read_ahead
 from meshwright.errors import InputError
 from meshwright.files import explaining_write_errors
-from meshwright.job.launcher import Place
+from meshwright.job.launcher import RankInfo
 from meshwright.job.process_mesh import ProcessMesh, init_mesh
 from meshwright.job.process_transport import join_job
 from meshwright.planner.plan import model_flops
@@ -58,7 +58,7 @@ def set_up_device(config: RunConfig) -> None:
 
 
 def train_rank(
-    config: RunConfig, place: Place, report: Reporter, abort: Callable[[RunError], None]
+    config: RunConfig, place: RankInfo, report: Reporter, abort: Callable[[RunError], None]
 ) -> int:
     """Carry out a resolved config. Returns the signal that stopped the run early, or 0.
 

@@ -9,7 +9,6 @@ from functools import cache
 import torch
 
 from meshwright.backends import matmul
-from meshwright.backends.cpu import matmul_tuning
 from meshwright.capture.precision import LOW_TYPES
 from meshwright.train.config.run_config import RunConfig
 
@@ -41,7 +40,7 @@ def peak_flops(config: RunConfig, device: torch.device) -> float:
 @cache
 def _measured_flops(dtype: torch.dtype, device: torch.device) -> float:
     """The kernels take turns for long enough to outlast a busy moment, and a cold first call."""
-    kernels = matmul_tuning.candidates(dtype) if device.type == "cpu" else ["aten"]
+    kernels = matmul.candidates(dtype) if device.type == "cpu" else ["aten"]
     side, best, rounds = 4096 if device.type == "cuda" else 512, math.inf, 0
     matrix = torch.full((side, side), 1 / side, dtype=dtype, device=device)
     end = time.perf_counter() + _MEASURING_SECONDS

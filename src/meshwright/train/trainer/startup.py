@@ -89,7 +89,7 @@ def prepare_run(
                 folder, last = _claim(config, ours, stack)
             replaced = config.training.do_train and config.checkpoint.overwrite
             candidates = checkpoints.starting_points(config, None if replaced else folder, last)
-    folder, candidates = transport.announce((folder, candidates))
+    folder, candidates = transport.broadcast_object((folder, candidates))
     with transport.failing_together():
         if config.training.do_train and folder and config.checkpoint.save:
             _check_shared(folder, transport.rank)
