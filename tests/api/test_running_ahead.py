@@ -86,9 +86,9 @@ def test_the_hosts_answer_is_read_only_after_the_passes():
 
         transport.start = lambda *a, **k: order.append("exchange") or exchange(*a, **k)
         transport.start_largest = asking
-        transport.all_gather_object = transport.largest = transport.gather_object = (
-            transport.announce
-        ) = None
+        for blocking in "all_gather_object", "gather_object", "broadcast_object", "largest":
+            assert hasattr(transport, blocking)
+            setattr(transport, blocking, None)
         run(BATCHES[4])
         return order
 

@@ -30,7 +30,7 @@ def test_any_layout_reaches_any_other_on_real_processes(workers, hosts, native):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(socket, "gethostname", lambda: hosts[transport.rank])
             neighbours = SharedMemory(transport.rank, find_links(transport), 600)
-            patch.setattr(transport, "neighbours", neighbours)
+            patch.setattr(transport, "shared_memory", neighbours)
             patch.setattr(transport, "native", native)
             with closing(neighbours):
                 return check_random_routes(transport, 250)

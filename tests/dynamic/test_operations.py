@@ -345,3 +345,12 @@ def test_an_operation_that_comes_again_follows_its_new_layouts_and_numbers():
                 assert_same((split + number) * number @ w, (x + number) * number @ w)
 
     simulate({"tp": 2}, script)
+
+
+def test_the_largest_of_each_tensor_in_a_list_is_that_of_the_whole_tensor():
+    def script(mesh):
+        x = mw.shard_tensor(torch.arange(8.0), mesh, [mw.Shard(0)])
+        (largest,) = torch._foreach_max([x])
+        return largest.shape, largest.item()
+
+    assert simulate({"tp": 2}, script) == [((), 7.0)] * 2

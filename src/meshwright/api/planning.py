@@ -49,7 +49,14 @@ from meshwright.planner.stage_partition import partition_stages, warn_of_undivid
 from meshwright.planner.stages import by_marks, staged
 from meshwright.program import schedules
 from meshwright.runtime.buckets import Bucket, Sharding, make_buckets
-from meshwright.strategy import Strategy
+from meshwright.strategy import Strategy, changed_fields
+
+IN_DYNAMIC_MODE = {
+    *("micro_batches", "sharding_stage", "sharding_degree", "sequence_parallel", "schedule"),
+    *("virtual_stages", "pipeline_cuts", "recompute", "precision", "autocast", "loss_scale"),
+    *("high_precision_ops", "low_precision_ops", "clip_grad_norm", "compile"),
+}
+"""The fields of `Strategy` that dynamic mode takes. It refuses any other that is set."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,11 +70,8 @@ class Prepared:
 
 def check_strategy(strategy: Strategy, mesh: Mesh, sharding: Sharding, is_dynamic: bool) -> None:
     """Refuse, before anything is captured, what this mesh cannot carry out."""
-    if is_dynamic and schedules.splits_backward(strategy):
-        raise UnsupportedError(
-            f'dynamic mode does not carry out schedule="{strategy.schedule}". '
-            'Give "1f1b", "gpipe" or "interleaved", or mode="static".'
-        )
+    if is_dynamic:
+        _check_for_dynamic_mode(strategy)
     sizes = mesh.sizes
     check_op_names(strategy)
     schedules.check_micro_batches(strategy, sizes.get("pp", 1))
@@ -83,6 +87,18 @@ def check_strategy(strategy: Strategy, mesh: Mesh, sharding: Sharding, is_dynami
         raise ShardingError(
             f"pipeline_cuts names {len(strategy.pipeline_cuts)} modules, and the pipeline has "
             f"{stages} stages (pp times virtual_stages). Name {stages - 1}."
+        )
+
+
+def _check_for_dynamic_mode(strategy: Strategy) -> None:
+    if schedules.splits_backward(strategy):
+        raise UnsupportedError(
+            f'dynamic mode does not carry out schedule="{strategy.schedule}". '
+            'Give "1f1b", "gpipe" or "interleaved", or mode="static".'
+        )
+    for name in sorted(changed_fields(strategy).keys() - IN_DYNAMIC_MODE):
+        raise UnsupportedError(
+            f'dynamic mode does not carry out {name}. Leave it out, or give mode="static".'
         )
 
 
@@ -157,7 +173,7 @@ def arranged(
         try:
             graph = in_micro_batches(graph, micro)
         except RowsCoupledError as cause:
-            warn_of_coupled_rows(cause)
+            warn_of_coupled_rows(cause, "The batch runs as one micro-batch instead")
     return Prepared(captured, graph, len(meshes))
 
 

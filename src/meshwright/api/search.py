@@ -1,6 +1,5 @@
 """`search`: the fastest layout that fits, found with no weights and on any machine."""
 
-import copy
 import dataclasses
 import difflib
 import os
@@ -28,7 +27,7 @@ from meshwright.predict.hardware import LOCAL, Hardware, named
 from meshwright.predict.prediction import Prediction
 from meshwright.predict.search import Search, Searcher
 from meshwright.runtime.optimizer import check_optimizer, is_elementwise
-from meshwright.strategy import SEARCHED, Strategy
+from meshwright.strategy import SEARCHED, Strategy, fields_where
 
 _NODES_TO_PARTITION = 40_000
 """Finalists times the nodes of the graph."""
@@ -121,7 +120,7 @@ def best_layout(
     axes: Mapping[str, int],
     fixed: frozenset[str],
 ) -> tuple[Search, Preview]:
-    """It keeps `axes`, and the `fixed` fields of the task's strategy."""
+    """It keeps `axes`, and the `fixed` fields of the specification's strategy."""
     spec, graph = predictor.spec, predictor.captured
     if spec.marks or spec.loose:
         raise ShardingError(
@@ -192,9 +191,8 @@ def warn_if_too_large(
         if prediction.fits:
             return
         del preview
-        free = {name: getattr(Strategy, name) for name in (*SEARCHED, "sharding_degree")}
-        anew = copy.copy(spec)
-        anew.strategy = dataclasses.replace(spec.strategy, **free, pipeline_cuts=())
+        free = {name: getattr(Strategy, name) for name in (*SEARCHED, *fields_where("per_mesh"))}
+        anew = spec.with_strategy(dataclasses.replace(spec.strategy, **free), predictor.is_dynamic)
         try:
             machine, predictor = (
                 hardware or measured(devices),

@@ -28,7 +28,7 @@ from meshwright.capture.transformers_experts import routing_experts
 from meshwright.capture.trie import Traces
 from meshwright.errors import CaptureError, InputError
 from meshwright.introspection.callsite import is_users_frame
-from meshwright.introspection.original_tensors import Originals, memory_of
+from meshwright.introspection.original_tensors import Originals, storage_of
 from meshwright.introspection.python_state import leaving_no_trace
 from meshwright.introspection.structure import Structure
 from meshwright.introspection.tensor_swap import Slot, tensor_slots
@@ -216,8 +216,8 @@ def _inputs(tracer: Tracer, captured: Captured) -> dict[str, Tensor]:
 def _refuse_shared_writes(captured: Captured, inputs: Mapping[str, Tensor]) -> None:
     """To the graph, two tensors from outside the model are unrelated."""
     if written := captured.written.intersection(captured.outsiders):
-        owners = Counter(map(memory_of, inputs.values()))
-        if any(owners[memory_of(inputs[name])] > 1 for name in written):
+        owners = Counter(map(storage_of, inputs.values()))
+        if any(owners[storage_of(inputs[name])] > 1 for name in written):
             raise CaptureError(
                 "it changes a tensor from outside the model, and reads another that shares its "
                 "memory. Take both views from one tensor, inside the step"

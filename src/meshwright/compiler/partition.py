@@ -10,7 +10,14 @@ from collections.abc import Hashable, Iterator, Sequence
 from meshwright.compiler import passes
 from meshwright.compiler.expert_dispatch import with_dispatch
 from meshwright.compiler.lowering import Lowering, Shared, Uses
-from meshwright.compiler.redistributions import EXCHANGE, ROUTE, Placed, hop_of, is_transfer, place
+from meshwright.compiler.redistributions import (
+    EXCHANGE,
+    ROUTE,
+    Placed,
+    hop_of,
+    is_transfer,
+    with_layouts,
+)
 from meshwright.compiler.segments import rounds
 from meshwright.compiler.weight_traffic import with_weight_traffic
 from meshwright.ir.graph import Graph, blocks_of
@@ -52,14 +59,14 @@ def _place(node: Node) -> Place:
 
 
 _Event = tuple[Action, Node | None, bool]
-"""A task's work, or else one of its transfers, with whether that is awaited or begun."""
+"""An action's work, or else one of its transfers, with whether that is awaited or begun."""
 
 
 class Partitioner:
     """All that the ranks' Programs have in common."""
 
     def __init__(self, graph: Graph, plan: Plan, stages: int, strategy: Strategy) -> None:
-        self.placed = placed = _after_passes(place(graph, plan), stages, strategy)
+        self.placed = placed = _after_passes(with_layouts(graph, plan), stages, strategy)
         self.uses, self._meshes = Uses(placed), {node.mesh for node in graph.nodes}
         where: dict[Value, Place] = {v: _place(n) for n in placed.nodes for v in n.outputs}
         self.work: dict[Place, list[Node]] = {}

@@ -46,7 +46,7 @@ def is_transfer(node: Node) -> bool:
     return node.call.op == EXCHANGE and hop_of(node).axis is None
 
 
-def place(graph: Graph, plan: Plan) -> Placed:
+def with_layouts(graph: Graph, plan: Plan) -> Placed:
     return _Placer(graph, plan).placed()
 
 

@@ -29,7 +29,7 @@ def with_weight_traffic(
     stage_meshes: Collection[Mesh | None],
     unsharded: bool = False,
 ) -> list[Step]:
-    """The steps of all tasks, with the actions that a `ZeroSchedule` takes between them."""
+    """Join the instructions of a rank's passes, with what a `ZeroSchedule` does between them."""
     number_of = {name: number for number, bucket in enumerate(buckets) for name in bucket.members}
     instruction = cache(partial(_instruction, buckets))
     bodies = [list(chain(*bodies))] if unsharded else bodies

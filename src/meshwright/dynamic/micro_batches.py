@@ -186,7 +186,7 @@ class MicroTransport(Transport):
         return redistribute(local, shape, source, target, self.real)
 
     def _next_action(self, source: Mesh, target: Mesh) -> Action | None:
-        """The task that begins, if this move takes the pass on to its next stage."""
+        """The action that begins, if this move takes the pass on to its next stage."""
         action, stages = self._threads.action_of(self.micro), self._pipeline.stages
         stage = action.stage + (1 if action.phase == "forward" else -1)
         if 0 <= stage < len(stages) and (source, target) == (stages[action.stage], stages[stage]):

@@ -115,7 +115,7 @@ class MicroThreads:
         return self._actions[micro]
 
     def wait_for(self, action: Action) -> None:
-        """Returns when the schedule has come to this task."""
+        """Returns when the schedule has come to this action."""
         assert action.micro is not None
         self._actions[action.micro] = action
         self._enqueue(action.micro)

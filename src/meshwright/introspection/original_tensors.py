@@ -53,12 +53,12 @@ class Originals:
 
     def refuse_aliases_in(self, graph: Graph, inputs: Mapping[str, Tensor]) -> None:
         """A kept view of a parameter would not follow the training."""
-        owners = {memory_of(parameter): name for name, parameter in self._parameters.items()}
+        owners = {storage_of(parameter): name for name, parameter in self._parameters.items()}
         for source in graph.inputs:
             tensor = inputs.get(source.name) if source.kind in ("constant", "buffer") else None
             if tensor is None or (source.kind == "buffer" and isinstance(tensor, nn.Parameter)):
                 continue
-            if name := owners.get(memory_of(tensor)):
+            if name := owners.get(storage_of(tensor)):
                 raise CaptureError(
                     f"it reads a tensor that shares its memory with {name}, and that would not "
                     f"follow the training. {_REMEDY}"
@@ -79,7 +79,7 @@ def autograd_leaves(tensor: Tensor) -> Iterator[Tensor]:
                 yield node.variable
 
 
-def memory_of(tensor: Tensor) -> object:
+def storage_of(tensor: Tensor) -> object:
     return tensor.untyped_storage() if tensor.layout == torch.strided else object()
 
 

@@ -33,7 +33,7 @@ _GENERATORS = (
 
 
 class PythonState:
-    """All that `graph.holders` reaches from the roots, and the host's random generators.
+    """All that `Reach` finds from the roots, and the host's random generators.
 
     A tensor's numbers are copied only when `before_write` announces a change to them.
 

@@ -82,7 +82,8 @@ def is_elementwise_op(name: str) -> bool:
     name = name.removeprefix("_foreach_")
     if name.removesuffix("_") in ("zero", "fill", "copy", "clip"):
         return True
-    packet = getattr(torch.ops.aten, name, None)
+    # Of these two, only the overloads with a second tensor are elementwise.
+    packet = None if name in ("max", "min") else getattr(torch.ops.aten, name, None)
     tags = (
         {tag for each in packet.overloads() for tag in getattr(packet, each).tags} if packet else ()
     )

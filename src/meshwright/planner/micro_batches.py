@@ -56,10 +56,10 @@ class MicroBatches:
         return cls(Split(0, cut), -(-share // piece))
 
 
-def warn_of_coupled_rows(cause: object) -> None:
+def warn_of_coupled_rows(cause: object, instead: str) -> None:
     warn(
         f"{cause} couples the rows of a batch, so micro-batches would change the result. "
-        "The batch runs as one micro-batch instead, which takes more memory."
+        f"{instead}, which takes more memory."
     )
 
 

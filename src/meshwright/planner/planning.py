@@ -62,7 +62,7 @@ def warn_of_missing_rules(graph: Graph) -> None:
         ):
             missing.setdefault(node.call.op, node)
     for op, node in missing.items():
-        warn(f"{op} (in {node.origin}) has no splitting rule, so every rank computes it whole.")
+        warn(f"{op} (in {node.origin}) has no sharding rule, so every rank computes it whole.")
 
 
 def fits(plan: Plan, graph: Graph) -> bool:

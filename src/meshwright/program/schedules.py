@@ -66,7 +66,7 @@ def check_micro_batches(strategy: Strategy, ranks: int) -> None:
 
 
 def lanes(strategy: Strategy, stages: int) -> list[list[Action]]:
-    """Lists of tasks that run one after another. Every task is in one of them."""
+    """Lists of actions that run one after another. Every action is in one of them."""
     count = strategy.micro_batches
     if stages > 1 and strategy.schedule in _TORCH_SCHEDULES:
         per_rank = strategy.virtual_stages
@@ -95,7 +95,7 @@ def _alternating(stage: int, count: int, ahead: int) -> list[tuple[str, int, int
 def timeline(
     lanes: Sequence[Sequence[Action]], needs: Callable[[Action], Iterable[Action]]
 ) -> dict[Action, int]:
-    """When each task begins, if each takes one tick and begins as soon as it can.
+    """When each action begins, if each takes one tick and begins as soon as it can.
 
     Ranks that act in the order of this one timeline cannot wait for each other in a circle.
     """

@@ -1,4 +1,8 @@
-"""The rule of each operation. To add one, enter it here, and add a case to the brute-force test."""
+"""The sharding rule of each operation, by its name without namespace and overload.
+
+`rules/rule.py` has the forms that a rule takes. Each rule needs a case in
+tests/rules/test_rules.py.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -72,7 +76,7 @@ def elementwise(call: Call) -> Rule:
 
 
 def along(position: int, name: str, default: Any = None, **options: Any) -> Maker:
-    """An operation that needs whole the dimensions in that argument, and no others."""
+    """An operation that keeps the number of dimensions, and needs whole those in that argument."""
 
     def make(call: Call) -> Rule:
         dims = call.argument(position, name, default)

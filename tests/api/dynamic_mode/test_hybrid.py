@@ -16,6 +16,7 @@ from support.zoo import ARCHITECTURES, tiny_model, token_batch
 from torch import nn
 
 import meshwright as mw
+from meshwright.api import planning
 from meshwright.backends import matmul
 from meshwright.dynamic import lockstep, micro_batches
 from meshwright.ir.call import Call
@@ -359,3 +360,37 @@ def test_random_meshes_and_strategies_draw_and_compute_as_one_device(seed):
     script = partial(on_mesh, make_model=make_model, batches=batches, loss_fn=mse, clip=0.5)
     (expected,) = simulate({"dp": 1}, script)
     assert_same_run(simulate(sizes, partial(script, mode="dynamic", **strategy)), expected)
+
+
+def test_a_recomputed_block_may_be_given_a_method_of_a_model_that_counts_its_calls():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(6, 6)
+
+        def forward(self, x, activation):
+            return activation(self.linear(x))
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.blocks = nn.ModuleList([Block(), Block()])
+            self.register_buffer("calls", torch.zeros(()))
+
+        def activation(self, x):
+            return x.tanh()
+
+        def forward(self, x, target):
+            for block in self.blocks:
+                x = block(x, self.activation)
+            self.calls += 1
+            return x
+
+    check({"dp": 2}, Model, vectors(), loss_fn=mse, mode="dynamic", recompute="full")
+
+
+def test_a_field_of_the_strategy_that_dynamic_mode_does_not_know_is_refused(monkeypatch):
+    monkeypatch.setattr(planning, "IN_DYNAMIC_MODE", planning.IN_DYNAMIC_MODE - {"recompute"})
+    with pytest.raises(mw.InputError, match="dynamic mode does not carry out recompute"):
+        check({"dp": 1}, Mlp, vectors(), loss_fn=mse, mode="dynamic", recompute="full")

@@ -273,7 +273,8 @@ class DynamicEngine(Engine):
         if not differ:
             effects.join()
         if pipeline.meetings:
-            warn_of_coupled_rows(f"the code {pipeline.meetings[0]}")
+            instead = "They wait for each other there and run as one instead"
+            warn_of_coupled_rows(f"the code {pipeline.meetings[0]}", instead)
         return [passes[index] for index in range(count)]
 
     def _inputs(self, call: RunCall) -> dict[str, Tensor]:

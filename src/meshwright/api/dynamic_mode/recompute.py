@@ -4,10 +4,12 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from enum import Enum
 from functools import partial
+from types import ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from meshwright import _torch
@@ -40,7 +42,10 @@ class _Block:
 
     def call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The second run starts from the first one's state, a cache too, and leaves no trace."""
-        state, tensors = PythonState(self.module, args, kwargs), PythonState(args, kwargs).tensors
+        state, tensors = (
+            PythonState(self.module, args, kwargs),
+            list(_tensors_in((args, kwargs), set())),
+        )
         self._scope.states.append(state)
         versions = list(map(_torch.write_count, tensors))
         matmuls, runs = KeptMatmuls(deque()) if self._selective else None, itertools.count()
@@ -71,3 +76,17 @@ class _Block:
             yield
         finally:
             self._scope.matmuls = outer
+
+
+def _tensors_in(item: Any, seen: set[int]) -> Iterator[Tensor]:
+    """Those in containers and in plain objects, such as a cache. Code is not looked into."""
+    if id(item) in seen or callable(item) or isinstance(item, Enum | ModuleType):
+        return
+    seen.add(id(item))
+    if isinstance(item, Tensor):
+        yield item
+    elif isinstance(item, tuple | list | dict):
+        for inner in item.values() if isinstance(item, dict) else item:
+            yield from _tensors_in(inner, seen)
+    elif hasattr(item, "__dict__"):
+        yield from _tensors_in(vars(item), seen)

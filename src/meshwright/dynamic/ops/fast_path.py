@@ -54,7 +54,7 @@ def may_serve(func: Any) -> bool:
 
 
 def take(func: Any, args: Sequence[Any]) -> Tensor | None:
-    """The result of an operation that shortcuts `may_serve`, or None where there is none."""
+    """The result of an operation that this path `may_serve`, or None where there is none."""
     tensors = [item for item in args if isinstance(item, Tensor)]
     lead = operands.first_distributed(tensors)
     assert lead is not None

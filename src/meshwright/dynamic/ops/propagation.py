@@ -67,7 +67,7 @@ def choose(
     """
     mesh, rule = layouts[0].mesh, rule_or_whole(call)
     if rule_for(call) is None and any(layout.axes(Split) for layout in layouts):
-        warn(f"{call.op} has no rule for splitting it, so every rank computes it whole.")
+        warn(f"{call.op} has no sharding rule, so every rank computes it whole.")
     choices = []
     for axis, ranks in enumerate(mesh.shape):
         arriving = [layout.placements[axis] for layout in layouts]
