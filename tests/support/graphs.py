@@ -37,7 +37,7 @@ def results_of(model):
 
 
 def tensors_of(model):
-    return {name: table[key] for name, ((table, key), *_) in tensor_slots(model).items()}
+    return {name: slots[0].tensor for name, slots in tensor_slots(model).items()}
 
 
 def subject_of(model):
