@@ -24,7 +24,7 @@ from meshwright.ir.text import format_table
 from meshwright.job.process_mesh import init_mesh
 from meshwright.predict.memory import Setting
 from meshwright.predict.timeline import walk
-from meshwright.train.config_loader import load_config
+from meshwright.train.config_loader import load_run_config
 from meshwright.train.launch.processes import launch
 from meshwright.train.resolving import resolved
 from meshwright.train.tasks.registry import open_task
@@ -99,7 +99,7 @@ class Measure:
 def main():
     rows, errors, choices = [], [], []
     for name, (model, layouts) in MODELS.items():
-        found = [plan_run(resolved(load_config(None, model | own), 2)) for own in layouts]
+        found = [plan_run(resolved(load_run_config(None, model | own), 2)) for own in layouts]
         results = []
         launch(Measure([each.config for each in found]), 2, results.extend)
         hardware, *results = results

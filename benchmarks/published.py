@@ -13,7 +13,7 @@ from pathlib import Path
 from transformers import GPT2Config, LlamaConfig
 
 from meshwright.ir.text import format_table
-from meshwright.train.config_loader import load_config
+from meshwright.train.config_loader import load_run_config
 from meshwright.train.resolving import resolved
 from meshwright.train.tools.planning import plan_run
 
@@ -94,7 +94,7 @@ def compared(name, folder):
         for key in ("model", "hardware")
         if (folder / keys[key]).exists()
     }
-    found = plan_run(resolved(load_config(None, keys), None))
+    found = plan_run(resolved(load_run_config(None, keys), None))
     best = found.search.predictions[0]
     seconds = found.length.step_tokens / best.devices / run.tokens_per_second_per_device
     row = [name, f"{seconds:.2f}", f"{best.step_seconds / seconds - 1:+.1%}", "", ""]

@@ -47,7 +47,7 @@ def on_rank(keys, rank, size, folder, announced):
 
     from meshwright.job.launcher import RankInfo
     from meshwright.runtime.executor import Executor
-    from meshwright.train.config_loader import load_config
+    from meshwright.train.config_loader import load_run_config
     from meshwright.train.events import Stepped
     from meshwright.train.resolving import resolved
     from meshwright.train.trainer import loop
@@ -65,7 +65,9 @@ def on_rank(keys, rank, size, folder, announced):
         if isinstance(event, Stepped):
             mark("save")
 
-    config = resolved(load_config(None, {**COMMON, **QUIET, **keys, "out": folder / "run"}), size)
+    config = resolved(
+        load_run_config(None, {**COMMON, **QUIET, **keys, "out": folder / "run"}), size
+    )
     with (
         warnings.catch_warnings(action="ignore"),
         peers.installed(),

@@ -24,7 +24,7 @@ from meshwright.layout.placement import whole
 from meshwright.models.causal_lm import load_model
 from meshwright.models.source import find_model
 from meshwright.train.tasks.registry import open_task
-from meshwright.train.trainer.build import start_run
+from meshwright.train.trainer.build import build_run
 
 
 def tensors_in(folder):
@@ -152,7 +152,7 @@ def test_train_never_holds_a_mixture_whole(mixtral, monkeypatch):
     monkeypatch.setattr(workload, "whole_model", lambda: pytest.fail("it fell back"))
 
     def script(mesh):
-        run, _ = start_run(workload, config, workload.blank_batch(4), mesh, 1)
+        run, _ = build_run(workload, config, workload.blank_batch(4), mesh, 1)
         return run.full_state_dict()
 
     found = simulate(config.parallel.mesh, script)[0]

@@ -9,7 +9,7 @@ from cli.harness import MESHWRIGHT, TORCHRUN, environment, read_metrics, run
 from models.folders import write_config
 
 from meshwright.cli.main import main
-from meshwright.train.config_loader import load_config
+from meshwright.train.config_loader import load_run_config
 from meshwright.train.resolving import resolved
 
 
@@ -53,7 +53,7 @@ def test_auto_writes_a_page_and_a_config_that_train_takes(tmp_path, capfd):
     page = (tmp_path / "plan.html").read_text()
     assert page.count("<img") == 2 and "<b>" not in page
 
-    config = load_config(tmp_path / "plan.toml", {})
+    config = load_run_config(tmp_path / "plan.toml", {})
     assert (config.parallel.mesh, config.checkpoint.out, config.auto) == (
         answer["mesh"],
         None,
@@ -86,7 +86,7 @@ def test_auto_keeps_the_global_batch_of_a_paddle_config(tmp_path, capfd):
 
 
 def test_auto_fills_the_job_around_a_fixed_dp():
-    config = resolved(load_config(None, {"model": "m", "mesh": "auto, DP=2"}), 8)
+    config = resolved(load_run_config(None, {"model": "m", "mesh": "auto, DP=2"}), 8)
     assert math.prod(config.parallel.mesh.values()) == 8 and config.auto.axes == {"dp": 2}
 
 

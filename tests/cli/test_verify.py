@@ -9,7 +9,7 @@ from verification.faults import summing
 
 from meshwright.cli.main import main
 from meshwright.planner.plan import Plan
-from meshwright.train.config_loader import load_config
+from meshwright.train.config_loader import load_run_config
 from meshwright.train.resolving import resolved
 from meshwright.train.tools.planning import plan_of
 from meshwright.verification.request import VerifyRequest
@@ -79,7 +79,7 @@ def test_a_large_model_is_shrunk_and_the_report_says_so(here):
 def test_a_shrunk_model_has_the_placements_of_the_full_one(model, layers):
 
     flags = {"model": model, "mesh": "dp=2,tp=8", "batch_size": 16}
-    request = VerifyRequest.of(load_config(None, flags, ()))
+    request = VerifyRequest.of(load_run_config(None, flags, ()))
     full = resolved(request.config, None).replace(**{layers: 2})
     small = shrunk(request.with_config("", mesh=full.parallel.mesh), torch.device("cpu"))
     wanted, found = (
@@ -92,11 +92,11 @@ def test_a_shrunk_model_has_the_placements_of_the_full_one(model, layers):
 def test_a_config_is_verified_for_its_first_steps_and_its_folder_is_left_alone(tmp_path):
     keys = {"model_name_or_path": "llama2-7b", "max_steps": 9000, "output_dir": "out"}
     (tmp_path / "c.json").write_text(json.dumps(keys | {"to_static": 1, "bf16": 1}))
-    request = VerifyRequest.of(load_config(tmp_path / "c.json", {}, ()))
+    request = VerifyRequest.of(load_run_config(tmp_path / "c.json", {}, ()))
     assert (request.steps, request.config.training.steps, request.out) == (10, 9000, None)
     assert list(request.runs) == ["manual", "dynamic", "static"]
     assert "save_every" in request.config.no_effect
-    assert VerifyRequest.of(load_config(tmp_path / "c.json", {}, ["max_steps=60"])).steps == 60
+    assert VerifyRequest.of(load_run_config(tmp_path / "c.json", {}, ["max_steps=60"])).steps == 60
 
 
 def test_bad_input_is_named(here, tiny_folder):

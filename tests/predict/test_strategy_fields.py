@@ -6,7 +6,7 @@ import pytest
 from models.folders import write_config
 
 from meshwright import Strategy
-from meshwright.train.config_loader import load_config
+from meshwright.train.config_loader import load_run_config
 from meshwright.train.tools.planning import plan_run
 
 PIPELINE = {"mesh": "pp=2", "micro_batches": 4}
@@ -42,7 +42,7 @@ def test_the_field_changes_the_prediction(tmp_path, field):
     keys, value = PREDICTED[field]
     keys = {"model": str(tmp_path), "mesh": "dp=2", "hardware": "h100-80gb", "seq_len": 16} | keys
     before, after = (
-        plan_run(load_config(None, own)).search.predictions[0]
+        plan_run(load_run_config(None, own)).search.predictions[0]
         for own in (keys, keys | {field: value})
     )
     assert (before.step_seconds, before.memory) != (after.step_seconds, after.memory)

@@ -5,7 +5,7 @@ import warnings
 
 from meshwright.errors import MeshwrightError, MeshwrightWarning
 from meshwright.job.launcher import RankInfo
-from meshwright.train.config_loader import load_config
+from meshwright.train.config_loader import load_run_config
 from meshwright.train.events import Warned, reporting_warnings
 from meshwright.train.resolving import resolved
 from meshwright.train.run_folder import earlier_run
@@ -15,7 +15,7 @@ from meshwright.train.trainer.metrics import read_records
 SMALL = {"batch_size": 4, "seq_len": 16, "lr": 0.003, "compile": False, "tensorboard": False}
 
 
-def configured(file=None, load=load_config, **keys):
+def configured(file=None, load=load_run_config, **keys):
     config = load(file, {"mesh": {"dp": 1}, **({} if file else SMALL), **keys})
     return resolved(config, None, earlier_run(config.checkpoint.out))
 

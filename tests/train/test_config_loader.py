@@ -6,7 +6,7 @@ import tomli_w
 
 from meshwright import Strategy
 from meshwright.errors import InputError
-from meshwright.train.config_loader import load_config
+from meshwright.train.config_loader import load_run_config
 from meshwright.train.launch import devices
 
 TOML = 'version = 1\nmodel = "m"\nsteps = 1\nseed = 1\nlr = 1\ncompile = false\nmesh = {tp = 2}\n'
@@ -14,7 +14,7 @@ TOML = 'version = 1\nmodel = "m"\nsteps = 1\nseed = 1\nlr = 1\ncompile = false\n
 
 def test_flags_win_over_the_file_and_set_over_both(tmp_path):
     (tmp_path / "run.toml").write_text(TOML)
-    config = load_config(
+    config = load_run_config(
         tmp_path / "run.toml", {"steps": "2", "seed": "2"}, ["seed=3", "clip-grad-norm = 0.5"]
     )
     assert (
@@ -29,12 +29,12 @@ def test_flags_win_over_the_file_and_set_over_both(tmp_path):
 def test_a_config_saved_on_windows_reads_the_same(tmp_path):
     (tmp_path / "a.toml").write_text(TOML)
     (tmp_path / "B.TOML").write_bytes(TOML.replace("\n", "\r\n\r\n").encode("utf-8-sig"))
-    assert load_config(tmp_path / "B.TOML", {}) == load_config(tmp_path / "a.toml", {})
+    assert load_run_config(tmp_path / "B.TOML", {}) == load_run_config(tmp_path / "a.toml", {})
 
 
 def test_values_are_read_as_people_type_them():
     assignments = ["compile=False", "mesh=dp=2, tp=-1", "data=~/a=b.txt", "clip_grad_norm=null"]
-    config = load_config(None, {"model": "m", "clip_grad_norm": "1"}, assignments)
+    config = load_run_config(None, {"model": "m", "clip_grad_norm": "1"}, assignments)
     assert config.strategy == Strategy(compile=False)
     assert config.parallel.mesh == {"dp": 2, "tp": -1}
     assert config.data.path == Path.home() / "a=b.txt"
@@ -42,7 +42,7 @@ def test_values_are_read_as_people_type_them():
 
 def test_strategy_takes_numbers_names_and_lists_from_text():
     flags = {"micro_batches": "4", "precision": "bf16", "pipeline_cuts": "layers.1, layers.3"}
-    assert load_config(None, {"model": "m", **flags}).strategy == Strategy(
+    assert load_run_config(None, {"model": "m", **flags}).strategy == Strategy(
         micro_batches=4, precision="bf16", pipeline_cuts=("layers.1", "layers.3")
     )
 
@@ -67,7 +67,7 @@ def test_strategy_takes_numbers_names_and_lists_from_text():
 )
 def test_a_bad_value_is_named(assignment, message):
     with pytest.raises(InputError, match=message):
-        load_config(None, {"model": "m"}, [assignment])
+        load_run_config(None, {"model": "m"}, [assignment])
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_a_bad_value_is_named(assignment, message):
 def test_a_bad_file_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=message):
-        load_config(tmp_path / name, {})
+        load_run_config(tmp_path / name, {})
 
 
 @pytest.mark.parametrize(
@@ -111,4 +111,4 @@ def test_json_with_our_keys_is_the_run_of_the_toml(tmp_path, more):
     keys = {"model": "org/pretrained", "mesh": "dp=2", "steps": 7, "recompute": "full"} | more
     (tmp_path / "run.json").write_text(json.dumps(keys))
     (tmp_path / "run.toml").write_text(tomli_w.dumps({"version": 1} | keys))
-    assert load_config(tmp_path / "run.json", {}) == load_config(tmp_path / "run.toml", {})
+    assert load_run_config(tmp_path / "run.json", {}) == load_run_config(tmp_path / "run.toml", {})

@@ -92,10 +92,10 @@ def malloc_counter() -> Callable[[], int] | None:
     return allocated
 
 
-def traffic(step: Callable[[], object], neighbours: SharedMemory) -> tuple[int, int]:
+def traffic(step: Callable[[], object], shared_memory: SharedMemory) -> tuple[int, int]:
     """The collectives and sends of a step as the back end gets them, and the bytes put in."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    activities, (count, size) = [torch.profiler.ProfilerActivity.CPU], neighbours.sent
+    activities, (count, size) = [torch.profiler.ProfilerActivity.CPU], shared_memory.sent
     with torch.profiler.profile(
         activities=activities, record_shapes=True, acc_events=True
     ) as profile:
@@ -106,7 +106,7 @@ def traffic(step: Callable[[], object], neighbours: SharedMemory) -> tuple[int, 
         if event.name.startswith(("gloo:", "nccl:"))
         and not event.name.endswith(("recv", "coalesced"))
     ]
-    return len(sizes) + neighbours.sent[0] - count, sum(sizes) + neighbours.sent[1] - size
+    return len(sizes) + shared_memory.sent[0] - count, sum(sizes) + shared_memory.sent[1] - size
 
 
 def _input_bytes(event: Any) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from meshwright.bench.results import CONTENDERS
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.config_loader import load_config, only_steps, typed_keys
+from meshwright.train.config_loader import load_run_config, only_steps, typed_keys
 
 LLAMA = {
     "model": "llama2-7b",
@@ -63,7 +63,7 @@ def load_request(
     file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str]
 ) -> BenchRequest:
     named = typed_keys(flags, assignments) & {"model", "model_name_or_path", "config_file"}
-    config = load_config(file, flags if file or named else {**LLAMA, **flags}, assignments)
+    config = load_run_config(file, flags if file or named else {**LLAMA, **flags}, assignments)
     config, typed = only_steps(config, "bench"), config.typed
     config = config.without({"data": "bench trains on one random batch"})
     if "out" in typed:

@@ -93,13 +93,13 @@ def _lane(
                 _timed(contenders[name], timings[name], transport)
     finally:
         gc.unfreeze()
-    neighbours = join_job().shared_memory
+    shared_memory = join_job().shared_memory
     for name, contender in contenders.items():
         added = measuring.added_bytes(contender.step, mesh.device)
-        shared = 0 if name in STOCK else neighbours.own_bytes
+        shared = 0 if name in STOCK else shared_memory.own_bytes
         peak, count, size = transport.largest(
             0 if added is None else resident[name] + shared + added,
-            *measuring.traffic(contender.step, neighbours),
+            *measuring.traffic(contender.step, shared_memory),
         )
         timing = timings[name]
         timing.peak_memory_bytes = None if name == SILENT else peak or None

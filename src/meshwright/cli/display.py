@@ -118,7 +118,7 @@ class TrainingDisplay:
                     self._line(f"data  {event.data}")
                 self._line(f"mesh  {event.mesh} on {event.device}")
             case Working():
-                self._progress(event.task)
+                self._progress(event.activity)
             case Resumed():
                 verb = "resumed" if self._config.training.do_train else "the weights are those"
                 self._line(f"{verb} after step {event.step}, from {event.checkpoint}")

@@ -13,7 +13,7 @@ from meshwright.cli.display import WarningLines
 from meshwright.errors import InputError
 from meshwright.strategy import Strategy
 from meshwright.train.config.keys import Flag, flag_of, marks_of
-from meshwright.train.config_loader import STRATEGY_KEYS, declared_keys, load_config
+from meshwright.train.config_loader import STRATEGY_KEYS, declared_keys, load_run_config
 from meshwright.train.events import reporting_warnings
 
 _ConfigFile = Annotated[
@@ -34,7 +34,7 @@ _Assignments = Annotated[
 
 
 def with_run_options(
-    command: Callable[..., None], load: Callable[..., Any] = load_config
+    command: Callable[..., None], load: Callable[..., Any] = load_run_config
 ) -> Callable[..., None]:
     """Give `command` the shared options. What `load` makes of them is its first argument."""
     own = list(inspect.signature(command).parameters.values())[1:]

@@ -65,7 +65,7 @@ def declared_keys() -> dict[str, FieldInfo]:
     return {key: field for section in sections for key, field in section.declared().items()}
 
 
-def load_config(
+def load_run_config(
     file: Path | ConfigFile | None, flags: Mapping[str, Any], assignments: Sequence[str] = ()
 ) -> RunConfig:
     """Merge the three sources. Flags win over the file, and `KEY=VALUE` assignments over both."""
@@ -104,12 +104,12 @@ def load_evaluation_config(
     if "data" in flags:
         values.pop("data_format", None)
         flags = {"split": "0,1", "eval_tokens": 0, **flags}
-    config = load_config(dataclasses.replace(source, values=values), flags, assignments)
+    config = load_run_config(dataclasses.replace(source, values=values), flags, assignments)
     return config.replace(do_train=False, do_eval=True, test_batches=0)
 
 
 def as_toml(config: RunConfig) -> str:
-    """A file that `load_config` reads as this config. It leaves out the defaults."""
+    """A file that `load_run_config` reads as this config. It leaves out the defaults."""
     values = {k: v for k, v in config.values().items() if k in SEARCHED or v != config.default(k)}
     values["mesh"] = format_sizes(config.parallel.mesh)
     return tomli_w.dumps({"version": TOML_VERSION, **to_jsonable_python(values)})
@@ -231,7 +231,9 @@ def _in_sections(
 
     sections = {name: section(kind) for name, kind in SECTIONS.items()}
     tasks, model = [section(kind) for kind in TASKS], sections["model"].name
-    sections["task"] = own = next(t for t in tasks if t.accepts(model, sections["data"].path))
+    sections["task_config"] = own = next(
+        t for t in tasks if t.accepts(model, sections["data"].path)
+    )
     unused = {
         key: other.why_unused(model)
         for other in tasks

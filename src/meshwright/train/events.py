@@ -38,7 +38,7 @@ class Started:
 class Working:
     """The run has begun something slow that is not a step, such as compiling or saving."""
 
-    task: str
+    activity: str
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def prepare(
         check_folder(out, overwrite)
     if place is None and not may_simulate:
         check_processes(config.parallel.world_size)
-    config.task.check_data(config)
+    config.task_config.check_data(config)
     if config.auto is not None:
         report(Working("searching for a layout"))
         from meshwright.train.tools.planning import search_together  # This loads torch.

@@ -13,7 +13,7 @@ from meshwright.train.config.files import RunFile
 from meshwright.train.config.keys import marks_of
 from meshwright.train.config.paddle import no_effect, translation
 from meshwright.train.config.paddle.keys import Becomes, Ignored, PaddleKeys
-from meshwright.train.config_loader import STRATEGY_KEYS, declared_keys, load_config
+from meshwright.train.config_loader import STRATEGY_KEYS, declared_keys, load_run_config
 from meshwright.train.resolving import resolved
 from meshwright.train.trainer.optimizer import learning_rate
 
@@ -25,7 +25,7 @@ BASE = {"model_name_or_path": "qwen/qwen-7b", "max_steps": 50, "do_train": True}
 def load(tmp_path):
     def load(keys, flags=None, *assignments):
         (tmp_path / "run.json").write_text(json.dumps(BASE | keys))
-        return load_config(tmp_path / "run.json", flags or {}, assignments)
+        return load_run_config(tmp_path / "run.json", flags or {}, assignments)
 
     return load
 
@@ -34,7 +34,7 @@ def test_what_a_file_leaves_out_has_paddlenlps_default(load):
     config = resolved(load({}), 4)
     assert (
         config.training.batch_size,
-        config.task.seq_len,
+        config.task_config.seq_len,
         config.training.seed,
         config.parallel.mesh,
     ) == (
@@ -105,10 +105,10 @@ def test_either_kind_of_key_overrides_the_file(load):
     assert (
         config.training.steps,
         config.training.batch_size,
-        config.task.seq_len,
+        config.task_config.seq_len,
         config.model.name,
     ) == (3, 5, 16, "m")
-    assert (config.strategy.precision, config.task.tokenizer) == ("fp32", "bytes")
+    assert (config.strategy.precision, config.task_config.tokenizer) == ("fp32", "bytes")
     assert "amp_custom_white_list" in config.no_effect
     assert resolved(load(keys, flags, "gradient_accumulation_steps=3"), 2).training.batch_size == 12
 
@@ -162,7 +162,7 @@ def test_a_file_saved_on_windows_reads_the_same(load, tmp_path):
     spelled = {"BF16": "True", "recompute": 0, "sequence_parallel": "true", "do_eval": 1}
     text = json.dumps(BASE | spelled, indent=2).replace("\n", "\r\n\r\n")
     (tmp_path / "RUN.JSON").write_bytes(text.encode("utf-8-sig"))
-    assert load_config(tmp_path / "RUN.JSON", {}) == load(keys)
+    assert load_run_config(tmp_path / "RUN.JSON", {}) == load(keys)
 
 
 def test_the_learning_rates_are_upstreams(load):

@@ -11,9 +11,9 @@ from train.in_process import train
 from meshwright import Strategy, strategy
 from meshwright.errors import InputError
 from meshwright.train.config.keys import DECIDES, NEUTRAL, Section
-from meshwright.train.config_loader import STRATEGY_KEYS, as_toml, declared_keys, load_config
+from meshwright.train.config_loader import STRATEGY_KEYS, as_toml, declared_keys, load_run_config
 
-CONFIG = load_config(None, {"model": "llama2-7b"})
+CONFIG = load_run_config(None, {"model": "llama2-7b"})
 OTHER_VALUES = {
     "lr_schedule": "cosine",
     "decay_steps": 5,
@@ -43,8 +43,8 @@ def test_a_field_of_strategy_must_say_so_too():
 
 
 def test_no_key_of_a_task_or_of_strategy_hides_that_of_a_section():
-    own = [*CONFIG.task.declared(), *STRATEGY_KEYS]
-    sections = (field.name for field in dataclasses.fields(CONFIG) if field.name != "task")
+    own = [*CONFIG.task_config.declared(), *STRATEGY_KEYS]
+    sections = (field.name for field in dataclasses.fields(CONFIG) if field.name != "task_config")
     for section in (getattr(CONFIG, name) for name in sections):
         own += section.declared() if isinstance(section, Section) else ()
     assert sorted(own) == sorted(CONFIG.values())
@@ -78,7 +78,7 @@ def test_there_is_no_way_around_validation():
 def test_a_config_is_written_flat_and_reads_back_the_same(tmp_path):
     config = CONFIG.replace(mesh="dp=2,tp=2", lr=0.5, seq_len=64, data="a.txt", recompute="full")
     (tmp_path / "run.toml").write_text(as_toml(config))
-    assert load_config(tmp_path / "run.toml", {}) == config
+    assert load_run_config(tmp_path / "run.toml", {}) == config
 
 
 def test_a_run_does_not_resume_with_another_value_of_any_key_that_decides(tmp_path):

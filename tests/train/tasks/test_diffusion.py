@@ -20,7 +20,7 @@ from meshwright.models.dit.build import load_weights
 from meshwright.models.dit.images import to_images
 from meshwright.models.dit.loss import diffusion_forward, diffusion_loss
 from meshwright.models.dit.sampling import sample
-from meshwright.train.config_loader import load_config, load_evaluation_config
+from meshwright.train.config_loader import load_evaluation_config, load_run_config
 from meshwright.train.events import Evaluated
 from meshwright.train.tools.export import export_run
 
@@ -196,8 +196,8 @@ def test_paddlemix_flags_are_keys(tmp_path):
         "do_train": True,
     }
     (tmp_path / "run.json").write_text(json.dumps(flags))
-    config = load_config(tmp_path / "run.json", {})
-    assert (config.model.name, str(config.data.path), config.task.vae) == (
+    config = load_run_config(tmp_path / "run.json", {})
+    assert (config.model.name, str(config.data.path), config.task_config.vae) == (
         "largedit-3b",
         "latents",
         "my/vae",
@@ -207,7 +207,11 @@ def test_paddlemix_flags_are_keys(tmp_path):
         0,
         "cosine",
     )
-    assert (config.optimizer.use_ema, config.task.preview_every, config.task.preview_steps) == (
+    assert (
+        config.optimizer.use_ema,
+        config.task_config.preview_every,
+        config.task_config.preview_steps,
+    ) == (
         True,
         None,
         50,
@@ -222,12 +226,12 @@ def test_paddlemix_flags_are_keys(tmp_path):
 
 
 def test_keys_of_the_other_task_are_named():
-    assert set(load_config(None, {"model": "dit-s/2", "seq_len": 64}).no_effect) == {"seq_len"}
-    assert set(load_config(None, {"model": "llama2-7b", "vae": "x"}).no_effect) == {"vae"}
+    assert set(load_run_config(None, {"model": "dit-s/2", "seq_len": 64}).no_effect) == {"seq_len"}
+    assert set(load_run_config(None, {"model": "llama2-7b", "vae": "x"}).no_effect) == {"vae"}
     with pytest.raises(InputError, match="has no vocab_size"):
-        load_config(None, {"model": "dit-s/2", "vocab_size": 9})
+        load_run_config(None, {"model": "dit-s/2", "vocab_size": 9})
     with pytest.raises(InputError, match="patch_size is a key of DiT"):
-        load_config(None, {"model": "llama2-7b", "patch_size": 2})
+        load_run_config(None, {"model": "llama2-7b", "patch_size": 2})
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from meshwright.train.config_loader import load_config
+from meshwright.train.config_loader import load_run_config
 from meshwright.train.trainer import meters
 
 
@@ -23,7 +23,7 @@ def peak_of(monkeypatch):
             return a
 
         monkeypatch.setattr(meters.matmul, "product", product)
-        return meters.peak_flops(load_config(None, {"model": "llama2-7b"}), torch.device("cpu"))
+        return meters.peak_flops(load_run_config(None, {"model": "llama2-7b"}), torch.device("cpu"))
 
     return peak_of
 

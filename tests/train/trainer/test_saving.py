@@ -66,11 +66,11 @@ def test_a_bf16_resume_has_the_same_rates_moments_and_steps(workers, base, tmp_p
     def load_and_save():
         import meshwright as mw
         from meshwright.train.tasks.registry import open_task
-        from meshwright.train.trainer.build import start_run
+        from meshwright.train.trainer.build import build_run
 
         config = configured(**keys, mesh={"tp": 2})
         workload = open_task(config)
-        run, _ = start_run(workload, config, workload.blank_batch(4), mw.init_mesh(tp=2), 2)
+        run, _ = build_run(workload, config, workload.blank_batch(4), mw.init_mesh(tp=2), 2)
         run.load(tmp_path / "unbroken/checkpoint-5")
         run.save(tmp_path / "again")
 

@@ -2,7 +2,7 @@
 
 Users write flat keys, and code reads them by section. docs/configs.md explains each key.
 
-    config = load_config(None, {"model": "llama2-7b", "lr": "3e-4", "micro_batches": "4"})
+    config = load_run_config(None, {"model": "llama2-7b", "lr": "3e-4", "micro_batches": "4"})
     config.optimizer.lr, config.strategy.micro_batches  # 0.0003, 4
     config.replace(lr=-1)                               # InputError, as from a file
 """
@@ -279,7 +279,7 @@ class RunConfig:
 
     model: ModelConfig
     data: DataConfig
-    task: TaskConfig
+    task_config: TaskConfig
     training: TrainingConfig
     optimizer: OptimizerConfig
     parallel: ParallelConfig
@@ -293,7 +293,7 @@ class RunConfig:
     text_version: int = RUN_VERSION
 
     def __post_init__(self) -> None:
-        self.task.check(self)
+        self.task_config.check(self)
 
     @property
     def eval_batch_size(self) -> int:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 Batch = Mapping[str, Any]
 """Tensors, or a `Part` of each where a rank has read only its own rows."""
-Preview = Callable[["DistModel", Path], None]
+DrawPreview = Callable[["DistModel", Path], None]
 """Writes a picture of what the run's model makes. Every rank calls it."""
 
 
@@ -131,7 +131,7 @@ class TrainingTask(ABC):
     def for_comparison(self, batch: Batch, seed: int) -> Batch:
         """A batch that a smaller model takes too, and that stock PyTorch reads as we do."""
 
-    def open_preview(self, mesh: ProcessMesh) -> Preview | None:
+    def open_preview(self, mesh: ProcessMesh) -> DrawPreview | None:
         """The function that draws previews, or None if the config asks for none."""
         return None
 

@@ -36,7 +36,7 @@ from meshwright.train.config.keys import (
 from meshwright.train.config.run_config import RunConfig, Size, TaskConfig
 from meshwright.train.events import warn
 from meshwright.train.tasks import splits
-from meshwright.train.tasks.base import Batch, HeldOut, Preview, TaskData, TrainingTask
+from meshwright.train.tasks.base import Batch, DrawPreview, HeldOut, TaskData, TrainingTask
 from meshwright.train.tasks.local_rows import ALL_ROWS, LocalRows
 
 if TYPE_CHECKING:
@@ -117,11 +117,11 @@ class Diffusion(TrainingTask):
     def __init__(self, config: RunConfig) -> None:
         from meshwright.models.dit.loss import diffusion_loss
 
-        assert isinstance(config.task, DiffusionConfig)
+        assert isinstance(config.task_config, DiffusionConfig)
         super().__init__(config)
-        self._keys, location = config.task, os.path.expanduser(config.model.name)
-        self.loss_fn, self.preview_every = diffusion_loss, config.task.preview_every
-        self.dit = _sized(location, config, config.task.overrides)
+        self._keys, location = config.task_config, os.path.expanduser(config.model.name)
+        self.loss_fn, self.preview_every = diffusion_loss, config.task_config.preview_every
+        self.dit = _sized(location, config, config.task_config.overrides)
         self.sample_tokens = self.dit.grid**2
         has_weights = any(Path(location).glob("*.safetensors"))
         if config.model.pretrained and not has_weights:
@@ -251,7 +251,7 @@ class Diffusion(TrainingTask):
 
         return HeldOut(len(indices), read, own)
 
-    def open_preview(self, mesh: ProcessMesh) -> Preview | None:
+    def open_preview(self, mesh: ProcessMesh) -> DrawPreview | None:
         """The model stays on the mesh, so no rank holds it whole. Only rank 0 has the VAE."""
         from meshwright.models.dit.images import check_pixels, save_grid, to_images
         from meshwright.models.dit.sampling import (

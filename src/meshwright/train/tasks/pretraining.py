@@ -126,10 +126,10 @@ class Pretraining(TrainingTask):
         from meshwright.models.causal_lm import next_token_loss
         from meshwright.models.source import find_model
 
-        assert isinstance(config.task, PretrainingConfig)
+        assert isinstance(config.task_config, PretrainingConfig)
         quiet_libraries()
         super().__init__(config)
-        self._keys, self.forward_fn = config.task, next_token_loss
+        self._keys, self.forward_fn = config.task_config, next_token_loss
         self.source = self._fitted(find_model(config.model.name, config.model.pretrained))
         self.weights = self.source.location if self.source.has_weights else None
         self.sample_tokens = self._keys.seq_len

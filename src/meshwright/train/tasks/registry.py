@@ -13,4 +13,4 @@ TASKS: dict[type[TaskConfig], type[TrainingTask]] = {
 
 
 def open_task(config: RunConfig) -> TrainingTask:
-    return TASKS[type(config.task)](config)
+    return TASKS[type(config.task_config)](config)

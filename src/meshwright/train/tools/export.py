@@ -16,7 +16,7 @@ from meshwright.job.process_transport import ProcessTransport
 from meshwright.models.auxiliary_files import copy_auxiliary_files
 from meshwright.models.sizes import find_size
 from meshwright.train.config.files import read_run_file
-from meshwright.train.config_loader import load_config
+from meshwright.train.config_loader import load_run_config
 from meshwright.train.run_folder import MODEL_FOLDER, earlier_checkpoint, find_checkpoint
 from meshwright.train.tasks.registry import open_task
 from meshwright.train.trainer.ema import EMA
@@ -59,7 +59,7 @@ def _complete(described: Path, folder: Path) -> None:
 
 
 def _export(reader: Reader, described: Path, target: Path, dtype: torch.dtype) -> Path | None:
-    config = load_config(None, {"model": str(described), "seq_len": 2})
+    config = load_run_config(None, {"model": str(described), "seq_len": 2})
     model = open_task(config).meta_model()
     plain, averaged = (stored_names(reader, model, ema) for ema in (False, True))
     exports = {"": plain} | ({} if averaged == plain else {EMA: averaged})

@@ -39,12 +39,16 @@ class PlannedRun:
 
 def plan_of(config: RunConfig, known: Plan | None = None) -> Plan:
     """The plan of a resolved config. It keeps the placements of a `known` plan."""
-    return _foresight(config)[1].preview(Mesh.of(config.parallel.mesh), config.strategy, known).plan
+    return (
+        _task_and_predictor(config)[1]
+        .preview(Mesh.of(config.parallel.mesh), config.strategy, known)
+        .plan
+    )
 
 
 def plan_run(config: RunConfig) -> PlannedRun:
     """Predict the layout of a resolved config, or search for one if its mesh is `auto`."""
-    task, predictor = _foresight(config)
+    task, predictor = _task_and_predictor(config)
     devices = config.parallel.world_size
     hardware = named(config.parallel.hardware) or measured(devices)
     if config.auto is None:
@@ -74,7 +78,7 @@ def search_together(config: RunConfig, in_job: bool) -> tuple[RunConfig, str]:
     return config.replace(mesh=mesh, strategy=strategy, auto=None), flags
 
 
-def _foresight(config: RunConfig) -> tuple[TrainingTask, Predictor]:
+def _task_and_predictor(config: RunConfig) -> tuple[TrainingTask, Predictor]:
     is_dynamic = config.parallel.mode == "dynamic"
     if config.auto is None:
         check_layout(Mesh.of(config.parallel.mesh), config.strategy, is_dynamic)

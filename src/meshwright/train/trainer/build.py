@@ -17,7 +17,7 @@ from meshwright.train.tasks.base import Batch, TrainingTask, count_parameters
 from meshwright.train.trainer.optimizer import make_optimizer
 
 
-def start_run(
+def build_run(
     task: TrainingTask, config: RunConfig, example: Batch, mesh: ProcessMesh, local_ranks: int
 ) -> tuple[DistModel, torch.optim.Optimizer | None]:
     """Weights go straight into shards. Where they cannot, each rank first holds the whole model."""
@@ -54,5 +54,5 @@ def start_run(
                 f"{cause} Or else each rank loads {config.model.name} whole, which takes "
                 f"{needed / 2**30:.0f} GiB on this host, and it has {memory_bytes() / 2**30:.0f}."
             )
-    model = once_a_host(task.whole_model, config.task.uses_hub(config), mesh.transport)
+    model = once_a_host(task.whole_model, config.task_config.uses_hub(config), mesh.transport)
     return start(model, None)

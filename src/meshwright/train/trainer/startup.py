@@ -29,11 +29,11 @@ from meshwright.train.config.files import RUN_FILE, RUN_VERSION, RunFile
 from meshwright.train.config.keys import DECIDES
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import Reporter, Resumed, Started, Working
-from meshwright.train.tasks.base import Preview, TaskData, TrainingTask, count_parameters
+from meshwright.train.tasks.base import DrawPreview, TaskData, TrainingTask, count_parameters
 from meshwright.train.tasks.local_rows import LocalRows
 from meshwright.train.tasks.registry import open_task
 from meshwright.train.trainer import checkpoints
-from meshwright.train.trainer.build import start_run
+from meshwright.train.trainer.build import build_run
 from meshwright.train.trainer.ema import drop_ema
 from meshwright.train.trainer.optimizer import schedule_by_steps
 
@@ -54,7 +54,7 @@ class PreparedRun:
     folder: Path | None
     done: int
     run_file: RunFile
-    preview: Preview | None = None
+    preview: DrawPreview | None = None
 
 
 def prepare_run(
@@ -67,7 +67,7 @@ def prepare_run(
         task = open_task(config)
         return task, task.read_data(own)
 
-    task, data = once_a_host(read, config.task.uses_hub(config), transport)
+    task, data = once_a_host(read, config.task_config.uses_hub(config), transport)
     with transport.failing_together():
         ours = _run_file(config, task, data)
         preview = task.open_preview(mesh) if config.training.do_train else None
@@ -106,7 +106,7 @@ def prepare_run(
         )
     )
     report(Working("planning and compiling" if config.strategy.compile else "planning"))
-    run, optimizer = start_run(task, config, example, mesh, local_ranks)
+    run, optimizer = build_run(task, config, example, mesh, local_ranks)
     from_outside = bool(candidates) and not checkpoints.is_own(candidates[0], folder)
     anew = from_outside and not config.checkpoint.load_optimizer
     loaded = checkpoints.resume(run, candidates, weights_only=anew)
