@@ -11,6 +11,7 @@ from data.tokens.reference_order import random_documents, samples, write_pair
 from models.folders import write_config, write_tokenizer
 from train.in_process import configured
 
+from meshwright import source_digest
 from meshwright.data import cache
 from meshwright.data.tokens.files import open_token_file
 from meshwright.data.tokens.sample_order import TokenSamples
@@ -66,6 +67,18 @@ def test_a_damaged_entry_is_replaced(folder, damage):
     damage(next(folder.glob("*/0.npy")))
     for _ in range(2):
         assert cache.cached("test", 1, counted(builds))[0].tolist() == list(range(100))
+    assert len(builds) == 2
+
+
+@pytest.mark.parametrize("module", ["data/cache.py", "train/tasks/chat.py", "models/tokenizer.py"])
+def test_an_entry_is_built_again_after_a_change_to_any_module(tmp_path, monkeypatch, module):
+    (file := tmp_path / "package" / module).parent.mkdir(parents=True)
+    monkeypatch.setattr(source_digest, "_PACKAGE", tmp_path / "package")
+    monkeypatch.setattr(cache, "source_digest", source_digest.source_digest.__wrapped__)
+    builds = []
+    for code in "old", "old", "new":
+        file.write_text(code)
+        cache.cached("test", 1, counted(builds))
     assert len(builds) == 2
 
 

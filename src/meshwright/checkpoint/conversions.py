@@ -6,7 +6,6 @@ any.
 """
 
 import copy
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.checkpoint.lazy import Lazy, Stored, trace
-from meshwright.errors import CheckpointError, MeshwrightWarning, ShardLoadError
+from meshwright.errors import CheckpointError, ShardLoadError, warn
 from meshwright.introspection.tensor_swap import standing_in
 from meshwright.ir.call import TensorType
 from meshwright.layout.placement import Shape
@@ -89,11 +88,9 @@ def to_hub_format(model: Any, types: Mapping[str, TensorType]) -> dict[str, Lazy
         with standing_in(model, global_blank):  # some converters ask for a parameter's shape
             found = trace(revert, types)
     except Exception as error:
-        warnings.warn(
+        warn(
             f"transformers cannot give the hub's layout of this model ({_brief(error)}), so the "
-            "export has the names that the model has in memory.",
-            MeshwrightWarning,
-            stacklevel=1,
+            "export has the names that the model has in memory."
         )
         return plain
     order = {name: position for position, name in enumerate(types)}

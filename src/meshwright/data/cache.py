@@ -11,20 +11,20 @@ import os
 import shutil
 import tempfile
 import time
-import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.data.locks import try_lock
+from meshwright.errors import InputError, warn
 from meshwright.files import explaining_read_errors
 from meshwright.host import cache_folder
+from meshwright.source_digest import source_digest
 
 Arrays = list[NDArray[Any]]
 T = TypeVar("T")
@@ -43,8 +43,8 @@ def cached_folder(
 ) -> T:
     """Return `open(folder)`, where `write(folder)` has been called now or by an earlier process.
 
-    `write` may depend only on the content of `files` and on what `repr(description)` shows.
-    `open` must raise if the folder is damaged.
+    `write` may depend only on meshwright's code, on the content of `files`, and on what
+    `repr(description)` shows. `open` must raise if the folder is damaged.
     """
     before = _signature(files)
 
@@ -56,7 +56,7 @@ def cached_folder(
                 "while it was read. Start again once it is complete."
             )
 
-    digest = hashlib.sha256(repr((_code_version(), before, description)).encode()).hexdigest()
+    digest = hashlib.sha256(repr((source_digest(), before, description)).encode()).hexdigest()
     entry = cache_folder() / "data" / f"{kind}-{digest[:40]}"
     if (found := _if_sound(open, entry)) is not None:
         return found
@@ -69,8 +69,7 @@ def cached_folder(
         except OSError as error:
             cause = f"cannot write to the cache {entry.parent}: {error.strerror or error}"
     remedy = "Set MESHWRIGHT_CACHE to a folder with room."
-    message = f"{cause}. So each rank prepares the data for itself. {remedy}"
-    warnings.warn(message, MeshwrightWarning, stacklevel=1)
+    warn(f"{cause}. So each rank prepares the data for itself. {remedy}")
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             fill(Path(folder))
@@ -111,12 +110,6 @@ def _signature(files: Sequence[Path]) -> list[object]:
         if sum(each.st_size for each in found) <= _READ_WHOLE_BYTES:
             return [(file.name, hashlib.sha256(file.read_bytes()).hexdigest()) for file in files]
     return list(map(_times, files, found))
-
-
-@cache
-def _code_version() -> str:
-    files = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _checksums(arrays: Arrays) -> list[list[object]]:
@@ -175,8 +168,6 @@ def _first_or_after(lock: Path) -> Iterator[None]:
         with suppress(OSError):  # Without locks, more than one process builds the same entry.
             lock.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(lock.open("a+b"))
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not try_lock(file):
                 fcntl.flock(file, fcntl.LOCK_SH)
         yield

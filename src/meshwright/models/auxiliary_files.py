@@ -3,12 +3,11 @@
 import json
 import os
 import shutil
-import warnings
 from pathlib import Path
 
 from transformers import GenerationConfig
 
-from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.errors import InputError, warn
 from meshwright.models.reading import as_input_error
 
 _OF_THE_MODEL = (
@@ -35,8 +34,7 @@ def copy_auxiliary_files(location: str, folder: Path, with_tokenizer: bool) -> N
                 values = json.loads((source / "config.json").read_bytes())
                 GenerationConfig.from_model_config(values).to_json_file(folder / _GENERATION)
     except InputError as error:
-        message = f"an export will lack the model's generation_config.json and licence: {error}"
-        warnings.warn(message, MeshwrightWarning, stacklevel=1)
+        warn(f"an export will lack the model's generation_config.json and licence: {error}")
         return
     for file in (file for file in present if file.is_file() and any(map(file.match, patterns))):
         shutil.copyfile(file, folder / file.name)

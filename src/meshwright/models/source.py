@@ -4,7 +4,6 @@ import codecs
 import json
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
 from meshwright.checkpoint.pretrained import weight_files
-from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.errors import InputError, warn
 from meshwright.limits import check_limit
 from meshwright.models import qwen1
 from meshwright.models.reading import as_input_error
@@ -91,11 +90,9 @@ def find_model(name: str, pretrained: bool | None = None) -> ModelSource:
         known, location = size.config, size.hub_name if wanted else None
         has_weights = location is not None
         if pretrained is None and "/" in name and not has_weights:
-            warnings.warn(
+            warn(
                 f"{name} is a built-in size, and starts from fresh weights. For trained ones, "
-                f"give {size.hub_name or 'their folder'}.",
-                MeshwrightWarning,
-                stacklevel=1,
+                f"give {size.hub_name or 'their folder'}."
             )
     elif os.path.exists(path):
         raise InputError(f"the model {name} is a file, and not that of a DiT. {_CHOICES}")

@@ -4,7 +4,6 @@ import hashlib
 import importlib.metadata
 import os
 import re
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import transformers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.errors import InputError, warn
 from meshwright.models.reading import as_input_error
 from meshwright.models.source import ModelSource
 
@@ -81,11 +80,9 @@ def load_tokenizer(source: ModelSource, name: str | None) -> ByteTokenizer | Pre
         return _load(source.location)
     if source.has_weights:
         raise InputError(f"the model {source.name} has weights but no tokenizer. {_REMEDY}")
-    warnings.warn(
+    warn(
         f"the model {source.name} has no tokenizer, so each byte of the text is one token. "
-        "Name a tokenizer with --tokenizer NAME_OR_DIR.",
-        MeshwrightWarning,
-        stacklevel=2,
+        "Name a tokenizer with --tokenizer NAME_OR_DIR."
     )
     return ByteTokenizer()
 
@@ -103,7 +100,7 @@ def tokenizer_if_any(source: ModelSource, name: str | None) -> PretrainedTokeniz
     try:
         return _load(source.location)
     except InputError as error:
-        warnings.warn(f"an export will have no tokenizer: {error}", MeshwrightWarning, stacklevel=1)
+        warn(f"an export will have no tokenizer: {error}")
         return None
 
 

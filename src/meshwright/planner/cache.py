@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +13,12 @@ from meshwright.host import cache_folder
 from meshwright.ir.equivalence import value_hashes
 from meshwright.ir.graph import Graph
 from meshwright.planner.plan import Plan
-
-
-@cache
-def _planner_version() -> str:
-    """A digest of the code that decides plans, so that an upgrade never gets an old answer."""
-    package = Path(__file__).parent.parent
-    files = sorted(f for part in ("planner", "rules") for f in (package / part).glob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+from meshwright.source_digest import source_digest
 
 
 def _path(question: str) -> Path:
-    digest = hashlib.sha256((_planner_version() + question).encode()).hexdigest()
+    """The name depends on the code that decides plans, so an upgrade never gets an old answer."""
+    digest = hashlib.sha256((source_digest("planner", "rules") + question).encode()).hexdigest()
     return cache_folder() / "plans" / f"{digest[:40]}.json"
 
 

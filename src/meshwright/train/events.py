@@ -98,11 +98,6 @@ Event = _BeforeTheSteps | Working | Stepped | Evaluated | Previewed | Warned | F
 Reporter = Callable[[Event], None]
 
 
-def warn(message: str) -> None:
-    """Give a `MeshwrightWarning`, which the command shows as one line."""
-    warnings.warn(message, MeshwrightWarning, stacklevel=2)
-
-
 @contextmanager
 def reporting_warnings(report: Reporter) -> Iterator[None]:
     """Turn each `MeshwrightWarning` into an event. Other warnings are shown as usual."""

@@ -9,12 +9,12 @@ import os
 from typing import Any
 
 from meshwright.data.tokens.sources import absolute
+from meshwright.errors import warn
 from meshwright.layout.mesh import resolve_sizes
 from meshwright.limits import check_limit
 from meshwright.predict.hardware import named
 from meshwright.train.config.files import RUN_VERSION, RunFile, read_run_file
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.events import warn
 from meshwright.train.launch.devices import local_mesh
 from meshwright.train.run_folder import earlier_run
 

@@ -3,7 +3,6 @@
 Nothing that was trained is deleted to make room for another run. This module does not load torch.
 """
 
-import fcntl
 import itertools
 import json
 import os
@@ -16,9 +15,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from meshwright.errors import InputError
+from meshwright.data.locks import try_lock
+from meshwright.errors import InputError, warn
 from meshwright.train.config.files import RUN_FILE, RunFile, read_run_file
-from meshwright.train.events import warn
 
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
 MODEL_FOLDER, TENSORBOARD, PLOT, PREVIEWS = "model", "tensorboard", "loss.png", "previews"
@@ -68,12 +67,8 @@ def locked(folder: Path | None) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"cannot write {error.filename}: {error.strerror}. {_REMEDY}") from None
     with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another job is writing to {folder}. {_REMEDY}") from None
-        except OSError:
-            pass  # Some cluster file systems have no locks. That is no reason to refuse the run.
+        if not try_lock(file):
+            raise InputError(f"another job is writing to {folder}. {_REMEDY}")
         yield folder
 
 

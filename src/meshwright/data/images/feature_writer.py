@@ -1,6 +1,5 @@
 """Turns a folder of images into a feature folder, as `meshwright prepare` does for a DiT."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from meshwright.data.images.feature_layout import FeaturePaths, Manifest
 from meshwright.data.images.image_folder import ImageFolder, list_images, read_image
+from meshwright.data.locks import try_lock
 from meshwright.errors import InputError
 
 Encoder = Callable[[NDArray[np.float32]], NDArray[np.float32]]
@@ -119,12 +119,8 @@ def _moves(source: FeaturePaths, target: FeaturePaths) -> list[tuple[Path, Path]
 def _only_writer(root: Path) -> Iterator[None]:
     descriptor = os.open(root, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise InputError(f"another process is writing in {root}. Wait for it.") from error
-        except OSError:
-            pass  # some network file systems have no locks
+        if not try_lock(descriptor):
+            raise InputError(f"another process is writing in {root}. Wait for it.")
         yield
     finally:
         os.close(descriptor)

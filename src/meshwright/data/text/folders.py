@@ -2,13 +2,12 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from meshwright.data.text.decoding import COMPRESSED
 from meshwright.data.text.formats import ENDINGS, endings_of, named_format
-from meshwright.errors import InputError, MeshwrightWarning
+from meshwright.errors import InputError, warn
 from meshwright.files import explaining_read_errors
 
 _GIVE_DATA = "Give text, JSON, CSV, Parquet, Arrow, the prefix of a .bin/.idx pair, or a folder."
@@ -116,9 +115,7 @@ def _training_split(folder: Path, files: list[Path]) -> list[Path]:
 
 def _left_out(folder: Path, files: Sequence[Path], taken: Sequence[Path], reason: str) -> None:
     if left := sorted({*files}.difference(taken)):
-        warnings.warn(
+        warn(
             f"{len(left)} of the files in {folder} are left out, such as "
-            f"{left[0].relative_to(folder)}. {reason}",
-            MeshwrightWarning,
-            stacklevel=1,
+            f"{left[0].relative_to(folder)}. {reason}"
         )

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.data.text.decoding import read_text
-from meshwright.errors import InputError
+from meshwright.errors import InputError, warn
 from meshwright.limits import check_nesting
-from meshwright.train.events import warn
 
 TOML_VERSION = 1
 RUN_FILE, RUN_VERSION = "run.json", 2

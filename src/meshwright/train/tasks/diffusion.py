@@ -19,7 +19,7 @@ from pydantic import Field
 from meshwright.data.corpus import TEST, TRAIN, VALIDATION
 from meshwright.data.features import Arrays, FeatureBatches, Features
 from meshwright.data.images.feature_layout import Manifest
-from meshwright.errors import InputError
+from meshwright.errors import InputError, warn
 from meshwright.models.dit.config import DiTConfig
 from meshwright.models.dit.source import is_dit, load_config
 from meshwright.train.config.keys import (
@@ -34,7 +34,6 @@ from meshwright.train.config.keys import (
     Real,
 )
 from meshwright.train.config.run_config import RunConfig, Size, TaskConfig
-from meshwright.train.events import warn
 from meshwright.train.tasks import splits
 from meshwright.train.tasks.base import Batch, DrawPreview, HeldOut, TaskData, TrainingTask
 from meshwright.train.tasks.local_rows import ALL_ROWS, LocalRows

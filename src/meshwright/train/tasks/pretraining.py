@@ -30,7 +30,7 @@ from meshwright.data.text.version_1 import Version1Files
 from meshwright.data.tokens.sources import find_sources
 from meshwright.data.tokens.stream import TokenStream, write_stream
 from meshwright.data.tokens.tokenizing import encode_pieces
-from meshwright.errors import InputError
+from meshwright.errors import InputError, warn
 from meshwright.limits import check_limit
 from meshwright.models.sizes import find_size
 from meshwright.train.config.keys import (
@@ -46,7 +46,6 @@ from meshwright.train.config.keys import (
     Whole,
 )
 from meshwright.train.config.run_config import RunConfig, TaskConfig
-from meshwright.train.events import warn
 from meshwright.train.tasks import splits
 from meshwright.train.tasks.base import Batch, HeldOut, TaskData, TrainingTask, quiet_libraries
 from meshwright.train.tasks.local_rows import ALL_ROWS, LocalRows

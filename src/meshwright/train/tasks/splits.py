@@ -3,9 +3,8 @@
 import math
 
 from meshwright.data.corpus import TEST, TRAIN, VALIDATION
-from meshwright.errors import InputError
+from meshwright.errors import InputError, warn
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.events import warn
 
 Proportions = tuple[float, float, float]
 

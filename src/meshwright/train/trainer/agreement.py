@@ -1,24 +1,23 @@
 """Before anything is trained, the ranks check that they have the same software and config."""
 
 import importlib.metadata
-import zlib
-from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
 from meshwright.comm.transport import Transport
+from meshwright.source_digest import source_digest
 from meshwright.train.config.keys import PER_HOST
 from meshwright.train.config.run_config import RunConfig
 from meshwright.version import VERSION
 
 
 def agree_on_software(transport: Transport) -> None:
-    files = sorted(Path(__file__).parents[2].rglob("*.py"))
-    code = zlib.crc32(b"".join(file.read_bytes() for file in files))
     found = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
     versions = {f"version of {n}": v for n, v in ({"meshwright": VERSION} | found).items()}
     remedy = "Install the same packages on every host."
-    transport.require_alike(versions | {"checksum of meshwright's code": code}, remedy)
+    transport.require_alike(
+        versions | {"checksum of meshwright's code": source_digest()[:16]}, remedy
+    )
 
 
 def agree_on_config(transport: Transport, config: RunConfig) -> None:

@@ -13,12 +13,12 @@ from meshwright.errors import (
     NotFiniteError,
     UnloadableCheckpointError,
     WeightsOnlyCheckpointError,
+    warn,
 )
 from meshwright.files import explaining_write_errors
 from meshwright.train import run_folder
 from meshwright.train.config.files import RunFile, read_run_file
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.events import warn
 from meshwright.train.trainer.ema import EMA
 
 
