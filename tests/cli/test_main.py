@@ -1,4 +1,5 @@
 import dataclasses
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 
 from meshwright import Strategy
 from meshwright.cli.main import main
+from meshwright.data.text.formats import FORMATS
 from meshwright.train.config.keys import flag_of
 from meshwright.train.config_loader import STRATEGY_KEYS, declared_keys
 
@@ -57,6 +59,14 @@ def test_each_field_of_strategy_has_a_flag(capsys, command):
     assert stop.value.code == 0
     words = capsys.readouterr().out.split()
     assert {flag_of(field.name) for field in dataclasses.fields(Strategy)} <= set(words)
+
+
+@pytest.mark.parametrize("command", ["train", "prepare"])
+def test_the_help_names_every_format(capsys, command):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    words = re.findall(r"[\w-]+", re.sub(r"-\n +", "-", capsys.readouterr().out))
+    assert FORMATS.keys() <= set(words)
 
 
 def test_the_manual_lists_every_key():

@@ -10,7 +10,7 @@ from meshwright.cli.display import WarningLines
 from meshwright.cli.options import parse_names
 from meshwright.data.text.documents import TextFiles
 from meshwright.data.text.folders import find_files
-from meshwright.data.text.formats import TextFormat, named_format
+from meshwright.data.text.formats import FORMAT_HELP, KINDS_OF_FILE, TextFormat, named_format
 from meshwright.errors import InputError
 from meshwright.limits import check_limit
 from meshwright.models.dit.source import is_dit
@@ -30,7 +30,7 @@ def prepare(
         list[Path] | None,
         typer.Argument(
             metavar="PATH...",
-            help="Text, JSON, CSV, Parquet, Arrow or folders of them. Or a folder that has a "
+            help=f"Files ({KINDS_OF_FILE}) or folders of them. Or a folder that has a "
             "folder of images for each class.",
         ),
     ] = None,
@@ -47,10 +47,7 @@ def prepare(
     text_key: Annotated[
         str | None, typer.Option(metavar="KEY", help="Or the column, of the text. Default: text.")
     ] = None,
-    data_format: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help=f"Of {', '.join(_FORMATS)}. Default: as each name says."),
-    ] = None,
+    data_format: Annotated[str | None, typer.Option(metavar="NAME", help=FORMAT_HELP)] = None,
     append_eos: Annotated[
         bool | None, typer.Option(help="End each document with the end-of-text token. Default: on.")
     ] = None,

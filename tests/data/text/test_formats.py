@@ -20,6 +20,8 @@ from meshwright.data.text import documents as text
 from meshwright.data.text.demo import demo_documents
 from meshwright.data.text.documents import TextFiles
 from meshwright.data.text.folders import find_files
+from meshwright.data.text.formats import ENDINGS, FORMATS, Format, format_of
+from meshwright.data.text.records import MissingColumnError, read_columns
 from meshwright.errors import InputError, MeshwrightWarning
 
 TEXT = "\nGrüße [bold]\n\n \t\n  second paragraph\n"
@@ -216,6 +218,7 @@ BAD_FILES = [
     ("a.jsonl", r'{"text": "\ud83d"}', "surrogate"),
     ("a.jsonl", '{"a":' * 10**5, "nested too deeply"),
     ("a.json", "[" * 10**5 + "]" * 10**5, "record 1, is not a JSON object"),
+    ("a.json", '[{"a":' + "[" * 10**4, "nested too deeply"),
     ("a.json", json.dumps(RECORDS)[:-1], "not valid JSON after record 4"),
     ("a.json", json.dumps({"data": RECORDS}, indent=1), 'has no "text".*data'),
     ("a.csv", "id,body\n1,a\n", 'in line 1, has no "text".*body'),
@@ -245,6 +248,13 @@ def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, name):
     write(tmp_path, {name: TEXT_FILES[name].replace("007", "x" * 500_000)})
     with pytest.raises(InputError, match="over 200,000 characters"):
         read(tmp_path / name)
+
+
+def test_a_record_of_many_small_values_has_that_limit_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "LONGEST_RECORD", 200_000)
+    write(tmp_path, {"a.json": json.dumps([{"text": ["x" * 100] * 5000}])})
+    with pytest.raises(InputError, match="record 1, has over 200,000 characters"):
+        read(tmp_path / "a.json")
 
 
 def test_a_missing_file_and_a_broken_link_are_refused(tmp_path):
@@ -294,3 +304,68 @@ def test_the_papers_of_a_dataset_are_no_data(tmp_path):
 def test_prose_that_begins_with_the_name_of_the_column_is_prose(tmp_path, start):
     file = write(tmp_path, {"a.txt": f"{start}\nMore.\n"}) / "a.txt"
     assert [piece[0] for piece in TextFiles([file]).pieces()] == [f"{start}\nMore.\n"]
+
+
+def saved(file, records):
+    rows = pa.Table.from_pylist(records)
+    if file.suffix == ".parquet":
+        parquet.write_table(rows, file)
+    elif file.suffix == ".arrow":
+        with pa.ipc.new_file(file, rows.schema) as writer:
+            writer.write_table(rows)
+    elif file.suffix == ".csv":
+        lines = [records[0], *(record.values() for record in records)]
+        file.write_text("".join(";".join(map(str, line)) + "\n" for line in lines))
+    elif file.suffix == ".json":
+        file.write_text(json.dumps(records))
+    else:
+        indent = 1 if file.stem == "indented" else None
+        file.write_text("\n".join(json.dumps(record, indent=indent) for record in records))
+    return file
+
+
+def columns(file, *keys):
+    reader = FORMATS[format_of(file, keys[0], None)].reader
+    return [values for _, values in read_columns(file, reader, keys)]
+
+
+NESTING = ["a.jsonl", "indented.jsonl", "a.json", "a.parquet", "a.arrow"]
+
+
+@pytest.mark.parametrize("name", [*NESTING, "a.csv"])
+def test_columns_that_are_read_together_stay_in_line_past_blank_values(tmp_path, name):
+    pairs = [["a", "1"], ["", "2"], ["c", "" if name == "a.csv" else None], ["d", "4"]]
+    records = [{"Answer": answer, "id": 0, "prompt": prompt} for prompt, answer in pairs]
+    file = saved(tmp_path / name, records)
+    assert columns(file, "prompt", "answer") == pairs
+    with pytest.raises(MissingColumnError, match=f'{name}.* has no "chosen"') as raised:
+        columns(file, "prompt", "chosen")
+    assert "--text-key" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", NESTING)
+def test_nested_values_come_whole(tmp_path, name):
+    turn = {"role": "user", "calls": [{"with": [0.1, 2.5]}, {"with": []}], "last": True}
+    records = [{"messages": [turn] * count, "id": count} for count in (2, 0, 1)]
+    found = columns(saved(tmp_path / name, records), "messages", "id")
+    assert found == [list(record.values()) for record in records]
+
+
+def test_a_bare_string_is_no_record_of_two_columns(tmp_path):
+    with pytest.raises(InputError, match=r'record 1, is not a JSON object.*"a": "...", "b"'):
+        columns(write(tmp_path, {"a.json": '["x"]'}) / "a.json", "a", "b")
+
+
+def test_a_new_format_is_one_reader_and_one_row(tmp_path, monkeypatch):
+    def read_pairs(file, keys, progress):
+        for number, line in decoding.read_lines(file, progress):
+            yield f"line {number}", dict(pair.split("=") for pair in line.split())
+
+    monkeypatch.setitem(FORMATS, "pairs", Format((".pairs",), read_pairs))
+    monkeypatch.setitem(ENDINGS, ".pairs", "pairs")
+    write(tmp_path, {"a.pairs.gz": gzip.compress(b"id=1 Text=a\nid=2 text=\ntext=c id=3")})
+    assert read(tmp_path) == ["a", "c"]
+    assert columns(tmp_path / "a.pairs.gz", "id", "text") == [["1", "a"], ["2", ""], ["3", "c"]]
+    with pytest.raises(InputError, match=r'line 1, has no "body".*--text-key') as raised:
+        read(tmp_path, "body")
+    assert "JSON" not in str(raised.value)

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from meshwright.data.text.decoding import COMPRESSED
-from meshwright.data.text.formats import ENDINGS, endings_of, named_format
+from meshwright.data.text.formats import ENDINGS, KINDS_OF_FILE, endings_of, named_format
 from meshwright.errors import InputError, warn
 from meshwright.files import explaining_read_errors
 
-_GIVE_DATA = "Give text, JSON, CSV, Parquet, Arrow, the prefix of a .bin/.idx pair, or a folder."
+_GIVE_DATA = f"Give a file ({KINDS_OF_FILE}), the prefix of a .bin/.idx pair, or a folder."
 _BOOKKEEPING = re.compile(
     r"(dataset_(infos?|dict)|dataset-metadata|state|config)\.json|cache-\w+\.arrow|.*\.lock"
     r"|_success|_(common_)?metadata|thumbs\.db|desktop\.ini|~\$.*"

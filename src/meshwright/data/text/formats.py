@@ -1,6 +1,6 @@
 """The table of data formats, and how a file's format is told from its name and its content.
 
-To add a format, write a `ColumnReader` in `records.py` and give it a row in `FORMATS`.
+To add a format, write a `RecordReader` in `records.py` and give it a row in `FORMATS`.
 """
 
 import csv
@@ -8,7 +8,7 @@ import re
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from meshwright.data.text import records
 from meshwright.data.text.decoding import COMPRESSED, opened, read_chunks
@@ -20,13 +20,13 @@ class Format(NamedTuple):
     """How to recognise and read one format.
 
     Attributes:
-        reader: Gives one column of its records. Plain text has none: a file is one document.
+        reader: Gives its records. Plain text has none: a file is one document.
         magic: The bytes with which its files begin. A format without any is known by its
             `endings`, or named with `--data-format`.
     """
 
     endings: tuple[str, ...]
-    reader: records.ColumnReader | None
+    reader: records.RecordReader | None
     magic: tuple[bytes, ...] = ()
 
 
@@ -38,18 +38,21 @@ FORMATS = {
     "unquoted-tsv": Format((), partial(records.read_table, "\t", csv.QUOTE_NONE)),
     "parquet": Format(
         (".parquet", ".parq", ".pq"),
-        partial(records.read_columnar, "Parquet", records.parquet_columns),
+        partial(records.read_columnar, "Parquet", records.parquet_batches),
         (b"PAR1\x15",),
     ),
     "arrow": Format(
         (".arrow", ".arrows", ".feather"),
-        partial(records.read_columnar, "Arrow", records.arrow_columns),
+        partial(records.read_columnar, "Arrow", records.arrow_batches),
         (b"ARROW1\0\0", b"\xff" * 4),
     ),
 }
 ENDINGS = {ending: name for name, each in FORMATS.items() for ending in each.endings}
 TextFormat: Any = Literal[tuple(name for name, each in FORMATS.items() if not each.magic)]
 """The values of `--data-format`."""
+FORMAT_HELP = f"One of {', '.join(get_args(TextFormat))}. Default: as each name says."
+KINDS_OF_FILE = ", ".join(dict.fromkeys(ENDINGS.values()))
+"""The formats in words, for help and for errors."""
 
 _REFUSED = {
     rb"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",

@@ -16,6 +16,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from meshwright.data.text.formats import KINDS_OF_FILE
 from meshwright.data.tokens.sources import absolute
 from meshwright.errors import InputError, MeshError
 from meshwright.layout.mesh import searchable
@@ -91,7 +92,7 @@ def _parse_split(value: Any) -> Any:
 
 
 _DATA_HELP = (
-    "Text, JSON, CSV, Parquet, Arrow, token files or a folder of them; a DiT's feature folder. "
+    f"A file ({KINDS_OF_FILE}), token files or a folder of them; a DiT's feature folder. "
     "Default: Python's language reference."
 )
 

@@ -25,7 +25,7 @@ from meshwright.data.samples import Items, Rows
 from meshwright.data.text.demo import demo_documents
 from meshwright.data.text.documents import TextFiles, TextPiece
 from meshwright.data.text.folders import find_files
-from meshwright.data.text.formats import TextFormat
+from meshwright.data.text.formats import FORMAT_HELP, TextFormat
 from meshwright.data.text.version_1 import Version1Files
 from meshwright.data.tokens.sources import find_sources
 from meshwright.data.tokens.stream import TokenStream, write_stream
@@ -58,7 +58,6 @@ if TYPE_CHECKING:
 _HELD_OUT, _SPLIT = 0.05, (949, 50, 1)
 _EVAL_TOKENS, _VOCABULARY_MULTIPLE, _HEAD, _SHORT = 1024, 128, 8, 32
 _TOKENIZER_HELP = 'A hub name, a folder, or "bytes". Default: that of the model.'
-_FORMAT_HELP = "text, json, csv, tsv or unquoted-tsv. Default: as each name says."
 
 
 class PretrainingConfig(TaskConfig):
@@ -71,7 +70,7 @@ class PretrainingConfig(TaskConfig):
     text_key: Annotated[
         Name, INDIRECT, Flag("KEY", "The key or the column that holds the text.")
     ] = "text"
-    data_format: Annotated[TextFormat | None, AnyCase, INDIRECT, Flag("NAME", _FORMAT_HELP)] = None
+    data_format: Annotated[TextFormat | None, AnyCase, INDIRECT, Flag("NAME", FORMAT_HELP)] = None
     fit_vocabulary: Annotated[bool, INDIRECT, ARCHITECTURE] = False
 
     @classmethod
