@@ -5,11 +5,12 @@ from collections.abc import Callable, Generator, Iterable
 from queue import SimpleQueue
 from typing import TypeVar
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
 def read_ahead(
-    read: Callable[[int], T], steps: Iterable[int], depth: int = 2
+    read: Callable[[S], T], steps: Iterable[S], depth: int = 2
 ) -> Generator[T | Exception, None, None]:
     """Yield `read(step)` for each step. An exception is yielded in its turn, and not raised."""
     ready: SimpleQueue[list[T | Exception]] = SimpleQueue()

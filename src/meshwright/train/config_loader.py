@@ -1,13 +1,13 @@
 """From a config file, flags and `--set` to a `RunConfig`, with errors in the user's terms.
 
 The sources are merged in that order, as flat keys, and PaddleNLP's keys are translated into ours
-on the way. The model then decides the task, and the keys are sorted into their sections.
+on the way. The task is then chosen, and the keys are sorted into their sections.
 """
 
 import dataclasses
 import difflib
 import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,11 @@ from meshwright.train.config.files import TOML_VERSION, ConfigFile, read_config_
 from meshwright.train.config.keys import (
     ARCHITECTURE,
     BETWEEN_STEPS,
+    Flag,
     Section,
     listed,
     lowered,
+    marks_of,
     validated,
 )
 from meshwright.train.config.paddle.keys import (
@@ -36,9 +38,15 @@ from meshwright.train.config.paddle.keys import (
 )
 from meshwright.train.config.paddle.no_effect import without_effect
 from meshwright.train.config.paddle.translation import MESH_KEYS, refinements, translate
-from meshwright.train.config.run_config import SECTIONS, MeshSearch, RunConfig, fixed_axes
+from meshwright.train.config.run_config import (
+    SECTIONS,
+    MeshSearch,
+    RunConfig,
+    TrainingConfig,
+    fixed_axes,
+)
 from meshwright.train.run_folder import MODEL_FOLDER, complete_checkpoints, run_of
-from meshwright.train.tasks.registry import TASKS
+from meshwright.train.tasks.registry import TASKS, choose_task
 
 STRATEGY_KEYS = typing.get_type_hints(Strategy)
 """The fields of `Strategy`, with their types."""
@@ -60,9 +68,13 @@ _SWITCHED = {
 
 
 def declared_keys() -> dict[str, FieldInfo]:
-    """The keys of every section and of every task. `STRATEGY_KEYS` are keys too."""
-    sections = (*SECTIONS.values(), *TASKS)
-    return {key: field for section in sections for key, field in section.declared().items()}
+    """The keys of every section and of every task. `STRATEGY_KEYS` are keys too.
+
+    A key that several tasks declare has a flag if any of them gives it one.
+    """
+    sections = (*SECTIONS.values(), *(TASKS[name].config for name in sorted(TASKS)))
+    pairs = (pair for section in sections for pair in section.declared().items())
+    return dict(sorted(pairs, key=lambda pair: bool(marks_of(pair[1], Flag))))
 
 
 def load_run_config(
@@ -226,20 +238,21 @@ def _in_sections(
 ) -> RunConfig:
     """Validate flat keys, and choose the task. The keys that do nothing in this run are listed."""
 
-    def section(kind: type[Section]) -> Any:
-        return validated(kind, {k: values[k] for k in kind.declared() if k in values}, origins)
+    def section(kind: type[Section], without: Container[str] = ()) -> Any:
+        given = {k: values[k] for k in kind.declared() if k in values and k not in without}
+        return validated(kind, given, origins)
 
     sections = {name: section(kind) for name, kind in SECTIONS.items()}
-    tasks, model = [section(kind) for kind in TASKS], sections["model"].name
-    sections["task_config"] = own = next(
-        t for t in tasks if t.accepts(model, sections["data"].path)
-    )
-    unused = {
-        key: other.why_unused(model)
-        for other in tasks
-        for key, value in other.values().items()
-        if key not in own.declared() and value != other.declared()[key].default
-    }
+    named, model, data = sections["training"].task, sections["model"].name, sections["data"].path
+    task = choose_task(named, model, data, lambda name: section(TASKS[name].config))
+    values = values | {"task": task}
+    own = section(TASKS[task].config)
+    sections |= {"training": section(TrainingConfig), "task_config": own}
+    unused: dict[str, str] = {}
+    for other in (section(each.config, without=own.declared()) for each in TASKS.values()):
+        other.check_unused(model)
+        given = (k for k, value in other.values().items() if value != other.declared()[k].default)
+        unused |= dict.fromkeys(given, f"not used by the task {task}")
     config = RunConfig(
         **sections, strategy=validated(Strategy, strategy, origins), no_effect=unused
     )

@@ -12,12 +12,17 @@ import tempfile
 import time
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from meshwright.data.locks import try_lock
 from meshwright.errors import InputError, warn
 from meshwright.train.config.files import RUN_FILE, RunFile, read_run_file
+from meshwright.train.config.keys import DECIDES
+from meshwright.train.config.run_config import RunConfig
 
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
 MODEL_FOLDER, TENSORBOARD, PLOT, PREVIEWS = "model", "tensorboard", "loss.png", "previews"
@@ -83,8 +88,23 @@ def _new_folder() -> Path:
     return folder
 
 
+def with_later_keys(theirs: RunFile, config: RunConfig) -> RunFile:
+    """Add the keys that decide the numbers now, and that an older release did not compare.
+
+    Each had the value in that run's config, or its default if it did not yet exist.
+    """
+    defaults = {key: config.default(key) for key in config.values(DECIDES)}
+    defaults["use_ema"] = config.task_config.ema_by_default
+    had = {key: theirs.config.get(key, default) for key, default in defaults.items()}
+    return replace(theirs, run=to_jsonable_python(had) | theirs.run)
+
+
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
-    """The keys that both have, with different values. Another release may write other keys."""
+    """The entries that both have, with different values.
+
+    Those that describe a model vary with the release of transformers, so one may be missing. No
+    key of a config is, after `with_later_keys`.
+    """
     ours = json.loads(json.dumps(ours))
     return [key for key in ours if key in theirs and ours[key] != theirs[key]]
 
@@ -101,7 +121,7 @@ def check_same_run(folder: Path, ours: RunFile, theirs: RunFile) -> int | None:
         if key == STARTING_WEIGHTS:
             fact = f"it began from other weights, which were then in {theirs.config['model']}"
         remedy = f"Go on with `meshwright train {folder}`, or begin anew with another --out."
-        is_of_model = key == STARTING_WEIGHTS or key.startswith(("model's", "start from"))
+        is_of_model = key in ("task", STARTING_WEIGHTS) or key.startswith(("model's", "start from"))
         if (found := complete_checkpoints(folder)) and not is_of_model:
             remedy += f" To take its progress along, add --set resume_from={found[max(found)]}."
         raise InputError(f"{folder} holds a different run: {fact}. {remedy}")

@@ -1,5 +1,6 @@
 """What the planner makes of the models, at full size too."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,19 @@ def test_parameter_counts(name, parameters):
 )
 def test_upstreams_files_are_the_sizes_of_those_names(file, name):
     assert load_config(SHARED / file) == load_config(name)
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "keys"),
+    [
+        ("DiT_small.json", "dit-s/4", {"patch_size": 4, "num_layers": 12}),
+        ("LargeDiT_small.json", "largedit-3b", {"qk_norm": False, "use_fused_rms_norm": True}),
+    ],
+)
+def test_files_in_that_form_are_the_sizes_of_those_names(tmp_path, file, name, keys):
+    small = {"num_attention_heads": 2, "attention_head_dim": 8, "sample_size": 8, "num_classes": 3}
+    (tmp_path / file).write_text(json.dumps(keys | small | {"out_channels": 8}))
+    assert load_config(tmp_path / file) == load_config(name, small)
 
 
 @pytest.mark.parametrize(("name", "rows"), [("dit-s/2", 1024), ("largedit-7b", 2)])

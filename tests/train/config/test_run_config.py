@@ -6,15 +6,17 @@ from typing import Annotated
 
 import pytest
 from models.folders import write_config
-from train.in_process import train
+from train.in_process import logged, train
 
 from meshwright import Strategy, strategy
 from meshwright.errors import InputError
 from meshwright.train.config.keys import DECIDES, NEUTRAL, Section
 from meshwright.train.config_loader import STRATEGY_KEYS, as_toml, declared_keys, load_run_config
+from meshwright.train.tasks.registry import TASKS
 
 CONFIG = load_run_config(None, {"model": "llama2-7b"})
 OTHER_VALUES = {
+    "task": "other",
     "lr_schedule": "cosine",
     "decay_steps": 5,
     "no_decay": "bias",
@@ -81,7 +83,8 @@ def test_a_config_is_written_flat_and_reads_back_the_same(tmp_path):
     assert load_run_config(tmp_path / "run.toml", {}) == config
 
 
-def test_a_run_does_not_resume_with_another_value_of_any_key_that_decides(tmp_path):
+def test_a_run_does_not_resume_with_another_value_of_any_key_that_decides(tmp_path, monkeypatch):
+    monkeypatch.setitem(TASKS, "other", TASKS["pretraining"])
     write_config(tmp_path / "model")
     keys = {"model": str(tmp_path / "model"), "out": tmp_path / "run", "held_out": 0, "steps": 1}
     train(**keys, use_ema=True)
@@ -93,3 +96,21 @@ def test_a_run_does_not_resume_with_another_value_of_any_key_that_decides(tmp_pa
         )
         with pytest.raises(InputError, match=f"a different run: its {key} is"):
             train(**keys | {"use_ema": True, key: other})
+
+
+def test_a_key_that_an_older_folder_lacks_had_its_default(tmp_path):
+    write_config(tmp_path / "model")
+    keys = {"model": str(tmp_path / "model"), "out": tmp_path / "run", "held_out": 0, "seed": 1}
+    train(**keys, steps=1)
+    later = {"adam_beta2": 0.5, "no_decay": "bias", "use_ema": True, "clip_grad_norm": 1.0}
+    saved = json.loads((file := tmp_path / "run/run.json").read_text())
+    for key in later:
+        del saved["run"][key]
+        del (saved["config"]["strategy"] if key in STRATEGY_KEYS else saved["config"])[key]
+    del saved["run"]["seed"]  # as if that release had the key, and did not compare it
+    file.write_text(json.dumps(saved))
+    for key, value in (later | {"seed": 0}).items():
+        with pytest.raises(InputError, match=f"a different run: its {key} is"):
+            train(**keys | {key: value})
+    train(**keys, steps=2)
+    assert logged(tmp_path / "run", "step") == [1, 2]

@@ -87,6 +87,9 @@ def read_run_file(folder: Path) -> RunFile | None:
         config |= config.pop("strategy")
         config.pop("no_effect", None)
         run, by_steps = dict(saved["run"]), dict(saved.get("by_steps", {}))
+        if "task" not in run:  # It was written when there were only these two.
+            is_text = "checksum of the training tokens" in run
+            run["task"] = config["task"] = "pretraining" if is_text else "diffusion"
         return RunFile(run, by_steps, config, saved["text_version"], saved.get("diverged_at"))
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error!r}). Give another --out.") from None

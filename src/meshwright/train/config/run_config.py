@@ -105,7 +105,11 @@ class DataConfig(Section):
     split: Annotated[tuple[Real, Real, Real] | None, BeforeValidator(_parse_split), INDIRECT] = None
 
 
+_TASK_HELP = "The kind of training, such as pretraining. Default: as the model and the data say."
+
+
 class TrainingConfig(Section):
+    task: Annotated[Name | None, AnyCase, DECIDES, Flag("NAME", _TASK_HELP)] = None
     do_train: Annotated[bool, NEUTRAL] = True
     steps: Annotated[Count, INDIRECT, Limit("steps"), Flag("N", "Optimizer steps.")] = 100
     batch_size: Annotated[
@@ -240,13 +244,16 @@ class TaskConfig(Section):
     ema_by_default: ClassVar[bool] = False
 
     @classmethod
-    def accepts(cls, model: str, data: Path | None) -> bool:
-        """Whether this is the task for that model and that data."""
+    def accepts(cls, model: str) -> bool:
+        """Whether the task can train that model."""
         raise NotImplementedError
 
-    def why_unused(self, model: str) -> str:
-        """Why these keys have no effect in a run of another task. It may refuse them instead."""
-        return "it is a key of another task"
+    def recognises(self, model: str, data: Path | None) -> bool:
+        """Whether a run that names no task is of this one, given a model that it accepts."""
+        return False
+
+    def check_unused(self, model: str) -> None:
+        """In a run of another task, refuse the keys for which a warning would be too little."""
 
     def check(self, config: "RunConfig") -> None:
         """Refuse keys of the other sections that do not go with this task."""
@@ -271,6 +278,7 @@ class RunConfig:
     """The sections of a run's keys, and what was found out while they were read.
 
     Attributes:
+        task_config: The keys of the task that `training.task` names.
         no_effect: The reason, for each key that was written and does nothing.
         typed: The keys that were given on the command line, and not in a file.
         auto: Set until `--mesh auto` has chosen. Until then, the mesh only gives the job's size.
@@ -315,6 +323,8 @@ class RunConfig:
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy. `changes` are flat keys, or attributes such as `strategy`."""
+        if "task" in changes:
+            raise TypeError("another task has other keys. Use load_run_config.")
         changed = {}
         for name in (*SECTIONS, "strategy"):
             section = getattr(self, name)

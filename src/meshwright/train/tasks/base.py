@@ -9,11 +9,15 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from meshwright.errors import InputError
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.tasks.local_rows import ALL_ROWS, LocalRows
 
@@ -32,13 +36,26 @@ DrawPreview = Callable[["DistModel", Path], None]
 
 @dataclass(frozen=True)
 class HeldOut:
-    """A validation or test split. `samples` reads a range of its `count` samples, each of which
-    weighs the same in the loss.
+    """A validation or test split. `samples` reads a range of its `count` samples.
+
+    Attributes:
+        weights: For each sample, how many terms it adds to the mean that the loss is, such as its
+            labels that are not masked. Every rank has all of them. None weighs all samples alike.
     """
 
     count: int
     samples: Callable[[slice], Batch]
     own: LocalRows = ALL_ROWS
+    weights: Sequence[int] | NDArray[np.integer] | None = None
+
+    def __post_init__(self) -> None:
+        assert self.weights is None or len(self.weights) == self.count
+        if not self.weight(slice(None)):
+            raise InputError("nothing in the held-out samples counts in the loss. Hold out more.")
+
+    def weight(self, at: slice) -> int:
+        """What the batch of these samples weighs in the loss of the split."""
+        return len(range(self.count)[at]) if self.weights is None else int(np.sum(self.weights[at]))
 
     def read(self, at: slice) -> Batch:
         """The batch of these samples, of which this rank reads its own rows."""

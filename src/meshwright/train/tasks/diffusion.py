@@ -83,16 +83,18 @@ class DiffusionConfig(TaskConfig):
         return {key: value for key, value in self.values(ARCHITECTURE).items() if value is not None}
 
     @classmethod
-    def accepts(cls, model: str, data: Path | None) -> bool:
+    def accepts(cls, model: str) -> bool:
         return is_dit(os.path.expanduser(model))
 
-    def why_unused(self, model: str) -> str:
+    def recognises(self, model: str, data: Path | None) -> bool:
+        return True
+
+    def check_unused(self, model: str) -> None:
         for key in self.overrides:
             raise InputError(
-                f"{key} is a key of DiT, and {model} is a language model. Leave it out"
+                f"{key} is a key of DiT, and this run does not train {model} as one. Leave it out"
                 + (", and give num_hidden_layers." if key == "num_layers" else ".")
             )
-        return "it is for diffusion models"
 
     def check(self, config: RunConfig) -> None:
         for key in config.model.sizes.keys() & _NOT_IN_A_DIT:

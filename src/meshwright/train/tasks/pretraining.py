@@ -32,6 +32,7 @@ from meshwright.data.tokens.stream import TokenStream, write_stream
 from meshwright.data.tokens.tokenizing import encode_pieces
 from meshwright.errors import InputError, warn
 from meshwright.limits import check_limit
+from meshwright.models.dit.source import is_dit
 from meshwright.models.sizes import find_size
 from meshwright.train.config.keys import (
     ARCHITECTURE,
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
 
 _HELD_OUT, _SPLIT = 0.05, (949, 50, 1)
 _EVAL_TOKENS, _VOCABULARY_MULTIPLE, _HEAD, _SHORT = 1024, 128, 8, 32
+_TOKEN_IDS = ("input_ids", "labels", "targets")
 _TOKENIZER_HELP = 'A hub name, a folder, or "bytes". Default: that of the model.'
 
 
@@ -74,11 +76,8 @@ class PretrainingConfig(TaskConfig):
     fit_vocabulary: Annotated[bool, INDIRECT, ARCHITECTURE] = False
 
     @classmethod
-    def accepts(cls, model: str, data: Path | None) -> bool:
-        return True
-
-    def why_unused(self, model: str) -> str:
-        return "a DiT reads no text, and its tokens are its patches"
+    def accepts(cls, model: str) -> bool:
+        return not is_dit(os.path.expanduser(model))
 
     def check(self, config: RunConfig) -> None:
         batches = {
@@ -197,7 +196,10 @@ class Pretraining(TrainingTask):
         return {"seq_len": min(length, math.ceil(_SHORT / tp) * tp + length % tp)}
 
     def for_comparison(self, batch: Batch, seed: int) -> Batch:
-        return {name: ids % self.source.vocab_size for name, ids in batch.items()}
+        """Token ids wrap around the vocabulary. A negative label is no id, but a mask."""
+        tokens = {name: batch[name] for name in _TOKEN_IDS if name in batch}
+        size = self.source.vocab_size
+        return {**batch, **{name: ids.where(ids < 0, ids % size) for name, ids in tokens.items()}}
 
     def identity(self) -> dict[str, Any]:
         model = json.loads(self.source.config.to_json_string())

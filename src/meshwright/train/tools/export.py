@@ -15,8 +15,8 @@ from meshwright.files import explaining_write_errors
 from meshwright.job.process_transport import ProcessTransport
 from meshwright.models.auxiliary_files import copy_auxiliary_files
 from meshwright.models.sizes import find_size
-from meshwright.train.config.files import read_run_file
-from meshwright.train.config_loader import load_run_config
+from meshwright.train.config.files import RunFile, read_run_file
+from meshwright.train.config_loader import declared_keys, load_run_config
 from meshwright.train.run_folder import MODEL_FOLDER, earlier_checkpoint, find_checkpoint
 from meshwright.train.tasks.registry import open_task
 from meshwright.train.trainer.ema import EMA
@@ -33,12 +33,13 @@ def export_run(source: Path, target: Path, dtype: str = "fp32") -> tuple[int, Pa
     if (kind := _DTYPES.get(dtype.strip().lower())) is None:
         raise InputError(f'--dtype is "{dtype}". Give fp32, bf16 or fp16.')
     checkpoint, folder = find_checkpoint(source)
+    run = read_run_file(folder)
     with tempfile.TemporaryDirectory() as spare:
-        _complete(described := Path(spare), folder)
+        _complete(described := Path(spare), run)
         shutil.copytree(folder / MODEL_FOLDER, described, dirs_exist_ok=True)
         try:
             step = (reader := Reader(checkpoint)).rest()["counters"]["attempts"]
-            return step, _export(reader, described, target, kind)
+            return step, _export(reader, _meta_model(described, run), described, target, kind)
         except DamagedCheckpointError as error:
             earlier = earlier_checkpoint(checkpoint)
             remedy = "There is no earlier one. Restore it from a copy."
@@ -47,9 +48,8 @@ def export_run(source: Path, target: Path, dtype: str = "fp32") -> tuple[int, Pa
             raise CheckpointError(f"{error.cause} {remedy}") from error
 
 
-def _complete(described: Path, folder: Path) -> None:
+def _complete(described: Path, run: RunFile | None) -> None:
     """Fetch the files that a run of version 1 did not keep beside its config and tokenizer."""
-    run = read_run_file(folder)
     if run is None or run.text_version > 1 or not run.run.get("start from trained weights"):
         return
     size = find_size(name := run.config["model"])
@@ -58,9 +58,17 @@ def _complete(described: Path, folder: Path) -> None:
     )
 
 
-def _export(reader: Reader, described: Path, target: Path, dtype: torch.dtype) -> Path | None:
-    config = load_run_config(None, {"model": str(described), "seq_len": 2})
-    model = open_task(config).meta_model()
+def _meta_model(described: Path, run: RunFile | None) -> nn.Module:
+    """The model as the run's task builds it, with the keys that decided the run's numbers."""
+    recorded = run.run if run else {}
+    keys = {key: recorded[key] for key in declared_keys() if key in recorded}
+    config = load_run_config(None, keys | {"model": str(described), "seq_len": 2})
+    return open_task(config).meta_model()
+
+
+def _export(
+    reader: Reader, model: nn.Module, described: Path, target: Path, dtype: torch.dtype
+) -> Path | None:
     plain, averaged = (stored_names(reader, model, ema) for ema in (False, True))
     exports = {"": plain} | ({} if averaged == plain else {EMA: averaged})
     with explaining_write_errors(target):

@@ -39,11 +39,8 @@ class PlannedRun:
 
 def plan_of(config: RunConfig, known: Plan | None = None) -> Plan:
     """The plan of a resolved config. It keeps the placements of a `known` plan."""
-    return (
-        _task_and_predictor(config)[1]
-        .preview(Mesh.of(config.parallel.mesh), config.strategy, known)
-        .plan
-    )
+    _, predictor = _task_and_predictor(config)
+    return predictor.preview(Mesh.of(config.parallel.mesh), config.strategy, known).plan
 
 
 def plan_run(config: RunConfig) -> PlannedRun:

@@ -15,9 +15,8 @@ def agree_on_software(transport: Transport) -> None:
     found = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
     versions = {f"version of {n}": v for n, v in ({"meshwright": VERSION} | found).items()}
     remedy = "Install the same packages on every host."
-    transport.require_alike(
-        versions | {"checksum of meshwright's code": source_digest()[:16]}, remedy
-    )
+    code = {"checksum of meshwright's code": source_digest()[:16]}
+    transport.require_alike(versions | code, remedy)
 
 
 def agree_on_config(transport: Transport, config: RunConfig) -> None:

@@ -57,9 +57,10 @@ def is_own(checkpoint: Path, folder: Path | None) -> bool:
     return folder is not None and checkpoint.resolve().parent == folder.resolve()
 
 
-def warn_of_other_run(checkpoint: Path, ours: RunFile) -> None:
-    theirs = read_run_file(checkpoint.parent)
-    if changed := run_folder.differences(ours.run, theirs.run) if theirs else []:
+def warn_of_other_run(checkpoint: Path, ours: RunFile, config: RunConfig) -> None:
+    if (theirs := read_run_file(checkpoint.parent)) is None:
+        return
+    if changed := run_folder.differences(ours.run, run_folder.with_later_keys(theirs, config).run):
         warn(
             f"{checkpoint} is of a run with another {', '.join(changed)}. This one goes on from "
             "its step with the new values."

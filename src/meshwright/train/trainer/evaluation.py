@@ -6,7 +6,7 @@ from contextlib import closing
 from meshwright.api.dist_model import DistModel
 from meshwright.comm.transport import Transport
 from meshwright.data.prefetch import read_ahead
-from meshwright.train.tasks.base import Batch, HeldOut
+from meshwright.train.tasks.base import HeldOut
 
 
 def raise_if_unreadable(batch: object, transport: Transport) -> None:
@@ -28,22 +28,20 @@ def held_out_loss(
     Only the rank that reads a damaged sample knows of it. So while one batch is computed, the ranks
     agree whether all have read the next.
     """
-    firsts, total = range(0, samples.count, batch_size), 0.0
-
-    def read(first: int) -> Batch:
-        return samples.read(slice(first, min(first + batch_size, samples.count)))
-
+    ranges = (slice(first, first + batch_size) for first in range(0, samples.count, batch_size))
+    counted = [at for at in ranges if samples.weight(at)]  # The mean of no terms would be NaN.
+    total = 0.0
     run.eval()
-    with closing(read_ahead(read, firsts)) as batches:
+    with closing(read_ahead(samples.read, counted)) as batches:
         following = next(batches)
         unreadable = transport.start_largest(isinstance(following, Exception))
-        for first in firsts:
+        for at in counted:
             batch = following
             if unreadable()[0]:
                 raise_if_unreadable(batch, transport)
-            if first != firsts[-1]:
+            if at != counted[-1]:
                 following = next(batches)
                 unreadable = transport.start_largest(isinstance(following, Exception))
-            total += float(run(batch)) * min(batch_size, samples.count - first)
+            total += float(run(batch)) * samples.weight(at)
             after_batch()
-    return total / samples.count
+    return total / samples.weight(slice(None))

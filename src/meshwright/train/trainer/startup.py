@@ -125,7 +125,7 @@ def prepare_run(
     with transport.failing_together(), explaining_write_errors(folder):
         if mesh.is_main:
             if loaded is not None and from_outside and not anew:
-                checkpoints.warn_of_other_run(loaded, ours)
+                checkpoints.warn_of_other_run(loaded, ours, config)
             _take_over(folder, config, task, ours, done)
     return PreparedRun(task, data, run, optimizer, folder, done, ours, preview)
 
@@ -158,7 +158,7 @@ def _claim(config: RunConfig, ours: RunFile, stack: ExitStack) -> tuple[Path, in
     if key in ours.run and key not in theirs.run and began_from != ours.config["model"]:
         with suppress(InputError):  # Version 1 has only the name, and the model may have moved.
             theirs.run[key] = _weights_checksum(began_from)
-    last = run_folder.check_same_run(folder, ours, theirs)
+    last = run_folder.check_same_run(folder, ours, run_folder.with_later_keys(theirs, config))
     checkpoints.check_same_start(config.checkpoint.resume_from, folder, theirs)
     return folder, last
 
