@@ -33,7 +33,7 @@ TRAINING = "--precision bf16 --steps 20 --batch-size 8 --seq-len 256 --lr 1e-4"
 SHARING = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
 """For processes that run side by side."""
 DESCRIBE = """
-import json, platform, sys, torch, transformers, pydantic, tomli_w, pytest, xdist
+import json, platform, sys, torch, transformers, pydantic, tomli_w, lazy_loader, pytest, xdist
 gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
 versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
 text = f"{gpus}; {versions}, Python {platform.python_version()}"

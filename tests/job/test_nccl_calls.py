@@ -40,7 +40,7 @@ def job(monkeypatch):
         monkeypatch.setattr(module, "dist", dist)
     transport = process_transport.ProcessTransport(DEVICE)
     mesh = ProcessMesh.of(MESH, transport)
-    mesh._open_groups()
+    mesh.open_groups()
     return SimpleNamespace(dist=dist, transport=transport, mesh=mesh)
 
 

@@ -18,8 +18,8 @@ class Slot(NamedTuple):
 
     @property
     def tensor(self) -> Any:
-        """None once it has been deleted."""
-        return self.table.get(self.key)
+        """None once it has been deleted. The tables of a TorchScript module have no `get`."""
+        return self.table[self.key] if self.key in self.table else None  # noqa: SIM401
 
     def put(self, tensor: Tensor) -> None:
         self.table[self.key] = tensor
