@@ -1,14 +1,15 @@
 """One call of a run, such as `run(batch, beta=0.1)`: its mode, its batch and its keywords."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from meshwright.api.batch import Batch, Part
+from meshwright.capture.capture import TracedStep
 from meshwright.errors import BatchError, InputError
 
 Mode = Literal["train", "no_grad", "eval", "predict"]
@@ -16,6 +17,26 @@ Mode = Literal["train", "no_grad", "eval", "predict"]
 MODES: tuple[Mode, ...] = ("train", "eval", "predict")
 
 _EXACT_IN_FLOAT = 1 << 24
+
+
+class Turn(NamedTuple):
+    """The place of a batch among those whose gradients are added up for one update.
+
+    Attributes:
+        weight: What its gradient is multiplied by.
+        rewrite: In static mode, gives the step to run in place of the one that was traced.
+    """
+
+    number: int = 0
+    is_last: bool = True
+    weight: float = 1.0
+    rewrite: Callable[[TracedStep], TracedStep] = lambda step: step
+
+    def outline(self) -> str:
+        if self[:3] == Turn()[:3]:
+            return ""
+        which = "the last" if self.is_last else "not the last"
+        return f" as batch {self.number} of an update ({which}), with the weight {self.weight}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +51,7 @@ class RunCall:
     scalars: Mapping[str, Tensor]
     flags: Mapping[str, Any]
     sample: int = 0
+    turn: Turn = field(default_factory=Turn)
 
     @classmethod
     def of(
@@ -59,4 +81,5 @@ class RunCall:
 
     def outline(self) -> str:
         scalars = {name: Part.of(item).type for name, item in self.scalars.items()}
-        return f"{self.mode} on {self.batch.outline()} {scalars | dict(self.flags) or ''}".strip()
+        keywords = f" {scalars | dict(self.flags)}" if scalars or self.flags else ""
+        return f"{self.mode} on {self.batch.outline()}{keywords}{self.turn.outline()}"

@@ -1,7 +1,7 @@
 """`DistModel`, the run that `distribute` and `to_static` give. Each call is one training step."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from meshwright._torch import write_count
+from meshwright.api.accumulation.as_one_batch import AsOneBatch
+from meshwright.api.accumulation.weighting import GivenWeights, Weighting, listed_batches, turns_of
 from meshwright.api.batch import from_local_rows
-from meshwright.api.call import Mode, RunCall
+from meshwright.api.call import Mode, RunCall, Turn
 from meshwright.api.call_agreement import Agreement, with_spread_masks, with_unpadded
-from meshwright.api.engine import Engine, Reading
+from meshwright.api.engine import Engine, Outcome, Reading
 from meshwright.api.specification import Specification
 from meshwright.api.state.binding import ModelBinding
 from meshwright.api.state.other_optimizers import note_parameters, updating
@@ -69,6 +71,8 @@ class DistModel:
         self._transport = updater.store.transport
         self._modes, self._mode, self._as_batch = modes, modes[0], as_batch
         self._calls = self._samples = 0
+        self._used: set[str] = set()
+        self._as_one = AsOneBatch(spec, engine, updater)
         updater.access.repeat_last = engine.repeat_last
         if spec.optimizer is not None:
             trained = [spec.parameters[name] for name in spec.trained()]
@@ -80,43 +84,138 @@ class DistModel:
 
         Keywords go to `loss_fn`. Under `torch.no_grad()` there is no step.
         """
+        mode, outcome = self._pass(batch, scalars, Turn())
+        if mode == "predict":
+            self.metrics = {}
+            return filled(outcome.nesting, outcome.results)
+        return self._conclude(mode, outcome.results)
+
+    def accumulate(
+        self,
+        batches: Iterable[Any],
+        /,
+        *,
+        weights: Iterable[float] | None = None,
+        **scalars: Any,
+    ) -> Tensor:
+        """One optimizer step on several batches, which may differ in shape. Gives the loss.
+
+        The loss, the metrics and the gradients are those of one batch that has all of their rows.
+        With `weights`, each batch is computed by itself, and they are the sums with those weights.
+        """
         self._require_shards("be called")
-        has_gradients = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-        is_loss_only = self._mode == "train" and not has_gradients
+        mode, parts = self._mode_now(), []
         with torch.inference_mode(False), self._engine.calling():
-            agreement = self._agreement("no_grad" if is_loss_only else self._mode, batch, scalars)
+            listed, calls = self._agreed_calls(mode, batches, weights, scalars)
+            weighting: Weighting = GivenWeights(calls)
+            if weights is None and len(calls) > 1:
+                weighting = self._as_one.weighting(calls)
+        for batch, turn in zip(listed, weighting.turns):
+            parts.append(self._pass(batch, scalars, turn)[1].results)
+        try:
+            results = weighting.combine(parts)
+        except InputError:
+            self._updater.store.finish_sums()
+            raise
+        return self._conclude(mode, results)
+
+    def backward(self, batch: Any, number: int, is_last: bool) -> dict[str, Tensor]:
+        """For a loop that is not ours: add the gradients of batch `number` of an update.
+
+        Gives the loss and the metrics. After the last batch come `clip` and `update`.
+        """
+        return self._pass((batch,), {}, Turn(number, is_last))[1].results
+
+    @torch.inference_mode(False)
+    def clip(self, limit: float) -> None:
+        """Complete the gradients that `backward` has added up, and clip them to this norm."""
+        self._updater.clip_limit = limit
+        self._updater.clip(frozenset(self._used))
+
+    def update(self) -> None:
+        """Step the optimizer with the gradients that `clip` has completed."""
+        with updating():
+            self._updater.update()
+
+    def _mode_now(self) -> Mode:
+        has_gradients = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        return "no_grad" if self._mode == "train" and not has_gradients else self._mode
+
+    def _pass(
+        self, batch: tuple[Any, ...], scalars: dict[str, Any], turn: Turn
+    ) -> tuple[Mode, Outcome]:
+        """The forward and backward pass of one batch."""
+        self._require_shards("be called")
+        mode = self._mode_now()
+        with torch.inference_mode(False), self._engine.calling():
+            agreement = self._agreement(mode, batch, scalars, turn)
             call = agreement.call(self._engine.repeat_last)
             self._calls += 1
             if self._updater.is_stale():
                 self._updater.follow_edits()
             outcome = self._engine.run(call, agreement.confirm)
             self._buffer_marks = self._marks_of_buffers()
-        if call.mode == "predict":
-            self.metrics = {}
-            return filled(outcome.nesting, outcome.results)
-        if call.mode == "train":
-            with updating():
-                self._updater.update(outcome.used)
+        if mode == "train":
+            self._used = {*outcome.used, *(self._used if turn.number else ())}
             self._samples = 0
             note_parameters((), agreement.inputs.values())
-        self._samples += is_loss_only
-        self.metrics = {name: t for name, t in outcome.results.items() if name != "loss"}
-        return outcome.results["loss"]
+        self._samples += mode == "no_grad"
+        return mode, outcome
 
-    def _agreement(self, mode: Mode, batch: tuple[Any, ...], scalars: dict[str, Any]) -> Agreement:
+    def _conclude(self, mode: Mode, results: Mapping[str, Tensor]) -> Tensor:
+        if mode == "train":
+            self._updater.clip(frozenset(self._used))
+            self.update()
+        self.metrics = {name: t for name, t in results.items() if name != "loss"}
+        return results["loss"]
+
+    def _request(
+        self, mode: Mode, batch: tuple[Any, ...], scalars: dict[str, Any], turn: Turn, skip: int = 0
+    ) -> RunCall:
+        """`skip` counts the passes that come before this one, and have not been made yet."""
+        self._spec.follow_structure()
+        check_autocast(self._spec.strategy, self._transport.device.type)
+        call = RunCall.of(mode, self._as_batch(batch, mode), scalars, self._spec.real)
+        sample = self._samples + skip + 1 if mode == "no_grad" else -turn.number
+        return with_unpadded(replace(call, sample=sample, turn=turn))
+
+    def _agreed_calls(
+        self,
+        mode: Mode,
+        batches: Iterable[Any],
+        weights: Iterable[float] | None,
+        scalars: dict[str, Any],
+    ) -> tuple[list[tuple[Any, ...]], list[RunCall]]:
+        """The arguments and the calls for `accumulate`, once all ranks are known to make them."""
+        requests: Sequence[RunCall | Exception]
+        try:
+            listed = listed_batches(batches, mode)
+            arguments = [(batch,) for batch in listed]
+            requests = [
+                self._request(mode, batch, scalars, turn, turn.number)
+                for batch, turn in zip(arguments, turns_of(len(listed), weights))
+            ]
+        except Exception as error:
+            requests = [error]
+        calls, repeat_last = [], self._engine.repeat_last
+        for request in requests:
+            agreement = Agreement(request, Reading("accumulate"), "", None, self._transport)
+            calls.append(
+                with_spread_masks(agreement.call(repeat_last), self._transport, repeat_last)
+            )
+        return arguments, calls
+
+    def _agreement(
+        self, mode: Mode, batch: tuple[Any, ...], scalars: dict[str, Any], turn: Turn
+    ) -> Agreement:
         """An error of this rank's is held back, so that all ranks raise it."""
         request: RunCall | Exception
         reading, optimizer = Reading(""), ""
         changes = self._marks_of_buffers().items() - self._buffer_marks.items()
         edited = {name: self._spec.tensor(name) for name, _ in changes}
         try:
-            self._spec.follow_structure()
-            check_autocast(self._spec.strategy, self._transport.device.type)
+            request = self._request(mode, batch, scalars, turn)
             optimizer = self._updater.condition()
-            request = RunCall.of(mode, self._as_batch(batch, mode), scalars, self._spec.real)
-            request = with_unpadded(
-                replace(request, sample=(self._samples + 1) * (mode == "no_grad"))
-            )
         except Exception as error:
             request = error
         if isinstance(request, RunCall):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from meshwright.api.call import RunCall
+from meshwright.capture.capture import TracedStep
 from meshwright.ir.graph import Graph
 from meshwright.program.program import Program
 from meshwright.program.traffic import Traffic
@@ -45,6 +46,9 @@ class Engine(Protocol):
     def calling(self) -> AbstractContextManager[None]:
         """Around all of a call. Every rank enters it, whatever the call."""
         return nullcontext()
+
+    def trace(self, call: RunCall) -> TracedStep:
+        """Run the call's Python on tensors with no numbers. It needs no other rank."""
 
     def read(self, call: RunCall) -> Reading:
         """Before `run`. It needs no other rank."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from meshwright._torch import assert_on_device
 from meshwright.api.batch import Part
-from meshwright.api.call import Mode, RunCall
+from meshwright.api.call import Mode, RunCall, Turn
 from meshwright.api.call_agreement import computes_otherwise, reads_otherwise
 from meshwright.api.engine import Engine, Outcome, Reading
 from meshwright.api.planning import Prepared, arranged, plan_for, plan_of_rank_0, trace_call
@@ -98,6 +98,7 @@ class _LastCall(NamedTuple):
     entry: _Entry
     inputs: list[Part]
     local_functions: list[Callable[..., Any]]
+    is_last: bool
 
 
 class StaticEngine(Engine):
@@ -173,28 +174,34 @@ class StaticEngine(Engine):
         finally:
             self._read = None
 
+    def trace(self, call: RunCall) -> TracedStep:
+        return trace_call(self._spec, call, self._traces)[0]
+
     def read(self, call: RunCall) -> Reading:
-        trained = self._spec.trained()
-        step, _ = self._read = trace_call(self._spec, call, self._traces)
+        trained, last = self._spec.trained(), self._last
+        step, nesting = self._read = trace_call(self._spec, call, self._traces)
+        step, _ = self._read = call.turn.rewrite(step), nesting
         self._spec.refuse_unfrozen(self._spec.shapes.keys() - trained)
         captured, entry = step.captured, self._entries.get(_key(call, step))
         inputs = {name: step.inputs[name] for name in (*captured.outsiders, *captured.numbers)}
         if entry is None:
             return Reading(captured.likeness[0], inputs)
-        return Reading(entry.number, inputs, self._last is not None and self._last.entry is entry)
+        repeats = last is not None and last.entry is entry and last.is_last == call.turn.is_last
+        return Reading(entry.number, inputs, repeats)
 
     def repeat_last(self) -> None:
         assert self._last is not None
         self._traces.local_functions = self._last.local_functions
-        self._execute(self._last.mode, self._last.entry, self._last.inputs)
+        turn = Turn(is_last=self._last.is_last)
+        self._execute(self._last.mode, turn, self._last.entry, self._last.inputs)
         self._store.finish_sums()
 
     def _execute(
-        self, mode: Mode, entry: _Entry, parts: list[Part]
+        self, mode: Mode, turn: Turn, entry: _Entry, parts: list[Part]
     ) -> tuple[list[Tensor], frozenset[str]]:
         program, transport = entry.executor.program, self._transport
         if mode == "train":
-            self._store.begin_step()
+            self._store.begin_batch(turn.number == 0, turn.is_last)
         # On one stage of CPUs there is nothing to gain, and the walk takes time.
         is_worth_it = backend_of(transport.device.type).is_asynchronous or entry.prepared.stages > 1
         if not entry.has_run and self.compiler.compiles and is_worth_it:
@@ -220,15 +227,17 @@ class StaticEngine(Engine):
                 key = draw_key(seed, updater.attempts, port.name)
                 return Part.of(torch.tensor(key, device="cpu"))
             if port.name == LOSS_SCALE:
-                scale = updater.loss_scale
+                scale = updater.loss_scale * call.turn.weight
                 return Part.of(torch.tensor(scale, dtype=port.type.dtype, device="cpu"))
             is_given = port.kind in ("batch", "scalar") and port.name in parts
             return parts[port.name] if is_given else Part.of(step.inputs[port.name])
 
         inputs = list(map(source, program.inputs))
         self._last = None  # Its batch makes room for this one's activations.
-        tensors, used = self._execute(call.mode, entry, inputs)
-        self._last = _LastCall(call.mode, entry, inputs, self._traces.local_functions)
+        tensors, used = self._execute(call.mode, call.turn, entry, inputs)
+        self._last = _LastCall(
+            call.mode, entry, inputs, self._traces.local_functions, call.turn.is_last
+        )
         outputs: dict[str, dict[str, Tensor]] = {"check": {}, "update": {}, "result": {}}
         try:
             confirm()

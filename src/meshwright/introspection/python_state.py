@@ -159,14 +159,14 @@ def _unseen() -> Iterator[None]:
 
 
 @contextmanager
-def leaving_no_trace(*roots: object) -> Iterator[None]:
+def leaving_no_trace(*roots: object) -> Iterator[PythonState]:
     """Afterwards, all the Python state that the roots reach is as it was.
 
     It is for runs on stand-ins, and does not undo writes to the numbers of real tensors.
     """
     with rewindable(*roots, drawing=_unseen) as state:
         try:
-            yield
+            yield state
         finally:
             state.load()
 

@@ -126,10 +126,10 @@ class Updater:
         # Each of torch's own optimizers treats each tensor by itself.
         self._is_foreign = self._wants_whole and not _is_torchs(optimizer)
         self._enter_whole(n for n, s in store.storage_of.items() if s.bucket.types.trained)
-        self._limit = strategy.clip_grad_norm
+        self.clip_limit = strategy.clip_grad_norm
         self._scaling = strategy.precision == "fp16"
         self.loss_scale = strategy.loss_scale if self._scaling else 1.0
-        self.good_steps = 0
+        self.good_steps, self._is_finite = 0, False
         self.updates = self.attempts = 0
         self.grad_norm: Tensor | None = None
         self.before_step: Callable[[], None] = lambda: None
@@ -269,15 +269,22 @@ class Updater:
         self.store.refresh(names)
         self.access.edited, self.access.edits, self.access.operands = set(), 0, 0
 
-    def update(self, used: Collection[str]) -> None:
-        """One step for the parameters that some rank used. Their reductions have been begun."""
-        assert self.optimizer is not None
-        self.last_used, self._updated = used, set(used)
+    def clip(self, used: Collection[str]) -> None:
+        """Complete the gradients of the parameters that some rank used, before `update`."""
+        self.store.end_batches()
+        self.last_used = used
         self.attempts += 1
+        self._is_finite = self._scale_gradients(used)
+        if self._is_finite:
+            self.before_step()
+            self.store.shown_gradients = dict.fromkeys(used)
+
+    def update(self) -> None:
+        """One step of the optimizer, unless the gradients have overflowed."""
+        assert self.optimizer is not None
+        self._updated = set(self.last_used)
         try:
-            if self._scale_gradients(used):
-                self.before_step()
-                self.store.shown_gradients = dict.fromkeys(used)
+            if self._is_finite:
                 with around_own_step(self.optimizer, self._own_step):
                     self.optimizer.step()
                 self.updates += 1
@@ -355,20 +362,20 @@ class Updater:
         """Undo the loss scale, and clip. False if the gradients overflowed on any rank."""
         storages = self.store.storages_of(used)
         sums = self.store.gradients_for_update(used)
-        if self._limit is None and not self._scaling:
+        if self.clip_limit is None and not self._scaling:
             return True
         transport = self.store.transport
         counted = (flat for storage, flat in zip(storages, sums) if storage.bucket.counts)
         norm = norm_over_ranks(local_norm(counted, transport.device), transport) / self.loss_scale
         factor = torch.full_like(norm, 1 / self.loss_scale)
-        if self._limit is not None:
+        if self.clip_limit is not None:
             wide = any(s.bucket.types.master == torch.float64 for s in self.store.storages)
             self.grad_norm = norm if wide else norm.float()
-            if self._limit < math.inf:
-                factor *= clip_factor(norm, self._limit)
+            if self.clip_limit < math.inf:
+                factor *= clip_factor(norm, self.clip_limit)
         if self._scaling and not self._adjust_scale(overflowed=not norm.isfinite()):
             return False
-        if (self._scaling or self._limit != math.inf) and not (factor.is_cpu and factor == 1):
+        if (self._scaling or self.clip_limit != math.inf) and not (factor.is_cpu and factor == 1):
             for flat in sums:
                 flat.mul_(factor.to(flat.dtype))
         return True

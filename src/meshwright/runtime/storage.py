@@ -119,6 +119,10 @@ class Storage:
             self._sums = self._sums.to(self.master.dtype)
         return self._sums
 
+    def widen(self) -> None:
+        """Further terms will follow, so every rank keeps the sums in the master's type."""
+        self._buffer(wide=True)
+
     def _place_for(self, name: str, dtype: torch.dtype) -> tuple[Tensor, bool]:
         """Where a term goes, and whether that holds an earlier one."""
         is_written = name in self._written

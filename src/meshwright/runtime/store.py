@@ -41,6 +41,9 @@ class Store:
         self.storage_of = {name: s for s in self.storages for name in s.bucket.members}
         self._everywhere = Layout.replicated(Mesh.of({"all": transport.world_size}))
         self._scattering: list[Storage] = []
+        self._is_last_batch = True
+        self._postponed: dict[str, set[int]] = {"scatter": set(), "reduce": set()}
+        self._summed_terms: list[tuple[str, Tensor]] = []
         self.shown_gradients: dict[str, Tensor | None] = {}
         self._replicas_may_differ = not backend_of(transport.device.type).is_deterministic
         groups = {self._everywhere.mesh.ranks}
@@ -161,9 +164,33 @@ class Store:
         return gradients
 
     def begin_step(self) -> None:
-        self.shown_gradients = {}
+        self.shown_gradients, self._summed_terms = {}, []
+        self._postponed = {action: set() for action in self._postponed}
         for storage in self.storages:
             storage.begin_step()
+
+    def begin_batch(self, is_first: bool, is_last: bool) -> None:
+        """A step may add up the gradients of several batches. They travel with the last one.
+
+        From ZeRO stage 2 on they are still scattered after each, since only shards are kept.
+        """
+        if is_first:
+            self.begin_step()
+        self._is_last_batch = is_last
+
+    def add_summed(self, name: str, term: Tensor) -> None:
+        """Add to this rank's share of a gradient a term that has been summed over the ranks."""
+        self._summed_terms.append((name, term))
+
+    def end_batches(self) -> None:
+        """Begin the exchanges of the buckets that only earlier batches have added to."""
+        self._is_last_batch = True
+        for action, numbers in self._postponed.items():
+            for number in sorted(numbers):
+                self.act(action, number)
+        while self._summed_terms:
+            name, term = self._summed_terms.pop(0)
+            self.gradient(name).view(-1).add_(term)
 
     def act(self, action: str, number: int) -> None:
         """Carry out a `BucketAction`.
@@ -171,6 +198,14 @@ class Store:
         Only one block is scattered at a time, so the others hold no full-size gradients.
         """
         storage = self.storages[number]
+        if action in self._postponed:
+            stage = storage.bucket.stage
+            if not self._is_last_batch and (action == "reduce" or stage < 2):
+                self._postponed[action].add(number)
+                if stage < 2:
+                    storage.widen()
+                return
+            self._postponed[action].discard(number)
         if action == "scatter":
             while self._scattering and self._scattering[-1].bucket.label != storage.bucket.label:
                 self._scattering.pop().finish_sums()

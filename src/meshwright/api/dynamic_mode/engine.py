@@ -21,6 +21,7 @@ from meshwright.api.engine import Engine, Outcome, Reading
 from meshwright.api.specification import Specification
 from meshwright.backends.async_copies import upload
 from meshwright.backends.registry import backend_of
+from meshwright.capture.capture import TracedStep
 from meshwright.capture.transformers_experts import routing_experts
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import lineage, lockstep, micro_batches
@@ -80,6 +81,12 @@ class DynamicEngine(Engine):
     def compiled(self) -> tuple[Graph, Program]:
         raise UnsupportedError('a dynamic run has no Program. Give mode="static" to see one.')
 
+    def trace(self, call: RunCall) -> TracedStep:
+        raise UnsupportedError(
+            "dynamic mode has no graph of the loss, from which `accumulate` could tell how to "
+            'weight the batches. Give it `weights`, or give `distribute` mode="static".'
+        )
+
     def read(self, call: RunCall) -> Reading:
         return Reading(self._spec.setting())
 
@@ -110,7 +117,7 @@ class DynamicEngine(Engine):
         ):
             inputs = self._inputs(call)
             if training:
-                self._store.begin_step()
+                self._store.begin_batch(call.turn.number == 0, call.turn.is_last)
             if count == 1:
                 passes = [self._pass(call, inputs, weights, transport, state)]
             else:
@@ -184,7 +191,7 @@ class DynamicEngine(Engine):
                 results, nesting = spec.run(call, inputs, device)
             if training:
                 self._hand_over_hooks(lent, weights)
-                self._backward(results["loss"], transport)
+                self._backward(results["loss"], call.turn.weight, transport)
                 with _torch.without_function_modes():
                     self._originals.refuse_gradients()
             weights.writes.collect(lent, spec.tensor, transport)
@@ -213,7 +220,7 @@ class DynamicEngine(Engine):
                 )
             self._originals.hand_hooks_to({n: p for n, p in lent.items() if p.requires_grad})
 
-    def _backward(self, loss: Tensor, transport: Transport) -> None:
+    def _backward(self, loss: Tensor, weight: float, transport: Transport) -> None:
         if not loss.requires_grad:
             raise InputError(
                 "the loss does not depend on any parameter that the optimizer trains. "
@@ -222,7 +229,7 @@ class DynamicEngine(Engine):
         if isinstance(transport, MicroTransport):
             transport.wait_for_backward()
         with self._spec.in_backward(transport.device.type):
-            loss.backward(torch.full_like(loss, self._updater.loss_scale))
+            loss.backward(torch.full_like(loss, self._updater.loss_scale * weight))
 
     def _micro_batches(
         self,

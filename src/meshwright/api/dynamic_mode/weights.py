@@ -221,7 +221,7 @@ class Weights:
             plan = self._store.plans[name]
             total = redistribute(term, plan.shape, layout, plan.stored, self._transport)
             if len(own := self._store.own_stretch(name, total)):
-                self._store.gradient(name).view(-1).add_(own)
+                self._store.add_summed(name, own)
 
     def release(self) -> None:
         self._block_in_use = None
