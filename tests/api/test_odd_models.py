@@ -15,7 +15,7 @@ from support.compare import (
     on_one_device,
     sgd,
 )
-from support.small import EAGER, Mlp, mse, vectors
+from support.small import EAGER, Mlp, OwnStep, mse, vectors
 from torch import nn
 
 import meshwright as mw
@@ -160,15 +160,16 @@ def test_zero_shards_over_a_data_axis_of_any_name(named_by):
 
 
 @pytest.mark.parametrize("resumed_by", ["save", "state_dict"])
+@pytest.mark.parametrize("kind", [torch.optim.Adafactor, OwnStep])
 def test_an_optimizer_that_looks_across_elements_gets_whole_tensors_once_unfrozen(
-    resumed_by, tmp_path
+    resumed_by, kind, tmp_path
 ):
     batches = vectors(3)
 
     def build():
         model = Mlp(bias=False)
         model.blocks[0].requires_grad_(False)
-        return model, torch.optim.Adafactor(model.parameters(), lr=0.05)
+        return model, kind(model.parameters(), lr=0.05)
 
     def script(mesh):
         def start():

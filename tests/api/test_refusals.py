@@ -3,13 +3,13 @@
 import pytest
 import torch
 from support.compare import sgd
-from support.small import EAGER, Mlp, mse, start, vectors
+from support.small import EAGER, Mlp, OwnStep, mse, start, vectors
 from support.zoo import tiny_model, token_batch
 from torch import nn
 
 import meshwright as mw
 from meshwright.job.simulator import simulate
-from meshwright.runtime.optimizer import states_per_weight
+from meshwright.runtime.optimizer_kinds import states_per_weight
 
 pytestmark = pytest.mark.own_captures
 
@@ -162,10 +162,8 @@ def strategy(**fields):
         ("mode is 'eager'", distributing(mode="eager"), None),
         ('"cp" splits sequences', start, {"cp": 2}),
         (
-            "Adafactor .* sharding_stage=0",
-            strategy(
-                make_optimizer=lambda m: torch.optim.Adafactor(m.parameters()), sharding_stage=1
-            ),
+            "OwnStep .* sharding_stage=0",
+            strategy(make_optimizer=lambda m: OwnStep(m.parameters()), sharding_stage=1),
             None,
         ),
         ("3 stages .* only 2 blocks .* at most 2", start, {"pp": 3}),

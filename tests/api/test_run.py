@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.compare import assert_tensors_match, check, sgd
-from support.small import EAGER, Mlp, mse, start, vectors
+from support.small import EAGER, Mlp, OwnStep, mse, start, vectors
 from support.zoo import tiny_model, token_batch
 from torch import nn
 
@@ -271,19 +271,18 @@ def test_many_shapes_get_a_warning():
     simulate({"dp": 1}, script)
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Adafactor, torch.optim.Muon])
-def test_an_optimizer_that_looks_across_elements_gets_whole_tensors(kind):
+def test_an_optimizer_with_a_step_of_its_own_gets_whole_tensors():
     def make_model():
         return Mlp(bias=False).double()
 
     batches = [tuple(t.double() for t in batch) for batch in vectors()]
-    with pytest.warns(mw.MeshwrightWarning, match=f"{kind.__name__} .* whole tensors"):
+    with pytest.warns(mw.MeshwrightWarning, match="OwnStep .* whole tensors"):
         check(
             {"pp": 2, "tp": 2},
             make_model,
             batches,
             loss_fn=mse,
-            make_optimizer=lambda m: kind(m.parameters()),
+            make_optimizer=lambda m: OwnStep(m.parameters()),
         )
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from support.compare import adamw, assert_tensors_match, sgd
-from support.small import Mlp, mse, start, vectors
+from support.small import Mlp, OwnStep, mse, start, vectors
 from support.zoo import tiny_model, token_batch
 from transformers import AutoModelForCausalLM
 
@@ -110,7 +110,10 @@ def test_torchs_own_loader_reads_the_tensors(unbroken):
 
 
 @pytest.mark.filterwarnings("ignore:.*whole tensors")
-@pytest.mark.parametrize("make_optimizer", [sgd, lambda m: torch.optim.Adafactor(m.parameters())])
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [sgd, lambda m: torch.optim.Adafactor(m.parameters()), lambda m: OwnStep(m.parameters())],
+)
 def test_other_optimizers_resume_on_real_processes(workers, tmp_path, make_optimizer):
     def script():
         run = start(mw.init_mesh(tp=2), make_optimizer)

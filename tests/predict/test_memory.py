@@ -14,7 +14,7 @@ from meshwright.api.preview import Predictor
 from meshwright.api.specification import Specification
 from meshwright.layout.mesh import Mesh
 from meshwright.predict.hardware import named
-from meshwright.runtime.optimizer import states_per_weight
+from meshwright.runtime.optimizer_kinds import states_per_weight
 
 CPU = named("h100").model_copy(update={"name": "local", "device": "cpu"})
 SLOW = pytest.mark.slow

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import torch
 from support.compare import adamw, check
-from support.small import Mlp, mse, vectors
+from support.small import Mlp, OwnStep, mse, vectors
 from support.zoo import tiny_model, token_batch
 from torch import nn
 
@@ -112,7 +112,7 @@ def test_bad_options_are_named(options, message):
 
 def test_an_optimizer_that_needs_whole_tensors_gets_no_zero():
     model = wide()
-    optimizer = torch.optim.Adafactor(model.parameters())
+    optimizer = OwnStep(model.parameters())
     found = mw.search(model, BATCH, 2, hardware="h100", loss_fn=mse, optimizer=optimizer, dp=2)
     assert {each.strategy.sharding_stage for each in found.predictions} == {0}
 

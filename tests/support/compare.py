@@ -32,9 +32,10 @@ def on_one_device(
 ):
     """Plain PyTorch, with nothing of ours."""
     model, record = make_model(), Record()
-    optimizer = make_optimizer(model)
+    made = make_optimizer(model)
+    optimizers = made if isinstance(made, list) else [made]
     for batch in batches:
-        optimizer.zero_grad()
+        model.zero_grad()
         if forward_fn:
             output = forward_fn(model, batch)
         else:
@@ -42,7 +43,8 @@ def on_one_device(
         loss = loss_fn(output, batch) if loss_fn else getattr(output, "loss", output)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or math.inf)
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         record.losses.append(loss.item())
         record.norms.append(norm.item())
         named = model.named_parameters()

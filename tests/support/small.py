@@ -47,3 +47,10 @@ def start(mesh, make_optimizer=sgd, dropout=0.0, mode="static", **strategy):
     return mw.distribute(
         model, optimizer, vectors()[0], mesh, loss_fn=mse, strategy=options, mode=mode
     )
+
+
+class OwnStep(torch.optim.Adafactor):
+    """A run cannot know what a `step` of the user's own looks at."""
+
+    def step(self, closure=None):
+        return super().step(closure)

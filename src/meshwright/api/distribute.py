@@ -35,7 +35,8 @@ from meshwright.planner.plan import Plan
 from meshwright.predict.hardware import LOCAL, named
 from meshwright.runtime.buckets import Sharding
 from meshwright.runtime.inductor import what_compiling_lacks
-from meshwright.runtime.optimizer import Updater, check_optimizer
+from meshwright.runtime.optimizer import Updater
+from meshwright.runtime.optimizer_kinds import Optimizers, check_optimizer, optimizer_name
 from meshwright.runtime.store import Store
 from meshwright.semi_auto.optimizer import sharding_of
 from meshwright.strategy import Strategy
@@ -43,7 +44,7 @@ from meshwright.strategy import Strategy
 
 def distribute(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None,
+    optimizer: Optimizers | None,
     example_batch: Any,
     mesh: ProcessMesh,
     *,
@@ -60,7 +61,8 @@ def distribute(
     Args:
         model: Any module. It starts from rank 0's weights, or is initialised shard by shard if it
             is on the meta device. Afterwards it belongs to the run.
-        optimizer: Any torch optimizer on the model's parameters; None to evaluate or predict only.
+        optimizer: Any torch optimizer on the model's parameters, or a list of them for different
+            parameters. With None, the run can only evaluate or predict.
         example_batch: A global batch. A mapping is called as `model(**batch)`, and a tuple or a
             list as `model(*batch)`. Later batches may have other shapes.
         mesh: From `init_mesh`.
@@ -88,7 +90,7 @@ def distribute(
         if not isinstance(strategy, Strategy):
             raise InputError(f"the strategy is {strategy!r}. Give a meshwright.Strategy.")
         spec = Specification(model, optimizer, loss_fn, forward_fn, strategy)
-        asked = sharding_of(optimizer) if optimizer is not None else None
+        asked = sharding_of(spec.optimizer)
         if asked is not None and asked.stage != strategy.sharding_stage:
             raise InputError(
                 f"the optimizer has {type(asked).__name__}, which is for your own loop or "
@@ -139,8 +141,7 @@ def start_run(
     with transport.failing_together():
         check_free(spec.model)
         planning.check_strategy(spec.strategy, mesh, sharding, dynamic)
-        if spec.optimizer is not None:
-            check_optimizer(spec.optimizer, sharding.stage)
+        check_optimizer(spec.optimizer, sharding.stage)
         if given is not None:
             planning.check_given_plan(given, spec, mesh)
         described = None if hardware is None else named(hardware)
@@ -210,7 +211,7 @@ def _agree_on_setup(spec: Specification, mesh: Mesh, transport: Transport) -> in
     own = {
         "mesh": str(mesh),
         "strategy": repr(spec.strategy),
-        "optimizer": type(optimizer).__name__,
+        "optimizer": optimizer_name(optimizer),
         "optimizer's state": sum(map(len, states)),
         **{
             f"tensor {name}": (str(TensorType.of(spec.tensor(name))), spec.tensor(name).is_meta)

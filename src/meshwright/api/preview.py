@@ -28,7 +28,7 @@ from meshwright.predict.timeline import RankProgram, walk
 from meshwright.program.program import Program
 from meshwright.program.traffic import Traffic
 from meshwright.runtime.buckets import Sharding
-from meshwright.runtime.optimizer import states_per_weight
+from meshwright.runtime.optimizer_kinds import states_per_weight
 from meshwright.strategy import Strategy
 
 

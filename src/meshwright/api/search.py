@@ -26,7 +26,7 @@ from meshwright.predict.candidates import SearchSpace
 from meshwright.predict.hardware import LOCAL, Hardware, named
 from meshwright.predict.prediction import Prediction
 from meshwright.predict.search import Search, Searcher
-from meshwright.runtime.optimizer import check_optimizer, is_elementwise
+from meshwright.runtime.optimizer_kinds import Optimizers, as_one, check_optimizer, takes_shards
 from meshwright.strategy import SEARCHED, Strategy, fields_where
 
 _NODES_TO_PARTITION = 40_000
@@ -43,7 +43,7 @@ def search(
     devices: int | None = None,
     *,
     hardware: str | os.PathLike[str] = LOCAL,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers | None = None,
     loss_fn: LossFunction | None = None,
     forward_fn: ForwardFunction | None = None,
     mode: str = "static",
@@ -76,8 +76,7 @@ def search(
             raise InputError(f'search has no option "{name}". Did you mean "{nearest}"?')
         axes = searchable({name: size for name, size in fixed.items() if name not in fields})
         strategy = Strategy(**{name: value for name, value in fixed.items() if name in fields})
-        if optimizer is not None:
-            check_optimizer(optimizer, strategy.sharding_stage)
+        check_optimizer(as_one(optimizer), strategy.sharding_stage)
         described = named(hardware)
         if not transport.rank:
             spec = Specification(
@@ -126,7 +125,7 @@ def best_layout(
         raise ShardingError(
             "the model has marks, which decide its mesh. Search with the unmarked model."
         )
-    if spec.optimizer is not None and not is_elementwise(spec.optimizer):
+    if not takes_shards(spec.optimizer):
         fixed |= {"sharding_stage"}
     probes = BlockCosts(
         graph,

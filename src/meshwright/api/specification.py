@@ -32,6 +32,7 @@ from meshwright.introspection.tensor_swap import setting_slots, tensor_slots
 from meshwright.ir.call import TensorType
 from meshwright.layout.placement import REPLICATED, Layout
 from meshwright.runtime.buckets import ParameterTypes
+from meshwright.runtime.optimizer_kinds import Optimizers, as_one
 from meshwright.strategy import Strategy
 
 LossFunction = Callable[..., Any]
@@ -55,7 +56,7 @@ class Specification:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer | None,
+        optimizer: Optimizers | None,
         loss_fn: LossFunction | None,
         forward_fn: ForwardFunction | None,
         strategy: Strategy,
@@ -64,7 +65,7 @@ class Specification:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"the model is a {type(model).__name__}. Give a torch.nn.Module.")
-        self.model, self.optimizer, self.strategy = model, optimizer, strategy
+        self.model, self.optimizer, self.strategy = model, as_one(optimizer), strategy
         self.loss_fn, self.forward_fn, self.trains_all = loss_fn, forward_fn, trains_all
         self.data_axis, self.cuts_blocks, self.draws_on_host = "dp", True, False
         self.slots = tensor_slots(model)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from meshwright.api.batch import Batch
@@ -21,6 +20,7 @@ from meshwright.layout.placement import REPLICATED
 from meshwright.planner import parameter_meshes
 from meshwright.planner.planning import row_axes
 from meshwright.runtime.buckets import Sharding
+from meshwright.runtime.optimizer_kinds import Optimizers, each_of
 from meshwright.semi_auto.default_mesh import get_mesh
 from meshwright.semi_auto.loader import first_batch
 from meshwright.semi_auto.optimizer import release, sharding_of
@@ -31,7 +31,7 @@ def to_static(
     layer: nn.Module,
     loader: Iterable[Any] | None = None,
     loss: Callable[..., Any] | None = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers | None = None,
     strategy: Strategy | None = None,
     input_spec: Sequence[Any] | None = None,
 ) -> DistModel:
@@ -75,8 +75,8 @@ def to_static(
         sharding = _sharding(spec, meshes[0] if meshes else mesh, data_axis)
         spec.data_axis = sharding.axis
     run = start_run(spec, batch, mesh, transport, sharding, modes, form.batch)
-    if optimizer is not None:
-        release(optimizer)
+    for each in each_of(spec.optimizer):
+        release(each)
     return run
 
 
@@ -156,7 +156,7 @@ def _job_mesh(meshes: list[Mesh], world_size: int) -> Mesh:
 def _sharding(spec: Specification, mesh: Mesh, data_axis: str) -> Sharding:
     strategy = spec.strategy
     sharding = Sharding.of(strategy, data_axis)
-    asked = sharding_of(spec.optimizer) if spec.optimizer is not None else None
+    asked = sharding_of(spec.optimizer)
     if asked is None:
         return sharding
     if sharding.stage not in (0, asked.stage):

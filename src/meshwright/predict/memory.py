@@ -40,12 +40,12 @@ class Setting:
 
     compiled: bool
     clips: bool
-    states: int
+    states: float
     device: str
     widens: bool = False
 
     @property
-    def update_passes(self) -> int:
+    def update_passes(self) -> float:
         """How often the optimizer's update reads or writes a tensor of a shard's size."""
         return 3 + 2 * self.states + 3 * self.clips
 
@@ -57,7 +57,7 @@ def resident(buckets: Sequence[Bucket], setting: Setting) -> Memory:
         master, compute, trained = bucket.types
         weights += bucket.size * compute.itemsize * (bucket.stage < 3)
         weights += bucket.shard_size * master.itemsize * bucket.has_own_master(setting.device)
-        optimizer += bucket.shard_size * master.itemsize * setting.states * trained
+        optimizer += round(bucket.shard_size * master.itemsize * setting.states) * trained
     return Memory(weights, optimizer)
 
 

@@ -85,7 +85,7 @@ class _Ticket(NamedTuple):
 
 def update_seconds(hardware: Hardware, buckets: Sequence[Bucket], setting: Setting) -> float:
     """It reads and writes the weights and their state, reads the gradients, and casts."""
-    moved = tensors = 0
+    moved, tensors = 0.0, 0
     for bucket in (bucket for bucket in buckets if bucket.types.trained and bucket.size):
         master, compute = bucket.types.master.itemsize, bucket.types.compute.itemsize
         casts = (master + compute) * (bucket.stage < 3 and master != compute)

@@ -97,6 +97,16 @@ class Bucket:
         ends = [*(member.offset for member in members[1:]), self.size]
         return [slice(member.stop, end) for member, end in zip(members, ends) if member.stop < end]
 
+    def owned_range(self, name: str, shard: int | None = None) -> tuple[int, int]:
+        """Which of a parameter's local elements, counted flat, are in a shard: by default, ours."""
+        member = self.members[name]
+        size = self.shard_size
+        owned = self.owned if shard is None else slice(shard * size, (shard + 1) * size)
+        start, stop = (
+            min(max(edge, member.offset), member.stop) for edge in (owned.start, owned.stop)
+        )
+        return start - member.offset, stop - member.offset
+
     def has_own_master(self, device: str) -> bool:
         """Whether the master weights have memory of their own, or are a view of those in use.
 
@@ -150,12 +160,14 @@ def make_buckets(
         axes = (plan.gradient.axes(Pending), plan.gradient.axes(Split))
         groups.setdefault((label, plan.stored.mesh, axes, types[name]), []).append(name)
     return [
-        _bucket(str(key[0]), {name: plans[name] for name in names}, types[names[0]], sharding, rank)
+        make_bucket(
+            str(key[0]), {name: plans[name] for name in names}, types[names[0]], sharding, rank
+        )
         for key, names in groups.items()
     ]
 
 
-def _bucket(
+def make_bucket(
     label: str,
     plans: Mapping[str, ParameterPlan],
     types: ParameterTypes,

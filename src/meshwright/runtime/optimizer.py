@@ -1,98 +1,26 @@
 """A run's update: the user's optimizer on this rank's shards, with clipping and loss scaling."""
 
-import copy
-import inspect
 import math
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
-from meshwright import _torch
 from meshwright.comm.transport import digest
-from meshwright.errors import InputError, UnsupportedError, warn
-from meshwright.introspection.python_state import leaving_no_trace
+from meshwright.errors import UnsupportedError, warn
+from meshwright.runtime.bound_optimizer import BoundOptimizer
 from meshwright.runtime.clipping import clip_factor, local_norm, norm_over_ranks
-from meshwright.runtime.fused_adam import fused
-from meshwright.runtime.optimizer_state import OptimizerState
-from meshwright.runtime.parameters import Gradient, as_plain
-from meshwright.runtime.step_hooks import around_own_step, has_users_code
+from meshwright.runtime.optimizer_kinds import AnyOptimizer, each_of
+from meshwright.runtime.parameters import Gradient
+from meshwright.runtime.step_hooks import has_users_code
 from meshwright.runtime.store import Store
-from meshwright.runtime.stored_tensors import StoredParameter
 from meshwright.runtime.whole_tensors import Access
 from meshwright.strategy import Strategy
 
-ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
-)
-"""Optimizers that give the same result on any part of a tensor as on the whole."""
-
-EXTRA_STATES = "_meshwright_extra_states"
-"""The attribute of an optimizer that counts the tensors which its hooks keep for each weight."""
-
 _GROWTH_INTERVAL = 2000
-_ADAMS_STATES = 2
-
-
-def is_elementwise(optimizer: optim.Optimizer) -> bool:
-    """A subclass counts as long as it keeps torch's `step`."""
-    return any(inspect.unwrap(type(optimizer).step) is inspect.unwrap(k.step) for k in ELEMENTWISE)
-
-
-def _is_torchs(optimizer: optim.Optimizer | None) -> bool:
-    step = inspect.unwrap(type(optimizer).step) if optimizer is not None else None
-    return str(getattr(step, "__module__", "")).startswith("torch.optim.")
-
-
-def states_per_weight(optimizer: optim.Optimizer | None) -> int:
-    """For predictions of memory: from a step of a copy of the optimizer, on one small matrix."""
-    if optimizer is None:
-        return _ADAMS_STATES
-    extra, weight = (
-        getattr(optimizer, EXTRA_STATES, 0),
-        nn.Parameter(torch.ones(32, 32, device="cpu")),
-    )
-    weight.grad = torch.ones_like(weight)
-    hooks = [hook for table in _torch.global_step_hooks() for hook in table.values()]
-    try:
-        with leaving_no_trace(type(optimizer), *hooks), torch.no_grad():
-            twin, plain = (
-                copy.copy(optimizer),
-                {"params": [weight], "fused": None, "capturable": False},
-            )
-            twin.state, twin.param_groups = defaultdict(dict), [optimizer.param_groups[0] | plain]
-            inspect.unwrap(type(twin).step)(twin)
-    except Exception as error:  # the user's own optimizer may need anything
-        warn(
-            f"the size of {type(optimizer).__name__}'s state is not known, since a trial step "
-            f"raised {error!r}. The predicted memory counts it as Adam's."
-        )
-        return _ADAMS_STATES + extra
-    states = filter(torch.is_tensor, twin.state[weight].values())
-    return round(sum(state.nbytes for state in states) / weight.nbytes) + extra
-
-
-def check_optimizer(optimizer: optim.Optimizer, sharding_stage: int) -> None:
-    name = type(optimizer).__name__
-    if not isinstance(optimizer, optim.Optimizer):
-        raise InputError(f"the optimizer is a {name}. Give a torch.optim.Optimizer.")
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is inspect.Parameter.empty:
-        raise UnsupportedError(
-            f"{name} needs a closure, to evaluate the loss again within a step. "
-            "Use an optimizer that does not, such as AdamW."
-        )
-    if sharding_stage and not is_elementwise(optimizer):
-        raise UnsupportedError(
-            f"{name} is not known to treat each element by itself, so it cannot update the flat "
-            f"shards of sharding_stage={sharding_stage}. Give sharding_stage=0, or use one of "
-            f"{', '.join(kind.__name__ for kind in ELEMENTWISE)}. Code that a subclass runs "
-            "around their `step` can go into the optimizer's step hooks."
-        )
 
 
 class Updater:
@@ -102,7 +30,7 @@ class Updater:
         parameters: The user's own, which the optimizer holds for all but its own update.
         handles: For each parameter, the plain tensor that that update works on.
         whole: The parameters whose handle is the whole tensor, and not this rank's share, because
-            the optimizer may look across elements.
+            their optimizer's `step` is unknown.
         updates: Optimizer steps so far. One that overflowed in fp16 is skipped.
         attempts: Steps so far, skipped ones included. With `seed`, it keys the random numbers.
         kernel: How matrices are multiplied, which decides how the run rounds.
@@ -112,7 +40,7 @@ class Updater:
     def __init__(
         self,
         store: Store,
-        optimizer: optim.Optimizer | None,
+        optimizer: AnyOptimizer | None,
         strategy: Strategy,
         seed: int,
         kernel: str = "aten",
@@ -122,10 +50,7 @@ class Updater:
         self.parameters: Mapping[str, Tensor] = {}
         self.handles: dict[str, nn.Parameter] = {}
         self.whole: set[str] = set()
-        self._wants_whole = optimizer is not None and not is_elementwise(optimizer)
-        # Each of torch's own optimizers treats each tensor by itself.
-        self._is_foreign = self._wants_whole and not _is_torchs(optimizer)
-        self._enter_whole(n for n, s in store.storage_of.items() if s.bucket.types.trained)
+        self._bound: list[BoundOptimizer] = []
         self.clip_limit = strategy.clip_grad_norm
         self._scaling = strategy.precision == "fp16"
         self.loss_scale = strategy.loss_scale if self._scaling else 1.0
@@ -134,27 +59,22 @@ class Updater:
         self.grad_norm: Tensor | None = None
         self.before_step: Callable[[], None] = lambda: None
         self.last_used: Collection[str] = ()
-        self._swaps: dict[int, Tensor] = {}
         self._digests: dict[int, int] = {}
         self._updated: set[str] = set()
 
     def _enter_whole(self, names: Iterable[str]) -> list[str]:
         """Add to `whole` those that belong there. Gives the new ones."""
-        if not self._wants_whole:
-            return []
-        store = self.store
-        found = (
-            n for n in names if store.is_divided(n) or (self._is_foreign and not store.is_local(n))
-        )
-        new = sorted(set(found) - self.whole)
-        if new and not self.whole:
-            warn(
-                f"{type(self.optimizer).__name__} is not known to treat each element by itself, "
-                "so it gets whole tensors: every rank keeps the weights that it updates, and their "
-                "state, in full."
-            )
+        spread, new = [n for n in names if n not in self.whole and not self.store.is_local(n)], []
+        for bound in (bound for bound in self._bound if bound.is_foreign):
+            if (own := bound.holding(spread)) and not self.whole:
+                warn(
+                    f"{type(bound.optimizer).__name__} is not known to treat each tensor by "
+                    "itself, so it gets whole tensors: every rank keeps the weights that it "
+                    "updates, and their state, in full."
+                )
+            new += own
         self.whole.update(new)
-        return new
+        return sorted(new)
 
     def make_ready(self, names: Iterable[str]) -> None:
         """Before the optimizer gets state for parameters that may have been frozen until now.
@@ -165,63 +85,34 @@ class Updater:
             self.handles[name].data = self.store.whole(name, self.store.share(name))
 
     def adopt(self, parameters: Mapping[str, Tensor]) -> None:
-        """Make the handles, and cut up the state that the optimizer already has."""
-        self.parameters, optimizer = parameters, self.optimizer
-        if optimizer is not None:
-            self._enter_whole(n for n, p in parameters.items() if optimizer.state.get(p))
+        """Make the handles, and cut up the state that the optimizers already have."""
+        self.parameters, store = parameters, self.store
+        self._bound = [
+            BoundOptimizer(each, self.access, parameters, self.handles, self.whole)
+            for each in each_of(self.optimizer)
+        ]
+        states = self.optimizer.state if self.optimizer is not None else {}
+        trained = {
+            name for name, storage in store.storage_of.items() if storage.bucket.types.trained
+        }
+        self._enter_whole(n for n, p in parameters.items() if n in trained or states.get(p))
         for name, parameter in parameters.items():
-            data = self.store.share(name)
-            if name in self.whole:
-                data = self.store.whole(name, data)
+            data = store.whole(name, store.share(name)) if name in self.whole else store.share(name)
             # `.data` has a version counter of its own, and not that of the flat buffer.
-            handle = self.handles[name] = nn.Parameter(data.data, parameter.requires_grad)
-            self._swaps |= {id(parameter): handle, id(handle): parameter}
+            self.handles[name] = nn.Parameter(data.data, parameter.requires_grad)
             self._digests[id(parameter)] = digest(name)
-            if optimizer is not None:
-                _convert(optimizer, optimizer.state.get(parameter, {}), data)
-        self._state = OptimizerState(self.access, parameters, self.handles, self.whole)
+            for each in each_of(self.optimizer):
+                _convert(each, each.state.get(parameter, {}), data)
         with self.on_shares():
-            self.store.refresh(self.store.plans)
+            store.refresh(store.plans)
 
     @contextmanager
     def on_shares(self) -> Iterator[None]:
-        """Inside, the optimizer holds the handles and their state. Every rank enters this."""
-        optimizer = self.optimizer
-        if optimizer is None:
+        """Inside, the optimizers hold the handles and their state. Every rank enters this."""
+        with ExitStack() as stack:
+            for bound in self._bound:
+                stack.enter_context(bound.on_shares())
             yield
-            return
-        if self._is_foreign:  # Its state is whole, and it may share that dict with another.
-            with self._holding(self._swaps):
-                yield
-            return
-        is_seen = self._state.take(optimizer.state)
-        optimizer.state = self._state.of_shares  # type: ignore[assignment]
-        try:
-            with self._holding(self._swaps):
-                yield
-        finally:
-            self._state.of_shares = optimizer.state
-            optimizer.state = self._state  # type: ignore[assignment]
-        if is_seen:
-            self._state.show()
-
-    @contextmanager
-    def _holding(self, swaps: Mapping[int, Tensor]) -> Iterator[None]:
-        """`swaps` gives each parameter's handle, and each handle's parameter, by their ids."""
-
-        def swap(optimizer: Any) -> None:
-            for group in optimizer.param_groups:
-                group["params"][:] = [swaps.get(id(each), each) for each in group["params"]]
-            if self._is_foreign:
-                states = [(swaps.get(id(key), key), item) for key, item in optimizer.state.items()]
-                optimizer.state.clear()
-                optimizer.state.update(states)
-
-        swap(self.optimizer)
-        try:
-            yield
-        finally:
-            swap(self.optimizer)
 
     def condition(self) -> str:
         """What must be alike on all ranks before a step, beside the batch and the model."""
@@ -285,8 +176,8 @@ class Updater:
         self._updated = set(self.last_used)
         try:
             if self._is_finite:
-                with around_own_step(self.optimizer, self._own_step):
-                    self.optimizer.step()
+                for bound in self._bound:
+                    bound.step(partial(self._own_step, bound))
                 self.updates += 1
                 self._end_users_code("end the optimizer's step")
         except BaseException:
@@ -304,59 +195,29 @@ class Updater:
 
     def _end_users_code(self, action: str) -> None:
         """A hook may have begun an exchange on one rank alone."""
-        if self.optimizer is not None and has_users_code(self.optimizer):
+        if any(map(has_users_code, each_of(self.optimizer))):
             self.access.agree(f"{action}, after writing {self.access.history()}")
             self.access.look_for_writes()
 
     @contextmanager
-    def _own_step(self) -> Iterator[None]:
-        """Around the optimizer's own update, which comes between the user's hooks."""
-        assert self.optimizer is not None
-        store = self.store
+    def _own_step(self, bound: BoundOptimizer) -> Iterator[None]:
+        """Around an optimizer's own update, which comes between the user's hooks."""
+        store, gradients = self.store, {}
         self._end_users_code("begin the optimizer's update")
-        names = [name for name in store.plans if name in store.shown_gradients]
+        names = bound.holding(name for name in store.plans if name in store.shown_gradients)
         self.make_ready(names)
         self._reload_handles(self.access.edited)
         self._updated.update(names)
-        try:
-            for name in names:
-                share = store.share(name)
-                gradient = Gradient(self.access, name).share() if share.numel() else None
-                if name in self.whole:
-                    gradient = store.whole(name, share if gradient is None else gradient)
-                self.handles[name].grad = gradient
-            with self._plain_parameters() as written:
-                yield
-        finally:
-            for name in names:
-                self.handles[name].grad = None
+        for name in names:
+            share = store.share(name)
+            gradient = Gradient(self.access, name).share() if share.numel() else None
+            if name in self.whole:
+                gradient = store.whole(name, share if gradient is None else gradient)
+            gradients[name] = gradient
+        with bound.updating(gradients) as written:
+            yield
         self._store_handles(self.whole.intersection(names).union(written))
         self._updated.update(written)
-
-    @contextmanager
-    def _plain_parameters(self) -> Iterator[list[str]]:
-        """Gives the names of those that the update may write to, even with no gradient.
-
-        A `step` that is not torch's own may know a parameter by its identity or an attribute. So
-        the user's objects turn into the handles, but for marked ones, which cannot.
-        """
-        assert self.optimizer is not None
-        if not self._is_foreign:
-            with self.on_shares(), fused(self.optimizer):
-                yield []
-            return
-        held = {id(each) for group in self.optimizer.param_groups for each in group["params"]}
-        plain, swaps, names = {}, dict[int, Tensor](), []
-        for name, parameter in self.parameters.items():
-            if id(parameter) in held and (name in self.whole or self.store.is_local(name)):
-                handle = self.handles[name]
-                names.append(name)
-                if isinstance(parameter, StoredParameter):
-                    plain[parameter] = handle
-                else:
-                    swaps |= {id(parameter): handle, id(handle): parameter}
-        with self._holding(swaps), as_plain(plain):
-            yield names
 
     def _scale_gradients(self, used: Collection[str]) -> bool:
         """Undo the loss scale, and clip. False if the gradients overflowed on any rank."""

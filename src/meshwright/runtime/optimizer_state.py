@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
+from meshwright.runtime.optimizer_kinds import UNSHARDED_STATES
 from meshwright.runtime.stored_tensors import StoredTensor, memory_of, shows_all, stored
 from meshwright.runtime.whole_tensors import Access, TensorMemory
 
@@ -87,7 +88,7 @@ class OptimizerState(MutableMapping[Any, dict[str, Any]]):
 
     def _is_sharded(self, name: str, key: str, entry: Any) -> bool:
         is_like = isinstance(entry, Tensor) and entry.shape == self._handles[name].shape
-        return is_like and key != "step" and not self._is_whole(name)
+        return is_like and key not in UNSHARDED_STATES and not self._is_whole(name)
 
     def show(self) -> None:
         """Bring what the user sees up to date. Every rank calls this."""
@@ -162,7 +163,7 @@ class OptimizerState(MutableMapping[Any, dict[str, Any]]):
         if isinstance(entry, StoredTensor):
             with _torch.with_torch_function():
                 entry = entry.clone()
-        if not isinstance(entry, Tensor) or key == "step" or self._is_whole(name):
+        if not isinstance(entry, Tensor) or key in UNSHARDED_STATES or self._is_whole(name):
             return entry
         # A state with no dimensions may be a number for the whole parameter, as NAdam keeps.
         if entry.shape != shape or (key in ("mu_product", "eta", "mu") and not shape):

@@ -54,21 +54,11 @@ class Storage:
         member = self.bucket.members[name]
         return flat[member.offset : member.stop].view(member.shape)
 
-    def owned_range(self, name: str, shard: int | None = None) -> tuple[int, int]:
-        """Which of a parameter's local elements, counted flat, are in a shard: by default, ours."""
-        member = self.bucket.members[name]
-        size = self.bucket.shard_size
-        owned = self.bucket.owned if shard is None else slice(shard * size, (shard + 1) * size)
-        start, stop = (
-            min(max(edge, member.offset), member.stop) for edge in (owned.start, owned.stop)
-        )
-        return start - member.offset, stop - member.offset
-
     def owned(self, shard: Tensor, name: str) -> Tensor:
         """A parameter in a buffer of a shard's size. Under ZeRO it is flat, and may be empty."""
         if not self.bucket.stage:
             return self.slot(shard, name)
-        start, stop = self.owned_range(name)
+        start, stop = self.bucket.owned_range(name)
         first = max(self.bucket.members[name].offset + start - self.bucket.owned.start, 0)
         return shard[first : first + stop - start]
 

@@ -13,7 +13,7 @@ from meshwright.layout import pieces
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Region, Split, extent
 from meshwright.planner.decisions import ParameterPlan
-from meshwright.runtime.buckets import Bucket, Sharding, peer_axes
+from meshwright.runtime.buckets import Bucket, Sharding, make_bucket, peer_axes
 from meshwright.runtime.storage import Storage
 from meshwright.runtime.zero import to_refresh
 
@@ -74,15 +74,21 @@ class Store:
     def speaks_for(self, name: str) -> bool:
         """True on one rank: the first of those that own the parameter's first element."""
         plan, storage = self.plans[name], self.storage_of[name]
-        start, stop = storage.owned_range(name)
+        start, stop = storage.bucket.owned_range(name)
         if not (storage.bucket.counts and start == 0 < stop):
             return False
         return not any(runs[0][0] for runs in plan.stored.region(plan.shape, self.transport.rank))
 
+    def bucket_on(self, name: str, rank: int) -> Bucket:
+        """A parameter's bucket as another rank has it."""
+        own = self.storage_of[name].bucket
+        plans = {member: self.plans[member] for member in own.members}
+        return make_bucket(own.label, plans, own.types, self.sharding, rank)
+
     def fill(self, name: str, share: Tensor, source: Source) -> None:
         """Write this rank's share of a tensor shaped like a parameter, a few rows at a time."""
         plan, storage = self.plans[name], self.storage_of[name]
-        start, stop = storage.owned_range(name)
+        start, stop = storage.bucket.owned_range(name)
         if start == stop:
             return
         region = plan.stored.region(plan.shape, self.transport.rank)
@@ -97,7 +103,7 @@ class Store:
 
     def own_stretch(self, name: str, local: Tensor) -> Tensor:
         """What ZeRO leaves this rank of its shard on the mesh, flat."""
-        return local.reshape(-1)[slice(*self.storage_of[name].owned_range(name))]
+        return local.reshape(-1)[slice(*self.storage_of[name].bucket.owned_range(name))]
 
     def local(self, name: str, share: Tensor) -> Tensor:
         """This rank's shard on the mesh, from ZeRO's shares of it. Every rank calls this."""
@@ -105,7 +111,9 @@ class Store:
         bucket, local = storage.bucket, share.detach()
         if bucket.stage:
             shape = bucket.members[name].shape
-            ranges = (storage.owned_range(name, shard) for shard in range(len(bucket.sharers)))
+            ranges = (
+                storage.bucket.owned_range(name, shard) for shard in range(len(bucket.sharers))
+            )
             sizes = tuple((stop - start,) for start, stop in ranges)
             gather = Collective(
                 "all_gather", bucket.sharers, bucket.sharers, ((len(local),),), sizes

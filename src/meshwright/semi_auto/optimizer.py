@@ -21,6 +21,7 @@ from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.process_transport import join_job
 from meshwright.job.unmarked import on_one_device
 from meshwright.layout.placement import Layout
+from meshwright.runtime.optimizer_kinds import AnyOptimizer, each_of
 from meshwright.semi_auto.gradients import finish_gradients, in_common_order, update_layout
 from meshwright.semi_auto.shard_tensor import marked_from
 from meshwright.semi_auto.sharding_stages import ShardingStage1, share_out
@@ -72,9 +73,12 @@ def shard_optimizer(
     return optimizer
 
 
-def sharding_of(optimizer: Optimizer) -> ShardingStage1 | None:
-    """The stage that `shard_optimizer` was given."""
-    return getattr(vars(optimizer).get(_HOOKS), "sharding", None)
+def sharding_of(optimizer: AnyOptimizer | None) -> ShardingStage1 | None:
+    """The stage that `shard_optimizer` was given. The optimizers of one run must agree."""
+    found = {getattr(vars(each).get(_HOOKS), "sharding", None) for each in each_of(optimizer)}
+    if len(found) > 1:
+        raise ShardingError("the optimizers have different sharding stages. Give all the same one.")
+    return next(iter(found), None)
 
 
 def release(optimizer: Optimizer) -> None:

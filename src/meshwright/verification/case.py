@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn, optim
+from torch import nn
 
 from meshwright.api.specification import ForwardFunction, LossFunction
 from meshwright.api.trees import map_leaves
 from meshwright.introspection.python_state import Branch, PythonState
 from meshwright.planner.plan import Plan
+from meshwright.runtime.optimizer_kinds import Optimizers
 from meshwright.strategy import Strategy
 
 
@@ -28,7 +29,7 @@ class Case:
     """
 
     make_model: Callable[[], nn.Module]
-    make_optimizer: Callable[[nn.Module], optim.Optimizer]
+    make_optimizer: Callable[[nn.Module], Optimizers]
     batches: Sequence[Any]
     strategy: Strategy
     seed: int
@@ -36,7 +37,7 @@ class Case:
     forward_fn: ForwardFunction | None = None
     plan: Plan | None = None
     weights: str | os.PathLike[str] | None = None
-    before_update: Callable[[optim.Optimizer, int], object] = lambda optimizer, update: None
+    before_update: Callable[[Any, int], object] = lambda optimizer, update: None
     make_whole: Callable[[], nn.Module] | None = None
 
     @property

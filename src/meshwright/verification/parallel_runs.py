@@ -2,11 +2,10 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from meshwright.api.dist_model import DistModel
 from meshwright.api.distribute import compiled_if_possible, distribute
@@ -15,6 +14,7 @@ from meshwright.errors import InputError
 from meshwright.introspection.reachable import has_memory
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.planner.plan import Plan
+from meshwright.runtime.optimizer_kinds import Optimizers
 from meshwright.verification.case import Case
 from meshwright.verification.reference import plain_model
 from meshwright.verification.shards import BoxesByName
@@ -56,7 +56,7 @@ def start_parallel_run(name: str, case: Case, mesh: ProcessMesh) -> ParallelRun:
     return _Manual(case, mesh) if name == "manual" else _Ours(case, mesh, name)
 
 
-def distribute_case(case: Case, mesh: ProcessMesh, mode: str) -> tuple[DistModel, Optimizer]:
+def distribute_case(case: Case, mesh: ProcessMesh, mode: str) -> tuple[DistModel, Optimizers]:
     """Build the case's model and optimizer anew, and put them on the mesh."""
     case.seed_generators()
     model = case.make_model()
@@ -89,7 +89,9 @@ def manual_run(case: Case, mesh: ProcessMesh, device: torch.device) -> Any:
         model = plain_model(case, device).model
         check_supported(model, batch, sizes, case.strategy)
     mesh.get_group(0)  # One process alone has no process group until it asks for one.
-    return ManualRun(model, case.make_optimizer, batch, sizes, case.strategy, mesh.device)
+    return ManualRun(
+        model, cast(Any, case.make_optimizer), batch, sizes, case.strategy, mesh.device
+    )
 
 
 class _Ours(ParallelRun):

@@ -26,6 +26,7 @@ from meshwright.introspection.python_state import WatchingWrites, rewindable
 from meshwright.job.process_transport import job_size
 from meshwright.job.unmarked import unmarked
 from meshwright.layout.placement import whole
+from meshwright.runtime.optimizer_kinds import each_of
 from meshwright.strategy import Strategy
 from meshwright.verification.case import Case
 from meshwright.verification.rounding import ChunkedMatmul, SingleRankCollectives, widening
@@ -71,25 +72,25 @@ def plain_model(case: Case, device: torch.device) -> Plain:
     case.seed_generators()
     with _alone():
         model, seed = (case.make_whole or case.make_model)(), torch.initial_seed()
-    task = Specification(model, None, None, None, case.strategy)
-    if task.marks or task.loose:
+    spec = Specification(model, None, None, None, case.strategy)
+    if spec.marks or spec.loose:
         raise InputError(
-            f"{next(iter(task.marks | task.loose))} was marked outside make_model, so there is no "
+            f"{next(iter(spec.marks | spec.loose))} was marked outside make_model, so there is no "
             "plain model to compare with. Build and mark the model inside make_model."
         )
-    sources = starting_values(task, None if case.make_whole else case.weights, seed, device)
-    for name in task.slots:
-        old = task.tensor(name)
+    sources = starting_values(spec, None if case.make_whole else case.weights, seed, device)
+    for name in spec.slots:
+        old = spec.tensor(name)
         new = sources[name](whole(tuple(old.shape))) if name in sources else old.detach()
-        dtype = task.types[name].master if name in task.types else task.buffer_type(name).dtype
+        dtype = spec.types[name].master if name in spec.types else spec.buffer_type(name).dtype
         new = new.to(device, dtype, copy=True)
-        if name not in task.parameters:
-            task.put(name, new)
+        if name not in spec.parameters:
+            spec.put(name, new)
         elif old.is_meta:
-            task.put(name, nn.Parameter(new, old.requires_grad))
+            spec.put(name, nn.Parameter(new, old.requires_grad))
         else:
             old.data = new
-    return Plain(model, seed, task.widens)
+    return Plain(model, seed, spec.widens)
 
 
 @contextmanager
@@ -116,31 +117,33 @@ class OneDevice:
         with _alone():
             self._optimizer = case.make_optimizer(self._model)
         strategy = Strategy() if exact else case.strategy
-        self._task = Specification(
+        self._spec = Specification(
             self._model, self._optimizer, case.loss_fn, case.forward_fn, strategy
         )
         self._exact, self._draws, self._branch = exact, False, case.branch()
         self.updates = 0
 
     def weights(self) -> Tensors:
-        return {name: p.detach().cpu().clone() for name, p in self._task.parameters.items()}
+        return {name: p.detach().cpu().clone() for name, p in self._spec.parameters.items()}
 
     def buffers(self) -> Tensors:
-        found = ((name, self._task.tensor(name)) for name in self._task.buffers)
+        found = ((name, self._spec.tensor(name)) for name in self._spec.buffers)
         return {name: t.detach().cpu().clone() for name, t in found if isinstance(t, Tensor)}
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            self._task.tensor(name).detach().copy_(tensor)
+            self._spec.tensor(name).detach().copy_(tensor)
 
     def update(self, gradients: Mapping[str, Tensor]) -> None:
         self.updates += 1
         self._case.before_update(self._optimizer, self.updates)
         for name, gradient in gradients.items():
-            parameter = self._task.parameters[name]
+            parameter = self._spec.parameters[name]
             parameter.grad = gradient.to(parameter, copy=True)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        for optimizer in each_of(self._spec.optimizer):
+            optimizer.step()
+        for optimizer in each_of(self._spec.optimizer):
+            optimizer.zero_grad()
 
     def compute(
         self, step: int, variant: Variant = PLAIN, scale: float = 1.0, *, keep: bool = False
@@ -172,23 +175,23 @@ class OneDevice:
         return [torch.get_rng_state(), *on_gpu]
 
     def _pass(self, step: int, variant: Variant, scale: float) -> Pass:
-        task, device, order = self._task, self._transport.device, []
-        call = RunCall.of("train", self._case.batch(step), {}, task.real)
+        spec, device, order = self._spec, self._transport.device, []
+        call = RunCall.of("train", self._case.batch(step), {}, spec.real)
         inputs = {name: self._input(part) for name, part in call.parts().items()}
         with ExitStack() as stack:
             stack.enter_context(self._weights_in_use(variant.nudge))
-            for name in task.trained():
-                hook = task.parameters[name].register_post_accumulate_grad_hook(
+            for name in spec.trained():
+                hook = spec.parameters[name].register_post_accumulate_grad_hook(
                     lambda _, name=name: order.append(name)
                 )
                 stack.callback(hook.remove)
             with self._arithmetic(step, variant):
-                results, _ = task.run(call, inputs, device.type)
-                with task.in_backward(device.type):
+                results, _ = spec.run(call, inputs, device.type)
+                with spec.in_backward(device.type):
                     (results["loss"] * scale).backward()
-            found = ((name, task.parameters[name].grad) for name in dict.fromkeys(order))
+            found = ((name, spec.parameters[name].grad) for name in dict.fromkeys(order))
             gradients = {
-                name: g.to_dense().to("cpu", task.types[name].master) / scale
+                name: g.to_dense().to("cpu", spec.types[name].master) / scale
                 for name, g in found
                 if g is not None
             }
@@ -226,21 +229,21 @@ class OneDevice:
     @contextmanager
     def _weights_in_use(self, nudge: int | None) -> Iterator[None]:
         """A nudge is of the size of rounding errors. It shows what they do at a ReLU's kink."""
-        task, generator = self._task, torch.Generator().manual_seed(nudge or 0)
-        masters = {name: parameter.data for name, parameter in task.parameters.items()}
+        spec, generator = self._spec, torch.Generator().manual_seed(nudge or 0)
+        masters = {name: parameter.data for name, parameter in spec.parameters.items()}
         try:
             for name, master in masters.items():
-                compute, used = task.types[name].compute, master
+                compute, used = spec.types[name].compute, master
                 if nudge is not None and master.is_floating_point():
                     size = max(torch.finfo(compute).eps / 2, 4 * torch.finfo(master.dtype).eps)
                     drawn = torch.rand(master.shape, generator=generator).to(master)
                     used = master + master * size * (2 * drawn - 1)
-                task.parameters[name].data = used.to(compute)
+                spec.parameters[name].data = used.to(compute)
             yield
         finally:
             for name, master in masters.items():
-                task.parameters[name].grad = None
-                task.parameters[name].data = master
+                spec.parameters[name].grad = None
+                spec.parameters[name].data = master
 
 
 def highest_precision(case: Case, transport: Transport) -> torch.dtype:

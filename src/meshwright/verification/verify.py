@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 
 from meshwright.api.batch import Batch
 from meshwright.api.specification import ForwardFunction, LossFunction
@@ -19,6 +19,7 @@ from meshwright.introspection.python_state import rewindable
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.simulator import simulate
 from meshwright.planner.plan import Plan
+from meshwright.runtime.optimizer_kinds import Optimizers
 from meshwright.strategy import Strategy, measuring_norm
 from meshwright.verification.case import Case
 from meshwright.verification.comparison import Progress, compare
@@ -29,7 +30,7 @@ _MOST_BATCHES = 1000
 
 def verify(
     make_model: Callable[[], nn.Module],
-    make_optimizer: Callable[[nn.Module], optim.Optimizer],
+    make_optimizer: Callable[[nn.Module], Optimizers],
     batches: Iterable[Any],
     mesh: ProcessMesh | Mapping[str, int],
     *,

@@ -60,5 +60,5 @@ def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         raise InputError(
             f"this {name} has no gradient to step with, since a run computes only those of the "
             "optimizer that it was given. Make these tensors parameters of the model, and give "
-            "the run one optimizer with a group for each kind."
+            "the run a list of all the optimizers."
         )

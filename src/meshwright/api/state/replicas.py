@@ -40,7 +40,10 @@ def find_drift(
         }
         shards = math.prod(layout.mesh.shape[axis] for axis in layout.axes(Split))
         count = len(layout.mesh.ranks) // shards // len(bucket.sharers) if share.numel() else 1
-        part = (layout.region(plan.shape, transport.rank), store.storage_of[name].owned_range(name))
+        part = (
+            layout.region(plan.shape, transport.rank),
+            store.storage_of[name].bucket.owned_range(name),
+        )
         sets: list[tuple[Any, dict[str, Tensor], int, bool]] = [
             (part, {name: share} | ({} if name in whole else state), count, bucket.counts)
         ]

@@ -30,6 +30,7 @@ from meshwright.errors import (
 )
 from meshwright.ir.call import TensorType
 from meshwright.runtime.optimizer import Updater
+from meshwright.runtime.optimizer_kinds import UNSHARDED_STATES, optimizer_name
 from meshwright.runtime.storage import Storage
 from meshwright.runtime.store import Store
 from meshwright.runtime.stored_tensors import StoredTensor
@@ -44,7 +45,7 @@ class Stateful(Protocol):
 def boxes_of_share(store: Store, name: str, share: Tensor) -> list[Box]:
     """`share` is this rank's, of the parameter or of a tensor that is laid out like it."""
     plan = store.plans[name]
-    start, stop = store.storage_of[name].owned_range(name)
+    start, stop = store.storage_of[name].bucket.owned_range(name)
     region = plan.stored.region(plan.shape, store.transport.rank)
     return boxes_of(share, region, start) if start < stop else []
 
@@ -157,7 +158,7 @@ class Saver:
         rest = {
             "counters": {name: getattr(updater, name) for name in COUNTERS},
             "kernel": [*self._machine(), updater.kernel],
-            "optimizer": type(self._optimizer).__name__,
+            "optimizer": optimizer_name(self._optimizer),
             "groups": self._groups(),
             "state": outlines,
             "extra": extra_states,
@@ -194,7 +195,8 @@ class Saver:
             )
 
     def _follows_share(self, name: str, key: str, is_shaped_like_parameter: bool) -> bool:
-        return is_shaped_like_parameter and key != "step" and name not in self._updater.whole
+        is_whole = key in UNSHARDED_STATES or name in self._updater.whole
+        return is_shaped_like_parameter and not is_whole
 
     def load(self, folder: Path, extra: Mapping[str, Stateful]) -> None:
         """Nothing is changed until every rank has read all that it needs, intact.
@@ -275,7 +277,7 @@ class Saver:
                 + WeightsOnlyCheckpointError.remedy
             )
         if groups is not None and (
-            rest["optimizer"] != type(self._optimizer).__name__
+            rest["optimizer"] != optimizer_name(self._optimizer)
             or [{*g["params"]} for g in groups] != [{*g["params"]} for g in rest["groups"]]
         ):
             raise CheckpointError(

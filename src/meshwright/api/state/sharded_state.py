@@ -3,9 +3,10 @@
 import copy
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from meshwright._torch import tree_map_only
@@ -13,6 +14,7 @@ from meshwright.api.specification import Specification
 from meshwright.comm.transport import Collective
 from meshwright.errors import InputError
 from meshwright.runtime.optimizer import Updater
+from meshwright.runtime.optimizer_kinds import UNSHARDED_STATES, parameters_of
 
 VERSION = 2
 """In version 1, ZeRO did not shard over `ep` and `cp`."""
@@ -26,7 +28,7 @@ def _where(spec: Specification, updater: Updater) -> dict[str, Any]:
         name: {
             "shape": list(plan.shape),
             "indices": [list(map(list, runs)) for runs in plan.stored.region(plan.shape, rank)],
-            "range": list(store.storage_of[name].owned_range(name)),
+            "range": list(store.storage_of[name].bucket.owned_range(name)),
         }
         for name, plan in store.plans.items()
     }
@@ -135,6 +137,7 @@ def _restore(spec: Specification, updater: Updater, state: Mapping[str, Any]) ->
     if spec.optimizer is not None and state["optimizer"] is not None:
         updater.make_ready(state.get("whole", ()))
         saved = copy.deepcopy(state["optimizer"])
+        _shard_whole_states(updater, saved["state"], set(state.get("whole", ())) - updater.whole)
         if updater.whole.difference(state.get("whole", ())):
             # Earlier versions kept a stage's state on that stage alone.
             for theirs in transport.all_gather_object(
@@ -147,3 +150,14 @@ def _restore(spec: Specification, updater: Updater, state: Mapping[str, Any]) ->
     for name in COUNTERS:
         setattr(updater, name, state[name])
     updater.reload()
+
+
+def _shard_whole_states(updater: Updater, states: dict[int, Any], names: Collection[str]) -> None:
+    """Earlier versions kept the state of Muon and Adafactor whole."""
+    assert updater.optimizer is not None
+    numbers = {id(handle): n for n, handle in enumerate(parameters_of(updater.optimizer))}
+    for name in names:
+        state = states.get(numbers.get(id(updater.handles[name]), -1), {})
+        for key in state.keys() - UNSHARDED_STATES:
+            whole, state[key] = state[key], torch.empty_like(updater.store.share(name))
+            updater.store.fill_from_whole(name, state[key], whole)

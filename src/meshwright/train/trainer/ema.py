@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, optim
 
 from meshwright.api.dist_model import DistModel
-from meshwright.runtime.optimizer import EXTRA_STATES
+from meshwright.runtime.optimizer_kinds import EXTRA_STATES
 from meshwright.runtime.step_hooks import on_shares
 
 EMA = "ema"
