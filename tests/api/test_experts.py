@@ -131,7 +131,7 @@ def test_rows_travel_twice_in_each_pass_however_much_lies_between(monkeypatch):
 
 
 @pytest.mark.parametrize("count", [1, pytest.param(2, marks=SLOW)])
-@pytest.mark.filterwarnings("ignore:.*couples the rows")
+@pytest.mark.filterwarnings("error:.*couples the rows")
 def test_the_balance_loss_is_that_of_the_whole_batch(count):
     make_model = partial(experts, output_router_logits=True, router_aux_loss_coef=1.0)
     check({"dp": 2, "ep": 2}, make_model, BATCHES, micro_batches=count)

@@ -123,18 +123,9 @@ def with_batch_norm():
     return model
 
 
-@pytest.mark.parametrize(
-    ("make_model", "loss_fn"),
-    [
-        (with_batch_norm, mse),
-        (Mlp, lambda output, batch: mse(output, batch).sqrt()),
-        (Mlp, lambda output, batch: F.cross_entropy(output @ output.T.flip(0), torch.arange(6))),
-    ],
-    ids=["batch norm", "root of a mean", "contrastive"],
-)
-def test_a_loss_that_couples_rows_warns_and_stays_right(make_model, loss_fn):
+def test_a_layer_that_couples_rows_warns_and_stays_right():
     with pytest.warns(mw.MeshwrightWarning, match="couples the rows"):
-        check({"pp": 2, "dp": 2}, make_model, vectors(2, rows=6), loss_fn=loss_fn, micro_batches=2)
+        check({"pp": 2, "dp": 2}, with_batch_norm, vectors(2, rows=6), loss_fn=mse, micro_batches=2)
 
 
 class Skipping(nn.Module):

@@ -16,6 +16,7 @@ from meshwright.capture.precision import check_op_names
 from meshwright.capture.recording.recorder import Recorder
 from meshwright.capture.trie import Traces
 from meshwright.comm.transport import Transport
+from meshwright.compiler.partition import Partitioner
 from meshwright.dynamic.randomness import host_generators
 from meshwright.errors import (
     CaptureError,
@@ -34,7 +35,7 @@ from meshwright.planner.decisions import ParameterPlan
 from meshwright.planner.micro_batches import (
     MicroBatches,
     RowsCoupledError,
-    in_micro_batches,
+    keeping_rows_together,
     warn_of_coupled_rows,
 )
 from meshwright.planner.plan import Plan
@@ -47,6 +48,7 @@ from meshwright.planner.planning import (
 )
 from meshwright.planner.stage_partition import partition_stages, warn_of_undivided_weights
 from meshwright.planner.stages import by_marks, staged
+from meshwright.planner.two_passes import in_two_passes
 from meshwright.program import schedules
 from meshwright.runtime.buckets import Bucket, Sharding, make_buckets
 from meshwright.strategy import Strategy, changed_fields
@@ -61,11 +63,15 @@ IN_DYNAMIC_MODE = {
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """A call's graph as it was `captured`, and in its stages and micro-batches."""
+    """A call's graph as it was `captured`, and in its stages and micro-batches.
+
+    Where the micro-batches take two `passes`, those run, and `graph` only places the parameters.
+    """
 
     captured: Graph
     graph: Graph
     stages: int
+    passes: tuple[Graph, ...] = ()
 
 
 def check_strategy(strategy: Strategy, mesh: Mesh, sharding: Sharding, is_dynamic: bool) -> None:
@@ -169,10 +175,12 @@ def arranged(
         warn_of_missing_rules(graph)
     if spec.strategy.micro_batches > 1:
         axes = data_axes(graph, spec.data_axis)
-        micro = MicroBatches.of(rows, meshes[0], axes, spec.strategy.micro_batches)
+        cut = rows, meshes[0], axes, spec.strategy.micro_batches
         try:
-            graph = in_micro_batches(graph, micro)
+            graph = keeping_rows_together(graph, *cut)
         except RowsCoupledError as cause:
+            if spec.is_static and (passes := in_two_passes(graph, MicroBatches.of(*cut))):
+                return Prepared(captured, graph, len(meshes), passes)
             warn_of_coupled_rows(cause, "The batch runs as one micro-batch instead")
     return Prepared(captured, graph, len(meshes))
 
@@ -193,7 +201,7 @@ def _in_stages(
         graph = replace(graph, inputs=tuple(inputs))
     if layers and not marked:
         meshes = [layers[owner] for owner in schedules.stage_owners(strategy, len(layers))]
-        stages = partition_stages(graph, meshes, strategy.pipeline_cuts, fixed, spec.cuts_blocks)
+        stages = partition_stages(graph, meshes, strategy.pipeline_cuts, fixed, spec.is_static)
         graph = staged(graph, meshes, stages, by_position=True, stored=fixed)
         if len(layers) > 1 and not fixed:
             warn_of_undivided_weights(graph)
@@ -238,6 +246,20 @@ def plan_for(spec: Specification, mesh: Mesh, graph: Graph, known: Plan | None) 
     return make_plan(
         graph, PlanRequest(mesh, spec.shapes, spec.marks, fixed, wish, spec.loose, spec.data_axis)
     )
+
+
+def partitioner_for(
+    spec: Specification, prepared: Prepared, plan: Plan, of_passes: Sequence[Plan]
+) -> Partitioner:
+    last = None
+    for graph, own in zip(prepared.passes or [prepared.graph], of_passes or [plan]):
+        last = Partitioner(graph, own, prepared.stages, spec.strategy, after=last)
+    assert last is not None
+    return last
+
+
+def plans_of_passes(spec: Specification, prepared: Prepared, plan: Plan) -> list[Plan]:
+    return [plan_for(spec, plan.mesh, graph, plan) for graph in prepared.passes]
 
 
 def plan_of_rank_0(plan: Plan | None, transport: Transport) -> Plan:

@@ -16,7 +16,6 @@ from meshwright.backends.matmul import serves
 from meshwright.backends.registry import backend_of
 from meshwright.capture.precision import LOW_TYPES
 from meshwright.capture.trie import Traces
-from meshwright.compiler.partition import Partitioner
 from meshwright.errors import CaptureError, UnsupportedError
 from meshwright.ir.graph import Graph
 from meshwright.layout.mesh import Mesh
@@ -102,7 +101,8 @@ class Predictor:
         fixed = known.parameters if known else {}
         prepared = planning.arranged(spec, mesh, self.captured, self.rows, fixed)
         plan = planning.plan_for(spec, mesh, prepared.graph, known)
-        partitioner = Partitioner(prepared.graph, plan, prepared.stages, spec.strategy)
+        of_passes = planning.plans_of_passes(spec, prepared, plan)
+        partitioner = planning.partitioner_for(spec, prepared, plan, of_passes)
         meshes = {node.mesh for node in prepared.graph.nodes if node.mesh is not None}
         firsts = sorted({mesh.ranks[0]: mesh.ranks for mesh in meshes}.items())
 

@@ -50,7 +50,7 @@ class Specification:
         trains_all: With no optimizer at hand, take every parameter that requires a gradient.
         data_axis: The mesh axis that shares out plain batches, and that ZeRO shards over.
         draws_on_host: The example drew from Python's or NumPy's generator.
-        cuts_blocks: A pipeline stage may begin inside a block. Dynamic mode would then send twice.
+        is_static: Only then may a pipeline stage begin inside a block, or a step take two passes.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class Specification:
             raise InputError(f"the model is a {type(model).__name__}. Give a torch.nn.Module.")
         self.model, self.optimizer, self.strategy = model, as_one(optimizer), strategy
         self.loss_fn, self.forward_fn, self.trains_all = loss_fn, forward_fn, trains_all
-        self.data_axis, self.cuts_blocks, self.draws_on_host = "dp", True, False
+        self.data_axis, self.is_static, self.draws_on_host = "dp", True, False
         self.slots = tensor_slots(model)
         self.parameters: dict[str, nn.Parameter] = dict(model.named_parameters())
         self._buffers = [name for name in self.slots if name not in self.parameters]
@@ -114,9 +114,9 @@ class Specification:
         self.marks = {name: mark for name, mark in marks.items() if name not in self.loose}
 
     def with_strategy(self, strategy: Strategy, is_dynamic: bool) -> "Specification":
-        """A copy to plan another layout with. Dynamic mode cuts a pipeline between blocks alone."""
+        """A copy to plan another layout with."""
         other = copy.copy(self)
-        other.strategy, other.cuts_blocks = strategy, not is_dynamic
+        other.strategy, other.is_static = strategy, not is_dynamic
         return other
 
     def take_order_of_rank_0(self, transport: Transport) -> None:

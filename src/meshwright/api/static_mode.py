@@ -17,7 +17,15 @@ from meshwright.api.batch import Part
 from meshwright.api.call import Mode, RunCall, Turn
 from meshwright.api.call_agreement import computes_otherwise, reads_otherwise
 from meshwright.api.engine import Engine, Outcome, Reading
-from meshwright.api.planning import Prepared, arranged, plan_for, plan_of_rank_0, trace_call
+from meshwright.api.planning import (
+    Prepared,
+    arranged,
+    partitioner_for,
+    plan_for,
+    plan_of_rank_0,
+    plans_of_passes,
+    trace_call,
+)
 from meshwright.api.preview import may_stay_unsharded, setting_of
 from meshwright.api.specification import Specification
 from meshwright.backends.registry import backend_of
@@ -26,7 +34,6 @@ from meshwright.capture.captured import LOSS_SCALE
 from meshwright.capture.trie import Traces
 from meshwright.comm.checksums import checksum
 from meshwright.comm.transport import Transport, digest
-from meshwright.compiler.partition import Partitioner
 from meshwright.dynamic.randomness import rank_0s_host_generators
 from meshwright.errors import BatchError, InputError, warn
 from meshwright.ir.graph import Graph
@@ -121,8 +128,13 @@ class StaticEngine(Engine):
         spec, transport, hardware = self._spec, self._transport, self._hardware
         buckets, lacks_room = self._store.buckets, False
         unsharded = may_stay_unsharded(spec.strategy, self._store.sharding, plan.mesh)
+        of_passes: list[Plan] = []
+        if prepared.passes:
+            with transport.failing_together():
+                solved = [None, None] if transport.rank else plans_of_passes(spec, prepared, plan)
+            of_passes = [plan_of_rank_0(each, transport) for each in solved]
         with transport.failing_together():
-            partitioner = Partitioner(prepared.graph, plan, prepared.stages, spec.strategy)
+            partitioner = partitioner_for(spec, prepared, plan, of_passes)
             program = partitioner.program(buckets, transport.rank, unsharded)
             if unsharded:
                 setting = setting_of(spec, spec.strategy, hardware)

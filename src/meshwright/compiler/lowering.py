@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import count, groupby
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -70,7 +70,7 @@ class Uses:
 class Shared:
     """What a rank's instructions for all micro-batches have in common."""
 
-    def __init__(self, placed: Placed, uses: Uses, rank: int) -> None:
+    def __init__(self, placed: Placed, uses: Uses, rank: int, numbers: Iterator[int]) -> None:
         self.placed, self.rank, self.lazy, self.readers = placed, rank, uses.lazy, uses.readers
         self.parameters, self.gradients, self.results = (
             uses.parameters,
@@ -79,7 +79,7 @@ class Shared:
         )
         self.slots: dict[Value, Slots] = {}
         self.graphs: dict[Hashable, LocalGraph] = {}
-        self._numbers = count()
+        self._numbers = numbers
 
     def fresh(self, how_many: int = 1) -> Slots:
         return tuple(next(self._numbers) for _ in range(how_many))

@@ -4,8 +4,11 @@ The passes work on the global graph, so all ranks decide alike. Then each stage'
 the pipeline's timeline, and each rank takes its part of that.
 """
 
+import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from meshwright.compiler import passes
 from meshwright.compiler.expert_dispatch import with_dispatch
@@ -63,9 +66,21 @@ _Event = tuple[Action, Node | None, bool]
 
 
 class Partitioner:
-    """All that the ranks' Programs have in common."""
+    """All that the ranks' Programs have in common.
 
-    def __init__(self, graph: Graph, plan: Plan, stages: int, strategy: Strategy) -> None:
+    Args:
+        after: A pass that runs first, and whose results are inputs of this graph.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        plan: Plan,
+        stages: int,
+        strategy: Strategy,
+        after: "Partitioner | None" = None,
+    ) -> None:
+        self._after = after
         self.placed = placed = _after_passes(with_layouts(graph, plan), stages, strategy)
         self.uses, self._meshes = Uses(placed), {node.mesh for node in graph.nodes}
         where: dict[Value, Place] = {v: _place(n) for n in placed.nodes for v in n.outputs}
@@ -94,14 +109,23 @@ class Partitioner:
 
     def program(self, buckets: Sequence[Bucket], rank: int, unsharded: bool = False) -> Program:
         """With `unsharded`, what ZeRO shards stays whole from one micro-batch to the next."""
-        builder = _Builder(self, rank)
-        inputs = builder.input_ports()
+        program = self._unfreed(buckets, rank, unsharded, itertools.count())
+        kept = {port.slot for port in program.outputs}
+        return replace(program, steps=_with_frees(program.steps, kept))
+
+    def _unfreed(
+        self, buckets: Sequence[Bucket], rank: int, unsharded: bool, slots: Iterator[int]
+    ) -> Program:
+        first = Program(rank, (), (), (), frozenset())
+        if self._after is not None:
+            first = self._after._unfreed(buckets, rank, unsharded, slots)  # noqa: SLF001
+        builder = _Builder(self, rank, slots)
+        inputs = builder.input_ports({port.name: port.slot for port in first.outputs})
         actions = [builder.steps(*event) for event in self._events(rank)]
         trained = frozenset(o.name for o in self.placed.outputs if o.kind == "gradient")
         steps = with_weight_traffic(actions, buckets, trained, self._meshes, unsharded)
-        outputs = builder.output_ports()
-        kept = {port.slot for port in outputs}
-        return Program(rank, inputs, _with_frees(steps, kept), outputs, self._axes)
+        outputs, axes = builder.output_ports(), first.axes | self._axes
+        return Program(rank, first.inputs + inputs, (*first.steps, *steps), outputs, axes)
 
     def _timeline(self, lanes: list[list[Action]]) -> dict[Action, int]:
         count, known = self.placed.micro_batches, self._needs
@@ -176,17 +200,20 @@ def _like_micro_batches(placed: Placed) -> list[int]:
 class _Builder:
     """One rank's instructions. Micro-batches that are alike share theirs."""
 
-    def __init__(self, common: Partitioner, rank: int) -> None:
+    def __init__(self, common: Partitioner, rank: int, slots: Iterator[int]) -> None:
         self.common, self.placed, self.rank = common, common.placed, rank
-        self.shared = Shared(common.placed, common.uses, rank)
+        self.shared = Shared(common.placed, common.uses, rank, slots)
         self.lowerings = {m: Lowering(self.shared, m) for m in (None, *set(common.models))}
         self.bodies: dict[tuple[Lowering, Place], list[Instruction]] = {}
         self.links: dict[tuple[Lowering, Node], tuple[Instruction, ...]] = {}
 
-    def input_ports(self) -> tuple[Port, ...]:
+    def input_ports(self, computed: Mapping[str, Any]) -> tuple[Port, ...]:
+        """`computed` has the slots of an earlier pass's results, which are whole on every rank."""
         ports = []
         for source in self.placed.inputs:
-            if source.kind != "parameter":
+            if source.kind == "batch" and source.name in computed:
+                self.shared.slots[source.value] = (computed[source.name],)
+            elif source.kind != "parameter":
                 layout, slot = self.placed.layouts[source.value], None
                 if self.rank in layout.mesh:
                     (slot,) = self.shared.slots[source.value] = self.shared.fresh()

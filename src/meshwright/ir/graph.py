@@ -74,7 +74,9 @@ class Graph:
         outputs = self.outputs if outputs is None else tuple(outputs)
         live = needed_for((output.value for output in outputs), nodes)
         read = {value for node in live for value in node.inputs} | {o.value for o in outputs}
-        kept = (i for i in (self.inputs if inputs is None else inputs) if i.value in read)
+        trained = {("parameter", o.name) for o in outputs if o.kind == "gradient"}
+        listed = self.inputs if inputs is None else inputs
+        kept = (i for i in listed if i.value in read or (i.kind, i.name) in trained)
         return replace(self, inputs=tuple(kept), nodes=tuple(live), outputs=outputs)
 
     def computed_from(self, *kinds: InputKind) -> set[Value]:

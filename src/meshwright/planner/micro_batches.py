@@ -12,14 +12,16 @@ A gradient that would need a complete sum means that the rows are coupled.
 
 import math
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from meshwright.errors import warn
 from meshwright.ir import call as calls
 from meshwright.ir.call import FIRST, Call
 from meshwright.ir.graph import Graph, Output
 from meshwright.ir.kernels import COLLECT, SELECT
-from meshwright.ir.node import Node, Value, producers, run_order
+from meshwright.ir.node import Node, Value, needed_for, producers, run_order
 from meshwright.layout import cuts
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, SUMMED, Pending, Placement, Split
@@ -27,6 +29,7 @@ from meshwright.rules.rule import Choice, Windows, end_to_end
 from meshwright.rules.table import rule_or_whole
 
 _EACH, _BEFORE, _AFTER = "each", "before", "after"
+_MOST_ROWS_THAT_MEET = 16
 Need = tuple[str, Placement]
 """When a value is needed, and its placement over the micro-batches."""
 
@@ -46,11 +49,17 @@ class MicroBatches:
     count: int
 
     @classmethod
-    def of(cls, rows: int, mesh: Mesh, axes: Collection[str], most: int) -> "MicroBatches":
-        """Each takes the same stretch of the rows of every rank along the data `axes`."""
+    def of(
+        cls, rows: int, mesh: Mesh, axes: Collection[str], most: int, parts: int = 1, group: int = 1
+    ) -> "MicroBatches":
+        """Each takes the same stretch of the rows of every rank along the data `axes`.
+
+        It also takes the same stretch of each of `parts` equal parts of the batch, and never
+        divides a `group` of neighbouring rows.
+        """
         ranks = math.prod(size for name, size in mesh.sizes.items() if name in axes)
-        ((_, share),) = cuts.chunked(rows, ranks)
-        piece = -(-share // most)
+        ((_, share),) = cuts.chunked(rows, math.lcm(ranks, parts))
+        piece = -(-share // (most * group)) * group
         lengths = (min(share, rows - start) for start in range(0, rows, share))
         cut = cuts.shortest(tuple((length, min(piece, length)) for length in lengths))
         return cls(Split(0, cut), -(-share // piece))
@@ -66,6 +75,42 @@ def warn_of_coupled_rows(cause: object, instead: str) -> None:
 def in_micro_batches(graph: Graph, micro: MicroBatches) -> Graph:
     """The graph with each value's `micro` placement, and with "before" and "after" phases."""
     return graph if micro.count == 1 else _Splitter(graph, micro.rows, micro.count).rebuilt()
+
+
+def keeping_rows_together(
+    graph: Graph, rows: int, mesh: Mesh, axes: Collection[str], most: int
+) -> Graph:
+    """`in_micro_batches`, by the first cut that leaves the rows which meet in one micro-batch.
+
+    DPO compares row i of the first half with row i of the second, and other losses compare
+    neighbours. No loss is recognised: a cut serves if the rules can carry it through.
+    """
+    cut = partial(MicroBatches.of, rows, mesh, axes, most)
+    try:
+        return in_micro_batches(graph, cut())
+    except RowsCoupledError:
+        sizes = [size for size in range(2, _MOST_ROWS_THAT_MEET + 1) if rows % size == 0]
+        for other in dict.fromkeys(each for n in sizes for each in (cut(parts=n), cut(group=n))):
+            if other != cut() and 2 * other.count >= cut().count and other.count > 1:
+                with suppress(RowsCoupledError):
+                    return in_micro_batches(graph, other)
+        raise
+
+
+def coupled_nodes(graph: Graph, micro: MicroBatches) -> tuple[list[Node], set[Value]]:
+    """The forward nodes that need all rows before some gradient can be computed.
+
+    Gives also the values that micro-batches can compute for them, each its rows or its term, and
+    the sums over rows that the backward pass reads.
+    """
+    splitter = _Splitter(graph, micro.rows, micro.count)
+    needed = needed_for((o.value for o in graph.outputs if o.kind == "gradient"), graph.nodes)
+    nodes = [n for n in needed if n.phase == "forward" and n.outputs[0] in splitter.late]
+    read = {value for node in nodes for value in node.inputs}
+    forward = {value for node in needed if node.phase == "forward" for value in node.outputs}
+    saved = forward & {value for node in needed if node.phase != "forward" for value in node.inputs}
+    read |= {value for value in saved if isinstance(splitter.natural.get(value), Pending)}
+    return nodes, read & splitter.learned & splitter.natural.keys()
 
 
 class _Splitter:

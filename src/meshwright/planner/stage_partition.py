@@ -35,23 +35,23 @@ def partition_stages(
     runs, stages = runs_of(graph, starts), len(meshes)
     if stored:
         runs = runs if starts else _halves(runs)
-        dealt = _as_stored(graph, runs, meshes, stored)
+        assigned = _as_stored(graph, runs, meshes, stored)
     elif starts:
-        dealt = at_named_starts(runs, starts)
+        assigned = at_named_starts(runs, starts)
     else:
         if stages > (limit := most_stages(runs)):
             raise ShardingError(
                 f"the pipeline has {stages} stages (pp times virtual_stages), but the model has "
-                f"only {limit} blocks to deal out. Make that product at most {limit}."
+                f"only {limit} blocks to divide among them. Make that product at most {limit}."
             )
         options: list[tuple[float, list[list[Node]], list[int]]] = []
         for each in (runs, _halves(runs)) if cuts_blocks else (runs,):
             work = work_of(each)
-            dealt = balanced(work, stages)
-            slowest = np.bincount([meshes.index(meshes[stage]) for stage in dealt], work).max()
-            options.append((slowest * (_WORTH_A_CUT if options else 1), each, dealt))
-        _, runs, dealt = min(options, key=lambda option: option[0])
-    return {node: stage for run, stage in zip(runs, dealt) for node in run}
+            assigned = balanced(work, stages)
+            slowest = np.bincount([meshes.index(meshes[stage]) for stage in assigned], work).max()
+            options.append((slowest * (_WORTH_A_CUT if options else 1), each, assigned))
+        _, runs, assigned = min(options, key=lambda option: option[0])
+    return {node: stage for run, stage in zip(runs, assigned) for node in run}
 
 
 def warn_of_undivided_weights(graph: Graph) -> None:
@@ -155,14 +155,14 @@ def _as_stored(
     for node in graph.nodes:
         if node not in working and node.inputs and node.inputs[0] in plans:
             plans[node.outputs[0]] = plans[node.inputs[0]]
-    dealt = [0]
+    assigned = [0]
     for run in runs:
         read = [plans[value] for node in run for value in node.inputs if value in plans]
-        first = min(max([dealt[-1], *(plan.stage for plan in read)]), len(meshes) - 1)
+        first = min(max([assigned[-1], *(plan.stage for plan in read)]), len(meshes) - 1)
         later = range(first, len(meshes))
         holding = (s for s in later if all(meshes[s].ranks[0] in p.stored.mesh for p in read))
-        dealt.append(next(holding, first))
-    return dealt[1:]
+        assigned.append(next(holding, first))
+    return assigned[1:]
 
 
 def work_of(runs: list[list[Node]]) -> list[float]:

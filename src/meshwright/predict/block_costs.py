@@ -18,7 +18,10 @@ from meshwright.ir.graph import Graph
 from meshwright.ir.node import Node, Value
 from meshwright.layout.mesh import Mesh
 from meshwright.planner import stage_partition
-from meshwright.planner.micro_batches import MicroBatches, RowsCoupledError, in_micro_batches
+from meshwright.planner.micro_batches import (
+    RowsCoupledError,
+    keeping_rows_together,
+)
 from meshwright.planner.plan import Plan
 from meshwright.planner.planning import PlanRequest, make_plan
 from meshwright.planner.stages import by_marks, staged
@@ -227,7 +230,7 @@ def _passed_on(runs: list[list[Node]]) -> np.ndarray:
 
 def _couples_rows(graph: Graph, rows: int) -> bool:
     try:
-        in_micro_batches(graph, MicroBatches.of(rows, Mesh.of({}), (), 2))
+        keeping_rows_together(graph, rows, Mesh.of({}), (), 2)
     except RowsCoupledError:
         return True
     return False
