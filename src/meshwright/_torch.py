@@ -673,3 +673,8 @@ def before_cpu_autocast() -> Iterator[None]:
         torch._C._SetExcludeDispatchKeyGuard(_SPARE_AUTOCAST, False),
     ):
         yield
+
+
+def ctc_kernels() -> tuple[Any, Any]:
+    """The forward and the backward half of `ctc_loss`, which only autograd calls apart."""
+    return torch.ops.aten._ctc_loss, torch.ops.aten._ctc_loss_backward

@@ -189,6 +189,10 @@ CASES = {
         for mode, shape in (("linear", (3, 4, 2)), ("trilinear", (2, 3, 2, 2, 2)))
     },
     "logit": unary(lambda x: x.sigmoid().logit()),
+    "ctc": lambda: (
+        F.ctc_loss,
+        [real(5, 4, 3), ints(2, 4, 2) + 1, ints(3, 4) + 3, ints(3, 4)],
+    ),
 }
 
 

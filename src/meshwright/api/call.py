@@ -44,6 +44,7 @@ class RunCall:
     """`scalars` are the keywords that become tensors, and `flags` the others.
 
     `sample` is added to the seed, so that calls with no step between them draw other numbers.
+    `gather` gives a tensor whose parts lie on several ranks, whole, by its name.
     """
 
     mode: Mode
@@ -52,6 +53,7 @@ class RunCall:
     flags: Mapping[str, Any]
     sample: int = 0
     turn: Turn = field(default_factory=Turn)
+    gather: Callable[[str], Tensor] | None = None
 
     @classmethod
     def of(
@@ -78,6 +80,15 @@ class RunCall:
 
     def parts(self) -> dict[str, Part]:
         return {**self.batch.parts, **{name: Part.of(item) for name, item in self.scalars.items()}}
+
+    def numbers_of(self, name: str) -> Tensor:
+        """A whole tensor. A call that is only planned may not have it, and any numbers then do."""
+        part = self.parts()[name]
+        if part.layout is not None and self.gather is not None:
+            return self.gather(name)
+        if part.layout is None and not part.local.is_meta:
+            return part.local
+        return torch.zeros(part.shape, dtype=part.type.dtype, device="cpu")
 
     def outline(self) -> str:
         scalars = {name: Part.of(item).type for name, item in self.scalars.items()}

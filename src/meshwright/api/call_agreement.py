@@ -19,6 +19,8 @@ from meshwright.api.engine import Reading
 from meshwright.comm.checksums import checksum
 from meshwright.comm.transport import Transport, digest
 from meshwright.errors import ONE_ORDER, BatchError, InputError
+from meshwright.layout.mesh import Mesh
+from meshwright.layout.placement import Layout
 
 _ALWAYS_COMPARED_BYTES = 1 << 20
 _FIRST_CHECKSUMS = WeakIdKeyDictionary()
@@ -54,6 +56,34 @@ def with_spread_masks(
     padded = transport.largest(*(name not in own for name in masks))
     ones = own - {name for name, somewhere in zip(masks, padded) if somewhere}
     return replace(call, batch=replace(call.batch, unpadded=ones))
+
+
+class Gatherer:
+    """Gives the step's Python a tensor of the batch whole, in the middle of `Engine.read`.
+
+    A rank that has failed or gone another way is at its `Agreement`, so this begins with one too.
+    If that one raises, it has settled the call, and `raise_if_settled` must end it.
+    """
+
+    def __init__(
+        self, call: RunCall, mesh: Mesh, transport: Transport, repeat_last: Callable[[], None]
+    ) -> None:
+        self._call, self._mesh, self._transport = call, mesh, transport
+        self._repeat_last = repeat_last
+        self._error: Exception | None = None
+
+    def __call__(self, name: str) -> Tensor:
+        self.raise_if_settled()
+        try:
+            Agreement(self._call, Reading(name), "", None, self._transport).call(self._repeat_last)
+        except Exception as error:
+            self._error = error
+            raise
+        return self._call.parts()[name].in_layout(Layout.replicated(self._mesh), self._transport)
+
+    def raise_if_settled(self) -> None:
+        if self._error is not None:
+            raise self._error
 
 
 class Agreement:

@@ -15,7 +15,7 @@ from meshwright.api.accumulation.as_one_batch import AsOneBatch
 from meshwright.api.accumulation.weighting import GivenWeights, Weighting, listed_batches, turns_of
 from meshwright.api.batch import from_local_rows
 from meshwright.api.call import Mode, RunCall, Turn
-from meshwright.api.call_agreement import Agreement, with_spread_masks, with_unpadded
+from meshwright.api.call_agreement import Agreement, Gatherer, with_spread_masks, with_unpadded
 from meshwright.api.engine import Engine, Outcome, Reading
 from meshwright.api.specification import Specification
 from meshwright.api.state.binding import ModelBinding
@@ -220,10 +220,12 @@ class DistModel:
             request = error
         if isinstance(request, RunCall):
             request = with_spread_masks(request, self._transport, self._engine.repeat_last)
+            gather = Gatherer(request, self.plan.mesh, self._transport, self._engine.repeat_last)
             try:
-                reading = self._engine.read(request)
+                reading = self._engine.read(replace(request, gather=gather))
             except Exception as error:
                 request = error
+            gather.raise_if_settled()
         reading = reading._replace(
             inputs={**reading.inputs, **edited},
             repeats=reading.repeats and not self._updater.is_stale(),

@@ -21,7 +21,7 @@ from meshwright.api.search import memory_here, warn_if_too_large
 from meshwright.api.specification import ForwardFunction, LossFunction, Specification
 from meshwright.api.state.binding import ModelBinding, check_free
 from meshwright.api.state.initialization import starting_values
-from meshwright.api.static_mode import StaticEngine, prepare_together
+from meshwright.api.static_mode import StaticEngine, prepare_together, trace_together
 from meshwright.backends.registry import backend_of
 from meshwright.capture.precision import LOW_TYPES
 from meshwright.capture.trie import Traces
@@ -153,9 +153,9 @@ def start_run(
     weights = locate_weights(weights, transport)
     call, traces = with_spread_masks(with_unpadded(call), transport, lambda: None), Traces()
     Agreement(call, Reading(spec.setting()), "", None, transport).call()
+    if not dynamic:
+        call, step = trace_together(spec, call, mesh, traces, transport)
     with transport.failing_together():
-        if not dynamic:
-            call, step = planning.trace_example(spec, call, traces)
         sources = starting_values(spec, weights, seed, transport.device)
     if dynamic:
         plan, captured = plan_dynamically(spec, mesh, call, given, transport)

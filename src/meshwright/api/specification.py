@@ -228,7 +228,8 @@ class Specification:
             name: TensorSpec("scalar", TensorType.of(t)) for name, t in call.scalars.items()
         }
         state = {name: state[name] for name in self.slots if name in state}
-        return Subject(state, arguments, call.mode == "train", partial(casts, self.strategy, "cpu"))
+        around = partial(casts, self.strategy, "cpu")
+        return Subject(state, arguments, call.mode == "train", around, numbers_of=call.numbers_of)
 
     def _keywords(self) -> list[inspect.Parameter]:
         """The arguments of `loss_fn` after the output and the batch."""

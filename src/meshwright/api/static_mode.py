@@ -6,7 +6,7 @@ is. Each new Graph is planned and compiled once, and its Program is then replaye
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from meshwright._torch import assert_on_device
 from meshwright.api.batch import Part
 from meshwright.api.call import Mode, RunCall, Turn
-from meshwright.api.call_agreement import computes_otherwise, reads_otherwise
+from meshwright.api.call_agreement import Agreement, Gatherer, computes_otherwise, reads_otherwise
 from meshwright.api.engine import Engine, Outcome, Reading
 from meshwright.api.planning import (
     Prepared,
@@ -25,6 +25,7 @@ from meshwright.api.planning import (
     plan_of_rank_0,
     plans_of_passes,
     trace_call,
+    trace_example,
 )
 from meshwright.api.preview import may_stay_unsharded, setting_of
 from meshwright.api.specification import Specification
@@ -51,6 +52,21 @@ from meshwright.runtime.optimizer import Updater
 
 _CAPTURES_BEFORE_WARNING = 8
 _CAPTURES_KEPT = 64
+
+
+def trace_together(
+    spec: Specification, call: RunCall, mesh: Mesh, traces: Traces, transport: Transport
+) -> tuple[RunCall, TracedStep]:
+    """Trace the example on every rank. If one fails, all raise."""
+    gather = Gatherer(call, mesh, transport, lambda: None)
+    request: RunCall | Exception = call
+    try:
+        traced = trace_example(spec, replace(call, gather=gather), traces)
+    except Exception as error:
+        request = error
+    gather.raise_if_settled()
+    Agreement(request, Reading(""), "", None, transport).call()
+    return traced
 
 
 def prepare_together(

@@ -22,6 +22,7 @@ from meshwright.capture.recording.functions import Functions
 from meshwright.capture.recording.recorder import Recorder
 from meshwright.capture.scalars import FORMS, Number, with_tensors
 from meshwright.capture.trace import (
+    COMPUTE,
     DRAW_NUMBER,
     Aside,
     Callback,
@@ -31,6 +32,7 @@ from meshwright.capture.trace import (
     NewNode,
     NumberSlot,
     Raise,
+    Read,
     Ref,
     Reshaped,
     frozen,
@@ -46,6 +48,13 @@ from meshwright.ir.node import Value
 
 KEPT_BYTES = 64 << 20
 """How much of the tensors that the Python keeps after a step is computed for it, on every rank."""
+NUMBER_READS = frozenset(
+    {
+        *(getattr(Tensor, name) for name in ("item", "tolist", "numpy", "__format__")),
+        *(getattr(Tensor, f"__{name}__") for name in ("bool", "int", "float", "index", "array")),
+    }
+)
+"""These give the Python a tensor's numbers. The trace branches only if it then acts otherwise."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,7 @@ class Subject:
     Attributes:
         around_call: Entered around each call of a torch function.
         on_start: Gets the recorder before it records anything.
+        numbers_of: Gives an argument's real tensor, whole, if the step's Python asks for it.
     """
 
     state: Mapping[str, TensorSpec]
@@ -62,6 +72,7 @@ class Subject:
     backward: bool
     around_call: Callable[[], AbstractContextManager[None]] = nullcontext
     on_start: Callable[[Recorder], None] | None = None
+    numbers_of: Callable[[str], Tensor] | None = None
 
 
 class _Closed(BaseException):
@@ -74,7 +85,9 @@ class Interpreter:
     def __init__(self, subject: Subject, asides: Sequence[Any], state_ids: frozenset[int]) -> None:
         self._subject, self._asides = subject, asides
         self._origins = Origins()
-        self._recorder = Recorder(self._origins, partial(self._invoke, DRAW_NUMBER))
+        self._recorder = Recorder(
+            self._origins, partial(self._invoke, DRAW_NUMBER), partial(self._invoke, COMPUTE)
+        )
         self._recorder.state_ids = state_ids
         self._functions = Functions(self._recorder)
         self._objects: list[Any] = []
@@ -164,6 +177,8 @@ class Interpreter:
         if func in _OWN:
             with with_flags(flags):
                 return frozen(func(self, *args), self._freeze)
+        if func in NUMBER_READS and (query := self._recorder.query(args[0])) and query.inputs:
+            return Read(query)
         call = partial(FORMS[func].call if func in FORMS else with_tensors, func, args, kwargs)
         is_autograd = func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
         with (
@@ -207,6 +222,8 @@ class Interpreter:
         fake = self._recorder.blank(spec.type)
         value = self._recorder.tape.add_input(spec.kind, name, fake, spec.rows, spec.mark)
         self._inputs[name] = fake, value
+        if self._subject.numbers_of and spec.kind != "parameter" and name != LOSS_SCALE:
+            self._recorder.on_the_host.add(value)
         return fake
 
     def _number(self, value: Any, varies: bool) -> Number:
@@ -228,7 +245,9 @@ class Interpreter:
         name = f"outsider {aside.index}"
         self._outsiders[name] = aside
         fake = self._input(name, TensorSpec("constant", TensorType(tuple(shape), dtype)))
-        self._recorder.constants[name] = self._asides[aside.index]
+        self._recorder.constants[name] = real = self._asides[aside.index]
+        if isinstance(real, torch.nn.Parameter):  # another model is too much work for the host
+            self._recorder.on_the_host.discard(self._inputs[name][1])
         if not (trained or old):
             return fake
         self._with_history += [fake] * old

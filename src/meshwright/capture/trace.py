@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 
 from meshwright._torch import is_any_autocast_on
+from meshwright.ir.graph import Graph
 from meshwright.ir.node import Origin
 
-DRAW_NUMBER = 0
-"""The callback that numbers the random operations."""
+DRAW_NUMBER, COMPUTE = 0, 1
+"""The callbacks that number the random operations, and that compute a query on the host."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -85,6 +86,12 @@ class Invoke(NamedTuple):
     callback: int
     args: Any
     grad_enabled: bool
+
+
+class Read(NamedTuple):
+    """The reply to a call such as `item`: make it on the numbers that this query gives."""
+
+    query: Graph
 
 
 class Raise(NamedTuple):

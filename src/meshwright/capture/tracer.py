@@ -15,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from meshwright import _torch
 from meshwright.capture import autograd_calls
-from meshwright.capture.interpreter import Interpreter, Subject
+from meshwright.capture.interpreter import NUMBER_READS, Interpreter, Subject
 from meshwright.capture.proxy import Proxy, had_history, use_once
+from meshwright.capture.recording.host_values import computed
 from meshwright.capture.scalars import FORMS
 from meshwright.capture.trace import (
     PLAIN,
@@ -27,6 +28,7 @@ from meshwright.capture.trace import (
     NewNode,
     NumberSlot,
     Raise,
+    Read,
     Ref,
     Reshaped,
     current_flags,
@@ -37,19 +39,16 @@ from meshwright.capture.trace import (
 from meshwright.capture.trie import Cursor, Traces
 from meshwright.errors import CaptureError
 from meshwright.introspection.structure import Structure
-from meshwright.ir.node import Origin
+from meshwright.ir.graph import Graph, Input
+from meshwright.ir.node import Origin, Value
 
 _active = threading.local()
 _SLOTS = {float: NumberSlot("float"), int: NumberSlot("int")}
 _NO_TENSORS = (torch.device, _torch.set_grad_enabled, *_torch.profiler_operations())
-_READS = frozenset(
-    {
-        *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
-        *(getattr(Tensor, name) for name in ("size", "dim", "numel", "item", "tolist", "numpy")),
-        *(getattr(Tensor, f"__{name}__") for name in ("len", "bool", "int", "float", "index")),
-        Tensor.__format__,
-    }
-)
+_READS = NUMBER_READS | {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
+    *(getattr(Tensor, name) for name in ("size", "dim", "numel", "__len__")),
+}
 """These read a tensor from outside the model itself, as long as the step has not computed on it."""
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 
@@ -77,7 +76,9 @@ class Tracer(TorchFunctionMode):
         self._state_ids = frozenset(self._refs)
         self.asides: list[Any] = []
         self.detached: list[Tensor] = []
-        self._callbacks: list[Callable[..., Any]] = [self._draw_number]
+        self._callbacks: list[Callable[..., Any]] = [self._draw_number, self._compute]
+        self._subject, self._state = subject, dict(zip(subject.state, state))
+        self._computed: dict[Value, Tensor] = {}
         self._tokens: dict[int, int] = {}
         self._raised: list[BaseException] = []
         self._inside: str | None = None
@@ -144,6 +145,8 @@ class Tracer(TorchFunctionMode):
             return proxy
         while type(reply) is Invoke:
             reply = self.cursor.reply_to((None, request[1], self._result_of(reply), None), [])
+        if type(reply) is Read:
+            return self._compute(reply.query, lambda real: func(real, *args[1:], **kwargs or {}))
         if type(reply) is Raise:
             self._raised.append(reply.error)
             raise reply.error
@@ -257,6 +260,26 @@ class Tracer(TorchFunctionMode):
             token = int(torch.randint(1 << 62, (), device="cpu"))
         return self._tokens.setdefault(token, len(self._tokens))
 
+    def _compute(self, query: Graph, function: Callable[..., Any]) -> Any:
+        with _torch.without_function_modes(), _torch.outside_dispatch_modes():
+            # What the Python gets may be written to, so it shares no memory with the step's inputs.
+            result = function(*(t.clone() for t in computed(query, self._real, self._computed)))
+        if isinstance(result, np.ndarray):
+            result.flags.writeable = False  # a write would not reach the tensor
+        return result
+
+    def _real(self, source: Input) -> Tensor:
+        """An input of the graph as the step found it."""
+        kind, _, number = source.name.partition(" ")
+        if source.kind == "buffer":
+            return self._state[source.name]
+        if source.name in self._subject.arguments:
+            assert self._subject.numbers_of is not None
+            return self._subject.numbers_of(source.name)
+        if kind == "number":
+            return torch.from_numpy(np.array(self.cursor.varying_numbers()[int(number)]))
+        return self.asides[int(number)]
+
     def _locate(self, last: Origin) -> Origin:
         return self._structure.locator.after(last, self._inside)
 
@@ -297,6 +320,7 @@ class Tracer(TorchFunctionMode):
         self._objects.clear()
         self._callbacks.clear()
         self.detached.clear()
+        self._computed.clear()
         for error in self._raised:  # The trace keeps an error that the step has caught.
             error.__traceback__ = error.__context__ = None
         return self._proxies.give_up_the_held()

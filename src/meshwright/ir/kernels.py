@@ -104,6 +104,18 @@ def _same(tensor: Tensor, *_: Any) -> Tensor:
     return tensor
 
 
+def _compress(rows: Tensor, mask: Tensor, _groups: int) -> Tensor:
+    return rows[mask]
+
+
+def _spread(rows: Tensor, mask: Tensor, _groups: int) -> Tensor:
+    return rows.new_zeros(len(mask), *rows.shape[1:]).index_put((mask,), rows)
+
+
+COMPRESS, SPREAD = "mw.compress", "mw.spread"
+"""Selections by a mask. Only the host runs them: `capture/masking.py` rewrites those of a Graph."""
+
+
 PIN, SELECT, COLLECT = "mw.pin", "mw.select", "mw.collect"
 """Identities: a mark; the step from a whole batch to one micro-batch; and the step back."""
 
@@ -129,6 +141,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "mw.view_as_complex": view_as_complex,
     "mw.view_as_type": view_as_type,
     "mw.join": pieces.join,
+    COMPRESS: _compress,
+    SPREAD: _spread,
     PIN: _same,
     PIN_GRADIENT: _same,
     SELECT: _same,

@@ -286,6 +286,8 @@ RULES: dict[str, Maker] = {
     **dict.fromkeys(("gather", "scatter", "scatter_add", "scatter_reduce"), _gather_or_scatter),
     **dict.fromkeys(("unfold", "unfold_backward"), _unfold),
     "searchsorted": _search,
+    "ctc": einsum("_ b _, b _, b, b -> b"),
+    "ctc_backward": einsum("b, _ b _, b _, b, b -> _ b _"),
     "linalg_solve_triangular": _spatial(2),
     "index": _index,
     "index_put": _index_put,
@@ -314,7 +316,7 @@ RULES: dict[str, Maker] = {
 @lru_cache(maxsize=16384)
 def rule_for(call: Call) -> Rule | None:
     """None for an operation with no rule, which runs replicated."""
-    if call.op.split(".")[0] not in ("aten", "mw"):
+    if call.op.split(".")[0] not in ("aten", "mw", "meshwright"):
         return None
     if call.name in RULES:
         return RULES[call.name](call)

@@ -1,4 +1,4 @@
-"""Capturing a model that branches on its data, by computing what it reads for the example batch."""
+"""Capturing a model that branches on its weights, by computing what it reads for the example."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
+from meshwright.capture.recording.host_values import computed, query_of
 from meshwright.capture.recording.recorder import Recorder
 from meshwright.ir.graph import Input
-from meshwright.ir.node import Value, needed_for
+from meshwright.ir.node import Value
 
 aten = torch.ops.aten
-_CPU = torch.device("cpu")
 
 
 def follow_example(recorder: Recorder, numbers_of: Callable[[Input], Tensor]) -> None:
@@ -50,20 +50,7 @@ class _Answers:
         return list(map(aten.lift_fresh.default, found))
 
     def _numbers(self, tensor: Tensor) -> Tensor:
-        value, tape, values = self._recorder.value_of(tensor), self._recorder.tape, self._values
-        nodes = [node for node in needed_for([value], tape.nodes) if node.outputs[0] not in values]
-        read = {value, *(source for node in nodes for source in node.inputs)}
-        with _torch.outside_dispatch_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            for source in tape.inputs:
-                if source.value in read and source.value not in values:
-                    is_constant = source.kind == "constant"
-                    real = (
-                        self._recorder.constants[source.name]
-                        if is_constant
-                        else self._numbers_of(source)
-                    )
-                    values[source.value] = real.detach().to(_CPU, source.value.type.dtype)
-            for node in nodes:
-                results = node.call.evaluate([values[source] for source in node.inputs], _CPU)
-                values.update(zip(node.outputs, results))
-        return values[value]
+        recorder = self._recorder
+        query = query_of([recorder.value_of(tensor)], recorder.tape, recorder.constants)
+        with _torch.outside_dispatch_modes():
+            return computed(query, self._numbers_of, self._values)[0]

@@ -13,6 +13,7 @@ from meshwright._torch import is_all_true, patched, without_override_check
 from meshwright.capture.recording.attention import RecordedAttention
 from meshwright.capture.recording.recorder import Recorder
 from meshwright.capture.recording.strideless import STRIDELESS
+from meshwright.ir.ctc import ctc_loss
 from meshwright.rules.decompositions.attention import attention
 
 _OPENED = {F.multi_head_attention_forward: without_override_check(F.multi_head_attention_forward)}
@@ -27,6 +28,7 @@ class Functions(TorchFunctionMode):
             Tensor.data.__set__: recorder.set_data,  # type: ignore[attr-defined]
             **STRIDELESS,
             torch.lstm: _lstm,
+            F.ctc_loss: ctc_loss,
             is_all_true: partial(_validate, recorder),
         }
 

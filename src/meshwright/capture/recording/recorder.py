@@ -4,7 +4,8 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -21,12 +22,14 @@ from meshwright._torch import (
     tree_map_only,
 )
 from meshwright.capture.recording.constants import ConstantFolder
+from meshwright.capture.recording.host_values import query_of, reads_only
+from meshwright.capture.recording.selections import SELECTIONS, Selections
 from meshwright.capture.recording.tape import Tape
 from meshwright.errors import CaptureError
 from meshwright.introspection.origins import Origins
 from meshwright.ir import call as calls
 from meshwright.ir.call import DEVICE, Call, TensorType, call_of, tensors_among, tensors_in
-from meshwright.ir.graph import Output
+from meshwright.ir.graph import Graph, Output
 from meshwright.ir.node import Value
 from meshwright.ir.schemas import arguments_of, is_only_composite, mutated, op_name, out_of_place
 from meshwright.rules.decompositions.table import decomposition_of
@@ -52,14 +55,18 @@ class Recorder(TorchDispatchMode):
     """Sits below autograd, so it sees the backward pass as plain operations too.
 
     It is also the `Context` of the decompositions. `draw_number` counts the random operations, and
-    gives an earlier one's number to one that repeats it.
+    gives an earlier one's number to one that repeats it. `on_host(query, function)` gives what the
+    function makes of this step's results of the query.
 
     Attributes:
         state_ids: The ids of the model's real tensors.
+        on_the_host: The inputs whose numbers the host has in each step.
         on_numbers: Carries out an operation that needs the numbers themselves.
     """
 
-    def __init__(self, origins: Origins, draw_number: Callable[[], int]) -> None:
+    def __init__(
+        self, origins: Origins, draw_number: Callable[[], int], on_host: Callable[..., Any]
+    ) -> None:
         super().__init__()
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         self.tape = Tape(origins)
@@ -67,9 +74,12 @@ class Recorder(TorchDispatchMode):
         self.constants: dict[str, Tensor] = {}
         self.checks: list[Output] = []
         self.state_ids: Container[int] = ()
-        self.on_numbers: Callable[[Any, Any, dict[str, Any]], Any] = self._folded
-        self._draw_number = draw_number
+        self.on_numbers: Callable[[Any, Any, dict[str, Any]], Any] = _refuse
+        self.on_the_host: set[Value] = set()
+        self._draw_number, self._on_host = draw_number, on_host
+        self._selections = Selections(self)
         self._outsiders: dict[int, tuple[Tensor, Tensor]] = {}
+        self._literals: dict[str, Tensor] = {}
         self._keys: dict[int, Tensor] = {}
         self._draws: Counter[str] = Counter()
 
@@ -124,9 +134,12 @@ class Recorder(TorchDispatchMode):
 
     def _decomposed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result by way of simpler operations, or NotImplemented."""
-        decomposition = decomposition_of(func)
-        if decomposition is not None:
-            result = decomposition(self, *args, **kwargs)
+        selects = func in SELECTIONS and not self._are_known(tensors_among(args, kwargs))
+        for decomposition, context in (
+            (decomposition_of(func), self),
+            (SELECTIONS[func] if selects else None, self._selections),
+        ):
+            result = decomposition(context, *args, **kwargs) if decomposition else NotImplemented
             if result is not NotImplemented:
                 mutates = func._schema.is_mutable
                 return result if mutates else self._as_new(result, func, args, kwargs)
@@ -202,7 +215,7 @@ class Recorder(TorchDispatchMode):
                 raise DataDependentOutputException(func)
             result = func(*args, **kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
-            return self.on_numbers(func, args, kwargs)
+            return self._from_numbers(func, args, kwargs)
         results = tensors_in(result)
         if not all(isinstance(item, Tensor) for item in results):
             raise CaptureError(
@@ -217,27 +230,32 @@ class Recorder(TorchDispatchMode):
                 self.tape.bind(tensor, value)
         return result
 
-    def _folded(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _from_numbers(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """An operation that needs the numbers themselves."""
+        tensors = tensors_among(args, kwargs)
+        call = call_of(str(func), args, kwargs, ())
+        if self._are_known(tensors):
+            numbers = list(map(self.numbers, tensors))
+            with outside_dispatch_modes():
+                result = _called(call, *numbers)
+            return tree_map_only(Tensor, self._literal, result)
+        if query := self.query(*tensors):
+            return self.from_host(query, partial(_called, call))
+        return self.on_numbers(func, args, kwargs)
 
-        def numbers(tensor: Tensor) -> Tensor:
-            known = self.numbers(tensor)
-            if known is not None:
-                return known
-            if torch.Tag.data_dependent_output in func.tags:
-                raise CaptureError(
-                    "it reads the value of a tensor (an `if`, `.item()` or the like), so its path "
-                    'depends on the data. Use mode="dynamic", or write it with torch.where'
-                )
-            raise CaptureError(
-                f"the shape that `{op_name(func)}` gives depends on the data. "
-                'Use mode="dynamic", or multiply by a mask instead of selecting with it'
-            )
+    def _are_known(self, tensors: Sequence[Tensor]) -> bool:
+        return all(self.known.has(self.value_of(tensor)) for tensor in tensors)
 
-        args, kwargs = tree_map_only(Tensor, numbers, (args, kwargs))
-        with outside_dispatch_modes():
-            result = func(*args, **kwargs)
-        return tree_map_only(Tensor, self._literal, result)
+    def query(self, *tensors: Tensor) -> Graph | None:
+        """How the host can compute the tensors in each step; None if it cannot."""
+        query = query_of(list(map(self.value_of, tensors)), self.tape, self._literals)
+        return query if reads_only(query, self.on_the_host) else None
+
+    def from_host(self, query: Graph, function: Callable[..., Any]) -> Any:
+        """`function` of the query's real results. The tensors that it gives become inputs."""
+        with outside_dispatch_modes(), self.fake_mode:
+            result = self._on_host(query, function)
+        return tree_map_only(Tensor, lambda tensor: self.tensor_of(self.value_of(tensor)), result)
 
     def _call(
         self, op: str, args: Any, kwargs: dict[str, Any], results: Sequence[TensorType]
@@ -262,9 +280,9 @@ class Recorder(TorchDispatchMode):
 
     def _constant(self, tensor: Tensor) -> Tensor:
         name = str(len(self.constants))
-        self.constants[name] = tensor
+        self.constants[name] = self._literals[name] = tensor
         fake = self.blank(TensorType.of(tensor))
-        self.tape.add_input("constant", name, fake)
+        self.on_the_host.add(self.tape.add_input("constant", name, fake))
         return fake
 
     def _literal(self, tensor: Tensor) -> Tensor:
@@ -330,3 +348,21 @@ class Recorder(TorchDispatchMode):
             self.tape.add_input("random", f"{module}#{self._draws[module]}", self._keys[token])
             self._draws[module] += 1
         return self._keys[token]
+
+
+def _called(call: Call, *tensors: Any) -> Any:
+    args, kwargs = call.bind(tensors, _CPU)
+    return call.target(*args, **kwargs)
+
+
+def _refuse(func: Any, args: Any, kwargs: dict[str, Any]) -> NoReturn:
+    cause = "depends on a weight or on a random number"
+    if torch.Tag.data_dependent_output in func.tags:
+        raise CaptureError(
+            f"it reads the value of a tensor (an `if`, `.item()` or the like) that {cause}. "
+            'Use mode="dynamic", or write it with torch.where'
+        )
+    raise CaptureError(
+        f"the shape that `{op_name(func)}` gives {cause}. "
+        'Use mode="dynamic", or multiply by a mask instead of selecting with it'
+    )
