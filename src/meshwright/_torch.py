@@ -678,3 +678,7 @@ def before_cpu_autocast() -> Iterator[None]:
 def ctc_kernels() -> tuple[Any, Any]:
     """The forward and the backward half of `ctc_loss`, which only autograd calls apart."""
     return torch.ops.aten._ctc_loss, torch.ops.aten._ctc_loss_backward
+
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+"""The `__torch_function__` of a subclass that wants to see only the operations below autograd."""

@@ -10,6 +10,7 @@ import torch
 
 from meshwright._torch import has_unfinished_nccl_work
 from meshwright.backends.cuda import flat_collectives
+from meshwright.backends.registry import backend_of
 from meshwright.comm.transport import Collective
 from meshwright.errors import MeshError
 from meshwright.job import process_groups, process_transport
@@ -38,6 +39,7 @@ def job(monkeypatch):
     dist.split_group.side_effect = split_group
     for module in process_transport, process_groups, flat_collectives:
         monkeypatch.setattr(module, "dist", dist)
+    monkeypatch.setattr(process_transport, "backend_of", lambda _: backend_of("cuda"))
     transport = process_transport.ProcessTransport(DEVICE)
     mesh = ProcessMesh.of(MESH, transport)
     mesh.open_groups()

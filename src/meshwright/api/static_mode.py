@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright import collector
 from meshwright._torch import assert_on_device
 from meshwright.api.batch import Part
 from meshwright.api.call import Mode, RunCall, Turn
@@ -177,8 +178,13 @@ class StaticEngine(Engine):
     def _entry(self, call: RunCall, step: TracedStep) -> _Entry:
         key, spec, plan = _key(call, step), self._spec, self._plan
         if key not in self._entries:
-            found = prepare_together(spec, plan.mesh, step, call.batch.rows, plan, self._transport)
-            self.install(call, step, *found)
+            with collector.paused():
+                rows = call.batch.rows
+                self.install(
+                    call,
+                    step,
+                    *prepare_together(spec, plan.mesh, step, rows, plan, self._transport),
+                )
         self._entries[key] = self._entries.pop(key)  # the last used is the last to be dropped
         return self._entries[key]
 

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from meshwright import _torch
+from meshwright import _torch, collector
 from meshwright.capture.captured import Captured
 from meshwright.capture.interpreter import Interpreter, Subject
 from meshwright.capture.proxy import Proxy, clear_caches_of_proxies
@@ -99,6 +99,7 @@ def trace_step(
     try:
         with (
             _explaining_failures(),
+            collector.paused(),
             torch.random.fork_rng(devices=[]),
             torch.inference_mode(False),
             torch.set_grad_enabled(subject.backward),
@@ -193,7 +194,9 @@ def _finish(
     args = results, replaced, [reference for reference in alive if reference not in end.garbage]
     request = Interpreter.finish, current_flags(), frozen(args, lambda leaf: leaf), None
     if alive and request not in end.following:
-        gc.collect()
+        gc.collect(0)  # The collector has been paused, so this finds the step's own cycles.
+        if any(weak() is not None for weak in alive.values()):
+            gc.collect()
         dead = {reference for reference, weak in alive.items() if weak() is None}
         end.garbage = end.garbage.difference(alive) | dead
         args = results, replaced, [reference for reference in alive if reference not in end.garbage]

@@ -177,7 +177,8 @@ class Interpreter:
         if func in _OWN:
             with with_flags(flags):
                 return frozen(func(self, *args), self._freeze)
-        if func in NUMBER_READS and (query := self._recorder.query(args[0])) and query.inputs:
+        query = self._recorder.query(args[0]) if func in NUMBER_READS else None
+        if query and (query.inputs or func in (Tensor.numpy, Tensor.__array__)):
             return Read(query)
         call = partial(FORMS[func].call if func in FORMS else with_tensors, func, args, kwargs)
         is_autograd = func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)

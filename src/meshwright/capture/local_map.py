@@ -9,6 +9,7 @@ from torch import Tensor
 from meshwright._torch import TorchDispatchMode, outside_dispatch_modes, without_function_modes
 from meshwright.capture.marks import current_recorder, pin
 from meshwright.capture.proxy import Proxy
+from meshwright.capture.recording.blanks import fake_mode
 from meshwright.errors import CaptureError
 from meshwright.ir.call import TensorType, tensors_among
 from meshwright.ir.local_function import LOCAL_MAP, LocalFunction, gradient_layout, pullback
@@ -23,7 +24,6 @@ def local_results(
     name: str, function: OnPieces, tensors: Sequence[Tensor], layouts: Sequence[Layout], mesh: Mesh
 ) -> dict[int, list[TensorType]]:
     """What the function gives on each rank, found by running it on fake pieces."""
-    recorder = current_recorder()
     found: dict[tuple[TensorType, ...], list[TensorType]] = {}
     by_rank = {}
     for rank in mesh.ranks:
@@ -32,15 +32,10 @@ def local_results(
             for tensor, layout in zip(tensors, layouts)
         )
         if types not in found:
-            pieces = list(map(recorder.blank, types))
-            with (
-                without_function_modes(),
-                outside_dispatch_modes(),
-                recorder.fake_mode,
-                torch.no_grad(),
-                _Pure(name),
-            ):
-                found[types] = list(map(TensorType.of, function(*pieces)))
+            with without_function_modes(), outside_dispatch_modes(), fake_mode(), torch.no_grad():
+                pieces = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in types]
+                with _Pure(name):
+                    found[types] = list(map(TensorType.of, function(*pieces)))
         by_rank[rank] = found[types]
     return by_rank
 

@@ -14,13 +14,13 @@ from meshwright._torch import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
-    FakeTensorMode,
     TorchDispatchMode,
     composite_kernel,
     outside_dispatch_modes,
     tree_leaves,
     tree_map_only,
 )
+from meshwright.capture.recording.blanks import Blank, inferred
 from meshwright.capture.recording.constants import ConstantFolder
 from meshwright.capture.recording.host_values import query_of, reads_only
 from meshwright.capture.recording.selections import SELECTIONS, Selections
@@ -35,6 +35,7 @@ from meshwright.ir.schemas import arguments_of, is_only_composite, mutated, op_n
 from meshwright.rules.decompositions.table import decomposition_of
 from meshwright.rules.decompositions.views import VIEW_NAMES, canonical_views
 
+aten = torch.ops.aten
 _CPU = torch.device("cpu")
 _IN_NUMBERS = {
     "aten._conj.default": "aten._conj_physical.default",
@@ -68,7 +69,7 @@ class Recorder(TorchDispatchMode):
         self, origins: Origins, draw_number: Callable[[], int], on_host: Callable[..., Any]
     ) -> None:
         super().__init__()
-        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+
         self.tape = Tape(origins)
         self.known = ConstantFolder(self.tape)
         self.constants: dict[str, Tensor] = {}
@@ -87,7 +88,7 @@ class Recorder(TorchDispatchMode):
     def recording(self) -> Iterator[None]:
         _active.recorder = self
         try:
-            with self.fake_mode, self:
+            with self:
                 yield
         finally:
             _active.recorder = None
@@ -99,9 +100,13 @@ class Recorder(TorchDispatchMode):
     ) -> Any:
         kwargs = dict(kwargs or {})
         if func.namespace in ("prim", "profiler") or op_name(func).startswith(("sym_", "is_")):
-            return func(*args, **kwargs)
+            return (
+                func(*args, **kwargs)
+                if func.namespace == "profiler"
+                else inferred(func, args, kwargs)
+            )
         self.tape.origins.update()
-        if func is torch.ops.aten.lift_fresh.default and not self.tape.knows(args[0]):
+        if func is aten.lift_fresh.default and not self.tape.knows(args[0]):
             return self._literal(args[0])
         if func.namespace in ("c10d", "_c10d_functional"):
             raise CaptureError("it calls torch.distributed itself. Write it for one device")
@@ -112,14 +117,14 @@ class Recorder(TorchDispatchMode):
         args = tuple(map(self._faked, args))
         kwargs = {name: self._faked(item) for name, item in kwargs.items()}
 
-        if op_name(func).rstrip("_") in VIEW_NAMES and func is not torch.ops.aten.view.dtype:
+        if op_name(func).rstrip("_") in VIEW_NAMES and func is not aten.view.dtype:
             return self._view(func, args, kwargs)
         if op_name(func).startswith("as_strided"):
             raise CaptureError(
                 "it calls `as_strided`, whose result depends on how memory is laid out. "
                 "Use reshape, slices or unfold"
             )
-        if func is torch.ops.aten.clone.default or func is torch.ops.aten._to_copy.default:
+        if func is aten.clone.default or func is aten._to_copy.default:
             return self._copy(func, args, kwargs)
         with self:
             result = self._decomposed(func, args, kwargs)
@@ -156,8 +161,8 @@ class Recorder(TorchDispatchMode):
         tensors = (t for t in tree_leaves((args, result)) if isinstance(t, Tensor))
         # The shape rule of a grouped product refuses all types but bf16.
         if op_name(func) != "_grouped_mm" and not all(tensor.is_contiguous() for tensor in tensors):
-            with outside_dispatch_modes(), self.fake_mode, suppress(DynamicOutputShapeException):
-                models = tree_leaves(func(*args, **kwargs))
+            with suppress(DynamicOutputShapeException):
+                models = tree_leaves(inferred(func, args, kwargs))
 
         def new(tensor: Tensor, model: Tensor | None) -> Tensor:
             fits = model is not None and TensorType.of(model) == TensorType.of(tensor)
@@ -168,7 +173,7 @@ class Recorder(TorchDispatchMode):
 
     def _copy(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Strides and devices are not part of a value, so only a change of type is a node."""
-        result, value = func(*args, **kwargs), self.tape.read(args[0])
+        result, value = inferred(func, args, kwargs), self.tape.read(args[0])
         if result.dtype != value.type.dtype:
             types = (value.type,), (TensorType.of(result),)
             cast = Call(calls.CAST, (calls.FIRST,), {"dtype": result.dtype}, *types)
@@ -178,7 +183,7 @@ class Recorder(TorchDispatchMode):
 
     def _view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         source = self.tape.read(args[0]).type
-        result = func(*args, **kwargs)
+        result = inferred(func, args, kwargs)
         rest = list(arguments_of(func, args, kwargs).values())
         results = tensors_in(result)
         types = list(map(TensorType.of, results))
@@ -197,8 +202,7 @@ class Recorder(TorchDispatchMode):
             if result is not None and result.shape == target.shape:
                 return self.assign(target, result)
             if result is not None and written == ["out"] and not target.numel():
-                with outside_dispatch_modes(), self.fake_mode:
-                    target.resize_(result.shape)
+                target.data = self.blank(TensorType(result.shape, target.dtype))
                 self.tape.bind(target, self.value_of(result.to(target.dtype)))
                 return target
         raise CaptureError(
@@ -213,7 +217,7 @@ class Recorder(TorchDispatchMode):
         try:
             if torch.Tag.data_dependent_output in func.tags:
                 raise DataDependentOutputException(func)
-            result = func(*args, **kwargs)
+            result = inferred(func, args, kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
             return self._from_numbers(func, args, kwargs)
         results = tensors_in(result)
@@ -253,7 +257,7 @@ class Recorder(TorchDispatchMode):
 
     def from_host(self, query: Graph, function: Callable[..., Any]) -> Any:
         """`function` of the query's real results. The tensors that it gives become inputs."""
-        with outside_dispatch_modes(), self.fake_mode:
+        with outside_dispatch_modes():
             result = self._on_host(query, function)
         return tree_map_only(Tensor, lambda tensor: self.tensor_of(self.value_of(tensor)), result)
 
@@ -269,7 +273,7 @@ class Recorder(TorchDispatchMode):
             return type(item)(map(self._faked, item))
         if not isinstance(item, Tensor) or self.tape.knows(item):
             return item
-        if isinstance(item, FakeTensor):
+        if isinstance(item, Blank | FakeTensor):
             raise CaptureError(
                 "it uses a tensor that it kept from an earlier call. "
                 "Compute it anew, or register it as a buffer"
@@ -297,14 +301,16 @@ class Recorder(TorchDispatchMode):
         return fake
 
     def blank(self, type: TensorType) -> Tensor:
-        """A fake tensor that is not on the tape yet."""
-        with outside_dispatch_modes(), self.fake_mode:
-            return torch.empty(type.shape, dtype=type.dtype, device=_CPU)
+        """A tensor that is not on the tape yet."""
+        return inferred(aten.empty.memory_format, (type.shape,), {"dtype": type.dtype})
 
     def tensor_of(self, value: Value, like: Tensor | None = None) -> Tensor:
-        """A new fake tensor that holds `value`, with its dimensions in the order of `like`."""
-        with outside_dispatch_modes():
-            tensor = self.blank(value.type) if like is None else torch.empty_like(like)
+        """A new tensor that holds `value`, with its dimensions in the order of `like`."""
+        tensor = (
+            self.blank(value.type)
+            if like is None
+            else inferred(aten.empty_like.default, (like,), {})
+        )
         self.tape.bind(tensor, value)
         return tensor
 
