@@ -83,10 +83,10 @@ def test_an_id_past_the_vocabulary_changes_no_weight(key, message):
     ("forward", "message"),
     [
         (
-            lambda m, x: m(x) if x.sum() > 0 else -m(x),
-            r'(?s)depends on the data.*"dynamic".*test_refusals\.py:\d+',
+            lambda m, x: m(x) if m(x).sum() > 0 else -m(x),
+            r'(?s)depends on a weight.*"dynamic".*test_refusals\.py:\d+',
         ),
-        (lambda m, x: m(x)[x > 0], "shape that `index` gives depends on the data"),
+        (lambda m, x: m(x)[m(x) > 0], "shape that `index` gives depends on a weight"),
         (lambda m, x: m(x) * torch.poisson(x), "`poisson` draws random numbers"),
         (lambda m, x: m(x).as_strided((2, 2), (1, 2)), "as_strided"),
         (lambda m, x: m(x).detach(), "does not depend on any parameter"),

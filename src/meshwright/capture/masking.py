@@ -29,10 +29,10 @@ from meshwright.rules.table import rule_or_whole
 
 
 class _Axis(NamedTuple):
-    """A dimension with one index for each of the `count` true elements of a flat `mask`."""
+    """A dimension with one index for each of the `size` true elements of a flat `mask`."""
 
     mask: Value
-    count: int
+    size: int
     groups: int
 
 
@@ -85,10 +85,10 @@ class _Rewriter:
             if dense and (choice := _along(node, index, dense.dim, dense.axis)):
                 self._on_all_rows(node, choice, dense.axis)
                 return
-        axis = self._sums.get(node.inputs[0]) if node.inputs else None
-        if axis and node.call.op in (*VIEWS, CAST):
-            self._sums[result] = axis
-        self.nodes.append(self._with_count(node, axis) if axis else node)
+        summed = self._sums.get(node.inputs[0]) if node.inputs else None
+        if summed and node.call.op in (*VIEWS, CAST):
+            self._sums[result] = summed
+        self.nodes.append(self._with_count(node, summed) if summed else node)
 
     def _on_all_rows(self, node: Node, choice: Choice, axis: _Axis) -> None:
         results = self._densely(node, choice, axis)
@@ -151,16 +151,14 @@ class _Rewriter:
         """A mean divides by the count. Computed from the mask, that is no constant of the Graph."""
         call = node.call
         divisor = call.args[1] if call.name == "div" and len(call.args) == 2 else None
-        if type(divisor) is not int or divisor % axis.count or call.kwargs:
+        if type(divisor) is not int or divisor % axis.size or call.kwargs:
             return node
         if (dtype := call.inputs[0].dtype) not in (torch.float32, torch.float64):
             return node
         count = self._call(
             "aten.sum.dim_IntList", (self._cast(axis.mask, torch.int64), (0,), True), (1,)
         )
-        count = self._call(
-            "aten.mul.Tensor", (self._reshaped(count, ()), divisor // axis.count), ()
-        )
+        count = self._call("aten.mul.Tensor", (self._reshaped(count, ()), divisor // axis.size), ())
         inputs = (node.inputs[0], self._cast(count, dtype))
         types = tuple(value.type for value in inputs)
         call = Call("aten.div.Tensor", (FIRST, Operand(1)), {}, types, call.outputs)
@@ -209,10 +207,10 @@ class _Rewriter:
 
     def _compressed(self, x: Value, dim: int, axis: _Axis) -> Value:
         """Each selected row is added to zeros, as are the zeros of the others."""
-        terms, result = self._masked(x, dim, axis, 0), _resized(x.type, dim, axis.count)
+        terms, result = self._masked(x, dim, axis, 0), _resized(x.type, dim, axis.size)
         if dim == 0 and axis.groups > 1:
             terms, positions = self._by_group(terms, axis)
-            zeros = self._add(calls.full(_resized(terms.type, 1, axis.count // axis.groups), 0))
+            zeros = self._add(calls.full(_resized(terms.type, 1, axis.size // axis.groups), 0))
             total = self._call(
                 "aten.scatter_add.default", (zeros, 1, positions, terms), zeros.shape
             )
@@ -249,14 +247,14 @@ class _Rewriter:
 
 def _along(node: Node, tensor: int, dim: int, axis: _Axis) -> Choice | None:
     """How the node treats each index of that dimension by itself, or sums over them, if it does."""
-    rule, cut = rule_or_whole(node.call), ((axis.count, 1),)
+    rule, cut = rule_or_whole(node.call), ((axis.size, 1),)
     choice = rule.following(tensor, Split(dim, cut))
     if choice is None:
         return None
     for shape, placement in zip(rule.shapes, (*choice.inputs, *choice.outputs)):
         if isinstance(placement, Split) and (placement.cut, shape[placement.dim]) != (
             cut,
-            axis.count,
+            axis.size,
         ):
             return None
     return None if _indexes_by(rule, choice) else choice

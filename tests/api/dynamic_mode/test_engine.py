@@ -176,7 +176,7 @@ def test_control_flow_on_data_matches_one_device(example_uses_it, stage):
 def test_a_model_that_cannot_be_traced_runs_whole_with_rank_0s_python_randomness(workers):
     class Opaque(Routed):
         def forward(self, x):
-            return super().forward(x * random.random()) * float(x.numpy().max())
+            return super().forward(x * random.random()) * float(self.up(x).detach().numpy().max())
 
     batches = [rows_with(1, -1, 1)] * 2
 

@@ -202,7 +202,8 @@ class Recorder(TorchDispatchMode):
             if result is not None and result.shape == target.shape:
                 return self.assign(target, result)
             if result is not None and written == ["out"] and not target.numel():
-                target.data = self.blank(TensorType(result.shape, target.dtype))
+                with outside_dispatch_modes():
+                    target.data = self.blank(TensorType(result.shape, target.dtype))
                 self.tape.bind(target, self.value_of(result.to(target.dtype)))
                 return target
         raise CaptureError(

@@ -33,14 +33,14 @@ class _Host(Context, Protocol):
 
 
 class _Mask(NamedTuple):
-    """`flat` comes from the host, so that it agrees with `count` however a device would round.
+    """`flat` comes from the host, so that it agrees with `size` however a device would round.
 
     Attributes:
         groups: The size of the mask's dimension 0, if each index of it has as many; otherwise 1.
     """
 
     flat: Tensor
-    count: int
+    size: int
     groups: int
 
 
@@ -60,18 +60,20 @@ class Selections:
     def mask(self, mask: Tensor, dims: int) -> _Mask | None:
         """Of a mask that varies along its first `dims` dimensions alone."""
         if (key := (self._host.value_of(mask), dims)) not in self._masks:
-            query = self._host.query(mask[(..., *[0] * (mask.ndim - dims))].bool())
-            self._masks[key] = query and _Mask(*self._host.from_host(query, _counted))
+            while mask.ndim > dims:
+                mask = mask[..., 0]
+            query = self._host.query(mask.bool())
+            self._masks[key] = _Mask(*self._host.from_host(query, _counted)) if query else None
         return self._masks[key]
 
     def compress(self, x: Tensor, mask: _Mask) -> Tensor:
-        return self._emit(COMPRESS, x, mask, mask.count)
+        return self._emit(COMPRESS, x, mask, mask.size)
 
     def spread(self, x: Tensor, mask: _Mask) -> Tensor:
         return self._emit(SPREAD, x, mask, len(mask.flat))
 
     def _emit(self, op: str, x: Tensor, mask: _Mask, rows: int) -> Tensor:
-        if not mask.count:
+        if not mask.size:
             return x.new_zeros(rows, *x.shape[1:])
         result = TensorType((rows, *x.shape[1:]), x.dtype)
         return self._host.emit(op, (x, mask.flat, mask.groups), [result])[0]
@@ -126,7 +128,7 @@ def _index_put(
     if (place := _place(context, x, indices)) is None:
         return NotImplemented
     rows, own = place.rows(x), list(range(place.before, place.before + place.own))
-    shape = (place.mask.count, *rows.shape[1:])
+    shape = (place.mask.size, *rows.shape[1:])
     values = values.to(x.dtype).expand(place.selected(rows.new_empty(shape)).shape)
     new = context.spread(values.movedim(place.before, 0).reshape(shape), place.mask)
     chosen = place.mask.flat.view(-1, *[1] * (rows.ndim - 1))
@@ -146,7 +148,7 @@ def _masked_scatter(context: Selections, x: Tensor, mask: Tensor, source: Tensor
         return NotImplemented
     if (place := _place(context, x, [mask])) is None:
         return NotImplemented
-    wanted = place.mask.count * math.prod(x.shape[place.varying :])
+    wanted = place.mask.size * math.prod(x.shape[place.varying :])
     if source.numel() < wanted:
         raise RuntimeError(
             f"masked_scatter has {wanted} places to fill, and a source of {source.numel()} elements"
