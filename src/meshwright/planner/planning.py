@@ -1,4 +1,4 @@
-"""From a staged graph to its Plan: one integer program for each mesh axis, data axes first."""
+"""From a staged graph to its Plan: the mesh axes are solved one by one, data axes first."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from meshwright.planner.problem import Problem, Unit
 from meshwright.rules.rule import Choice
 from meshwright.rules.table import rule_for, rule_or_whole
 
-_MANY_UNITS = 4000
+_MANY_UNITS = 30_000
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from meshwright.ir.call import Call
@@ -96,20 +97,20 @@ class Factors(Rule):
     addend: int | None = None
     discouraged: Label = None
 
-    def _factors(self, tensor: int) -> dict[Label, tuple[int, int, int]]:
-        """For each factor of a tensor: its dimension, its size, and the size of what is inside."""
-        found = {}
-        for dim, (entry, size) in enumerate(
-            zip(self.dims[tensor], self.shapes[tensor], strict=True)
-        ):
-            parts = entry if isinstance(entry, list) else [(entry, size)]
-            for position, (label, count) in enumerate(parts):
-                if label is not None and count > 1 and size > 1:
-                    found[label] = (dim, count, math.prod(n for _, n in parts[position + 1 :]))
+    @cached_property
+    def _factors(self) -> list[dict[Label, tuple[int, int, int]]]:
+        """For each factor of each tensor: its dimension, its size, and that of what is inside."""
+        found: list[dict[Label, tuple[int, int, int]]] = [{} for _ in self.dims]
+        for places, dims, shape in zip(found, self.dims, self.shapes, strict=True):
+            for dim, (entry, size) in enumerate(zip(dims, shape, strict=True)):
+                parts = entry if isinstance(entry, list) else [(entry, size)]
+                for position, (label, count) in enumerate(parts):
+                    if label is not None and count > 1 and size > 1:
+                        places[label] = (dim, count, math.prod(n for _, n in parts[position + 1 :]))
         return found
 
     def following(self, tensor: int, split: Split) -> Choice | None:
-        for label, (dim, size, inner) in self._factors(tensor).items():
+        for label, (dim, size, inner) in self._factors[tensor].items():
             if dim == split.dim and (cut := cuts.narrowed(split.cut, size, inner)):
                 return self._splitting(label, cut)
         return None
@@ -117,7 +118,7 @@ class Factors(Rule):
     def _splitting(self, label: Label, cut: Cut) -> Choice:
         placements: list[Placement] = []
         for tensor in range(len(self.dims)):
-            if place := self._factors(tensor).get(label):
+            if place := self._factors[tensor].get(label):
                 placements.append(Split(place[0], cuts.widened(cut, place[2])))
             elif tensor >= len(self.call.inputs) or tensor == self.addend:
                 placements.append(Pending(self.reduction))
@@ -126,7 +127,7 @@ class Factors(Rule):
         return self._choice(placements)
 
     def discourages(self, choice: Choice) -> bool:
-        place = self._factors(len(self.call.inputs)).get(self.discouraged)
+        place = self._factors[len(self.call.inputs)].get(self.discouraged)
         result = choice.outputs[0]
         return place is not None and isinstance(result, Split) and result.dim == place[0]
 
