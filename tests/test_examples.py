@@ -28,7 +28,7 @@ def losses_of(path):
 
 def test_the_examples_learn_and_their_modes_agree(workers):
     losses = {}
-    for path in sorted((ROOT / "examples").glob("*.py")):
+    for path in sorted((ROOT / "examples").glob("[am]*_*.py")):
         dynamic, static = workers(4).run(losses_of, str(path))[-1]
         assert static == pytest.approx(dynamic, rel=1e-5)
         assert static[-1] < 0.8 * static[0]

@@ -18,6 +18,7 @@ from .dynamic.reshard import unshard_dtensor as unshard_dtensor
 from .errors import InputError as InputError
 from .errors import MeshwrightError as MeshwrightError
 from .errors import MeshwrightWarning as MeshwrightWarning
+from .hf_trainer.trainer import MeshTrainer as MeshTrainer
 from .job.process_mesh import ProcessMesh as ProcessMesh
 from .job.process_mesh import init_mesh as init_mesh
 from .planner.plan import Plan as Plan

@@ -478,3 +478,20 @@ def test_a_failure_in_a_later_batch_or_on_one_rank_changes_nothing_and_the_run_g
     expected = on_one_device(Net, [batches[0]] * 4 + [padded(batches)], loss_fn=entropy)
     for weights in simulate({"dp": 2}, script):
         assert_tensors_match(weights, expected.weights)
+
+
+def without_padding(batch):
+    """Each pair of rows, as long as the longer one."""
+    pairs = [{name: t[row : row + 2] for name, t in batch.items()} for row in (0, 2)]
+    return [{k: t[:, : p["attention_mask"].sum(1).max()] for k, t in p.items()} for p in pairs]
+
+
+@pytest.mark.slow
+def test_verify_compares_accumulated_batches_with_one_batch():
+    verify = partial(mw.verify, make_optimizer=sgd, batches=[tokens(3, 9, n) for n in range(2)])
+    report = verify(tiny_model, mesh={"dp": 2, "tp": 2}, accumulate=without_padding)
+    assert report.same, report
+    assert any("no dynamic run" in note for note in report.notes)
+    assert not verify(tiny_model, mesh=ALONE, accumulate=lambda b: without_padding(b)[:1] * 2).same
+    with pytest.raises(mw.InputError, match="Turn dropout off"):
+        verify(partial(tiny_model, attention_dropout=0.1), mesh=ALONE, accumulate=without_padding)

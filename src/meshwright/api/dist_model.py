@@ -124,7 +124,13 @@ class DistModel:
 
         Gives the loss and the metrics. After the last batch come `clip` and `update`.
         """
-        return self._pass((batch,), {}, Turn(number, is_last))[1].results
+        results = self._pass((batch,), {}, Turn(number, is_last))[1].results
+        self._updater.store.is_adding_up = True
+        return results
+
+    def drop_gradients(self) -> None:
+        """Forget what `backward` has added up."""
+        self._updater.store.begin_step()
 
     @torch.inference_mode(False)
     def clip(self, limit: float) -> None:
@@ -146,7 +152,7 @@ class DistModel:
     ) -> tuple[Mode, Outcome]:
         """The forward and backward pass of one batch."""
         self._require_shards("be called")
-        mode = self._mode_now()
+        mode, self._updater.store.is_adding_up = self._mode_now(), False
         with torch.inference_mode(False), self._engine.calling():
             agreement = self._agreement(mode, batch, scalars, turn)
             call = agreement.call(self._engine.repeat_last)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import _torch
+from meshwright.errors import UnsupportedError
 from meshwright.runtime.earlier_views import EarlierView
 from meshwright.runtime.stored_tensors import (
     GRADIENT,
@@ -30,6 +31,11 @@ class Gradient(NamedTuple):
     name: str
 
     def get(self) -> Tensor | None:
+        if self.access.store.is_adding_up:
+            raise UnsupportedError(
+                f"the gradient of {self.name} has not been summed over the ranks yet. Read or "
+                "change it after the clipping, as in a callback's `on_pre_optimizer_step`."
+            )
         shown = self.access.store.shown_gradients
         if self.name in shown and shown[self.name] is None:
             shown[self.name] = self._stored(self.access.store.gradient(self.name))

@@ -27,6 +27,7 @@ class Store:
 
     Attributes:
         shown_gradients: The parameters that have a `grad`, each with it once it has been asked for.
+        is_adding_up: The user's code runs between a backward pass and the sums over the ranks.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class Store:
         self.storage_of = {name: s for s in self.storages for name in s.bucket.members}
         self._everywhere = Layout.replicated(Mesh.of({"all": transport.world_size}))
         self._scattering: list[Storage] = []
-        self._is_last_batch = True
+        self._is_last_batch, self.is_adding_up = True, False
         self._postponed: dict[str, set[int]] = {"scatter": set(), "reduce": set()}
         self._summed_terms: list[tuple[str, Tensor]] = []
         self.shown_gradients: dict[str, Tensor | None] = {}
@@ -172,7 +173,7 @@ class Store:
         return gradients
 
     def begin_step(self) -> None:
-        self.shown_gradients, self._summed_terms = {}, []
+        self.shown_gradients, self._summed_terms, self.is_adding_up = {}, [], False
         self._postponed = {action: set() for action in self._postponed}
         for storage in self.storages:
             storage.begin_step()
@@ -192,7 +193,7 @@ class Store:
 
     def end_batches(self) -> None:
         """Begin the exchanges of the buckets that only earlier batches have added to."""
-        self._is_last_batch = True
+        self._is_last_batch, self.is_adding_up = True, False
         for action, numbers in self._postponed.items():
             for number in sorted(numbers):
                 self.act(action, number)

@@ -26,6 +26,7 @@ class Case:
         strategy: Its `clip_grad_norm` is a number, be it infinity, so that the norm is measured.
         before_update: Sets the hyperparameters of an update, which counts from 1.
         make_whole: The model with its starting weights, where `make_model` is not to give them.
+        accumulate: Cuts a step's batch into those that the parallel runs accumulate.
     """
 
     make_model: Callable[[], nn.Module]
@@ -39,6 +40,7 @@ class Case:
     weights: str | os.PathLike[str] | None = None
     before_update: Callable[[Any, int], object] = lambda optimizer, update: None
     make_whole: Callable[[], nn.Module] | None = None
+    accumulate: Callable[[Any], Sequence[Any]] | None = None
 
     @property
     def functions(self) -> tuple[object, ...]:

@@ -57,7 +57,12 @@ class _Comparison:
                 notes.append(f"There is no {name} run: {error}")
                 continue
             found = transport.broadcast_object(record.first_difference)
-            if found is not None and found.kind in _TRACED and name != "manual":
+            if (
+                found is not None
+                and found.kind in _TRACED
+                and name != "manual"
+                and not case.accumulate
+            ):
                 record.first_difference = self._traced(found)
             records.append(record)
         report = None

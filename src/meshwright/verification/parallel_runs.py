@@ -113,7 +113,8 @@ class _Ours(ParallelRun):
         updates, scale = run.steps, run.loss_scale
         case.before_update(self._optimizer, updates + 1)
         case.seed_generators(step)
-        loss = run(case.batch(step))
+        batch = case.batch(step)
+        loss = run.accumulate(case.accumulate(batch)) if case.accumulate else run(batch)
         gradients, self._gradients = self._gradients, {}
         assert run.grad_norm is not None
         return Snapshot(

@@ -163,6 +163,11 @@ class OneDevice:
                     raise
                 if self._draws or all(map(torch.equal, generators, self._generators())):
                     break
+                if case.accumulate:
+                    raise InputError(
+                        "the step draws random numbers, and accumulated batches draw other ones "
+                        "than one batch. Turn dropout off, or leave out `accumulate`."
+                    )
                 self._draws = True  # It has used torch's generator. Do it again with ours.
                 before.load()
             if not keep:

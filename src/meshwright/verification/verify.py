@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -40,6 +40,7 @@ def verify(
     mode: str | None = None,
     plan: Plan | None = None,
     weights: str | os.PathLike[str] | None = None,
+    accumulate: Callable[[Any], Sequence[Any]] | None = None,
 ) -> Report:
     """Train on the mesh and on one device, and compare them step by step. Every rank calls this.
 
@@ -53,6 +54,8 @@ def verify(
         mesh: From `init_mesh`. Or sizes such as `{"dp": 2, "tp": 8}`, whose ranks are then
             simulated in this process, uncompiled.
         mode: The default is both, or the one that can run the model.
+        accumulate: Cuts a step's batch into several. The mesh gives those to `run.accumulate`,
+            and one device computes the whole batch.
     """
     if not isinstance(mesh, ProcessMesh | Mapping):
         raise MeshError(f'the mesh is {mesh!r}. Give what init_mesh returns, or {{"tp": 2}}.')
@@ -67,9 +70,13 @@ def verify(
             raise InputError(f'mode is {mode!r}. Give "static" or "dynamic", or None for both.')
         if not isinstance(strategy, Strategy | None):
             raise InputError(f"the strategy is {strategy!r}. Give a meshwright.Strategy.")
+        if accumulate is not None and not callable(accumulate):
+            raise InputError("accumulate is no function. Give one that cuts a batch into several.")
         options = (measuring_norm(strategy or Strategy()), seed, loss_fn, forward_fn, plan, weights)
         runs = {mode: True} if mode else {"dynamic": False, "static": False}
-        return Case(make_model, make_optimizer, _listed(batches), *options), runs
+        return Case(
+            make_model, make_optimizer, _listed(batches), *options, accumulate=accumulate
+        ), runs
 
     with _without_tf32(), _own_generators():
         if not isinstance(mesh, ProcessMesh):
