@@ -177,6 +177,20 @@ def test_each_way_to_write_a_mean(name):
     check(ALONE, Net, updates(count=1), loss_fn=LOSSES[name])
 
 
+def selecting(out, batch):
+    assert batch["labels"].max() < CLASSES
+    counted = batch["labels"] != -100
+    loss = F.cross_entropy(out["y"][counted], batch["labels"][counted])
+    return loss + out["y"][counted].square().mean() + out["y"][:, 0].mean()
+
+
+@pytest.mark.parametrize("shard", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_loss_may_read_the_batch_and_select_with_a_mask(shard):
+    groups = updates(count=1)
+    groups[0][1]["mask"].fill_(1)
+    check({"dp": 2} if shard else ALONE, Net, groups, loss_fn=selecting, shard=shard)
+
+
 def test_a_mean_over_elements_counts_those_of_every_length():
     def end_to_end(batches):
         return {k: torch.cat([b[k].flatten(0, 1) for b in batches])[None] for k in batches[0]}
@@ -392,6 +406,7 @@ def counting(out, batch, calls=[]):  # noqa: B006
     return entropy(out, batch) * len(calls)
 
 
+FIRST_INPUT = updates()[0][0]["x"][0, 0, 0].item()
 REFUSED = {
     "couples the rows.*a gradient": lambda o, b: (o["y"] - o["y"].mean(0)).square().mean(),
     "`sqrt` in .* couples the rows": lambda o, b: entropy(o, b).sqrt(),
@@ -404,6 +419,11 @@ REFUSED = {
     "has another shape": lambda o, b: (errors(o, b) / b["mask"].sum(0).clamp(min=1)).sum(),
     "otherwise for another number": lambda o, b: (
         entropy(o, b) * 2 if len(b["x"]) > 4 else o["t"] * entropy(o, b)
+    ),
+    "may come from it": lambda o, b: entropy(o, b) * b["mask"].mean().item(),
+    "reads batch.mask, and `div`": lambda o, b: errors(o, b).sum() / b["mask"].sum().item(),
+    "only some of them compute": lambda o, b: (
+        errors(o, b).tanh().sum() if b["x"][0, 0, 0] == FIRST_INPUT else errors(o, b).sum()
     ),
     "changes from one batch to the next": counting,
 }

@@ -25,12 +25,14 @@ class Turn(NamedTuple):
     Attributes:
         weight: What its gradient is multiplied by.
         rewrite: In static mode, gives the step to run in place of the one that was traced.
+        folds_masks: Whether a mask that holds only ones is captured as a constant.
     """
 
     number: int = 0
     is_last: bool = True
     weight: float = 1.0
     rewrite: Callable[[TracedStep], TracedStep] = lambda step: step
+    folds_masks: bool = True
 
     def outline(self) -> str:
         if self[:3] == Turn()[:3]:

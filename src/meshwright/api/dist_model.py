@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -72,7 +72,7 @@ class DistModel:
         self._modes, self._mode, self._as_batch = modes, modes[0], as_batch
         self._calls = self._samples = 0
         self._used: set[str] = set()
-        self._as_one = AsOneBatch(spec, engine, updater)
+        self._as_one = AsOneBatch(spec, plan.mesh, engine, updater)
         updater.access.repeat_last = engine.repeat_last
         if spec.optimizer is not None:
             trained = [spec.parameters[name] for name in spec.trained()]
@@ -183,7 +183,8 @@ class DistModel:
         check_autocast(self._spec.strategy, self._transport.device.type)
         call = RunCall.of(mode, self._as_batch(batch, mode), scalars, self._spec.real)
         sample = self._samples + skip + 1 if mode == "no_grad" else -turn.number
-        return with_unpadded(replace(call, sample=sample, turn=turn))
+        call = replace(call, sample=sample, turn=turn)
+        return with_unpadded(call) if turn.folds_masks else call
 
     def _agreed_calls(
         self,
@@ -294,6 +295,11 @@ class DistModel:
         """Whole CPU tensors under the model's own names. With `main_only`, others get `{}`."""
         self._require_shards("gather its weights")
         return self._binding.full_state_dict(keep=not main_only or self._transport.rank == 0)
+
+    def on_host_of_rank_0(self) -> AbstractContextManager[nn.Module]:
+        """Inside, rank 0's model has whole CPU copies of its tensors, for code that saves it."""
+        self._require_shards("gather its weights")
+        return self._binding.on_host(keep=self._transport.rank == 0)
 
     def full_gradients(self) -> dict[str, Tensor]:
         """The last step's gradients after clipping, as whole CPU tensors, less the unused ones."""

@@ -218,9 +218,8 @@ class MeshTrainer(Trainer):
     # Checkpoints
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        if self.run is not None and state_dict is None:
-            state_dict = self.run.full_state_dict(main_only=True)
-        with self._mesh.transport.failing_together():
+        whole = nullcontext() if self.run is None else self.run.on_host_of_rank_0()
+        with whole, self._mesh.transport.failing_together():
             if self._mesh.is_main:
                 super()._save(output_dir, state_dict)
 

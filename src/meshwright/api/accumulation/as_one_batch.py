@@ -9,7 +9,7 @@ runs a graph that reads the totals in their place.
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, TypeVar
 
@@ -22,7 +22,8 @@ from meshwright.api.accumulation.sites import Argument, Site, Sites, evaluate, r
 from meshwright.api.accumulation.weighting import Results
 from meshwright.api.batch import Part
 from meshwright.api.call import RunCall, Turn
-from meshwright.api.engine import Engine
+from meshwright.api.call_agreement import Agreement, Gatherer
+from meshwright.api.engine import Engine, Reading
 from meshwright.api.specification import Specification
 from meshwright.api.trees import map_leaves
 from meshwright.capture.capture import TracedStep
@@ -91,28 +92,25 @@ class _Recent(dict[Hashable, Any]):
 class AsOneBatch:
     """It belongs to a run, and remembers what it has found out about the last graphs."""
 
-    def __init__(self, spec: Specification, engine: Engine, updater: Updater) -> None:
-        self._spec, self._engine, self._updater = spec, engine, updater
+    def __init__(self, spec: Specification, mesh: Mesh, engine: Engine, updater: Updater) -> None:
+        self._spec, self._mesh, self._engine, self._updater = spec, mesh, engine, updater
         self._transport = updater.store.transport
         self._sites, self._sums, self._surveys, self._graphs = (_Recent() for _ in range(4))
 
     def weighting(self, calls: Sequence[RunCall]) -> "_Totals":
         """Every rank calls this, with calls that they have agreed on."""
-        spec, transport = self._spec, self._transport
-        with transport.failing_together():
+        transport, failure = self._transport, None
+        gatherers = [Gatherer(call, self._mesh, transport, lambda: None) for call in calls]
+        try:
             with_rows = _tensors_with_rows(calls)
-            with leaving_no_trace(spec.model, spec.loss_fn, spec.forward_fn) as state:
-
-                def trace(call: RunCall) -> _Traced:
-                    step = self._engine.trace(call)
-                    state.load()
-                    step.clear_caches()
-                    return self._traced(step)
-
-                rows = sum(call.batch.rows for call in calls)
-                surveys = [self._survey(call, with_rows, rows, trace) for call in calls]
+            calls, surveys = self._surveys_of(calls, gatherers, with_rows)
             graphs = [self._rewritten(survey.traced.sites, survey) for survey in surveys]
             _check_alike(surveys, graphs)
+        except Exception as error:
+            failure = error
+        for gatherer in gatherers:
+            gatherer.raise_if_settled()
+        Agreement(failure or calls[0], Reading(""), "", None, transport).call()
         if not transport.same_everywhere(digest([graph.captured.identity for graph in graphs])):
             raise InputError(
                 "the ranks compute different losses, or compute the terms in different orders. "
@@ -133,6 +131,29 @@ class AsOneBatch:
         ]
         return _Totals(turns, graphs[0], [o.name for o in surveys[0].traced.sites.outputs.values()])
 
+    def _surveys_of(
+        self, calls: Sequence[RunCall], gatherers: Sequence[Gatherer], with_rows: frozenset[str]
+    ) -> tuple[Sequence[RunCall], list[_Survey]]:
+        """Gives also the calls as they are to be made."""
+        spec, rows, read = self._spec, sum(call.batch.rows for call in calls), set[str]()
+        with leaving_no_trace(spec.model, spec.loss_fn, spec.forward_fn) as state:
+
+            def trace(call: RunCall, times: int) -> _Traced:
+                gather = gatherers[call.turn.number]
+                step = self._engine.trace(_probe(call, with_rows, times, gather, read))
+                state.load()
+                step.clear_caches()
+                return self._traced(step)
+
+            surveys = [self._survey(call, with_rows, rows, trace) for call in calls]
+            if read & with_rows and len({call.batch.unpadded for call in calls}) > 1:
+                # Their paths are going to be compared, and a mask of ones would change those.
+                calls = [_with_padded_masks(call) for call in calls]
+                surveys = [self._survey(call, with_rows, rows, trace) for call in calls]
+        if read & with_rows:
+            _check_reads(surveys, [call.batch.rows for call in calls], min(read & with_rows))
+        return calls, surveys
+
     def _traced(self, step: TracedStep) -> _Traced:
         sites = self._sites.made(step.captured, lambda: Sites(step.captured))
         return _Traced(sites, step.inputs, sites.numbers(step.inputs), sites.constants(step.inputs))
@@ -142,17 +163,17 @@ class AsOneBatch:
         call: RunCall,
         with_rows: frozenset[str],
         rows: int,
-        trace: Callable[[RunCall], _Traced],
+        trace: Callable[[RunCall, int], _Traced],
     ) -> _Survey:
         """The probe has at least as many rows as all batches together."""
-        own, least = trace(call), max(2, -(-rows // call.batch.rows))
+        own, least = trace(call, 1), max(2, -(-rows // call.batch.rows))
         key = own.sites.captured, with_rows
         known: _Survey | None = self._surveys.get(key)
         if known is not None and known.times >= least and not own.difference(known.traced):
             return self._surveys.remember(key, replace(known, traced=own))
         _refuse_changed_inputs(own.sites)
         times = _unused_prime(own.sites, least)
-        probe = trace(_repeated(call, with_rows, times))
+        probe = trace(call, times)
         powers = _powers(own, probe, times)
         repeated = [i.value for i in probe.sites.inputs if i.name in with_rows]
         repeated += _repeated_constants(own, probe, times)
@@ -168,8 +189,7 @@ class AsOneBatch:
     def _whole(self, part: Part) -> Tensor:
         if part.layout is None:
             return part.local
-        everywhere = Layout.replicated(Mesh.of({"all": self._transport.world_size}))
-        return part.in_layout(everywhere, self._transport)
+        return part.in_layout(Layout.replicated(self._mesh), self._transport)
 
     def _count_inputs(
         self, call: RunCall, survey: _Survey, graph: Rewritten
@@ -281,15 +301,36 @@ def _unused_prime(sites: Sites, least: int) -> int:
     )
 
 
-def _repeated(call: RunCall, names: Collection[str], times: int) -> RunCall:
-    """A split of the rows repeats along the dimension, so each part keeps its layout."""
+@dataclass(frozen=True, eq=False)
+class _Watched(RunCall):
+    """It notes in `read` each tensor whose numbers the step's Python asks for."""
+
+    read: set[str] = field(default_factory=set)
+
+    def numbers_of(self, name: str) -> Tensor:
+        self.read.add(name)
+        return super().numbers_of(name)
+
+
+def _probe(
+    call: RunCall, names: Collection[str], times: int, gather: Gatherer, read: set[str]
+) -> RunCall:
+    """The call with its rows repeated. A split repeats too, so each part keeps its layout."""
+
+    def whole(name: str) -> Tensor:
+        return torch.cat([gather(name)] * times) if name in names else gather(name)
+
     parts = dict(call.batch.parts)
-    for name in names:
-        local, (rows, *rest) = parts[name].local, parts[name].shape
-        parts[name] = replace(
-            parts[name], local=torch.cat([local] * times), shape=(rows * times, *rest), marked=False
-        )
-    return replace(call, batch=replace(call.batch, parts=parts, rows=call.batch.rows * times))
+    for name in names if times > 1 else ():
+        local, (rows, *rest) = torch.cat([parts[name].local] * times), parts[name].shape
+        parts[name] = replace(parts[name], local=local, shape=(rows * times, *rest), marked=False)
+    batch = replace(call.batch, parts=parts, rows=call.batch.rows * times)
+    return _Watched(**vars(call) | {"batch": batch, "gather": whole}, read=read)
+
+
+def _with_padded_masks(call: RunCall) -> RunCall:
+    turn = call.turn._replace(folds_masks=False)
+    return replace(call, batch=replace(call.batch, unpadded=frozenset()), turn=turn)
 
 
 def _differing_sites(first: _Traced, second: _Traced) -> set[Site]:
@@ -361,6 +402,29 @@ def _check_alike(surveys: Sequence[_Survey], graphs: Sequence[Rewritten]) -> Non
                     f"{at[0]} takes the number {number:g} in one of them and {other:g} in another",
                     "Divide by one count, such as `numel()` or `mask.sum()`",
                 )
+
+
+def _check_reads(surveys: Sequence[_Survey], rows: Sequence[int], name: str) -> None:
+    """The Python has read the batch, so what differs between batches may come from their numbers.
+
+    One batch would have one path, and one value for each number. A number that grows with the rows
+    need not be a sum over them, as the larger of two counts is not, unless it is a size.
+    """
+    remedy = "Compute with the tensor itself, without `.item()` or `if`"
+    first = surveys[0]
+    for survey in surveys[1:]:
+        for site in sorted(_differing_sites(first.traced, survey.traced)):
+            raise refusal(f"the step reads {name}, and only some of them compute {site}", remedy)
+    for at in first.traced.numbers:
+        numbers = [survey.traced.numbers[at] ** first.powers.get(at, 1) for survey in surveys]
+        sizes = [(count, s.traced.sites.elements_before(at[0])) for count, s in zip(rows, surveys)]
+        options = zip(*sizes) if at in first.powers else [[1] * len(surveys)]
+        ratios = ([number / size for number, size in zip(numbers, each)] for each in options)
+        if not any(all(math.isclose(r, each[0], rel_tol=1e-6) for r in each) for each in ratios):
+            raise refusal(
+                f"the step reads {name}, and {at[0]} takes a Python number that may come from it",
+                remedy,
+            )
 
 
 def _totals(

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from meshwright.capture.captured import Captured
 from meshwright.errors import UnsupportedError
-from meshwright.ir.call import CAST, FULL, VIEWS, Operand
+from meshwright.ir.call import CAST, FULL, RESHAPE, VIEWS, Operand
 from meshwright.ir.graph import Output
-from meshwright.ir.node import Node, Origin, Value, needed_for
+from meshwright.ir.node import Node, Origin, Value, needed_for, producers
 
 DRAWS = frozenset({"mw.uniform", "mw.normal", "mw.bits"})
 _CPU = torch.device("cpu")
@@ -126,6 +126,14 @@ class Sites:
         evaluate(nodes, known, _CPU)
         firsts = {at: known[value].flatten()[:1].real for at, value in computed.items()}
         return written | {at: float(first.sum()) for at, first in firsts.items()}
+
+    def elements_before(self, site: Site) -> int:
+        """How many elements the node's first operand has, or the sum that that is has added up."""
+        producer = producers(self.nodes.values())
+        value = next(iter(self.nodes[site].inputs or self.nodes[site].outputs))
+        while (node := producer.get(value)) and node.call.op in (RESHAPE, CAST):
+            value = node.inputs[0]
+        return max((node.inputs[0] if node and node.call.name == "sum" else value).type.numel, 1)
 
     def constants(self, inputs: Mapping[str, Tensor]) -> dict[Value, Tensor]:
         """The tensors that the step brings along, beside the batch, the model and its numbers."""

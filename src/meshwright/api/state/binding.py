@@ -197,6 +197,13 @@ class ModelBinding:
         return self._store.whole(name, self._store.share(name))
 
     def full_state_dict(self, keep: bool) -> dict[str, Any]:
+        with self.on_host(keep) as model:
+            return dict(model.state_dict()) if keep else {}
+
+    @contextmanager
+    def on_host(self, keep: bool) -> Iterator[nn.Module]:
+        """The model with CPU copies of its tensors, which are empty on a rank that keeps none."""
+
         def kept(tensor: Tensor) -> Tensor:
             return tensor.cpu() if keep else tensor.new_empty(0)
 
@@ -207,7 +214,7 @@ class ModelBinding:
         self._updater.access.agree("gather the weights")
         wholes = {name: kept(self._whole(name)) for name in self._spec.shapes}
         with self.unguarded(), standing_in(model, copied), leaving_no_trace(model):
-            return dict(model.state_dict()) if keep else {}
+            yield model
 
     def export(self, folder: Path) -> None:
         """A tied weight is written once."""
