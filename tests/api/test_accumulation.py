@@ -147,6 +147,22 @@ def test_terms_with_different_counts_are_weighted_as_in_one_batch(sizes, options
     check(sizes, Net, updates(), loss_fn=many_terms, **options)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_on_a_gpu_the_batches_may_lie_on_either_device(device):
+    groups = updates(count=1)
+
+    def loss_fn(out, batch):
+        return many_terms(out, batch)["loss"]
+
+    def script(mesh):
+        moved = [[{name: t.to(device) for name, t in b.items()} for b in each] for each in groups]
+        return accumulated(mesh, Net, moved, loss_fn=many_terms, sharding_stage=1)
+
+    expected = on_one_device(Net, list(map(padded, groups)), loss_fn=loss_fn)
+    assert_same_run(simulate({"dp": 2}, script, device="cuda"), expected)
+
+
 def standardised(out, batch):
     first = batch["target"][:, 0]
     return F.mse_loss(out["y"][:, 0], (first - first.mean(0)) / first.std(0, correction=0))

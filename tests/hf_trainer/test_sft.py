@@ -3,9 +3,11 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ from support.trainers import (
 )
 from support.zoo import VOCABULARY, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.kernels import ChunkedLogProbFunction
 
 from meshwright.hf_trainer.log_probabilities import _per_token
@@ -113,6 +115,51 @@ def test_lora_with_metrics_trains_is_saved_and_resumes(workers, tmp_path, tiny_f
         assert_same_training(actual, expected)
     again = run(on_mesh(SFTTrainer), "again", str(tmp_path / "mesh" / "checkpoint-2"))
     assert_tensors_match(again["weights"], expected["weights"])
+
+
+@slow
+@pytest.mark.parametrize(("sizes", "options"), [({"tp": 2}, {}), ({"pp": 2}, {"micro_batches": 3})])
+def test_the_head_is_divided_and_the_micro_batches_are_kept_past_one_of_trls_tiles(
+    workers, tmp_path, tiny_folder, sizes, options
+):
+    def script():
+        with without_telemetry(), mock.patch("trl.kernels.chunked_logprob.TOKEN_CHUNK_SIZE", 8):
+            trainer = on_mesh(SFTTrainer, sizes, **options)(
+                model=tiny_model(),
+                args=SFTConfig(str(tmp_path), **ARGUMENTS, max_steps=1),
+                train_dataset=Dataset.from_dict({"input_ids": rows(6, VOCABULARY)}),
+                processing_class=AutoTokenizer.from_pretrained(tiny_folder),
+            )
+            trainer.train()
+        return trainer.run.dist_main_program()
+
+    last = workers(2).run(script)[-1]
+    assert bool(re.search(rf"float32\[[\d, ]*{VOCABULARY}\]", last)) == ("pp" in sizes)
+    assert last.count("accumulate lm_head.weight") == options.get("micro_batches", 1)
+
+
+@slow
+def test_another_of_trls_trainers(workers, tmp_path, tiny_folder):
+    def run(make):
+        pairs = [
+            {"prompt": "a b" * n, "chosen": " yes" * n, "rejected": " no"} for n in range(1, 9)
+        ]
+        with without_telemetry():
+            trainer = make(
+                model=AutoModelForCausalLM.from_pretrained(tiny_folder),
+                args=DPOConfig(str(tmp_path), **ARGUMENTS),
+                train_dataset=Dataset.from_list(pairs),
+                processing_class=AutoTokenizer.from_pretrained(tiny_folder),
+            )
+        return trained(trainer)
+
+    expected = run(DPOTrainer)
+    for actual in workers(2).run(lambda: run(on_mesh(DPOTrainer, {"dp": 2}))):
+        for ours, theirs in zip(actual["gradients"], expected["gradients"], strict=True):
+            assert_tensors_match(ours, theirs)
+        assert_tensors_match(actual["weights"], expected["weights"])
+        for ours, theirs in zip(actual["logs"], expected["logs"], strict=True):
+            assert ours.get("loss") == pytest.approx(theirs.get("loss"), rel=1e-5)
 
 
 @slow

@@ -11,7 +11,14 @@ from support.compare import assert_tensors_match
 from support.trainers import ARGUMENTS, assert_same_training, on_mesh, rows, trained, weights_of
 from support.zoo import VOCABULARY, tiny_model
 from torch import nn
-from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    default_data_collator,
+)
 
 import meshwright as mw
 
@@ -173,7 +180,9 @@ class Logging(Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         penalty = outputs["logits"].square().mean()
-        self.total += 2 * penalty.item()
+        if (zeros := (inputs["labels"] < 4).sum().item()) > 1:
+            self.total += 2 * penalty.item() / zeros
+            loss = loss * zeros
         self.log({"penalty": round(penalty.item(), 9), "total": self.total})
         loss = loss + penalty * (1 + self.state.global_step)
         return (loss, outputs) if return_outputs else loss
@@ -186,6 +195,81 @@ class Logging(Trainer):
 def test_a_subclass_keeps_its_loss_its_step_and_its_logs(tmp_path, mode):
     ours, theirs = both(small, tmp_path, Logging, mode)
     assert type(ours.total) is float and ours.total == pytest.approx(theirs.total)
+
+
+@pytest.mark.cuda
+def test_on_a_gpu(tmp_path):
+    arguments = {**EVERYTHING, "num_train_epochs": 1, "optim": "adamw_torch"}
+    expected = trained(small(Logging, tmp_path / "stock", **arguments))
+    trainer = small(on_mesh(Logging), tmp_path / "mesh", **arguments, use_cpu=False)
+    assert_same_training(trained(trainer), expected)
+    assert next(trainer.model.parameters()).is_cuda
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(points(14))
+
+
+def with_own_optimizer():
+    optimizer = torch.optim.SGD((model := Classifier()).parameters(), 0.1, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    return {"model": model, "optimizers": (optimizer, scheduler)}
+
+
+def summed_loss(outputs, labels, num_items_in_batch):
+    return F.cross_entropy(outputs["logits"], labels, reduction="sum") / num_items_in_batch
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"train_dataset": Stream(), "eval_dataset": Stream()},
+        with_own_optimizer,
+        lambda: {
+            "compute_loss_func": summed_loss,
+            "preprocess_logits_for_metrics": lambda x, _: -x,
+        },
+        pytest.param(lambda: {"model": None, "model_init": lambda: Classifier()}, marks=slow),
+    ],
+    ids=["streams", "own optimizer", "own functions", "model_init"],
+)
+def test_what_the_trainer_is_made_with_is_used(tmp_path, options):
+    def build(make, folder):
+        return small(make, folder, options(), max_steps=4, eval_strategy="steps", eval_steps=4)
+
+    both(build, tmp_path)
+
+
+@slow
+def test_a_model_on_the_meta_device_trains_and_resumes(tmp_path, tiny_folder):
+    def on_meta(**options):
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tiny_folder))
+        strategy = mw.Strategy(compile=False)
+        make = partial(mw.MeshTrainer, mesh=mw.init_mesh(), strategy=strategy, weights=tiny_folder)
+        return trained(language(make, tmp_path / "mesh", model, **saving), **options)
+
+    saving = {"save_strategy": "steps", "save_steps": 1}
+    whole = AutoModelForCausalLM.from_pretrained(tiny_folder)
+    expected = trained(language(Trainer, tmp_path / "stock", whole, **saving))
+    assert_same_training(on_meta(), expected)
+    again = on_meta(resume_from_checkpoint=str(tmp_path / "mesh" / "checkpoint-1"))
+    assert_tensors_match(again["weights"], expected["weights"])
+
+
+@slow
+def test_loader_workers_draw_the_same_numbers_on_every_rank(workers, tmp_path):
+    def noisy(examples):
+        batch = default_data_collator(examples)
+        return {**batch, "x": batch["x"] + torch.randn_like(batch["x"])}
+
+    def build(make):
+        forking = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "fork"}
+        return trained(small(make, tmp_path, {"data_collator": noisy}, **forking))
+
+    for actual in workers(2).run(lambda: build(on_mesh(Trainer, {"dp": 2}))):
+        assert_same_training(actual, build(Trainer))
 
 
 def test_the_best_model_is_loaded_at_the_end(tmp_path):

@@ -11,9 +11,9 @@ import torch
 from accelerate import Accelerator
 from accelerate.data_loader import prepare_data_loader
 from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils import DistributedType
+from accelerate.utils import DistributedType, find_batch_size
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from meshwright.api.dist_model import DistModel
 from meshwright.api.trees import map_leaves
@@ -88,6 +88,13 @@ class MeshAccelerator(Accelerator):
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         return map_leaves(tensor, lambda _, leaf: leaf.clone())
+
+    def note_rows(self, batch: Any) -> None:
+        """On one device, a stream of examples is dispatched, which counts its last batch's rows."""
+        loader = self.gradient_state.active_dataloader
+        is_stream = isinstance(getattr(loader, "dataset", None), IterableDataset)
+        if is_stream and self.dispatch_batches is None and loader.end_of_dataloader:
+            loader.remainder = find_batch_size(batch)
 
     def gather_for_metrics(self, data: Any, use_gather_object: bool = False) -> Any:
         """The stock loop repeats a loss for a full batch, and counts on this to cut the last."""

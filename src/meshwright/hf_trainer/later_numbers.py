@@ -79,6 +79,13 @@ class TrainersCode(TorchFunctionMode):
         super().__init__()
         self.in_model, self.made = 0, False
 
+    def _item(self, tensor: Tensor) -> Any:
+        self.in_model += 1
+        try:
+            return tensor.item()
+        finally:
+            self.in_model -= 1
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -89,7 +96,7 @@ class TrainersCode(TorchFunctionMode):
             )
         if func is Tensor.item and not self.in_model and capturing():
             self.made = True
-            return LaterNumber(args[0].detach().clone().item)
+            return LaterNumber(partial(self._item, args[0].detach().clone()))
         if self.made:
             args, kwargs = tree_map_only(LaterNumber, _value_of, (args, kwargs))
         return func(*args, **(kwargs or {}))

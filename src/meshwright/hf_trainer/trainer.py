@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer
+from transformers import Trainer, __version__
 from transformers.trainer import SCALER_NAME, SCHEDULER_NAME
 
 from meshwright._torch import tree_leaves
@@ -33,6 +33,12 @@ from meshwright.strategy import Strategy
 RUN_FOLDER = "meshwright"
 """In a checkpoint, what `run.save` writes. It takes the place of the stock `optimizer.pt`."""
 _GROUPS_FILE = "optimizer_groups.pt"
+_STOCK_METHODS = (
+    *("_build_accelerator_args", "_move_model_to_device", "_prepare_for_training", "_save"),
+    *("_save_checkpoint", "_save_rng_state", "_save_optimizer_and_scheduler", "_load_scaler"),
+    *("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_best_model"),
+)
+"""Private methods that are overridden here. If one were gone, its override would never run."""
 
 
 class MeshTrainer(Trainer):
@@ -60,6 +66,11 @@ class MeshTrainer(Trainer):
     ) -> None:
         if not isinstance(mesh, ProcessMesh):
             raise MeshError(f"the mesh is {mesh!r}. Give what meshwright.init_mesh returns.")
+        if lost := [name for name in _STOCK_METHODS if not hasattr(Trainer, name)]:
+            raise UnsupportedError(
+                f"MeshTrainer needs Trainer.{lost[0]}, which transformers {__version__} lacks. "
+                'In a clone of meshwright, run: pip install ".[trainer]"'
+            )
         self._mesh, self._strategy, self._mode, self._weights = mesh, strategy, mode, weights
         self._run_model: nn.Module | None = None
         self._run_optimizer: Any = None
@@ -187,6 +198,7 @@ class MeshTrainer(Trainer):
         example = inputs if self.run is not None else self._example_for(inputs)
         count = None if self.run else self._get_num_items_in_batch([example], self.args.device)
         run = self._started(example, count).predict()
+        self.accelerator.note_rows(inputs)
         with self._stepping():
             return run({"inputs": inputs, "options": (prediction_loss_only, ignore_keys)})
 

@@ -325,7 +325,7 @@ def _probe(
         local, (rows, *rest) = torch.cat([parts[name].local] * times), parts[name].shape
         parts[name] = replace(parts[name], local=local, shape=(rows * times, *rest), marked=False)
     batch = replace(call.batch, parts=parts, rows=call.batch.rows * times)
-    return _Watched(**vars(call) | {"batch": batch, "gather": whole}, read=read)
+    return _Watched(**vars(replace(call, batch=batch, gather=whole)), read=read)
 
 
 def _with_padded_masks(call: RunCall) -> RunCall:
