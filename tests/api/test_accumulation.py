@@ -441,6 +441,7 @@ REFUSED = {
     "only some of them compute": lambda o, b: (
         errors(o, b).tanh().sum() if b["x"][0, 0, 0] == FIRST_INPUT else errors(o, b).sum()
     ),
+    "fails when the rows": lambda o, b: (errors(o, b) * torch.ones(3, 1)[: len(b["x"])]).sum(),
     "changes from one batch to the next": counting,
 }
 

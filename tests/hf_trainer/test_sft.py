@@ -159,7 +159,7 @@ def test_another_of_trls_trainers(workers, tmp_path, tiny_folder):
             assert_tensors_match(ours, theirs)
         assert_tensors_match(actual["weights"], expected["weights"])
         for ours, theirs in zip(actual["logs"], expected["logs"], strict=True):
-            assert ours.get("loss") == pytest.approx(theirs.get("loss"), rel=1e-5)
+            assert ours.get("loss", 0) == pytest.approx(theirs.get("loss", 0), rel=1e-5)
 
 
 @slow

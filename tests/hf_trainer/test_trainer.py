@@ -367,8 +367,15 @@ def test_code_that_would_miss_the_gradients_is_refused(tmp_path):
                 gradient.zero_()
             return loss
 
+    class Stepping(Trainer):
+        def training_step(self, *args):
+            loss = super().training_step(*args)
+            self.optimizer.step()
+            return loss
+
     options = {"mesh": mw.init_mesh(), "strategy": mw.Strategy(compile=False)}
-    for bases in ((Masking, mw.MeshTrainer), (mw.MeshTrainer, type("Own", (Masking, Trainer), {}))):
+    later = type("Own", (Masking, Trainer), {})
+    for bases in ((Masking, mw.MeshTrainer), (mw.MeshTrainer, later), (mw.MeshTrainer, Stepping)):
         trainer = small(partial(type("Mine", bases, {}), **options), tmp_path)
         with pytest.raises(mw.InputError, match="on_pre_optimizer_step"):
             trainer.train()

@@ -33,6 +33,14 @@ def collecting_losses() -> Iterator[list[Tensor]]:
         _step.losses = None
 
 
+def _refuse_inside_step() -> None:
+    if getattr(_step, "losses", None) is not None:
+        raise UnsupportedError(
+            "`training_step` clips or steps the optimizer, and on a mesh the backward pass comes "
+            "after it. Leave that to the loop, or to a callback's `on_pre_optimizer_step`."
+        )
+
+
 class MeshAccelerator(Accelerator):
     """
     Attributes:
@@ -113,9 +121,10 @@ class MeshAccelerator(Accelerator):
                 "on a mesh, `accelerator.backward` takes just a loss, inside `training_step` of a "
                 "class that comes after MeshTrainer among the bases. Move your override there."
             )
-        _step.losses.append(loss)
+        _step.losses.append(loss.clone())  # The caller may go on to change it in place.
 
     def complete_gradients(self, limit: float = math.inf) -> None:
+        _refuse_inside_step()
         assert self.run is not None
         if self.batches:
             self.batches = 0
@@ -125,6 +134,7 @@ class MeshAccelerator(Accelerator):
         self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Tensor | None:
         """The usual call takes the run's own clipping, which needs one collective in all."""
+        _refuse_inside_step()
         assert self.run is not None
         listed = list(parameters)
         held = (p for each in self._optimizers for g in each.param_groups for p in g["params"])
@@ -143,10 +153,10 @@ class MeshOptimizer(AcceleratedOptimizer):
         self._accelerator = accelerator
 
     def step(self, closure: None = None) -> None:
+        self._accelerator.complete_gradients()
         run = self._accelerator.run
         assert run is not None
         before = run.steps
-        self._accelerator.complete_gradients()
         run.update()
         self._is_overflow = run.steps == before
 

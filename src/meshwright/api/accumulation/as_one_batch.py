@@ -28,7 +28,7 @@ from meshwright.api.specification import Specification
 from meshwright.api.trees import map_leaves
 from meshwright.capture.capture import TracedStep
 from meshwright.comm.transport import digest
-from meshwright.errors import ONE_ORDER, InputError
+from meshwright.errors import ONE_ORDER, CaptureError, InputError
 from meshwright.introspection.python_state import leaving_no_trace
 from meshwright.ir.node import Value
 from meshwright.layout.mesh import Mesh
@@ -173,7 +173,13 @@ class AsOneBatch:
             return self._surveys.remember(key, replace(known, traced=own))
         _refuse_changed_inputs(own.sites)
         times = _unused_prime(own.sites, least)
-        probe = trace(call, times)
+        try:
+            probe = trace(call, times)
+        except CaptureError as error:
+            raise refusal(
+                f"the step fails when the rows of {', '.join(sorted(with_rows))} are repeated",
+                "Let it take any number of rows, and keep what has no rows out of the batch",
+            ) from error
         powers = _powers(own, probe, times)
         repeated = [i.value for i in probe.sites.inputs if i.name in with_rows]
         repeated += _repeated_constants(own, probe, times)
