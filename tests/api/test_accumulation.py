@@ -261,6 +261,10 @@ TEXTS = [[tokens(2, 9, 0), tokens(1, 6, 1)]]
     [
         ({"dp": 2}, {}),
         pytest.param({"tp": 2}, {}, marks=pytest.mark.slow),
+        pytest.param({"cp": 2}, {"recompute": "full"}, marks=pytest.mark.slow),
+        pytest.param(
+            {"pp": 2}, {"schedule": "zero_bubble", "micro_batches": 2}, marks=pytest.mark.slow
+        ),
         pytest.param({"pp": 2, "dp": 2}, {"sharding_stage": 1}, marks=pytest.mark.slow),
         pytest.param({"pp": 2}, {"micro_batches": 2, "compile": True}, marks=pytest.mark.slow),
     ],
