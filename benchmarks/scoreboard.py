@@ -1,9 +1,10 @@
-"""Every causal language model of transformers, shrunk, against one device on two meshes.
+"""Every language model of transformers, shrunk, against one device on two meshes.
 
-    python benchmarks/scoreboard.py FOLDER [--write] [ARCHITECTURE ...]
+    python benchmarks/scoreboard.py FOLDER [--write] [KIND | KIND:ARCHITECTURE ...]
 
-Each result is kept in FOLDER, and is not found again unless it is named. `--write` puts the table
-into docs/models.md.
+The kinds are `causal`, `image` and `seq2seq`. Each result is kept in FOLDER, and is not found again
+unless its architecture is named. `--write` puts the tables into docs/scoreboard.md. The
+variable JOBS limits how many processes run at once.
 """
 
 import json
@@ -25,23 +26,40 @@ MOST_PARAMETERS, SECONDS, TOLERANCE = 30e6, 240, 1e-4
 DIVIDED = 0.4
 """The most of one device's matrix work that a rank of four may have."""
 MARK = "<!-- scoreboard -->"
+KINDS = {
+    "causal": ("Causal language models", "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"),
+    "image": ("Image-text-to-text models", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"),
+    "seq2seq": ("Sequence-to-sequence models", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES"),
+}
 
 
-def one_device(architecture):
+def one_device(name):
     """The model's maker, its batches and its record; or why there is nothing to compare with."""
     import torch
+    from support import multimodal, zoo
     from support.compare import on_one_device
-    from support.zoo import shrunk_model, token_batch
 
-    make_model, batches = partial(shrunk_model, architecture), [token_batch(4, 16, ragged=True)]
+    kind, _, architecture = name.partition(":")
+    makers = (
+        zoo.shrunk_model,
+        multimodal.vision_language_model,
+        multimodal.sequence_to_sequence_model,
+    )
+    make_model = partial(dict(zip(KINDS, makers))[kind], architecture)
     with torch.device("meta"):
         count = sum(weight.numel() for weight in make_model().parameters())
     if count > MOST_PARAMETERS:
         raise ValueError(f"it has {count:,} parameters when shrunk")
-    first = on_one_device(make_model, batches)
+    batch = zoo.token_batch(4, 16, ragged=True) if kind == "causal" else multimodal.sequence_batch()
+    if kind == "image":
+        try:
+            batch = multimodal.image_batch(make_model(), (2, 0, 1, 3))
+        except ValueError:  # Some take just one image for each row.
+            batch = multimodal.image_batch(make_model(), (1, 1, 1, 1))
+    first = on_one_device(make_model, [batch])
     if not torch.tensor([*first.losses, *first.norms]).isfinite().all():
         raise ValueError("its loss or its gradient is not finite")
-    return make_model, batches, first
+    return make_model, [batch], first
 
 
 def matrix_work(program, buckets):
@@ -117,8 +135,9 @@ def judge(folder, architecture):
 
         for name, sizes in MESHES.items():
             found[name] = on_a_mesh(sizes, make_model, batches, expected, whole)
-    fallen = (re.match(r"aten\.(\w+).* no splitting rule", str(each.message)) for each in caught)
+    fallen = (re.match(r"aten\.(\w+).* no sharding rule", str(each.message)) for each in caught)
     found["replicated"] = sorted({match[1] for match in fallen if match})
+    found["coupled"] = [str(each.message) for each in caught if "couples" in str(each.message)][:1]
     path.write_text(json.dumps(found))
 
 
@@ -139,12 +158,12 @@ def table(results):
         failure = next((mesh["failure"] for mesh in meshes if "failure" in mesh), "")
         if not failure and any(mesh["share"] > DIVIDED for mesh in meshes):
             failure = "right, but the work is not well divided"
+        if not failure and found.get("coupled"):
+            failure = "right, but it runs as one micro-batch"
         reason = re.split(r"\. [A-Z]|\n", failure)[0].replace("|", "/")
-        cells = [name, *cells, ", ".join(found.get("replicated", ())), reason]
+        cells = [name.partition(":")[2], *cells, ", ".join(found.get("replicated", ())), reason]
         rows.append(f"| {' | '.join(cells)} |")
-    head = (
-        f"| Architecture | {' | '.join(MESHES)} | Run whole | Why it fails |\n|---|---|---|---|---|"
-    )
+    head = f"| Architecture | {' | '.join(MESHES)} | Run whole | Note |\n|---|---|---|---|---|"
     summary = (
         f"Of {len(results)} architectures, {len(rows)} train on one device when shrunk. "
         f"**{passed} of those match it on both meshes, with the work divided.**"
@@ -152,24 +171,31 @@ def table(results):
     return "\n".join((summary, "", head, *rows)) + "\n"
 
 
-def main(folder, *names):
+def main(folder, *arguments):
     import torch._dynamo  # noqa: F401, once for all processes
     import transformers.modeling_utils
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as known
+    from transformers.models.auto import modeling_auto
 
     import meshwright.api.distribute  # noqa: F401
 
     with suppress(ImportError):
         import scipy.optimize  # noqa: F401
-    folder, named = Path(folder), [name for name in names if name != "--write"]
+    folder, named = Path(folder), [name for name in arguments if ":" in name]
     folder.mkdir(parents=True, exist_ok=True)
+    kinds = [kind for kind in KINDS if any(a.startswith(kind) for a in arguments)] or KINDS
+    known = [f"{kind}:{name}" for kind in kinds for name in getattr(modeling_auto, KINDS[kind][1])]
     wanted = named or [name for name in known if not (folder / f"{name}.json").exists()]
-    with ProcessPoolExecutor(os.cpu_count(), get_context("fork")) as pool:
+    with ProcessPoolExecutor(
+        int(os.environ.get("JOBS", os.cpu_count())), get_context("fork")
+    ) as pool:
         list(pool.map(partial(in_a_process, folder), wanted))
-    results = {name: json.loads((folder / f"{name}.json").read_text()) for name in named or known}
-    text = f"transformers {transformers.__version__}. {table(dict(sorted(results.items())))}"
-    if "--write" in names:
-        page = ROOT / "docs" / "models.md"
+    text = f"These results are for transformers {transformers.__version__}.\n"
+    for kind in kinds:
+        names = sorted(name for name in named or known if name.startswith(kind))
+        results = {name: json.loads((folder / f"{name}.json").read_text()) for name in names}
+        text += f"\n## {KINDS[kind][0]}\n\n{table(results)}"
+    if "--write" in arguments:
+        page = ROOT / "docs" / "scoreboard.md"
         page.write_text(f"{page.read_text().partition(MARK)[0]}{MARK}\n{text}")
     print(text)
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -218,6 +219,65 @@ def inductor_compile(
             dynamic_shapes="from_example_inputs",
             options={"config_patches": options},
         )
+
+
+def compile_for_symbols(
+    function: Callable[..., Any],
+    hints: Sequence[float],
+    make_inputs: Callable[[Sequence[Any]], Sequence[torch.Tensor]],
+    options: dict[str, Any],
+    path: Path,
+) -> str:
+    """Save Inductor's code for `function(*symbols, *inputs)`. Gives its conditions, for `holds`.
+
+    The symbol for a float is a 0-dim float64 tensor on the CPU. `torch.compile` would choose the
+    symbols itself, and check the conditions in every call.
+    """
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo.source import LocalSource
+    from torch._guards import TracingContext, tracing
+    from torch._inductor import standalone_compile
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    def symbol(number: int, hint: float) -> Any:
+        if isinstance(hint, float):
+            return torch.empty((), dtype=torch.float64, device="cpu")
+        source = LocalSource(f"size{number}")
+        name = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
+        return shapes.create_symintnode(name, hint=hint, source=source)
+
+    shapes = ShapeEnv()
+    with (mode := FakeTensorMode(shape_env=shapes)), enable_python_dispatcher():
+        symbols = [symbol(*each) for each in enumerate(hints)]
+        args = [*symbols, *make_inputs(symbols)]
+        module = make_fx(function)(*args)
+    # With a tag of its own, the code never comes from a cache, which might not tell its conditions.
+    with (
+        torch.compiler.config.patch(cache_key_tag=str(path)),  # type: ignore[attr-defined]
+        without_tiled_outer_fusion(),
+        tracing(TracingContext(mode)),
+    ):
+        standalone_compile(
+            module,
+            args,
+            dynamic_shapes="from_tracing_context",
+            options={"config_patches": options},
+            aot=True,
+        ).save(path=str(path))
+    return shapes.produce_guards_expression([s for s in symbols if not torch.is_tensor(s)]) or ""
+
+
+def holds(conditions: str, sizes: Sequence[int]) -> bool:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return not conditions or bool(ShapeEnv().evaluate_guards_expression(conditions, sizes))
+
+
+def load_compiled(path: Path) -> Callable[..., Any]:
+    from torch._inductor import CompiledArtifact
+
+    return CompiledArtifact.load(path=str(path))
 
 
 @contextmanager

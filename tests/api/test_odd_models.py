@@ -228,7 +228,7 @@ def test_a_later_call_may_read_a_weight_on_a_stage_that_does_not_hold_it(options
 
 def test_a_stage_that_has_to_hold_every_weight_gets_a_warning():
     def forward(model, batch):
-        return F.mse_loss(model(batch[0]), model(batch[1]))
+        return F.mse_loss(model(model(batch[0])), batch[1])
 
     with pytest.warns(mw.MeshwrightWarning, match="reads every weight"):
         check({"pp": 2}, Mlp, vectors(2), forward_fn=forward, micro_batches=2)

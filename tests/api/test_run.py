@@ -261,16 +261,6 @@ def test_changes_to_the_model_take_effect():
     simulate(GRID, script)
 
 
-def test_many_shapes_get_a_warning():
-    def script(mesh):
-        run = start(mesh)
-        with pytest.warns(mw.MeshwrightWarning, match="captured 8 times"):
-            for rows in range(1, 10):
-                run(vectors(1, rows)[0])
-
-    simulate({"dp": 1}, script)
-
-
 def test_an_optimizer_with_a_step_of_its_own_gets_whole_tensors():
     def make_model():
         return Mlp(bias=False).double()

@@ -51,7 +51,7 @@ def branching(logits, batch):
 
 
 def by_lengths(logits, batch):
-    longest = max((batch[1] >= 0).sum(1).tolist())
+    longest = max(torch.tensor([0, *(batch[1] >= 0).sum(1)]).tolist())
     return logits[:, :longest].square().mean()
 
 

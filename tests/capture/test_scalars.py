@@ -101,7 +101,8 @@ def test_one_and_one_point_zero_and_true_are_different_calls():
 
 
 def test_the_longest_unused_traces_are_dropped(monkeypatch):
-    monkeypatch.setattr("meshwright.capture.trie._TRACES_KEPT", 2)
+    monkeypatch.setattr("meshwright.capture.trie._EVENTS_KEPT", 0)
+    monkeypatch.setattr("meshwright.capture.trie._FEWEST_TRACES", 2)
     _, steps = steps_with(lambda x, y, n: x.roll(n), [1, 2, 1, 3, 1, 2])
     assert steps[4].captured is steps[0].captured
     assert steps[5].captured is not steps[1].captured

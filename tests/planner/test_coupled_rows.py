@@ -97,3 +97,34 @@ def test_the_balance_loss_of_experts_is_exact(sizes):
     batches = [token_batch(8, seed=seed, padded=bool(seed)) for seed in range(2)]
     records = check(sizes, make_model, batches, micro_batches=4, look=micro_batches_of)
     assert {record.seen for record in records} == {4}
+
+
+def with_a_teacher():
+    teacher = tiny_model(seed=1, num_hidden_layers=4).requires_grad_(False)
+    return nn.ModuleDict({"student": tiny_model(), "teacher": teacher})
+
+
+def distillation(models, batch):
+    with torch.no_grad():
+        wanted = models["teacher"](batch["input_ids"]).logits.softmax(-1)
+    return -(wanted * models["student"](batch["input_ids"]).logits.log_softmax(-1)).sum(-1).mean()
+
+
+def called_twice(model, batch):
+    ids = batch["input_ids"]
+    chosen, rejected = (model(x).logits.log_softmax(-1)[..., 5].sum(1) for x in (ids, ids[:, 4:]))
+    return -F.logsigmoid(0.1 * (chosen - rejected)).mean()
+
+
+@pytest.mark.filterwarnings("error:.*reads every weight")
+@pytest.mark.parametrize(
+    ("make_model", "forward_fn"), [(tiny_model, called_twice), (with_a_teacher, distillation)]
+)
+def test_each_stage_holds_a_part_of_each_model_that_is_called(make_model, forward_fn):
+    batches = [token_batch(4, 12), token_batch(4, 10, seed=1)]
+    options = {"forward_fn": forward_fn, "micro_batches": 2, "look": lambda run: run.plan}
+    record, *_ = check({"pp": 2, "tp": 2}, make_model, batches, **options)
+    rows = [row for row in record.seen.placements() if "q_proj" in row["name"]]
+    assert all(len(row["ranks"]) == 2 and "shard" in row["placements"]["tp"] for row in rows)
+    for model in {row["name"].partition(".")[0] for row in rows}:
+        assert {row["stage"] for row in rows if row["name"].startswith(model)} == {0, 1}

@@ -50,7 +50,7 @@ def tiny_config(architecture, **changes):
 
 def tiny_model(architecture="llama", seed=0, **changes):
     """In train mode, without dropout, and with no parameter left at a constant."""
-    return _built(tiny_config(architecture, **changes), seed)
+    return built(tiny_config(architecture, **changes), seed)
 
 
 _OTHERS = {
@@ -81,7 +81,7 @@ _GENERIC = _SMALL | {key: size for size, keys in _OTHERS.items() for key in keys
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
 
-def _shrunk(values):
+def shrunk(values):
     """A list with an entry for each layer keeps its first two kinds."""
     layers = next((values[key] for key in _LAYERS if key in values), None)
     found = {key: size for key, size in _GENERIC.items() if key in values}
@@ -90,7 +90,7 @@ def _shrunk(values):
         if key == "per_layer_config":
             found[key] = None
         elif isinstance(value, dict) and key.endswith("config"):
-            found[key] = value | _shrunk(value)
+            found[key] = value | shrunk(value)
         elif isinstance(value, list) and len(value) == layers and "token" not in key:
             found[key] = [value[0], next((kind for kind in value if kind != value[0]), value[0])]
         elif isinstance(value, float) and any(w in key for w in ("drop", "jitter", "noise")):
@@ -103,13 +103,13 @@ def _shrunk(values):
 
 def shrunk_model(architecture):
     """Of any architecture, by keys that many share."""
-    changes = _shrunk(AutoConfig.for_model(architecture).to_dict())
-    return _built(AutoConfig.for_model(architecture, **changes), 0)
+    changes = shrunk(AutoConfig.for_model(architecture).to_dict())
+    return built(AutoConfig.for_model(architecture, **changes), 0)
 
 
-def _built(config, seed):
+def built(config, seed, auto=AutoModelForCausalLM):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = auto.from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for parameter in model.parameters():
             if not parameter.is_meta:

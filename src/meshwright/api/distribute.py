@@ -21,7 +21,7 @@ from meshwright.api.search import memory_here, warn_if_too_large
 from meshwright.api.specification import ForwardFunction, LossFunction, Specification
 from meshwright.api.state.binding import ModelBinding, check_free
 from meshwright.api.state.initialization import starting_values
-from meshwright.api.static_mode import StaticEngine, prepare_together, trace_together
+from meshwright.api.static_mode import StaticEngine, plan_together, prepare_together, trace_together
 from meshwright.backends.registry import backend_of
 from meshwright.capture.precision import LOW_TYPES
 from meshwright.capture.trie import Traces
@@ -160,7 +160,8 @@ def start_run(
     if dynamic:
         plan, captured = plan_dynamically(spec, mesh, call, given, transport)
     else:
-        prepared, plan = prepare_together(spec, mesh, step, call.batch.rows, given, transport)
+        prepared = prepare_together(spec, mesh, step, call.batch.rows, given, transport)
+        plan = plan_together(spec, mesh, prepared.graph, given, transport)
         spec.draws_on_host = bool(transport.largest(spec.draws_on_host)[0])
         captured = prepared.captured
     with transport.failing_together():
@@ -185,7 +186,7 @@ def start_run(
         eager = DynamicEngine(spec, plan, updater, room)
         return DistModel(spec, plan, updater, binding, eager, modes, as_batch)
     engine = StaticEngine(spec, plan, updater, machine, traces)
-    engine.install(call, step, prepared, plan)
+    engine.begin_with(call, step, prepared)
     binding = ModelBinding(spec, updater, sources)
     return DistModel(spec, plan, updater, binding, engine, modes, as_batch)
 

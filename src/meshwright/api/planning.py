@@ -65,13 +65,13 @@ IN_DYNAMIC_MODE = {
 class Prepared:
     """A call's graph as it was `captured`, and in its stages and micro-batches.
 
-    Where the micro-batches take two `passes`, those run, and `graph` only places the parameters.
+    `passes` has what runs: that `graph`, or two, for which it only places the parameters.
     """
 
     captured: Graph
     graph: Graph
     stages: int
-    passes: tuple[Graph, ...] = ()
+    passes: tuple[Graph, ...]
 
 
 def check_strategy(strategy: Strategy, mesh: Mesh, sharding: Sharding, is_dynamic: bool) -> None:
@@ -182,7 +182,7 @@ def arranged(
             if spec.is_static and (passes := in_two_passes(graph, MicroBatches.of(*cut))):
                 return Prepared(captured, graph, len(meshes), passes)
             warn_of_coupled_rows(cause, "The batch runs as one micro-batch instead")
-    return Prepared(captured, graph, len(meshes))
+    return Prepared(captured, graph, len(meshes), (graph,))
 
 
 def _in_stages(
@@ -248,18 +248,13 @@ def plan_for(spec: Specification, mesh: Mesh, graph: Graph, known: Plan | None) 
     )
 
 
-def partitioner_for(
-    spec: Specification, prepared: Prepared, plan: Plan, of_passes: Sequence[Plan]
-) -> Partitioner:
+def partitioner_for(spec: Specification, prepared: Prepared, plans: Sequence[Plan]) -> Partitioner:
+    """`plans` has one for each pass."""
     last = None
-    for graph, own in zip(prepared.passes or [prepared.graph], of_passes or [plan]):
-        last = Partitioner(graph, own, prepared.stages, spec.strategy, after=last)
+    for graph, plan in zip(prepared.passes, plans, strict=True):
+        last = Partitioner(graph, plan, prepared.stages, spec.strategy, after=last)
     assert last is not None
     return last
-
-
-def plans_of_passes(spec: Specification, prepared: Prepared, plan: Plan) -> list[Plan]:
-    return [plan_for(spec, plan.mesh, graph, plan) for graph in prepared.passes]
 
 
 def plan_of_rank_0(plan: Plan | None, transport: Transport) -> Plan:

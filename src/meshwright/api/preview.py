@@ -101,8 +101,8 @@ class Predictor:
         fixed = known.parameters if known else {}
         prepared = planning.arranged(spec, mesh, self.captured, self.rows, fixed)
         plan = planning.plan_for(spec, mesh, prepared.graph, known)
-        of_passes = planning.plans_of_passes(spec, prepared, plan)
-        partitioner = planning.partitioner_for(spec, prepared, plan, of_passes)
+        plans = [planning.plan_for(spec, mesh, graph, plan) for graph in prepared.passes]
+        partitioner = planning.partitioner_for(spec, prepared, plans)
         meshes = {node.mesh for node in prepared.graph.nodes if node.mesh is not None}
         firsts = sorted({mesh.ranks[0]: mesh.ranks for mesh in meshes}.items())
 

@@ -1,7 +1,8 @@
 """Static mode, in which a compiled Program computes each step.
 
 The model's Python runs in every call, on tensors with no numbers, to find out which Graph the step
-is. Each new Graph is planned and compiled once, and its Program is then replayed.
+is. Each new Graph gets its Program once, which is then replayed. One that differs from an earlier
+one only in its sizes takes over that one's Plan and its compiled code.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,7 +25,6 @@ from meshwright.api.planning import (
     partitioner_for,
     plan_for,
     plan_of_rank_0,
-    plans_of_passes,
     trace_call,
     trace_example,
 )
@@ -43,16 +43,20 @@ from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.random import draw_key
 from meshwright.planner.plan import Plan
+from meshwright.planner.resizing import KnownPlans
 from meshwright.predict.hardware import Hardware
 from meshwright.predict.memory import has_room
 from meshwright.program.program import Port, Program
 from meshwright.program.traffic import Traffic
+from meshwright.runtime.background_compiler import BackgroundCompiler
 from meshwright.runtime.executor import Executor
-from meshwright.runtime.inductor import Compiler, compile_ahead
+from meshwright.runtime.inductor import Compiler, compile_ahead, is_worth_compiling
 from meshwright.runtime.optimizer import Updater
 
-_CAPTURES_BEFORE_WARNING = 8
-_CAPTURES_KEPT = 64
+_DEPARTURES_BEFORE_WARNING = 7
+_PROGRAMS_THAT_WAIT = 3
+"""The first Programs are compiled before they run, so a run of fixed shapes repeats to the bit."""
+_NODES_KEPT = 500_000
 
 
 def trace_together(
@@ -77,14 +81,19 @@ def prepare_together(
     rows: int,
     known: Plan | None,
     transport: Transport,
-) -> tuple[Prepared, Plan]:
-    """All ranks get the same graph, in its stages and micro-batches, and the same Plan."""
-    captured, plan = _graph_of_rank_0(step, transport), None
+) -> Prepared:
+    """All ranks get the same graph, in its stages and micro-batches."""
+    captured = _graph_of_rank_0(step, transport)
     with transport.failing_together():
-        prepared = arranged(spec, mesh, captured, rows, known.parameters if known else {})
-        if transport.rank == 0:
-            plan = plan_for(spec, mesh, prepared.graph, known)
-    return prepared, plan_of_rank_0(plan, transport)
+        return arranged(spec, mesh, captured, rows, known.parameters if known else {})
+
+
+def plan_together(
+    spec: Specification, mesh: Mesh, graph: Graph, known: Plan | None, transport: Transport
+) -> Plan:
+    with transport.failing_together():
+        plan = None if transport.rank else plan_for(spec, mesh, graph, known)
+    return plan_of_rank_0(plan, transport)
 
 
 def _graph_of_rank_0(step: TracedStep, transport: Transport) -> Graph:
@@ -109,10 +118,13 @@ def _graph_of_rank_0(step: TracedStep, transport: Transport) -> Graph:
 
 @dataclass(eq=False)
 class _Entry:
+    """`generation` is the background compiler's when the code was chosen, or None before that."""
+
     number: int
-    prepared: Prepared
+    captured: Graph
+    stages: int
     executor: Executor
-    has_run: bool = False
+    generation: int | None = None
 
 
 class _LastCall(NamedTuple):
@@ -138,20 +150,23 @@ class StaticEngine(Engine):
         self._store, self._transport = updater.store, updater.store.transport
         compiles = spec.strategy.compile and self._transport.compiles
         self.compiler = Compiler(self._transport.device, compiles)
-        self.captures = 0
+        self._background, self._plans = BackgroundCompiler(self._transport), KnownPlans()
+        self.captures = self._departures = self._nodes = 0
         self._entries: dict[tuple[object, ...], _Entry] = {}
 
-    def _program(self, prepared: Prepared, plan: Plan) -> Program:
+    def _plan_of(self, graph: Graph) -> Plan:
+        if (plan := self._plans.resized(graph)) is None:
+            plan = plan_together(self._spec, self._plan.mesh, graph, self._plan, self._transport)
+            self._plans.add(graph, plan)
+        return plan
+
+    def _program(self, prepared: Prepared) -> Program:
         spec, transport, hardware = self._spec, self._transport, self._hardware
         buckets, lacks_room = self._store.buckets, False
-        unsharded = may_stay_unsharded(spec.strategy, self._store.sharding, plan.mesh)
-        of_passes: list[Plan] = []
-        if prepared.passes:
-            with transport.failing_together():
-                solved = [None, None] if transport.rank else plans_of_passes(spec, prepared, plan)
-            of_passes = [plan_of_rank_0(each, transport) for each in solved]
+        unsharded = may_stay_unsharded(spec.strategy, self._store.sharding, self._plan.mesh)
+        plans = list(map(self._plan_of, prepared.passes))
         with transport.failing_together():
-            partitioner = partitioner_for(spec, prepared, plan, of_passes)
+            partitioner = partitioner_for(spec, prepared, plans)
             program = partitioner.program(buckets, transport.rank, unsharded)
             if unsharded:
                 setting = setting_of(spec, spec.strategy, hardware)
@@ -160,37 +175,65 @@ class StaticEngine(Engine):
             return partitioner.program(buckets, transport.rank)
         return program
 
-    def install(self, call: RunCall, step: TracedStep, prepared: Prepared, plan: Plan) -> None:
-        executor = Executor(self._program(prepared, plan), self._store, self.compiler)
-        self._entries[_key(call, step)] = _Entry(self.captures, prepared, executor)
+    def begin_with(self, call: RunCall, step: TracedStep, prepared: Prepared) -> None:
+        """The example, which the run's Plan is for."""
+        self._plans.add(prepared.graph, self._plan)
+        self._install(call, step, prepared)
+
+    def _install(self, call: RunCall, step: TracedStep, prepared: Prepared) -> None:
+        executor = Executor(self._program(prepared), self._store, self.compiler)
+        entry = _Entry(self.captures, prepared.captured, prepared.stages, executor)
+        self._entries[_key(call, step)] = entry
         self.captures += 1
-        if len(self._entries) > _CAPTURES_KEPT:
-            del self._entries[next(iter(self._entries))]
-        if self.captures == _CAPTURES_BEFORE_WARNING:
-            cause = (
-                f"for {call.outline()}. Each new shape costs one. Pad batches to a few lengths"
-                if step.departure is None
-                else f"since it did something new in {step.departure}. If a number changes "
-                "there, change it less often, or compute with it as a tensor"
+        self._nodes += len(entry.captured.nodes)
+        self._departures += step.departure is not None
+        if step.departure is not None and self._departures == _DEPARTURES_BEFORE_WARNING:
+            warn(
+                f"the model has been captured {self.captures} times, last since it did something "
+                f"new in {step.departure}. If a number changes there, change it less often, or "
+                "compute with it as a tensor."
             )
-            warn(f"the model has been captured {self.captures} times, last {cause}.")
+        while self._nodes > _NODES_KEPT and len(self._entries) > _PROGRAMS_THAT_WAIT:
+            if len(self._entries) == self.captures:
+                warn(
+                    f"the run has met {self.captures} shapes, and now forgets the longest unused. "
+                    "Each new one costs a capture. Pad to fewer lengths, such as multiples of 64."
+                )
+            self._nodes -= len(self._entries.pop(next(iter(self._entries))).captured.nodes)
 
     def _entry(self, call: RunCall, step: TracedStep) -> _Entry:
         key, spec, plan = _key(call, step), self._spec, self._plan
         if key not in self._entries:
             with collector.paused():
-                rows = call.batch.rows
-                self.install(
-                    call,
-                    step,
-                    *prepare_together(spec, plan.mesh, step, rows, plan, self._transport),
+                rows, transport = call.batch.rows, self._transport
+                self._install(
+                    call, step, prepare_together(spec, plan.mesh, step, rows, plan, transport)
                 )
         self._entries[key] = self._entries.pop(key)  # the last used is the last to be dropped
         return self._entries[key]
 
+    def _choose_code(self, entry: _Entry) -> None:
+        program, compiler, background = entry.executor.program, self.compiler, self._background
+        if compiler.compiles and entry.number >= _PROGRAMS_THAT_WAIT:
+            if entry.generation != background.generation:
+                blocks = sorted({"", *(node.origin.block for node in entry.captured.nodes)})
+                entry.executor.functions = background.functions(program, blocks)
+        elif entry.generation is None:
+            entry.executor.functions = compiler.functions(program)
+            for graph in filter(is_worth_compiling, program.graphs() if compiler.compiles else ()):
+                background.sample(graph)
+            # On one stage of CPUs there is nothing to gain, and the walk takes time.
+            is_worth_it = (
+                backend_of(self._transport.device.type).is_asynchronous or entry.stages > 1
+            )
+            if compiler.compiles and is_worth_it:
+                with self._transport.failing_together():
+                    compile_ahead(program, compiler)
+        entry.generation = background.generation
+
     def compiled(self) -> tuple[Graph, Program]:
         entry = next(reversed(self._entries.values()))
-        return entry.prepared.captured, entry.executor.program
+        return entry.captured, entry.executor.program
 
     def traffic(self) -> Traffic:
         return Traffic.of(self.compiled()[1])
@@ -236,23 +279,22 @@ class StaticEngine(Engine):
         program, transport = entry.executor.program, self._transport
         if mode == "train":
             self._store.begin_batch(turn.number == 0, turn.is_last)
-        # On one stage of CPUs there is nothing to gain, and the walk takes time.
-        is_worth_it = backend_of(transport.device.type).is_asynchronous or entry.prepared.stages > 1
-        if not entry.has_run and self.compiler.compiles and is_worth_it:
-            with transport.failing_together():
-                compile_ahead(program, self.compiler)
-        entry.has_run = True
+        self._choose_code(entry)
+        is_changing = self.compiler.compiles and self.captures > _PROGRAMS_THAT_WAIT
+        end_call = self._background.begin_call() if is_changing else lambda: None
         pieces = [
             part.in_layout(port.layout, transport) for port, part in zip(program.inputs, parts)
         ]
-        return entry.executor.run(
+        found = entry.executor.run(
             {port.slot: t for port, t in zip(program.inputs, pieces) if port.slot is not None}
         )
+        end_call()
+        return found
 
     def run(self, call: RunCall, confirm: Callable[[], None]) -> Outcome:
         assert self._read is not None
         (step, nesting), updater = self._read, self._updater
-        self.compiler.kernel = updater.kernel
+        self.compiler.kernel = self._background.kernel = updater.kernel
         entry, parts = self._entry(call, step), call.parts()
         program, seed = entry.executor.program, updater.seed + call.sample
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from meshwright.capture.joined_slices import without_joined_slices
 from meshwright.capture.masking import without_selections
 from meshwright.capture.recording.attention import unrepeat_heads
 from meshwright.capture.trace import Aside, Ref
@@ -83,7 +84,8 @@ def finished(
     lost: Mapping[Ref, str],
 ) -> Captured:
     """The recorded graph, tidied, and with names that do not depend on the order of its work."""
-    graph = _separate_gradient_terms(unrepeat_heads(without_selections(graph)))
+    graph = without_selections(without_joined_slices(graph))
+    graph = _separate_gradient_terms(unrepeat_heads(graph))
     names = names_by_use(graph)
     numbers = {i.name for i in graph.inputs if i.name in names and i.kind == "scalar"}
     inputs = [replace(i, name=names.get(i.name, i.name)) for i in graph.inputs]

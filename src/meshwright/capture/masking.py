@@ -18,9 +18,9 @@ import torch
 
 from meshwright.ir import call as calls
 from meshwright.ir.call import CAST, FIRST, VIEWS, Call, Operand, TensorType
-from meshwright.ir.graph import Graph
+from meshwright.ir.graph import Graph, Input
 from meshwright.ir.kernels import COMPRESS, SPREAD
-from meshwright.ir.node import Node, Value, producers
+from meshwright.ir.node import Node, Value, needed_for, producers
 from meshwright.layout.pieces import neutral
 from meshwright.layout.placement import Pending, Split, whole
 from meshwright.rules.local import local_call
@@ -50,7 +50,25 @@ def without_selections(graph: Graph) -> Graph:
     rewriter = _Rewriter(graph)
     for node in graph.nodes:
         rewriter.rewrite(node)
-    return graph.rebuilt(rewriter.nodes)
+    return graph.rebuilt(rewriter.nodes, inputs=_with_true_rows(graph))
+
+
+def _with_true_rows(graph: Graph) -> list[Input]:
+    """A batch may have as many images as rows by chance. The mask shows that they are not rows."""
+    unrelated: set[Value] = set()
+    for node in graph.nodes:
+        if node.call.op == SPREAD and node.phase == "forward" and node.call.args[2] == 1:
+            before = needed_for(node.inputs[:1], graph.nodes)
+            if not any(
+                n.call.op == COMPRESS and n.outputs[0].type.dtype.is_floating_point for n in before
+            ):
+                unrelated.update(value for each in before for value in each.inputs)
+    return [
+        replace(i, rows=False)
+        if i.value in unrelated and i.value.type.dtype.is_floating_point
+        else i
+        for i in graph.inputs
+    ]
 
 
 def _resized(type: TensorType, dim: int, size: int) -> TensorType:

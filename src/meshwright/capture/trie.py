@@ -12,7 +12,7 @@ from meshwright.capture.trace import Event, Raise, Request
 from meshwright.errors import CaptureError
 from meshwright.ir.node import Origin
 
-_TRACES_KEPT = 64
+_EVENTS_KEPT, _FEWEST_TRACES = 200_000, 8
 
 Site = tuple[str, str, Any, int]
 """A call's module, source line and function, and how often the step had been there before."""
@@ -42,6 +42,7 @@ class Traces:
         self.proxies = Proxies()
         self._starts: dict[Hashable, Root] = {}
         self._paths: dict[Event, tuple[Hashable, Sequence[Event]]] = {}
+        self._events = 0
 
     def start(self, inputs: Hashable) -> Root:
         return self._starts.get(inputs) or Root()
@@ -51,10 +52,12 @@ class Traces:
         self._starts[inputs], path = start, [start.event, *path]
         for before, event in pairwise(path[known:]):
             before.following.setdefault(event.request, []).insert(0, event)
-        self._paths.pop(path[-1], None)
+        self._events += 0 if self._paths.pop(path[-1], None) else len(path)
         self._paths[path[-1]] = inputs, path
-        if len(self._paths) > _TRACES_KEPT:
-            self._drop(*self._paths.pop(next(iter(self._paths))))
+        while self._events > _EVENTS_KEPT and len(self._paths) > _FEWEST_TRACES:
+            inputs, path = self._paths.pop(next(iter(self._paths)))
+            self._events -= len(path)
+            self._drop(inputs, path)
 
     def _drop(self, inputs: Hashable, path: Sequence[Event]) -> None:
         for before, event in reversed(list(pairwise(path))):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -60,7 +61,7 @@ def _choices(placed: Placed) -> set[Value]:
     derived = {source.value for source in placed.inputs if source.kind == "parameter"}
     found: set[Value] = set()
     for node in placed.nodes:
-        if node.phase == "forward" and not derived.isdisjoint(node.inputs):
+        if node.phase in ("before", "forward") and not derived.isdisjoint(node.inputs):
             derived.update(node.outputs)
             chooses = any(value.type.dtype in (torch.int32, torch.int64) for value in node.outputs)
             # A pooling's indices are larger than all else, and a swap there changes little.
@@ -76,7 +77,7 @@ def _leaving(placed: Placed, region: Mapping[Node, Hashable]) -> set[Value]:
     return {
         value
         for node in placed.nodes
-        if node.phase == "forward"
+        if node.phase in ("before", "forward")
         for value in node.inputs
         if value in producer and region[producer[value]] != region.get(node)
     }
@@ -93,33 +94,40 @@ def _repeating(placed: Placed, region: Collection[Node], kept: Collection[Value]
         while pending:
             value = pending.pop()
             maker = None if value in kept or value in again else producer.get(value)
-            if maker is not None and maker not in wanted and maker.stage == reader.stage:
+            if maker is not None and maker not in wanted and _may_repeat(maker, reader):
                 wanted.add(maker)
                 pending += maker.inputs
         for node in sorted(wanted, key=order.__getitem__):
             outputs = tuple(Value(value.type, value.micro) for value in node.outputs)
             origin = replace(node.origin, block=reader.origin.block)
             inputs = tuple(again.get(value, value) for value in node.inputs)
-            nodes.append(
-                replace(node, inputs=inputs, outputs=outputs, origin=origin, phase="backward")
-            )
+            place: dict[str, Any] = {"origin": origin, "phase": reader.phase, "stage": reader.stage}
+            nodes.append(replace(node, inputs=inputs, outputs=outputs, **place))
             layouts.update({new: layouts[old] for old, new in zip(node.outputs, outputs)})
             again.update({old: new for old, new in zip(node.outputs, outputs) if old not in kept})
 
     order = {node: position for position, node in enumerate(region)}
     for node in placed.nodes:
-        if node.phase == "backward":
+        if node.phase == "backward" or (node.phase == "after" and node.origin.block):
             repeat(node.inputs, node)
             node = replace(node, inputs=tuple(again.get(value, value) for value in node.inputs))
         nodes.append(node)
     return replace(placed, nodes=tuple(nodes), layouts=layouts)
 
 
+def _may_repeat(maker: Node, reader: Node) -> bool:
+    """A tower runs before the micro-batches, and its backward pass after them."""
+    if maker.phase == "before":
+        return reader.phase == "after" and maker.mesh == reader.mesh
+    return reader.phase == "backward" and maker.stage == reader.stage
+
+
 def _regions(placed: Placed) -> dict[Node, Hashable]:
     """The forward nodes to repeat, by block. With no blocks, √n runs of √n modules each."""
     forward = [node for node in placed.nodes if node.phase == "forward"]
     if any(node.origin.block for node in forward):
-        return {node: (node.origin.block, node.stage) for node in forward if node.origin.block}
+        early = [node for node in placed.nodes if node.phase == "before"]
+        return {n: (n.origin.block, n.stage) for n in (*early, *forward) if n.origin.block}
     length = 2 * math.isqrt(max((node.origin.position for node in forward), default=0) // 2 + 1)
     return {node: (node.origin.position // length, node.stage) for node in forward}
 

@@ -14,7 +14,8 @@ def repeated_modules(model: nn.Module) -> list[str]:
     """The paths of the outermost repeated modules: a model's layers.
 
     Such a module has parts and weights, and sits in a `ModuleList`, or in another container
-    beside one of its own class.
+    beside one of its own class. But a `ModuleDict` may also hold whole models under names, such as
+    a teacher and a student.
     """
 
     def search(module: nn.Module, prefix: str) -> Iterator[str]:
@@ -25,9 +26,11 @@ def repeated_modules(model: nn.Module) -> list[str]:
                 is_container and kinds.count(type(child)) > 1
             )
             is_called = not isinstance(child, nn.ModuleList | nn.ModuleDict)
+            is_named = isinstance(module, nn.ModuleDict) and not any(map(str.isdigit, name))
             if (
                 repeats
                 and is_called
+                and not (is_named and any(search(child, "")))
                 and any(True for _ in child.children())
                 and _has_weights(child)
             ):

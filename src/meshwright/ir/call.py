@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -193,10 +193,12 @@ def call_of(op: str, args: Any, kwargs: dict[str, Any], results: Sequence[Tensor
     return Call(op, positional, options, tuple(inputs), tuple(results))
 
 
+@lru_cache(maxsize=4096)
 def reshape(source: TensorType, shape: Shape) -> Call:
     return Call(RESHAPE, (FIRST, shape), {}, (source,), (TensorType(shape, source.dtype),))
 
 
+@lru_cache(maxsize=4096)
 def expand(source: TensorType, shape: Shape) -> Call:
     return Call(EXPAND, (FIRST, shape), {}, (source,), (TensorType(shape, source.dtype),))
 
@@ -206,6 +208,7 @@ def permute(source: TensorType, order: Sequence[int]) -> Call:
     return Call(PERMUTE, (FIRST, tuple(order)), {}, (source,), (result,))
 
 
+@lru_cache(maxsize=4096)
 def slice_of(source: TensorType, dim: int, start: int, stop: int, step: int = 1) -> Call:
     shape = (*source.shape[:dim], len(range(start, stop, step)), *source.shape[dim + 1 :])
     result = TensorType(shape, source.dtype)

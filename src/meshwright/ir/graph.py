@@ -9,6 +9,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from meshwright.ir.call import CAST, VIEWS
 from meshwright.ir.node import Node, Value, depending_on, needed_for, structure
 from meshwright.ir.text import format_nodes
 from meshwright.layout.mesh import Mesh
@@ -33,6 +34,12 @@ class Input:
     rows: bool = False
     mark: Layout | None = None
     mesh: Mesh | None = None
+
+    @property
+    def has_items(self) -> bool:
+        """Whether dimension 0 counts something other than rows, such as the images of them all."""
+        is_data = self.kind == "batch" and self.value.type.dtype.is_floating_point
+        return is_data and not self.rows and len(self.value.shape) > 1
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,14 @@ class Graph:
 
     def computed_from(self, *kinds: InputKind) -> set[Value]:
         return depending_on((i.value for i in self.inputs if i.kind in kinds), self.nodes)
+
+    def parameter_names(self) -> dict[Value, str]:
+        """The name of each parameter, by its value and by those of its views and casts."""
+        names = {i.value: i.name for i in self.inputs if i.kind == "parameter"}
+        for node in self.nodes:
+            if (node.call.op in VIEWS or node.call.op == CAST) and node.inputs[0] in names:
+                names[node.outputs[0]] = names[node.inputs[0]]
+        return names
 
     @cached_property
     def blocks(self) -> tuple[Block, ...]:

@@ -45,9 +45,14 @@ def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Itera
 def arguments_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument of a call by its name, with the defaults filled in."""
     return {
-        a.name: args[position] if position < len(args) else kwargs.get(a.name, a.default_value)
-        for position, a in enumerate(op._schema.arguments)
+        name: args[position] if position < len(args) else kwargs.get(name, default)
+        for position, (name, default) in enumerate(_defaults(op))
     }
+
+
+@cache
+def _defaults(op: Any) -> list[tuple[str, Any]]:
+    return [(argument.name, argument.default_value) for argument in op._schema.arguments]
 
 
 def draws_numbers(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -68,16 +68,50 @@ class AxisPlanner:
             u for u in self.problem.units.values() if u.mesh.sizes.get(self.name) == self.ranks
         ]
         pinned = {unit: choices for unit in units if (choices := self._pinned(unit))}
-        offered = self._offered(units, pinned)
+        seeds, of_items = self._items(units, pinned)
+        offered = self._offered(units, pinned, seeds)
         wish = self.sequence_parallel
         if wish is None and any(map(_splits_an_activations_tokens, pinned.items())):
             wish = True
+
         costs = AxisCosts(
-            self.problem, self.ranks, self.carries_batch, wish, self.divides_sequences
+            self.problem, self.ranks, self.carries_batch, wish, self.divides_sequences, of_items
         )
         priced = {u: {c: costs.of_choice(u, c) for c in offered[u]} for u in units}
         for unit, choice in solve(priced, self.problem.edges, costs.of_conversion).items():
             unit.chosen[self.name] = choice
+
+    def _items(
+        self, units: list[Unit], pinned: dict[Unit, list[Choice]]
+    ) -> tuple[list[Seed], set[Seed]]:
+        """Seeds for the work on images or other items, and the splits that only those lead to.
+
+        A tower may reorder its patches, which ends a split. Its next product begins another.
+        """
+        seeds: dict[bool, list[Seed]] = {True: [], False: []}
+        for unit in (unit for unit in pinned if unit.source and self.divides_rows):
+            seeds[bool(unit.source and unit.source.has_items)] += _splits(unit, pinned[unit][0])
+        if not seeds[True]:
+            return [], set()
+        spread = Spread(units, self.problem.edges)
+        offered, of_rows = spread.choices(seeds[False])
+        of_items: set[Seed] = set()
+
+        def follow(seed: Seed) -> None:
+            choices, reached = spread.choices([seed])
+            of_items.update(reached - of_rows)
+            offered.update((unit, found) for unit, found in choices.items() if found)
+
+        for seed in seeds[True]:
+            follow(seed)
+        for unit in units:
+            is_work = unit.rule and unit.rule.call.name == "mm" and unit.learned
+            if is_work and not offered[unit]:
+                split = self._share_of_rows(unit.mesh, unit.inputs[0].shape)
+                if isinstance(split, Split):
+                    seeds[True].append(((unit, 0), split))
+                    follow(seeds[True][-1])
+        return seeds[True], of_items
 
     def _on_axis(self, layout: Layout | None) -> Placement | None:
         return None if layout is None else placement_on(layout, self.name, self.ranks)
@@ -96,6 +130,9 @@ class AxisPlanner:
             placement = self._on_axis(source.mark) or REPLICATED
             if source.mark is None and source.rows and self.divides_rows:
                 placement = self._share_of_rows(unit.mesh, source.value.shape)
+            if source.mark is None and source.has_items and self.divides_rows:
+                share = self._share_of_rows(unit.mesh, source.value.shape)
+                return [Choice((), (each,)) for each in dict.fromkeys((share, placement))]
             return [Choice((), (placement,))]
         stored, gradient = map(self._on_axis, self.given(unit))
         if stored is None and self.carries_batch:
@@ -151,12 +188,12 @@ class AxisPlanner:
         ]
 
     def _offered(
-        self, units: list[Unit], pinned: dict[Unit, list[Choice]]
+        self, units: list[Unit], pinned: dict[Unit, list[Choice]], seeds: list[Seed]
     ) -> dict[Unit, list[Choice]]:
         spread = Spread(units, self.problem.edges)
         marked = [seed for unit, choices in pinned.items() for seed in _splits(unit, choices[0])]
         offered, _ = spread.choices(
-            marked + (self._sequences(units) if self.divides_sequences else [])
+            marked + (self._sequences(units) if self.divides_sequences else seeds)
         )
         if not self.carries_batch:
             # This axis is for the model. Were it free to split the rows, it would be a second `dp`.

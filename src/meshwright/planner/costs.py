@@ -1,6 +1,7 @@
 """The costs that the solver minimises on one mesh axis. The unit is one typical activation sent."""
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 from statistics import median
 
@@ -9,6 +10,7 @@ from meshwright.ir.kernels import COLLECT
 from meshwright.layout import cuts
 from meshwright.layout.placement import REPLICATED, Pending, Placement, Split
 from meshwright.layout.routes import hop_kinds
+from meshwright.planner.candidates import Seed
 from meshwright.planner.problem import Edge, Problem, Unit
 from meshwright.rules.rule import Choice
 
@@ -35,13 +37,17 @@ def _share(placement: Placement) -> float:
 
 @dataclass
 class AxisCosts:
-    """`carries_batch` is true of a data axis and of `cp`. `sequence_parallel` is a wish."""
+    """`carries_batch` is true of a data axis and of `cp`. `sequence_parallel` is a wish.
+
+    Rows should stay on their rank, but the splits `of_items` have to be gathered for their rows.
+    """
 
     problem: Problem
     ranks: int
     carries_batch: bool
     sequence_parallel: bool | None
     divides_sequences: bool
+    of_items: Container[Seed] = ()
 
     def __post_init__(self) -> None:
         units = self.problem.units.values()
@@ -122,5 +128,6 @@ class AxisCosts:
         )
         if self.carries_batch:
             unwanted = not edge.weight and moves and isinstance(source, Split)
-            unwanted = unwanted and not self.divides_sequences
+            is_of_items = ((unit, len(unit.inputs) + output), source) in self.of_items
+            unwanted = unwanted and not self.divides_sequences and not is_of_items
         return cost * UNWANTED if unwanted else cost

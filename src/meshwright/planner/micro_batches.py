@@ -8,10 +8,13 @@ just as they do on a mesh. So a loss is normalised over the whole batch without 
     after     what needs those sums complete, such as the loss that is reported
 
 A gradient that would need a complete sum means that the rows are coupled.
+
+A *tower* encodes items that do not go with the rows one to one, such as images of which a row may
+have any number. It runs before the micro-batches, and its backward pass after them.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,7 +24,7 @@ from meshwright.ir import call as calls
 from meshwright.ir.call import FIRST, Call
 from meshwright.ir.graph import Graph, Output
 from meshwright.ir.kernels import COLLECT, SELECT
-from meshwright.ir.node import Node, Value, needed_for, producers, run_order
+from meshwright.ir.node import Node, Value, depending_on, needed_for, producers, run_order
 from meshwright.layout import cuts
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, SUMMED, Pending, Placement, Split
@@ -113,6 +116,16 @@ def coupled_nodes(graph: Graph, micro: MicroBatches) -> tuple[list[Node], set[Va
     return nodes, read & splitter.learned & splitter.natural.keys()
 
 
+def _tower(graph: Graph, rows: Container[Value]) -> tuple[set[Value], list[Node]]:
+    """What the forward pass makes of items and not of `rows`, and the nodes that return to it."""
+    items = [source.value for source in graph.inputs if source.has_items]
+    forward = (node for node in graph.nodes if node.phase == "forward")
+    tower = {value for value in depending_on(items, forward) if value not in rows}
+    backward = [node for node in graph.nodes if node.phase != "forward"]
+    ends = (v for node in backward if not tower.isdisjoint(node.inputs) for v in node.outputs)
+    return tower, needed_for(ends, backward)
+
+
 class _Splitter:
     def __init__(self, graph: Graph, rows: Split, count: int) -> None:
         self.graph, self.count = graph, count
@@ -121,7 +134,13 @@ class _Splitter:
         self.natural: dict[Value, Placement] = {i.value: rows for i in graph.inputs if i.rows}
         self.choices: dict[Node, Choice] = {}
         self.late: dict[Value, Node] = {}
-        for node in graph.nodes:
+        self.deferred: set[Value] = set()
+        self.back_in_tower: set[Node] = set()
+        for node in (node for node in graph.nodes if node.phase == "forward"):
+            self._follow(node)
+        self.tower, returning = _tower(graph, self.natural.keys() | self.late.keys())
+        self.back_in_tower.update(returning)
+        for node in (node for node in graph.nodes if node.phase != "forward"):
             self._follow(node)
 
     def _follow(self, node: Node) -> None:
@@ -130,6 +149,10 @@ class _Splitter:
         causes = [self.late[value] for value in node.inputs if value in self.late]
         if not causes and not any(given):
             return
+        if self._is_deferred(node):
+            self.deferred.update(node.outputs)
+            self.late.update(dict.fromkeys(node.outputs, causes[0] if causes else node))
+            return
         choice = None if causes else self._choice_for(node, given)
         learned = node.outputs[0] in self.learned
         if choice is not None and (learned or all(isinstance(p, Split) for p in choice.outputs)):
@@ -137,6 +160,16 @@ class _Splitter:
             self.natural.update(zip(node.outputs, choice.outputs))
         elif learned:
             self.late.update(dict.fromkeys(node.outputs, causes[0] if causes else node))
+
+    def _is_deferred(self, node: Node) -> bool:
+        """Whether the node is part of a tower's backward pass, and reads no row's activations."""
+        learned = self.learned.intersection(node.inputs)
+        return (
+            (node in self.back_in_tower or not self.deferred.isdisjoint(learned))
+            and all(value in self.deferred or value not in self.late for value in learned)
+            and all(self.natural.get(value) in (None, SUMMED) for value in learned)
+            and any(value in self.deferred or value in self.natural for value in learned)
+        )
 
     def _choice_for(self, node: Node, given: list[Placement | None]) -> Choice | None:
         rule = rule_or_whole(node.call)
@@ -185,7 +218,8 @@ class _Splitter:
             return choice or (_BEFORE, REPLICATED)
         if node is None:
             return Choice((), ())
-        if when != _BEFORE and value in self.from_batch and value not in self.learned:
+        is_early = value in self.tower or (value in self.from_batch and value not in self.learned)
+        if when != _BEFORE and is_early:
             return _BEFORE, REPLICATED
         return rule_or_whole(node.call).whole()
 
@@ -214,6 +248,7 @@ class _Splitter:
 
         made: dict[tuple[Value, Need], Value] = {}
         nodes: list[Node] = []
+        last = max(node.stage for node in graph.nodes)
 
         def have(value: Value, need: Need, reader: Node | None) -> Value:
             if (value, need) not in made:
@@ -231,7 +266,10 @@ class _Splitter:
                 reads = tuple(have(v, (when, p), node) for v, p in zip(node.inputs, choice.inputs))
                 writes = tuple(Value(v.type, p) for v, p in zip(node.outputs, choice.outputs))
                 phase = node.phase if when == _EACH else when
-                nodes.append(replace(node, inputs=reads, outputs=writes, phase=phase))  # type: ignore[arg-type]
+                # What runs after the micro-batches goes by rising stage, and a gradient goes back.
+                is_returning = when == _AFTER and node.phase == "backward"
+                stage = 2 * last + 1 - node.stage if is_returning else node.stage
+                nodes.append(replace(node, inputs=reads, outputs=writes, phase=phase, stage=stage))  # type: ignore[arg-type]
                 for old, new in zip(node.outputs, writes):
                     made.setdefault((old, (when, new.micro)), new)
         outputs = [replace(o, value=have(o.value, self._need_of(o), None)) for o in graph.outputs]
@@ -239,7 +277,7 @@ class _Splitter:
         return replace(graph.rebuilt(nodes, outputs), micro_batches=self.count)
 
     def _need_of(self, output: Output) -> Need:
-        if output.kind != "gradient":
+        if output.kind != "gradient" or output.value in self.deferred:
             return _AFTER, REPLICATED
         if self.natural.get(output.value, SUMMED) != SUMMED:
             raise RowsCoupledError(self.producer[output.value])

@@ -12,6 +12,7 @@ from meshwright.ir.flops import multiply_adds
 from meshwright.ir.graph import Graph
 from meshwright.ir.node import Node
 from meshwright.layout.mesh import Mesh
+from meshwright.planner.branches import never_backwards, side_by_side
 from meshwright.planner.decisions import ParameterPlan
 from meshwright.planner.stages import working_nodes
 from meshwright.rules.table import rule_or_whole
@@ -25,16 +26,19 @@ def partition_stages(
     meshes: Sequence[Mesh],
     starts: Sequence[str],
     stored: Mapping[str, ParameterPlan],
-    cuts_blocks: bool,
+    is_static: bool,
 ) -> dict[Node, int]:
     """The stage of each working node.
 
     `starts` are the modules that the user wants to begin the later stages. Once parameters are
-    `stored`, they decide. With `cuts_blocks`, a block is cut where that evens out the stages.
+    `stored`, they decide. In static mode, branches lie side by side, or else a block is cut where
+    that evens out the stages.
     """
     runs, stages = runs_of(graph, starts), len(meshes)
+    branched = side_by_side(graph, runs, lambda run: work_of([run])[0]) if is_static else None
+    runs, cuts_blocks = branched or runs, is_static and not branched and not starts
     if stored:
-        runs = runs if starts else _halves(runs)
+        runs = _halves(runs) if not branched and not starts else runs
         assigned = _as_stored(graph, runs, meshes, stored)
     elif starts:
         assigned = at_named_starts(runs, starts)
@@ -51,7 +55,8 @@ def partition_stages(
             slowest = np.bincount([meshes.index(meshes[stage]) for stage in assigned], work).max()
             options.append((slowest * (_WORTH_A_CUT if options else 1), each, assigned))
         _, runs, assigned = min(options, key=lambda option: option[0])
-    return {node: stage for run, stage in zip(runs, assigned) for node in run}
+    found = {node: stage for run, stage in zip(runs, assigned) for node in run}
+    return never_backwards(graph, found) if branched else found
 
 
 def warn_of_undivided_weights(graph: Graph) -> None:
@@ -63,9 +68,9 @@ def warn_of_undivided_weights(graph: Graph) -> None:
     names = set().union(*held.values())
     if len(held) > 1 and names in held.values():
         warn(
-            "one pipeline stage reads every weight of the model, so it has to hold them all. Run "
-            "the model once, on its inputs joined along the rows, and give a penalty on the "
-            "weights as the optimizer's weight_decay."
+            "one pipeline stage reads every weight of the model, so it has to hold them all. Give "
+            "a penalty on the weights as the optimizer's weight_decay. If the model is called on "
+            "its own output, give those ranks to another axis."
         )
 
 
@@ -150,11 +155,7 @@ def _as_stored(
     stored: Mapping[str, ParameterPlan],
 ) -> list[int]:
     """Each run goes to the first stage, from that of the run before, that has all its weights."""
-    plans = {i.value: stored[i.name] for i in graph.inputs if i.kind == "parameter"}
-    working = {node for run in runs for node in run}
-    for node in graph.nodes:
-        if node not in working and node.inputs and node.inputs[0] in plans:
-            plans[node.outputs[0]] = plans[node.inputs[0]]
+    plans = {value: stored[name] for value, name in graph.parameter_names().items()}
     assigned = [0]
     for run in runs:
         read = [plans[value] for node in run for value in node.inputs if value in plans]

@@ -1,5 +1,6 @@
 """Giving each node a pipeline stage and a mesh, by the user's marks or by cuts along `pp`."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -220,9 +221,8 @@ def _with_backward_stages(
     stage_of = dict(forward)
     marked_meshes = {i.value: i.mark.mesh for i in graph.inputs if i.kind == "parameter" and i.mark}
     saved = {value: stage for node, stage in forward.items() for value in node.outputs}
-    starts: dict[int, int] = {}
-    for node, stage in forward.items():
-        starts.setdefault(stage, node.origin.position)
+    at_position = dict(sorted((node.origin.position, stage) for node, stage in forward.items()))
+    positions = list(at_position)
     carrying = depending_on((i.value for i in graph.inputs if i.name == LOSS_SCALE), graph.nodes)
     flowing: dict[Value, int] = {}
     nodes = []
@@ -238,8 +238,8 @@ def _with_backward_stages(
                 call = replace(node.call, args=(FIRST,), inputs=node.call.inputs[:1])
                 node = replace(node, call=call, inputs=node.inputs[:1])
             if by_position:
-                begun = (s for s, position in starts.items() if position <= node.origin.position)
-                stages.append(max(begun, default=0))
+                passed = bisect_right(positions, node.origin.position)
+                stages.append(at_position[positions[passed - 1]] if passed else 0)
             if node.outputs[0] not in carrying:
                 saved.update(dict.fromkeys(node.outputs, max(kept)) if kept else {})
             elif stages or kept:

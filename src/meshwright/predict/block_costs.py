@@ -12,7 +12,6 @@ from functools import cache
 import numpy as np
 
 from meshwright.compiler.partition import partition
-from meshwright.ir.call import CAST, VIEWS
 from meshwright.ir.experts import ROUTED_MM
 from meshwright.ir.graph import Graph
 from meshwright.ir.node import Node, Value
@@ -91,7 +90,7 @@ class BlockCosts:
             totals[block] += work
         self._blocks = [stand_ins.get(block, block) for block in blocks]
         self._shares = np.array([w / max(totals[b], 1) for b, w in zip(blocks, self._work)])
-        names = _parameter_names(graph)
+        names = graph.parameter_names()
         self._read, self._passed_on = _first_read(names, runs), _passed_on(runs) / rows
         routed = [[n for n in run if n.call.op == ROUTED_MM] for run in runs]
         attending = [[n.call.inputs for n in run if n.call.name == "attention"] for run in runs]
@@ -199,15 +198,6 @@ def _twin(name: str, stand_ins: dict[str, str]) -> str:
         if block := stand_ins.get(".".join(parts[:length])):
             return ".".join((block, *parts[length:]))
     return name
-
-
-def _parameter_names(graph: Graph) -> dict[Value, str]:
-    """The name of each parameter, by its value and by those of its views and casts."""
-    names = {i.value: i.name for i in graph.inputs if i.kind == "parameter"}
-    for node in graph.nodes:
-        if (node.call.op in VIEWS or node.call.op == CAST) and node.inputs[0] in names:
-            names[node.outputs[0]] = names[node.inputs[0]]
-    return names
 
 
 def _first_read(names: dict[Value, str], runs: list[list[Node]]) -> list[set[str]]:

@@ -4,10 +4,10 @@ Running, simulating and predicting read the same Program, so they cannot drift a
 micro-batch has a set of slots of its own, and can read the slots of the step as a whole.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,7 +34,7 @@ class LocalGraph:
     varies: bool = False
 
     @cached_property
-    def key(self) -> Hashable:
+    def key(self) -> tuple[Any, ...]:
         """Equal for graphs that compute the same function."""
         order = {v: i for i, v in enumerate(v for node in self.nodes for v in node.outputs)}
         types = tuple(value.type for value in self.inputs)
@@ -206,10 +206,13 @@ class Program:
     def exchanges(self) -> Iterator[Communicate]:
         return (s.instruction for s in self.steps if isinstance(s.instruction, Communicate))
 
+    def computes(self) -> list[Compute]:
+        found = (s.instruction for s in self.steps if isinstance(s.instruction, Compute))
+        return list(dict.fromkeys(found))
+
     def graphs(self) -> list[LocalGraph]:
         """The distinct local graphs, in the order of their first use."""
-        computes = (s.instruction for s in self.steps if isinstance(s.instruction, Compute))
-        return list(dict.fromkeys(compute.graph for compute in computes))
+        return list(dict.fromkeys(compute.graph for compute in self.computes()))
 
     def __str__(self) -> str:
         numbers = {graph: number for number, graph in enumerate(self.graphs())}

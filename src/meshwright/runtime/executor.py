@@ -15,7 +15,7 @@ from meshwright.layout import pieces
 from meshwright.program import program as code
 from meshwright.program.deadlock import check_no_deadlock, summarise
 from meshwright.program.program import Program
-from meshwright.runtime.inductor import Compiler
+from meshwright.runtime.inductor import Compiler, Function
 from meshwright.runtime.store import Store
 
 
@@ -30,7 +30,11 @@ class _Frame(dict[int, Any]):
 
 
 class Executor:
-    """Every rank makes its executor at the same time, and they check their Programs together."""
+    """Every rank makes its executor at the same time, and they check their Programs together.
+
+    Attributes:
+        functions: The code of each local graph, which must be set before a run.
+    """
 
     def __init__(self, program: Program, store: Store, compiler: Compiler) -> None:
         self.program, self._store, self._transport = program, store, store.transport
@@ -40,7 +44,7 @@ class Executor:
             check_no_deadlock(summaries)
         transport.open_groups(group for mesh, axis in program.axes for group in mesh.groups(axis))
         self._compiler = compiler
-        self._functions = {graph: compiler.function(graph) for graph in program.graphs()}
+        self.functions: Mapping[code.Compute, Function] = {}
 
     def run(self, inputs: Mapping[int, Tensor]) -> tuple[list[Tensor], frozenset[str]]:
         """Run as far as `Update`. Gives the outputs, and the parameters that are to be updated.
@@ -76,7 +80,7 @@ class Executor:
             case code.Load():
                 return [store.storage_of[instruction.parameter].weight(instruction.parameter)]
             case code.Compute():
-                return self._functions[instruction.graph](*read)
+                return self.functions[instruction](*read)
             case code.Accumulate() if instruction.views:
                 name, factors = instruction.parameter, map(_viewed, read, instruction.views)
                 store.storage_of[name].accumulate_product(name, self._compiler.kernel, *factors)

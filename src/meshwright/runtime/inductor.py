@@ -37,7 +37,7 @@ class Compiler:
 
     def function(self, graph: LocalGraph) -> Function:
         if not self.compiles or not is_worth_compiling(graph):
-            interpret = _interpreted(graph, self._device)
+            interpret = interpreted(graph, self._device)
             return lambda *tensors: interpret(self.kernel, *tensors)
         versions: dict[Hashable, Function] = {}
 
@@ -50,6 +50,10 @@ class Compiler:
             return versions[strides](*tensors)
 
         return call
+
+    def functions(self, program: Program) -> dict[Compute, Function]:
+        by_graph = {graph: self.function(graph) for graph in program.graphs()}
+        return {compute: by_graph[compute.graph] for compute in program.computes()}
 
     def prepare(self, graph: LocalGraph, strides: Sequence[Strides]) -> list[Strides]:
         """Compile a graph for inputs with these strides. Gives those of its results."""
@@ -123,7 +127,7 @@ def _compiled(
         ) from error
 
 
-def _interpreted(graph: LocalGraph, device: torch.device) -> Function:
+def interpreted(graph: LocalGraph, device: torch.device) -> Function:
     last_use = {value: node for node in graph.nodes for value in (*node.outputs, *node.inputs)}
     frees: dict[Node, list[Value]] = {node: [] for node in graph.nodes}
     for value in last_use.keys() - {*graph.outputs}:

@@ -4,8 +4,8 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Any, NoReturn
+from functools import cache, partial
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from meshwright.capture.recording.constants import ConstantFolder
 from meshwright.capture.recording.host_values import query_of, reads_only
 from meshwright.capture.recording.selections import SELECTIONS, Selections
 from meshwright.capture.recording.tape import Tape
+from meshwright.capture.trace import PLAIN
 from meshwright.errors import CaptureError
 from meshwright.introspection.origins import Origins
 from meshwright.ir import call as calls
@@ -50,6 +51,44 @@ _active = threading.local()
 def active_recorder() -> "Recorder | None":
     """The recorder of the capture that this thread is in, if any."""
     return getattr(_active, "recorder", None)
+
+
+class _Facts(NamedTuple):
+    """What the recorder asks about an operation in every call. Torch is slow to answer."""
+
+    name: str
+    op: str
+    is_query: bool
+    is_view: bool
+    is_rewritten: bool
+    takes_device: bool
+
+
+@cache
+def _facts(func: Any) -> _Facts:
+    name, schema = op_name(func), func._schema
+    if func.namespace in ("c10d", "_c10d_functional"):
+        raise CaptureError("it calls torch.distributed itself. Write it for one device")
+    if name.startswith("as_strided"):
+        raise CaptureError(
+            "it calls `as_strided`, whose result depends on how memory is laid out. "
+            "Use reshape, slices or unfold"
+        )
+    is_query = func.namespace in ("prim", "profiler") or name.startswith(("sym_", "is_"))
+    return _Facts(
+        name,
+        _IN_NUMBERS.get(str(func), str(func)),
+        is_query,
+        name.rstrip("_") in VIEW_NAMES and func is not aten.view.dtype,
+        not is_query
+        and bool(
+            decomposition_of(func)
+            or func in SELECTIONS
+            or schema.is_mutable
+            or is_only_composite(func)
+        ),
+        any(argument.name == "device" for argument in schema.arguments),
+    )
 
 
 class Recorder(TorchDispatchMode):
@@ -98,44 +137,33 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = dict(kwargs or {})
-        if func.namespace in ("prim", "profiler") or op_name(func).startswith(("sym_", "is_")):
-            return (
-                func(*args, **kwargs)
-                if func.namespace == "profiler"
-                else inferred(func, args, kwargs)
-            )
+        facts, kwargs = _facts(func), kwargs or {}
+        if facts.is_query:
+            is_real = func.namespace == "profiler"
+            return func(*args, **kwargs) if is_real else inferred(func, args, kwargs)
         self.tape.origins.update()
-        if func is aten.lift_fresh.default and not self.tape.knows(args[0]):
+        if facts.name == "lift_fresh" and not self.tape.knows(args[0]):
             return self._literal(args[0])
-        if func.namespace in ("c10d", "_c10d_functional"):
-            raise CaptureError("it calls torch.distributed itself. Write it for one device")
-        if kwargs.get("layout") not in (None, torch.strided):
-            raise CaptureError("it makes a sparse tensor. Use a dense one (sparse=False)")
-        if "device" in kwargs:
-            kwargs["device"] = _CPU
         args = tuple(map(self._faked, args))
-        kwargs = {name: self._faked(item) for name, item in kwargs.items()}
-
-        if op_name(func).rstrip("_") in VIEW_NAMES and func is not aten.view.dtype:
+        if kwargs:
+            if kwargs.get("layout") not in (None, torch.strided):
+                raise CaptureError("it makes a sparse tensor. Use a dense one (sparse=False)")
+            kwargs = {k: _CPU if k == "device" else self._faked(v) for k, v in kwargs.items()}
+        if facts.is_view:
             return self._view(func, args, kwargs)
-        if op_name(func).startswith("as_strided"):
-            raise CaptureError(
-                "it calls `as_strided`, whose result depends on how memory is laid out. "
-                "Use reshape, slices or unfold"
-            )
         if func is aten.clone.default or func is aten._to_copy.default:
             return self._copy(func, args, kwargs)
-        with self:
-            result = self._decomposed(func, args, kwargs)
-        if result is not NotImplemented:
-            return result
+        if facts.is_rewritten:
+            with self:
+                result = self._decomposed(func, args, kwargs)
+            if result is not NotImplemented:
+                return result
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise CaptureError(
-                f"`{op_name(func)}` draws random numbers that would depend on the mesh. "
+                f"`{facts.name}` draws random numbers that would depend on the mesh. "
                 "Build them from rand, randn, randint or bernoulli"
             )
-        return self._plain(func, args, kwargs)
+        return self._plain(func, facts, args, kwargs)
 
     def _decomposed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result by way of simpler operations, or NotImplemented."""
@@ -211,10 +239,8 @@ class Recorder(TorchDispatchMode):
             "Compute a new tensor instead"
         )
 
-    def _plain(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        options = dict(kwargs)
-        if any(argument.name == "device" for argument in func._schema.arguments):
-            options["device"] = DEVICE
+    def _plain(self, func: Any, facts: _Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        options = kwargs | {"device": DEVICE} if facts.takes_device else kwargs
         try:
             if torch.Tag.data_dependent_output in func.tags:
                 raise DataDependentOutputException(func)
@@ -226,8 +252,7 @@ class Recorder(TorchDispatchMode):
             raise CaptureError(
                 f"`{op_name(func)}` gives something other than tensors. Leave it out"
             )
-        op = _IN_NUMBERS.get(str(func), str(func))
-        call, inputs = self._call(op, args, options, list(map(TensorType.of, results)))
+        call, inputs = self._call(facts.op, args, options, list(map(TensorType.of, results)))
         if func.is_view:
             self.tape.bind_view(result, args[0], [call])
         else:
@@ -270,9 +295,11 @@ class Recorder(TorchDispatchMode):
 
     def _faked(self, item: Any) -> Any:
         """A real tensor that one of torch's functions brings along becomes a constant."""
+        if type(item) in PLAIN or self.tape.knows(item):
+            return item
         if isinstance(item, list | tuple):
             return type(item)(map(self._faked, item))
-        if not isinstance(item, Tensor) or self.tape.knows(item):
+        if not isinstance(item, Tensor):
             return item
         if isinstance(item, Blank | FakeTensor):
             raise CaptureError(

@@ -1,11 +1,14 @@
 """Functions that torch writes with `as_strided` or a raw pointer, written without them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from meshwright._torch import tree_leaves
 
 
 def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
@@ -71,8 +74,26 @@ def _tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return torch.tensor_split(input, *args, **kwargs)
 
 
+def _from_list(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """`torch.tensor([a, b])` and its kin read the memory of the tensors in the list."""
+    data = kwargs["data"] if "data" in kwargs else args[-1]
+    if not isinstance(data, list | tuple) or not any(map(torch.is_tensor, tree_leaves(data))):
+        return func(*args, **kwargs)
+
+    def joined(item: Any) -> Tensor:
+        if isinstance(item, list | tuple):
+            return torch.stack(list(map(joined, item)))
+        return (
+            item.detach().reshape(()) if torch.is_tensor(item) else torch.tensor(item, dtype=dtype)
+        )
+
+    dtype = kwargs.get("dtype") or (args[0].dtype if func is Tensor.new_tensor else None)
+    return joined(data).to(dtype=dtype).requires_grad_(kwargs.get("requires_grad", False))
+
+
 STRIDELESS: dict[Any, Callable[..., Any]] = {
     Tensor.fill_diagonal_: _fill_diagonal,
+    **{f: partial(_from_list, f) for f in (torch.tensor, torch.as_tensor, Tensor.new_tensor)},
     torch.stft: _stft,
     Tensor.stft: _stft,
     torch.tensor_split: _tensor_split,

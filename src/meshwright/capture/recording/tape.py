@@ -43,6 +43,7 @@ class Tape:
         self.nodes: list[Node] = []
         self.producer: dict[Value, Node] = {}
         self._bindings: dict[int, _Binding] = {}
+        self._calls: dict[Call, Call] = {}
 
     def add_input(
         self,
@@ -73,6 +74,7 @@ class Tape:
                 return (source,)
             inputs = (source,)
         origin, phase = self.origins.current()
+        call = self._calls.setdefault(call, call)  # equal layers share theirs, which saves memory
         node = Node(call, tuple(inputs), tuple(map(Value, call.outputs)), origin, phase)
         self.nodes.append(node)
         self.producer.update(dict.fromkeys(node.outputs, node))
