@@ -28,7 +28,8 @@ def batch_of(tokenizer, pairs):
     """The chosen answers, and then the rejected ones. Only the answers' tokens count."""
     prompts = [f"{prompt}\n" for prompt, *_ in pairs] * 2
     answers = [pair[1] for pair in pairs] + [pair[2] for pair in pairs]
-    batch = tokenizer(prompts, answers, padding=True, return_token_type_ids=True, return_tensors="pt")
+    options = {"padding": True, "return_token_type_ids": True, "return_tensors": "pt"}
+    batch = tokenizer(prompts, answers, **options)
     batch["counted"] = batch.pop("token_type_ids") * batch["attention_mask"]
     return dict(batch)
 

@@ -17,8 +17,9 @@ SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 def llava():
     torch.manual_seed(0)
     common = SIZES | {"num_attention_heads": 4}
+    tower = {"model_type": "clip_vision_model", "image_size": 16, "patch_size": 8}
     config = LlavaConfig(
-        vision_config={"model_type": "clip_vision_model", "image_size": 16, "patch_size": 8, **common},
+        vision_config=tower | common,
         text_config={"model_type": "llama", "vocab_size": 8, **common},
         image_token_index=IMAGE,
         vision_feature_layer=-1,

@@ -51,6 +51,30 @@ def test_an_example_runs_compiled_under_torchrun():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["dpo", "vision_language"])
+def test_a_fine_tuning_example_learns(name):
+    printed = torchrun(2, ROOT / "examples" / f"{name}.py")
+    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", printed))
+    assert last < 0.9 * first
+
+
+@pytest.mark.slow
+def test_verify_passes_on_the_loss_of_the_dpo_example():
+    example = runpy.run_path(ROOT / "examples" / "dpo.py")
+    batches = [token_batch(8, length, seed=length, padded=True) for length in (12, 9)]
+    report = mw.verify(
+        lambda: example["with_reference"](tiny_model()),
+        lambda models: adamw(models["policy"]),
+        [batch | {"counted": batch["attention_mask"]} for batch in batches],
+        {"pp": 2, "dp": 2},
+        forward_fn=example["rewards"],
+        loss_fn=example["dpo_loss"],
+        strategy=mw.Strategy(micro_batches=2),
+    )
+    assert report, report
+
+
+@pytest.mark.slow
 def test_the_readme_script_learns(tmp_path):
     (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     (tmp_path / "train.py").write_text(script)

@@ -204,3 +204,10 @@ def test_a_selection_has_torchs_values_and_gradients(name, mask):
     x, y = torch.randn(2, 3, 4, 2, generator=torch.Generator().manual_seed(0))
     listed = mask.tolist()
     check_capture(Applied(lambda x, y: SELECTING[name](x, y, torch.tensor(listed)), x, y))
+
+
+def test_verify_passes_on_a_selection_and_on_changing_shapes():
+    listed = [*batches(2), *batches(1, 6, 7)]
+    strategy = mw.Strategy(micro_batches=2)
+    report = mw.verify(Mlp, sgd, listed, {"pp": 2}, loss_fn=selected_logits, strategy=strategy)
+    assert report, report
