@@ -59,7 +59,7 @@ def with_reference(policy):
 def main():
     mesh = mw.init_mesh(pp=2)
     models = with_reference(AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32))
-    optimizer = torch.optim.AdamW(models["policy"].parameters(), lr=1e-6)
+    optimizer = torch.optim.AdamW(models["policy"].parameters(), lr=1e-5)
     batch = batch_of(AutoTokenizer.from_pretrained(NAME), PAIRS)
     strategy = mw.Strategy(micro_batches=4, compile=False)
     run = mw.distribute(

@@ -9,7 +9,7 @@ from support.work import busiest_share
 
 import meshwright as mw
 
-pytestmark = pytest.mark.filterwarnings("error:.*couples the rows")
+pytestmark = pytest.mark.filterwarnings("error:`.*couples the rows")  # static mode's warning
 SLOW = pytest.mark.slow
 UNEVEN, BY_CHANCE, EVEN, NONE = (2, 0, 1, 3), (2, 0, 1, 1), (1, 1, 1, 1), (0, 0, 0, 0)
 

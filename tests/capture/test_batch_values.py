@@ -11,7 +11,7 @@ from torch import nn
 import meshwright as mw
 from meshwright.job.simulator import simulate
 
-pytestmark = pytest.mark.filterwarnings("error:.*(couples the rows|no sharding rule)")
+pytestmark = pytest.mark.filterwarnings("error:(`.*couples the rows|.*no sharding rule)")
 CLASSES = 6
 
 
