@@ -26,7 +26,7 @@ def micro_batches_of(run):
 
 @pytest.mark.parametrize(
     "architecture",
-    ["llava", pytest.param("gemma3", marks=SLOW), pytest.param("qwen2_5_vl", marks=SLOW)],
+    ["llava", *(pytest.param(name, marks=SLOW) for name in ("gemma3", "qwen2_5_vl", "got_ocr2"))],
 )
 def test_rows_with_any_number_of_images_keep_their_micro_batches(architecture):
     make_model = partial(vision_language_model, architecture)

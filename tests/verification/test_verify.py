@@ -152,7 +152,7 @@ def test_on_real_processes_every_rank_gets_the_report_and_keeps_its_random_numbe
 def test_a_mode_that_cannot_run_the_model_is_named():
     class Branching(Mlp):
         def forward(self, x, y):
-            return super().forward(x if x.sum() > 0 else -x)
+            return super().forward(x if self.blocks[0].up(x).sum() > 0 else -x)
 
     report = mw.verify(Branching, sgd, vectors(), {"dp": 2}, loss_fn=mse)
     assert report.same and [run.name for run in report.runs] == ["dynamic"]

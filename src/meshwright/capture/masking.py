@@ -76,13 +76,18 @@ def _resized(type: TensorType, dim: int, size: int) -> TensorType:
 
 
 class _Rewriter:
-    """Every value keeps a node that makes it. Those that nothing reads in the end are dropped."""
+    """Every value keeps a node that makes it. Those that nothing reads in the end are dropped.
+
+    What the forward pass has spread without selecting it first, such as the features of images,
+    gets its gradient in its own size.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.nodes: list[Node] = []
         self._producer, self._learned = producers(graph.nodes), graph.computed_from("parameter")
         self._dense: dict[Value, _Dense] = {}
         self._sums: dict[Value, _Axis] = {}
+        self._of_items: set[_Axis] = set()
         self._made: dict[tuple[Any, ...], Value] = {}
 
     def rewrite(self, node: Node) -> None:
@@ -93,9 +98,12 @@ class _Rewriter:
                 mask, (result if node.call.op == COMPRESS else x).shape[0], node.call.args[2]
             )
             if node.call.op == SPREAD:
+                if node.phase == "forward" and x not in self._dense:
+                    self._of_items.add(axis)
                 self._define(result, self._masked(self._as_dense(x, 0, axis), 0, axis, 0))
                 return
-            self._dense[result] = _Dense(self._harmless(x, axis), 0, axis)
+            if node.phase == "forward" or axis not in self._of_items:
+                self._dense[result] = _Dense(self._harmless(x, axis), 0, axis)
             self._define(result, self._compressed(x, 0, axis))
             return
         for index, value in enumerate(node.inputs):
