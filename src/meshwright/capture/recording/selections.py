@@ -8,14 +8,15 @@ each of which is the other's gradient. `capture/masking.py` then rewrites those 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from meshwright.capture.recording.constants import compact
-from meshwright.ir.call import TensorType
+from meshwright.capture.recording.tape import Tape
+from meshwright.ir.call import VIEWS, TensorType
 from meshwright.ir.graph import Graph
 from meshwright.ir.kernels import COMPRESS, SPREAD
 from meshwright.ir.node import Value
@@ -25,6 +26,8 @@ aten = torch.ops.aten
 
 
 class _Host(Context, Protocol):
+    tape: Tape
+
     def value_of(self, tensor: Tensor) -> Value: ...
 
     def query(self, *tensors: Tensor) -> Graph | None: ...
@@ -55,11 +58,14 @@ class Selections:
 
     def __init__(self, host: _Host) -> None:
         self._host = host
-        self._masks: dict[tuple[Value, int], _Mask | None] = {}
+        self._masks: dict[Hashable, _Mask | None] = {}
 
     def mask(self, mask: Tensor, dims: int) -> _Mask | None:
         """Of a mask that varies along its first `dims` dimensions alone."""
-        if (key := (self._host.value_of(mask), dims)) not in self._masks:
+        value, views = self._host.value_of(mask), []
+        while (node := self._host.tape.producer.get(value)) and node.call.op in VIEWS:
+            value, views = node.inputs[0], [*views, node.call]  # each pass broadcasts it anew
+        if (key := (value, dims, *views)) not in self._masks:
             while mask.ndim > dims:
                 mask = mask[..., 0]
             query = self._host.query(mask.bool())
