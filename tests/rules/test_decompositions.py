@@ -127,6 +127,33 @@ CASES = {
     "one_hot": (lambda x: x * F.one_hot(x.argmax(1), 6), M),
     "scatter_reduce": (lambda x: x.scatter_reduce(1, labels(4, 6), x.cos(), "amax"), M),
     "scans": (lambda x: (x.cumsum(1), x.logcumsumexp(1), x.cummax(1)[0]), M),
+    "equal bags": (
+        lambda w, s: (
+            F.embedding_bag(labels(3, 2), w, padding_idx=3),
+            F.embedding_bag(labels(3, 2), w, mode="sum", per_sample_weights=s),
+        ),
+        M,
+        (3, 2),
+    ),
+    "unequal bags": (
+        lambda w, s: [
+            F.embedding_bag(labels(5), w, torch.tensor([0, 2, 2, 3, 5]), padding_idx=2, **options)
+            for options in ({}, {"mode": "sum", "per_sample_weights": s})
+        ],
+        M,
+        (5,),
+    ),
+    "flat places": (lambda x, y: (x.take(labels(2, 2) - 1), x.put(labels(6), y, True)), M, (6,)),
+    "more reductions": (
+        lambda x: (x.log().nansum(1).detach(), *x.aminmax(dim=0), x.argmax(), x.count_nonzero(0)),
+        M,
+    ),
+    "odd norms": (lambda x: (x.norm(-1, 1), x.norm(-torch.inf, 0), x.norm(0).detach()), M),
+    "copies of views": (
+        lambda x: (torch.t_copy(x), torch.view_copy(x.T, [-1]), *torch.unbind_copy(x)),
+        M,
+    ),
+    "select_scatter": (lambda x, y: x.select_scatter(y, 0, -1), M, (6,)),
     "rotary": (rotary, M, (4, 3)),
     "conjugates": (
         lambda x, y: (torch.complex(x, y).conj() * torch.complex(y, x)).conj().imag,
@@ -135,7 +162,7 @@ CASES = {
     ),
     "pointwise": (lambda x, y: (x.lerp(y, 0.3), x.clamp(y), x.xlogy(y.abs()), x % 2, 2**x), M, M),
 }
-RUN_WHOLE = ("patches", "windows", "diagonals", "nothing to reduce", "bits")
+RUN_WHOLE = ("nothing to reduce", "bits")
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from meshwright.capture import marks
 from meshwright.capture.capture import capture
@@ -64,7 +65,40 @@ def written_to(x, y):
     return x
 
 
-IMAGE = (3, 4, 6, 6)
+def results(function, *makers):
+    """Only the forward pass, for an operation whose gradient is written with others."""
+
+    def total(*tensors):
+        found = tree_leaves(function(*(tensor.detach() for tensor in tensors)))
+        parts = (torch.view_as_real(t) if t.is_complex() else t for t in found)
+        return sum(part.sum() for part in parts) + tensors[0].sum()
+
+    return lambda: (total, [make() if callable(make) else real(*make) for make in makers])
+
+
+def definite(*batch):
+    def make():
+        root = real(*batch, 3, 3)
+        return root @ root.mT + torch.eye(3)
+
+    return make
+
+
+def sampled(x, grid):
+    return F.grid_sample(x, grid, align_corners=False)
+
+
+def unpooled(x, rank):
+    pool, unpool = getattr(F, f"max_pool{rank}d"), getattr(F, f"max_unpool{rank}d")
+    return unpool(*pool(x, 2, return_indices=True), 2)
+
+
+def on_the_diagonal(x, y):
+    return x.diagonal_scatter(y, 1, 2, 0).diagonal(0, -1, 1).diag_embed(1, 0, 2)
+
+
+linalg, aten = torch.linalg, torch.ops.aten
+IMAGE, VOLUME, MATRICES = (3, 4, 6, 6), (2, 3, 4, 4, 4), (2, 3, 3)
 CASES = {
     "mm": lambda: (F.linear, [real(2, 3, 4), real(6, 4), real(6)]),
     "bmm": lambda: (torch.bmm, [real(3, 2, 4), real(3, 4, 5)]),
@@ -128,6 +162,11 @@ CASES = {
     "attention masked by head": attention(4, 2, mask=(1, 4, 1, 5)),
     "convolution": convolution(F.conv2d, (6, 4, 3, 3), padding=1),
     "grouped convolution": convolution(F.conv2d, (6, 2, 3, 3), groups=2),
+    "depthwise convolution": lambda: (
+        functools.partial(F.conv1d, groups=4, padding=1),
+        [real(2, 4, 3), real(4, 1, 2)],
+    ),
+    "grouped transposed convolution": convolution(F.conv_transpose2d, (4, 3, 2, 2), groups=2),
     "transposed convolution": convolution(F.conv_transpose2d, (4, 6, 2, 2), stride=2),
     "gather": lambda: (lambda x, i: x.gather(1, i), [real(4, 5, 3), ints(5, 4, 2, 3)]),
     "short gather": lambda: (lambda x, i: x.gather(1, i), [real(4, 5, 3), ints(5, 2, 2, 3)]),
@@ -189,6 +228,99 @@ CASES = {
         for mode, shape in (("linear", (3, 4, 2)), ("trilinear", (2, 3, 2, 2, 2)))
     },
     "logit": unary(lambda x: x.sigmoid().logit()),
+    "rsub": lambda: (functools.partial(torch.rsub, alpha=2), [real(3, 2), real(2)]),
+    "ranks": results(
+        lambda x: (x.median(1), x.nanmedian(0, True), x.kthvalue(2), x.round().mode(), x.prod(-2)),
+        MATRICES,
+    ),
+    "sets": results(
+        lambda x, y: (torch.isin(x.round(), y.round()), torch.bucketize(x, y.sort()[0])),
+        (2, 3),
+        (3,),
+    ),
+    "index writes": results(
+        lambda x, i, y: (
+            (x.index_fill(1, i, 2.0), x.index_fill(-2, i, y.sum())),
+            (x.index_copy(1, i, y), x.index_reduce(1, i, y, "mean")),
+        ),
+        MATRICES,
+        lambda: torch.tensor([2, 0]),
+        (2, 2, 3),
+    ),
+    "fft": results(
+        lambda x: torch.fft.irfft(torch.fft.fft(torch.fft.rfft2(x), dim=0), 4, 1), (2, 3, 4)
+    ),
+    "diagonal": lambda: (on_the_diagonal, [real(3, 2, 3), real(2, 2)]),
+    "cross": results(functools.partial(linalg.cross, dim=1), (2, 3, 2), (1, 3, 2)),
+    "distances": lambda: (functools.partial(torch.cdist, p=1.5), [real(2, 3, 2), real(2, 2)]),
+    "factorisations": results(
+        lambda x: (
+            (linalg.svd(x), linalg.svdvals(x), linalg.qr(x), linalg.qr(x, "r"), linalg.lu(x)),
+            (linalg.eig(x), linalg.eigh(x), linalg.eigvalsh(x), linalg.cholesky_ex(x)),
+            (aten.cholesky(x), torch.lu_unpack(*linalg.lu_factor_ex(x)[:2]), x.matrix_exp()),
+        ),
+        definite(2),
+    ),
+    "determinants": results(lambda x: (x.det(), x.slogdet(), x.mT.det()), MATRICES),
+    "inverses": results(
+        lambda x, t: (linalg.inv_ex(x), x.cholesky_inverse(), x.pinverse(), linalg.pinv(x, rtol=t)),
+        definite(2),
+        lambda: torch.tensor([0.1, 0.5]).double(),
+    ),
+    "reflections": results(
+        lambda x, t: (linalg.householder_product(x, t), torch.ormqr(x, t, x)), MATRICES, (2, 3)
+    ),
+    **{
+        f"solved for {name}": results(
+            lambda a, b: (
+                (linalg.solve_ex(a, b), b.cholesky_solve(a), aten.triangular_solve(b, a)),
+                linalg.lu_solve(*linalg.lu_factor_ex(a)[:2], b),
+            ),
+            definite(*batch),
+            sides,
+        )
+        for name, batch, sides in (
+            ("a batch", (2,), (2, 3, 2)),
+            ("a batch that broadcasts", (2, 1), (1, 2, 3, 2)),
+        )
+    },
+    "ldl": results(
+        lambda a, b: linalg.ldl_solve(*linalg.ldl_factor_ex(a)[:2], b), definite(2), (2, 3, 2)
+    ),
+    "solved for vectors": results(linalg.solve_ex, definite(3), (3, 3)),
+    "grid_sample": lambda: (sampled, [real(2, 2, 3, 3), real(2, 3, 2, 2)]),
+    "grid_sample of a fixed image": lambda: (
+        lambda x, grid: sampled(x.detach(), grid),
+        [real(2, 2, 3, 3), real(2, 1, 2, 2)],
+    ),
+    "grid_sample in 3d": lambda: (sampled, [real(2, 2, 2, 2, 2), real(2, 2, 1, 2, 3)]),
+    "patches": unary(lambda x: F.unfold(x, 2).sum(0) + F.unfold(x[0], 2), 2, 3, 3, 3),
+    "unpooled": results(lambda x: (unpooled(x, 3), unpooled(x[0], 2)), VOLUME),
+    "fractional pools": lambda: (
+        lambda x, drawn: (
+            F.fractional_max_pool3d(x, 2, 2, _random_samples=drawn.detach()).sum()
+            + F.fractional_max_pool2d(x[0, 0], 2, 2, _random_samples=drawn.new_zeros(1, 4, 2)).sum()
+        ),
+        [real(*VOLUME), torch.rand(2, 3, 3).double()],
+    ),
+    "adaptive 3d pools": unary(
+        lambda x: F.adaptive_avg_pool3d(x, 2) + F.adaptive_max_pool3d(x, 2), 2, 2, 3, 3, 3
+    ),
+    "3d padding": unary(
+        lambda x: F.pad(x, (1,) * 6, "reflect") + F.pad(x, (1,) * 6, "replicate"), 2, 2, 2, 2, 2
+    ),
+    **{
+        f"nearest-exact in {rank}d": unary(
+            functools.partial(F.interpolate, size=3, mode="nearest-exact"), *[2] * (2 + rank)
+        )
+        for rank in (1, 2, 3)
+    },
+    **{
+        f"antialiased {mode}": unary(
+            functools.partial(F.interpolate, size=2, mode=mode, antialias=True), 2, 2, 3, 3
+        )
+        for mode in ("bilinear", "bicubic")
+    },
     "ctc": lambda: (
         F.ctc_loss,
         [real(5, 4, 3), ints(2, 4, 2) + 1, ints(3, 4) + 3, ints(3, 4)],

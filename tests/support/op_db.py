@@ -8,6 +8,7 @@ import traceback
 import warnings
 from collections import Counter
 from functools import partial
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 import meshwright as mw
+from meshwright.dynamic.ops import dispatch, operands, propagation
 from meshwright.errors import CaptureError, UnsupportedError
+from meshwright.ir.schemas import op_name
 from meshwright.job.simulator import simulate
 from support import shared_captures
 from support.eager import random_placements, whole
@@ -55,6 +58,32 @@ def check(names, dynamic, static, seed=0):
                         if outcome in ("wrong", "crashed"):
                             faults.append(f"{mode.__name__[1:]} {name} {case}: {details}")
     return counts, faults
+
+
+def run_whole(names, count):
+    """For so many samples of each operation in dynamic mode, what runs whole in it.
+
+    That is two sets of names: those that lack a rule, and those of the silent fallback.
+    """
+    found = []
+    with (
+        warnings.catch_warnings(record=True, action="always") as caught,
+        mock.patch.object(
+            dispatch, "on_whole_tensors", wraps=dispatch.on_whole_tensors
+        ) as fallback,
+    ):
+        for name in names:
+            rng = random.Random(f"{name} 0")
+            for case in _cases(OPS[name], rng, count, plain_types=True):
+                caught.clear()
+                fallback.reset_mock()
+                propagation.choose.cache_clear()  # a call warns when it is first met
+                operands._predictions.clear()
+                _outcome(_dynamic, case, rng.random())
+                texts = [str(warning.message) for warning in caught]
+                lacking = {text.split(".")[1] for text in texts if "has no sharding rule" in text}
+                found.append((lacking, {op_name(call.args[1]) for call in fallback.call_args_list}))
+    return found
 
 
 class _Draws(TorchDispatchMode):

@@ -91,6 +91,22 @@ def layer_norm_backward(
     return tuple(torch.ops.aten.native_layer_norm_backward(gradient, x, shape, *statistics, *rest))
 
 
+def _on_contiguous_operands(name: str) -> Callable[..., Any]:
+    operation = getattr(torch.ops.aten, name).default
+
+    def kernel(*args: Any) -> Any:
+        return operation(*[a.contiguous() if isinstance(a, Tensor) else a for a in args])
+
+    return kernel
+
+
+NEED_CONTIGUOUS_OPERANDS = (
+    *("fractional_max_pool2d_backward", "fractional_max_pool3d_backward"),
+    "adaptive_max_pool3d_backward",
+)
+"""Torch's kernels read the saved indices as if they were contiguous, whatever they are."""
+
+
 def view_as_complex(pairs: Tensor) -> Tensor:
     """Torch's view needs each pair to be aligned and side by side."""
     return torch.complex(*pairs.unbind(-1))
@@ -138,6 +154,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "mw.normal": random.normal,
     "mw.take": take,
     "mw.native_layer_norm_backward": layer_norm_backward,
+    **{f"mw.{name}": _on_contiguous_operands(name) for name in NEED_CONTIGUOUS_OPERANDS},
     "mw.view_as_complex": view_as_complex,
     "mw.view_as_type": view_as_type,
     "mw.join": pieces.join,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from meshwright.ir.call import DEVICE, Call, TensorType
+from meshwright.ir.kernels import NEED_CONTIGUOUS_OPERANDS
 from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.layout import cuts
 from meshwright.layout.pieces import neutral
@@ -32,7 +33,7 @@ def local_call(call: Call, inputs: Sequence[Region], outputs: Sequence[Region]) 
         return replace(local, op="mw.filled", args=(fills, DEVICE), kwargs={})
 
     args: list[Any] = list(call.args)
-    if call.name in ("reshape", "expand") or call.name == "unfold_backward":
+    if call.name in ("reshape", "expand", "unfold_backward", "diagonal_backward"):
         args[1] = local.outputs[0].shape
     elif call.name == "full":
         args[0] = local.outputs[0].shape
@@ -42,6 +43,11 @@ def local_call(call: Call, inputs: Sequence[Region], outputs: Sequence[Region]) 
         dim = args[1]
         before = cuts.below(outputs[0][dim], args[2])
         args[2:4] = before, local.outputs[0].shape[dim] - local.inputs[0].shape[dim] - before
+    elif call.name in ("convolution", "convolution_backward"):
+        backward = call.name == "convolution_backward"
+        if (groups := args[8 + backward]) > 1:
+            mine, of_all = (side.inputs[1 + backward].shape[0] for side in (local, call))
+            args[8 + backward] = groups * mine // of_all
     elif call.name == "lookup":
         args[2] = inputs[0][0]
     elif call.name == "lookup_backward":
@@ -51,9 +57,9 @@ def local_call(call: Call, inputs: Sequence[Region], outputs: Sequence[Region]) 
     elif call.name.startswith("attention") and args[-2]:
         is_whole = local.inputs[0].shape[2] == call.inputs[0].shape[2]
         args[-2] = is_whole or inputs[0][2]
-    elif call.name.startswith("upsample") and call.name.endswith("backward"):
+    elif call.name.startswith(("upsample", "_upsample")) and call.name.endswith("backward"):
         args[2] = local.outputs[0].shape
-    elif call.name == "native_layer_norm_backward":
+    elif call.name in ("native_layer_norm_backward", *NEED_CONTIGUOUS_OPERANDS):
         local = replace(local, op=f"mw.{call.name}")
     return replace(local, args=tuple(args))
 
@@ -62,6 +68,8 @@ def input_regions(call: Call, output: Region) -> list[Region] | None:
     """The part of each input that a part of the one output depends on, where the rule shows it."""
     rule = rule_for(call)
     if not isinstance(rule, Factors) or rule.heavy:
+        return None
+    if any(isinstance(dim, list) for dims in rule.dims for dim in dims):
         return None
     *operands, result = rule.dims
     named = {}

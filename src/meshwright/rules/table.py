@@ -1,43 +1,21 @@
 """The sharding rule of each operation, by its name without namespace and overload.
 
-`rules/rule.py` has the forms that a rule takes. Each rule needs a case in
-tests/rules/test_rules.py.
+`rules/rule.py` has the forms that a rule takes, and `rules/notation.py` the short ways to write
+them. Each rule needs a case in tests/rules/test_rules.py.
 """
 
-from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any
 
 import torch
 
 from meshwright.ir.call import Call, Operand
+from meshwright.rules.images import IMAGES
+from meshwright.rules.linalg import LINALG
+from meshwright.rules.notation import Maker, along, broadcast, einsum, reducing
 from meshwright.rules.rule import Dim, Factors, Reshape, Routed, Rule, Windows
 
-Maker = Callable[[Call], Rule]
 _FIRST, _EITHER = ((0,),), ((0,), (1,))
-
-
-def einsum(text: str, kind: type[Factors] = Factors, **options: Any) -> Maker:
-    """A rule such as "m k, k n -> m n". `_` stays whole, and `...` is any leading dimensions."""
-    terms = [term.split() for term in text.replace("->", ",").split(",")]
-
-    def make(call: Call) -> Rule:
-        dims = []
-        for term, tensor in zip(terms, (*call.inputs, *call.outputs), strict=True):
-            names: list[Dim] = [None if name == "_" else name for name in term if name != "..."]
-            dims.append([*range(len(tensor.shape) - len(names)), *names])
-        return kind(call=call, dims=dims, **options)
-
-    return make
-
-
-def _broadcast(call: Call, whole: Iterable[int] = ()) -> list[list[Dim]]:
-    """Dimensions named by their place from the right, less the `whole` ones."""
-    rank = max(len(tensor.shape) for tensor in (*call.inputs, *call.outputs))
-    kept = {dim % rank for dim in whole} if rank else set()
-    names: list[Dim] = [None if dim in kept else dim for dim in range(rank)]
-    return [names[rank - len(tensor.shape) :] for tensor in (*call.inputs, *call.outputs)]
 
 
 def _linear_inputs(call: Call) -> tuple[tuple[int, ...], ...]:
@@ -72,31 +50,17 @@ def _linear_inputs(call: Call) -> tuple[tuple[int, ...], ...]:
 
 
 def elementwise(call: Call) -> Rule:
-    return Factors(call=call, dims=_broadcast(call), linear=_linear_inputs(call))
-
-
-def along(position: int, name: str, default: Any = None, **options: Any) -> Maker:
-    """An operation that keeps the number of dimensions, and needs whole those in that argument."""
-
-    def make(call: Call) -> Rule:
-        dims = call.argument(position, name, default)
-        if dims in (None, ()):
-            return Rule(call=call)
-        return Factors(
-            call=call, dims=_broadcast(call, [dims] if isinstance(dims, int) else dims), **options
-        )
-
-    return make
+    return Factors(call=call, dims=broadcast(call), linear=_linear_inputs(call))
 
 
 def _reduction(call: Call) -> Rule:
     """Capture keeps the reduced dimensions, with size 1."""
     if call.inputs[0].dtype == torch.bool:
-        return Factors(call=call, dims=_broadcast(call, call.args[1]))
+        return Factors(call=call, dims=broadcast(call, call.args[1]))
     if call.name == "sum":
-        return Factors(call=call, dims=_broadcast(call), linear=_FIRST)
+        return Factors(call=call, dims=broadcast(call), linear=_FIRST)
     return Factors(
-        call=call, dims=_broadcast(call), reduction="max" if call.name == "amax" else "min"
+        call=call, dims=broadcast(call), reduction="max" if call.name == "amax" else "min"
     )
 
 
@@ -113,14 +77,14 @@ def _windows(
     call: Call, dim: int, parent: int, windows: dict[int, tuple[int, int]], linear: bool = True
 ) -> Rule:
     sets = _view_linearity(call) if linear else ()
-    dims = _broadcast(call, [dim])
+    dims = broadcast(call, [dim])
     return Windows(call=call, dims=dims, linear=sets, dim=dim, parent=parent, windows=windows)
 
 
 def _slice(call: Call) -> Rule:
     _, dim, start, stop, step = call.args
     if step != 1:
-        return Factors(call=call, dims=_broadcast(call, [dim]), linear=_view_linearity(call))
+        return Factors(call=call, dims=broadcast(call, [dim]), linear=_view_linearity(call))
     return _windows(call, dim, 0, {1: (start, stop)})
 
 
@@ -151,23 +115,7 @@ def _attention(call: Call) -> Rule:
 def _layer_norm(call: Call) -> Rule:
     """The saved statistics keep the leading dimensions, and their split."""
     normalised = len(call.args[1 if call.name == "native_layer_norm" else 2])
-    return Factors(call=call, dims=_broadcast(call, range(-normalised, 0)))
-
-
-def _convolution(call: Call) -> Rule:
-    backward = call.name == "convolution_backward"
-    transposed, _, groups = call.args[7:10] if backward else call.args[6:9]
-    space: list[Dim] = [None] * (len(call.inputs[0].shape) - 2)
-    taken, made = ("in", "out") if groups == 1 else (None, None)
-    x, y = ["batch", taken, *space], ["batch", made, *space]
-    weight = [taken, made, *space] if transposed else [made, taken, *space]
-    dims = [y, x, weight, x if call.args[-1][0] else weight] if backward else [x, weight, y]
-    return Factors(call=call, dims=dims, heavy=True)
-
-
-def _spatial(rank: int) -> Maker:
-    """Pooling, resizing, edge padding and solving: the leading dimensions are free."""
-    return lambda call: Factors(call=call, dims=_broadcast(call, range(-rank, 0)))
+    return Factors(call=call, dims=broadcast(call, range(-normalised, 0)))
 
 
 def _unfold(call: Call) -> Rule:
@@ -190,12 +138,21 @@ def _search(call: Call) -> Rule:
     return Factors(call=call, dims=[table, values, values])
 
 
+def _against_a_set(call: Call) -> Rule | None:
+    """Each element of the first operand is compared with all of the second."""
+    if not isinstance(call.args[0], Operand):
+        return None
+    values: list[Dim] = list(range(len(call.outputs[0].shape)))
+    others: list[list[Dim]] = [[None] * len(tensor.shape) for tensor in call.inputs[1:]]
+    return Factors(call=call, dims=[values, *others, values])
+
+
 def _gather_or_scatter(call: Call) -> Rule:
     shapes = [tensor.shape for tensor in call.inputs]
     if len(set(map(len, shapes))) > 1:
         return Rule(call=call)
     uneven = [dim for dim, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1]
-    return Factors(call=call, dims=_broadcast(call, [call.args[1], *uneven]))
+    return Factors(call=call, dims=broadcast(call, [call.args[1], *uneven]))
 
 
 def _indexed(call: Call) -> tuple[list[Dim], list[list[Dim]], list[Dim]] | None:
@@ -240,6 +197,15 @@ def _index_select_or_add(call: Call) -> Rule:
     return Factors(call=call, dims=[x, ["pick"], picked, x], addend=0)
 
 
+def _index_write(call: Call) -> Rule:
+    """The index stays whole, and so does the dimension that it picks from."""
+    rank = len(call.inputs[0].shape)
+    x: list[Dim] = [None if dim == call.args[1] % rank else dim for dim in range(rank)]
+    index, *source = (len(tensor.shape) for tensor in call.inputs[1:])
+    sources = (x if own == rank else [None] * own for own in source)
+    return Factors(call=call, dims=[x, [None] * index, *sources, x])
+
+
 _ACTIVATION_GRADIENTS = {
     f"{name}_backward"
     for name in (
@@ -251,7 +217,7 @@ _ACTIVATION_GRADIENTS = {
 _UNTAGGED_ELEMENTWISE = (
     *("_to_copy", "full", "masked_fill", "floor_divide", "hardswish", "mish", "softplus"),
     *("bits", "uniform", "normal", "select", "collect", "pin", "pin_gradient"),
-    *("polar", "complex", "_conj_physical"),
+    *("polar", "complex", "_conj_physical", "rsub"),
 )
 
 RULES: dict[str, Maker] = {
@@ -264,11 +230,10 @@ RULES: dict[str, Maker] = {
     "lookup": einsum("v w, ... -> ... w", heavy=True, discouraged="w"),
     "lookup_backward": einsum("... w, ... -> v w", heavy=True, linear=_FIRST),
     **dict.fromkeys(("attention", "attention_backward"), _attention),
-    **dict.fromkeys(("convolution", "convolution_backward"), _convolution),
     **dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), _layer_norm),
     **dict.fromkeys(("sum", "amax", "amin"), _reduction),
     "reshape": lambda call: Reshape(call=call, linear=_view_linearity(call)),
-    "expand": lambda call: Factors(call=call, dims=_broadcast(call), linear=_view_linearity(call)),
+    "expand": lambda call: Factors(call=call, dims=broadcast(call), linear=_view_linearity(call)),
     "permute": _permute,
     "slice": _slice,
     "pad": _pad,
@@ -283,33 +248,22 @@ RULES: dict[str, Maker] = {
     "roll": along(2, "dims"),
     "topk": along(2, "dim", -1),
     "sort": along(1, "dim", -1),
+    **dict.fromkeys(("_fft_r2c", "_fft_c2c", "_fft_c2r"), along(1, "dim")),
+    **dict.fromkeys(("prod", "median", "nanmedian"), reducing(1)),
+    "mode": reducing(1, -1),
+    "kthvalue": reducing(2, -1),
     **dict.fromkeys(("gather", "scatter", "scatter_add", "scatter_reduce"), _gather_or_scatter),
     **dict.fromkeys(("unfold", "unfold_backward"), _unfold),
     "searchsorted": _search,
     "ctc": einsum("_ b _, b _, b, b -> b"),
     "ctc_backward": einsum("b, _ b _, b _, b, b -> _ b _"),
-    "linalg_solve_triangular": _spatial(2),
+    **dict.fromkeys(("bucketize", "isin"), _against_a_set),
     "index": _index,
     "index_put": _index_put,
     **dict.fromkeys(("index_select", "index_add"), _index_select_or_add),
-    **{
-        name + suffix: _spatial(rank)
-        for rank, names in {
-            1: ("reflection_pad1d", "replication_pad1d", "upsample_nearest1d", "upsample_linear1d"),
-            2: (
-                *("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"),
-                *("reflection_pad2d", "replication_pad2d"),
-                *("upsample_nearest2d", "upsample_bilinear2d", "upsample_bicubic2d"),
-                "adaptive_max_pool2d",
-            ),
-            3: (
-                *("max_pool3d_with_indices", "avg_pool3d"),
-                *("upsample_nearest3d", "upsample_trilinear3d"),
-            ),
-        }.items()
-        for name in names
-        for suffix in ("", "_backward")
-    },
+    **dict.fromkeys(("index_fill", "index_copy", "index_reduce"), _index_write),
+    **IMAGES,
+    **LINALG,
 }
 
 

@@ -1,6 +1,7 @@
 """Means, extremes and losses, written with sums and maxima, which can be split in any way."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,6 +48,16 @@ def sum_(
     return _reduce(context, "aten.sum.dim_IntList", terms, dim, keepdim).to(dtype)
 
 
+@REDUCTIONS.of("nansum.default")
+def nansum(context: Context, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return sum_(context, x.masked_fill(x != x, 0), *args, **kwargs)
+
+
+@REDUCTIONS.of("count_nonzero")
+def count_nonzero(context: Context, x: Tensor, dim: Any = None) -> Tensor:
+    return sum_(context, x != 0, dim)
+
+
 @REDUCTIONS.of("mean")
 def mean(
     context: Context, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
@@ -63,6 +74,13 @@ def amax(context: Context, x: Tensor, dim: Any = None, keepdim: bool = False) ->
 @REDUCTIONS.of("amin", "min.default")
 def amin(context: Context, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     return _reduce(context, "aten.amin.default", x, dim, keepdim)
+
+
+@REDUCTIONS.of("aminmax.default")
+def aminmax(
+    context: Context, x: Tensor, *, dim: int | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    return amin(context, x, dim, keepdim), amax(context, x, dim, keepdim)
 
 
 def _extreme(x: Tensor, best: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
@@ -82,14 +100,22 @@ def min_(context: Context, x: Tensor, dim: int, keepdim: bool = False) -> Any:
     return _extreme(x, x.amin(dim, True), dim, keepdim) if x.ndim else NotImplemented
 
 
+def _place_of(
+    extreme: Callable[..., Any], context: Context, x: Tensor, dim: int | None, keepdim: bool
+) -> Any:
+    if dim is None or not x.ndim:
+        return extreme(context, x.reshape(-1), 0)[1].reshape([1] * (x.ndim * keepdim))
+    return extreme(context, x, dim, keepdim)[1]
+
+
 @REDUCTIONS.of("argmax")
 def argmax(context: Context, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    return NotImplemented if dim is None or not x.ndim else max_(context, x, dim, keepdim)[1]
+    return _place_of(max_, context, x, dim, keepdim)
 
 
 @REDUCTIONS.of("argmin")
 def argmin(context: Context, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    return NotImplemented if dim is None or not x.ndim else min_(context, x, dim, keepdim)[1]
+    return _place_of(min_, context, x, dim, keepdim)
 
 
 @REDUCTIONS.of("any")
@@ -147,13 +173,15 @@ def vector_norm(
     *,
     dtype: Any = None,
 ) -> Any:
-    if order is None or order <= 0 or x.is_complex():
+    if order is None or x.is_complex():
         return NotImplemented
     terms = wide(x.to(dtype or x.dtype))
     if order == 2:
         norm = sum_(context, terms.square(), dim, keepdim).sqrt()
-    elif order == math.inf:
-        norm = amax(context, terms.abs(), dim, keepdim)
+    elif abs(order) == math.inf:
+        norm = (amax if order > 0 else amin)(context, terms.abs(), dim, keepdim)
+    elif order == 0:
+        norm = sum_(context, terms != 0, dim, keepdim)
     else:
         norm = sum_(context, terms.abs() ** order, dim, keepdim) ** (1 / order)
     return norm.to(dtype or x.dtype)

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from meshwright._torch import get_decompositions, outside_dispatch_modes
 from meshwright.ir.call import TensorType
+from meshwright.rules.decompositions.bags import BAGS
 from meshwright.rules.decompositions.context import Context, Table
 from meshwright.rules.decompositions.experts import EXPERTS
+from meshwright.rules.decompositions.linalg import LINALG
 from meshwright.rules.decompositions.norms import NORMS
 from meshwright.rules.decompositions.random import DRAWS
 from meshwright.rules.decompositions.reductions import REDUCTIONS, along
@@ -32,6 +34,7 @@ _AS_TORCH_WRITES_THEM = (
         "pixel_shuffle",
         "pixel_unshuffle",
     ),
+    *("channel_shuffle", "rot90", "block_diag", "renorm", "dist", "vdot"),
 )
 
 
@@ -43,7 +46,7 @@ def decomposition_of(func: Any) -> Callable[..., Any] | None:
         argument.is_out for argument in func._schema.arguments
     ):
         return None
-    for table in (OTHERS, REDUCTIONS, NORMS, DRAWS, EXPERTS):
+    for table in (OTHERS, REDUCTIONS, NORMS, DRAWS, EXPERTS, BAGS, LINALG):
         if found := table.get(f"{name}.{overload}") or table.get(name):
             return found
     if name in _AS_TORCH_WRITES_THEM and (theirs := get_decompositions([func]).get(func)):
@@ -81,6 +84,19 @@ OTHERS.update(
         "lift_fresh_copy": lambda _, x: x,
     }
 )
+
+
+def _enter_copy(name: str, overload: str = "default") -> None:
+    """A decomposition's result is a new tensor, so the view will do for its copy."""
+    view = aten.reshape if name == "view" else getattr(aten, name)
+    OTHERS[f"{name}_copy.{overload}"] = lambda _, *args, **kwargs: view(*args, **kwargs)
+
+
+for _view in (
+    *("view", "alias", "t", "permute", "expand", "narrow", "unsqueeze", "diagonal", "unfold"),
+    *("squeeze", "squeeze.dim", "squeeze.dims", "transpose.int", "unbind.int", "split_with_sizes"),
+):
+    _enter_copy(*_view.split("."))
 
 
 @OTHERS.of("addmm.default", "baddbmm.default", "addmv.default")
@@ -200,6 +216,15 @@ def select_backward(
     return _pad(context, gradient.unsqueeze(dim), dim, index, shape[dim] - index - 1, 0)
 
 
+@OTHERS.of("select_scatter.default")
+def select_scatter(context: Context, x: Tensor, source: Tensor, dim: int, index: int) -> Any:
+    size = x.shape[dim]
+    if not -size <= index < size:
+        return NotImplemented
+    before, _, after = x.split([index % size, 1, size - index % size - 1], dim)
+    return torch.cat([before, source.to(x.dtype).unsqueeze(dim), after], dim)
+
+
 def _require_rows(context: Context, ids: Tensor, rows: int, what: str) -> None:
     context.require_none(
         (ids < 0) | (ids >= rows), f"an index is outside the {rows} {what}. Give 0 to {rows - 1}."
@@ -250,6 +275,23 @@ def scatter_add(context: Context, x: Tensor, dim: int, index: Tensor, source: Te
         return NotImplemented
     _require_rows(context, index, x.shape[dim], "elements that it scatters to")
     return x + torch.where(index == along(x, dim), source, 0)
+
+
+@OTHERS.of("take.default")
+def take(context: Context, x: Tensor, index: Tensor) -> Any:
+    if index.dtype != torch.int64:
+        return NotImplemented
+    return aten.index(x.reshape(-1), [index.reshape(-1)]).reshape(index.shape)
+
+
+@OTHERS.of("put.default")
+def put(
+    context: Context, x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False
+) -> Any:
+    if index.dtype != torch.int64 or index.numel() != source.numel():
+        return NotImplemented
+    flat = aten.index_put(x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate)
+    return flat.reshape(x.shape)
 
 
 @OTHERS.of("histc.default")
