@@ -20,6 +20,7 @@ from support.diffusion import DIFFUSION, latent_batch, tiny_dit
 from support.eager import assert_same_model
 from support.marked import MEGATRON, llama, mark_llama
 from support.marked import batches as marked_batches
+from support.multimodal import image_batch, vision_language_model
 from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
@@ -188,3 +189,15 @@ def test_simulated_ranks_have_generators_of_their_own():
 def test_a_gpu_is_measured():
     hardware = calibration.local(torch.device("cuda", 0), 1, lambda _: "aten")
     assert hardware.device == "cuda" and hardware.memory_gib > 1
+
+
+def test_a_tower_and_a_selection_read_a_batch_that_is_on_the_host():
+    def loss_fn(output, batch):
+        labels = batch["labels"][:, 1:].to(output.logits.device)
+        return torch.nn.functional.cross_entropy(
+            output.logits[:, :-1][labels > 0], labels[labels > 0]
+        )
+
+    make_model = partial(vision_language_model, "llava")
+    batches = [image_batch(make_model(), (2, 0, 1, 3))]
+    check_on_cuda({"dp": 2}, make_model, batches, loss_fn=loss_fn, micro_batches=2)

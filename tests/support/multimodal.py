@@ -17,7 +17,7 @@ _SIZES = {
     64: "out_hidden_size projection_dim projector_hidden_size text_hidden_size output_dim "
     "encoder_hidden_size vision_output_dim projector_input_dim projector_output_dim "
     "projection_hidden_size adapter_out_dim vision_hidden_size image_text_hidden_size",
-    176: "mlp_dim projection_intermediate_size merged_hidden_size",
+    176: "mlp_dim projection_intermediate_size merged_hidden_size alignment_intermediate_size",
     SIDE: "image_size num_position_embeddings d_kv resampler_head_dim",
     PATCH: "patch_size mm_tokens_per_image num_query_tokens resampler_n_latents resampler_n_heads "
     "pos_emb_height pos_emb_width",

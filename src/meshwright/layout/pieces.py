@@ -1,6 +1,11 @@
-"""Cutting pieces out of a local tensor, and joining pieces into one."""
+"""Cutting pieces out of a local tensor, and joining pieces into one.
+
+The sizes may be symbols of the compiler, which can be compared but not hashed.
+"""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -42,29 +47,31 @@ def join(pieces: Sequence[Tensor], regions: Sequence[Region], shape: Shape) -> T
 def _join_from(dim: int, pieces: list[tuple[Tensor, Region]], shape: Shape) -> Tensor:
     if len(pieces) == 1:
         return pieces[0][0]
-    rows: dict[Runs, list[tuple[Tensor, Region]]] = {}
-    for piece, region in pieces:
-        rows.setdefault(region[dim], []).append((piece, region))
-    slabs = {runs: _join_from(dim + 1, rows[runs], shape) for runs in sorted(rows)}
+
+    def runs_of(piece: tuple[Tensor, Region]) -> Runs:
+        return piece[1][dim]
+
+    rows = groupby(sorted(pieces, key=runs_of), runs_of)
+    slabs = [(runs, _join_from(dim + 1, list(row), shape)) for runs, row in rows]
     if len(slabs) == 1:
-        return next(iter(slabs.values()))
-    repeats = len(next(iter(slabs)))
-    if repeats > 1 and all(len(r) == repeats and _is_regular(r, shape[dim]) for r in slabs):
-        folded = [slab.unflatten(dim, (repeats, -1)) for slab in slabs.values()]
+        return slabs[0][1]
+    repeats = len(slabs[0][0])
+    if repeats > 1 and all(len(r) == repeats and _is_regular(r, shape[dim]) for r, _ in slabs):
+        folded = [slab.unflatten(dim, (repeats, -1)) for _, slab in slabs]
         return torch.cat(folded, dim + 1).flatten(dim, dim + 1)
-    parts = {
-        start: slab.narrow(dim, cuts.below(runs, start), stop - start)
-        for runs, slab in slabs.items()
+    parts = [
+        (start, slab.narrow(dim, cuts.below(runs, start), stop - start))
+        for runs, slab in slabs
         for start, stop in runs
-    }
-    return torch.cat([parts[start] for start in sorted(parts)], dim)
+    ]
+    return torch.cat([part for _, part in sorted(parts, key=itemgetter(0))], dim)
 
 
 def _is_regular(runs: Runs, size: int) -> bool:
     """Whether the runs are the same columns of every row, with the dimension read as rows."""
-    step, rest = divmod(size, len(runs))
-    start, stop = runs[0]
-    return not rest and runs == tuple((start + i, stop + i) for i in range(0, size, step))
+    step, (start, stop) = size // len(runs), runs[0]
+    regular = tuple((start + i * step, stop + i * step) for i in range(len(runs)))
+    return step * len(runs) == size and runs == regular
 
 
 def indices(runs: Runs, device: torch.device) -> Tensor:
