@@ -7,6 +7,7 @@ from functools import partial
 from unittest import mock
 
 import pytest
+import torch
 from support.compare import assert_same_run, check, on_mesh, on_one_device, sgd
 from support.small import EAGER, Mlp, mse, start, vectors
 from support.zoo import tiny_model, token_batch
@@ -14,7 +15,7 @@ from support.zoo import tiny_model, token_batch
 import meshwright as mw
 from meshwright.api import static_mode
 from meshwright.job.simulator import simulate
-from meshwright.runtime import background_compiler, inductor
+from meshwright.runtime import background_compiler, compile_worker, inductor
 from meshwright.runtime.symbolic_sizes import Formulas
 
 SHAPES = [(4, 12), (4, 17), (8, 10), (4, 22)]
@@ -127,6 +128,32 @@ def test_later_shapes_get_compiled_code_and_never_wait_for_it():
     )
     assert_same_run([record], on_one_device(Mlp, listed, loss_fn=mse))
     assert all(counts[3:6]) and not counts[6] and not counts[-1]
+
+
+def test_code_that_was_compiled_for_a_broadcast_input_gets_all_of_a_later_one():
+    first, later = torch.ones(1, 3).expand(4, 3), torch.arange(15.0).view(5, 3)
+    strides = compile_worker.strides_in(compile_worker.order_of(first), later.shape)
+    for tensor in later, later.T.contiguous().T, later[:1].expand(5, 3):
+        laid = background_compiler._laid_out(tensor, strides)
+        assert laid.stride() == strides and torch.equal(laid, tensor)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (background_compiler, "_WORKER", "import os; os.kill(os.getpid(), 9)"),
+        (background_compiler.sys, "executable", "/no/such/python"),
+    ],
+    ids=["killed", "never started"],
+)
+def test_the_training_goes_on_without_the_compiler(monkeypatch, owner, name, value):
+    monkeypatch.setattr(owner, name, value)
+    listed = [vectors(1, rows)[0] for rows in range(5, 12)]
+    script = partial(train_on_changing_shapes, make_model=Mlp, listed=listed, loss_fn=mse)
+    with pytest.warns(mw.MeshwrightWarning, match="stays uncompiled"):
+        ((record, counts),) = simulate({"dp": 1}, script)
+    assert_same_run([record], on_one_device(Mlp, listed, loss_fn=mse))
+    assert all(counts[3:])
 
 
 @pytest.mark.slow

@@ -61,10 +61,7 @@ def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
         return tensor
     if is_aligned and all(a == b or n == 1 for a, b, n in zip(own, strides, tensor.shape)):
         return tensor.as_strided(tensor.shape, strides)
-    laid = tensor.new_empty_strided(tensor.shape, strides)
-    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
-    laid[distinct].copy_(tensor[distinct])
-    return laid
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 @dataclass
@@ -160,8 +157,15 @@ class BackgroundCompiler:
         for form, *_ in wanted:
             form.runs += 1
         wanted = [each for each in wanted if each[0].runs > 1 and each[0].attempts < _MOST_VERSIONS]
-        if not wanted:
-            return
+        try:
+            if wanted:
+                self._start(wanted)
+        except Exception as error:  # The host may lack the memory for a process, or disk space.
+            self._jobs = []
+            for form, *_ in wanted:
+                _give_up(form, error)
+
+    def _start(self, wanted: Sequence[tuple[_Form, LocalGraph, Numbers, list[Order]]]) -> None:
         self._folder = TemporaryDirectory(prefix="meshwright-", ignore_cleanup_errors=True)
         for number, (form, graph, numbers, orders) in enumerate(wanted):
             form.attempts += 1
@@ -188,15 +192,20 @@ class BackgroundCompiler:
                 if not job.conditions.exists():
                     raise RuntimeError(job.error.read_text() if job.error.exists() else "it ended")
                 code = _torch.load_compiled(job.path)
-            except Exception as error:  # Nothing may end the training on one rank alone.
-                form.attempts = _MOST_VERSIONS
-                warn(f"a part of the step stays uncompiled, since the compiler failed: {error}")
+            except Exception as error:
+                _give_up(form, error)
             else:
                 version = _Version(job.formulas, job.orders, job.conditions.read_text(), code)
                 form.versions.insert(0, version)
         if self._jobs:
             self._stop()
         self._jobs, self._worker = [], None
+
+
+def _give_up(form: _Form, error: Exception) -> None:
+    """Nothing may end the training on one rank alone."""
+    form.attempts = _MOST_VERSIONS
+    warn(f"a part of the step stays uncompiled, since the compiler failed: {error}")
 
 
 def _stop(worker: "subprocess.Popen[bytes]", folder: TemporaryDirectory[str]) -> None:

@@ -3,6 +3,7 @@
 A thread would not do: the compiler holds the GIL, and sets torch's generators and global patches.
 """
 
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,12 +20,13 @@ from meshwright.program.program import LocalGraph
 from meshwright.runtime.symbolic_sizes import Formulas, form_and_numbers, with_numbers
 
 Order = tuple[int, ...]
-"""A tensor's dimensions, from the innermost in memory outwards. One that it lacks is broadcast."""
+"""A tensor's dimensions, from the innermost in memory outwards, less those of size 1."""
 
 
 def order_of(tensor: Tensor) -> Order:
+    """A broadcast dimension counts as outermost: the code's next caller may fill it."""
     dims = (dim for dim in reversed(range(tensor.ndim)) if tensor.shape[dim] > 1)
-    return tuple(sorted(filter(tensor.stride, dims), key=tensor.stride))
+    return tuple(sorted(dims, key=lambda dim: tensor.stride(dim) or math.inf))
 
 
 def strides_in(order: Order, shape: Sequence[Any]) -> tuple[Any, ...]:
@@ -83,9 +85,10 @@ def compile_job(job: Job, device: torch.device) -> None:
 
     numbers, options = form_and_numbers(graph)[1], backend_of(device.type).inductor_options
     hints = [numbers[position] for position in formulas.free]
-    job.conditions.write_text(
-        _torch.compile_for_symbols(function, hints, inputs, options, job.path)
-    )
+    # Part of the conditions, as a killed process or a full disk leaves, would admit wrong sizes.
+    unfinished = job.path.with_suffix(".part")
+    unfinished.write_text(_torch.compile_for_symbols(function, hints, inputs, options, job.path))
+    unfinished.rename(job.conditions)
 
 
 def main() -> None:
