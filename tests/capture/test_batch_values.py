@@ -211,3 +211,36 @@ def test_verify_passes_on_a_selection_and_on_changing_shapes():
     strategy = mw.Strategy(micro_batches=2)
     report = mw.verify(Mlp, sgd, listed, {"pp": 2}, loss_fn=selected_logits, strategy=strategy)
     assert report, report
+
+
+def with_derived_indices(logits, batch):
+    counted = batch[1] != -100
+    chosen, labels = logits[counted], batch[1][counted]
+    rounded, last = batch[1].float()[counted].long(), labels + (CLASSES - 1 - batch[1])[counted]
+    halved, weights = labels // (2.0 * counted)[counted].long(), torch.arange(1.0, CLASSES + 1)
+    return sum((chosen[:, 0] * weights[each]).sin().mean() for each in (rounded, last, halved))
+
+
+def test_rows_that_are_not_selected_give_no_index_and_no_divisor():
+    check({"dp": 2}, Mlp, batches(2), loss_fn=with_derived_indices, micro_batches=2)
+
+
+class Marking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.table = Mlp(), nn.Embedding(CLASSES, CLASSES)
+        self.blank = nn.Parameter(torch.ones(CLASSES))
+
+    def forward(self, x, labels):
+        hidden, counted = self.body(x), labels >= 0
+        marked = hidden.clone()
+        marked[counted] += self.table(labels[counted])
+        marked[~counted] = self.blank
+        return marked.square().mean() + hidden.square().mean()
+
+
+def test_what_the_first_of_two_passes_gives_is_read_whole():
+    """A mask of one element couples the rows."""
+    ((x, labels),) = batches(1, 4, 3)
+    labels = torch.where(torch.arange(12).view(4, 3) == 7, 1, -100)
+    check({"dp": 2}, Marking, [(x, labels)], micro_batches=2)

@@ -1,5 +1,7 @@
 """Losses in which rows meet keep their micro-batches, and equal one device."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -128,3 +130,40 @@ def test_each_stage_holds_a_part_of_each_model_that_is_called(make_model, forwar
     assert all(len(row["ranks"]) == 2 and "shard" in row["placements"]["tp"] for row in rows)
     for model in {row["name"].partition(".")[0] for row in rows}:
         assert {row["stage"] for row in rows if row["name"].startswith(model)} == {0, 1}
+
+
+class Attending(nn.Module):
+    """The rows are the queries of causal attention, so each must know its place in the batch."""
+
+    def __init__(self, keys):
+        super().__init__()
+        self.body, self.table, self.keys = Mlp(), nn.Parameter(torch.randn(12, 6)), keys
+
+    def forward(self, x, target):
+        rows = self.body(x)[None, None]
+        keys = rows if self.keys == "rows" else self.table[None, None]
+        return F.scaled_dot_product_attention(rows, keys, keys, is_causal=True).sin().mean()
+
+
+@pytest.mark.parametrize("keys", ["rows", "weights"])
+def test_a_causal_mask_along_the_rows_does_not_begin_anew_in_each_micro_batch(keys):
+    warnings.filterwarnings("ignore", ".*couples the rows")
+    check({"dp": 1}, lambda: Attending(keys), vectors(2, 12), micro_batches=2)
+
+
+class WithNegatives(nn.Module):
+    """Rows meet items from a tower, so the last stage has their gradient before any micro-batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.tower, self.body = Mlp(1, blocks=1), Mlp()
+
+    def forward(self, x, negatives):
+        both = torch.cat([self.body(x), self.tower(negatives)])
+        both = F.embedding(torch.arange(len(both)).flip(0), both)
+        return F.cross_entropy(0.3 * both @ both.flip(1).T, torch.arange(len(both)))
+
+
+def test_a_gradient_that_precedes_the_micro_batches_reaches_an_earlier_stage():
+    batches = [(x, negatives[:5]) for x, negatives in vectors(2, 8)]
+    check({"pp": 2}, WithNegatives, batches, micro_batches=2)

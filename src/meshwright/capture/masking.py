@@ -22,9 +22,9 @@ from meshwright.ir.graph import Graph, Input
 from meshwright.ir.kernels import COMPRESS, SPREAD
 from meshwright.ir.node import Node, Value, needed_for, producers
 from meshwright.layout.pieces import neutral
-from meshwright.layout.placement import Pending, Split, whole
+from meshwright.layout.placement import Pending, Placement, Split, whole
 from meshwright.rules.local import local_call
-from meshwright.rules.rule import Choice, Rule, Windows
+from meshwright.rules.rule import Choice, Routed, Rule, Windows
 from meshwright.rules.table import rule_or_whole
 
 
@@ -84,7 +84,7 @@ class _Rewriter:
 
     def __init__(self, graph: Graph) -> None:
         self.nodes: list[Node] = []
-        self._producer, self._learned = producers(graph.nodes), graph.computed_from("parameter")
+        self._producer = producers(graph.nodes)
         self._dense: dict[Value, _Dense] = {}
         self._sums: dict[Value, _Axis] = {}
         self._of_items: set[_Axis] = set()
@@ -103,7 +103,7 @@ class _Rewriter:
                 self._define(result, self._masked(self._as_dense(x, 0, axis), 0, axis, 0))
                 return
             if node.phase == "forward" or axis not in self._of_items:
-                self._dense[result] = _Dense(self._harmless(x, axis), 0, axis)
+                self._dense[result] = _Dense(x, 0, axis)
             self._define(result, self._compressed(x, 0, axis))
             return
         for index, value in enumerate(node.inputs):
@@ -133,10 +133,10 @@ class _Rewriter:
         for index, placement in enumerate(choice.inputs):
             if isinstance(placement, Split):
                 value = self._as_dense(inputs[index], placement.dim, axis)
-                if reduction:
-                    value = self._masked(
-                        value, placement.dim, axis, neutral(reduction, value.type.dtype)
-                    )
+                dtype = value.type.dtype
+                fill = neutral(reduction, dtype) if reduction else _harmless(node.call, dtype)
+                if fill is not None:
+                    value = self._masked(value, placement.dim, axis, fill)
                 inputs[index] = value
         shapes = (
             _resized(type, p.dim, axis.mask.shape[0]).shape if isinstance(p, Split) else type.shape
@@ -190,18 +190,8 @@ class _Rewriter:
         call = Call("aten.div.Tensor", (FIRST, Operand(1)), {}, types, call.outputs)
         return replace(node, call=call, inputs=inputs)
 
-    def _harmless(self, x: Value, axis: _Axis) -> Value:
-        """An ignored label would index out of range, so the junk is the largest selected one."""
-        dtype = x.type.dtype
-        if dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
-            return x
-        chosen = self._masked(x, 0, axis, neutral("max", dtype))
-        largest = self._call("aten.amax.default", (chosen, (0,), True), (1, *x.shape[1:]))
-        return x if x in self._learned else self._masked(x, 0, axis, largest)
-
     def _masked(self, x: Value, dim: int, axis: _Axis, fill: Any) -> Value:
-        if not isinstance(fill, Value):
-            fill = self._add(calls.full(TensorType((), x.type.dtype), fill))
+        fill = self._add(calls.full(TensorType((), x.type.dtype), fill))
         mask = self._reshaped(axis.mask, (*axis.mask.shape, *[1] * (len(x.shape) - 1 - dim)))
         return self._call("aten.where.self", (mask, x, fill), x.shape, x.type.dtype)
 
@@ -271,6 +261,15 @@ class _Rewriter:
         return self.nodes[-1].outputs[0]
 
 
+def _harmless(call: Call, dtype: torch.dtype) -> int | None:
+    """What must replace the junk in an operand, since an index or a divisor can raise an error."""
+    if dtype.is_floating_point or dtype.is_complex or dtype == torch.bool or call.op in VIEWS:
+        return None
+    if call.name in ("div", "floor_divide", "remainder", "fmod"):
+        return 1
+    return None if torch.Tag.pointwise in getattr(call.target, "tags", ()) else 0
+
+
 def _along(node: Node, tensor: int, dim: int, axis: _Axis) -> Choice | None:
     """How the node treats each index of that dimension by itself, or sums over them, if it does."""
     rule, cut = rule_or_whole(node.call), ((axis.size, 1),)
@@ -283,16 +282,23 @@ def _along(node: Node, tensor: int, dim: int, axis: _Axis) -> Choice | None:
             axis.size,
         ):
             return None
-    return None if _indexes_by(rule, choice) else choice
+    if isinstance(rule, Windows) and any(_splits(p, rule.dim) for p in choice.outputs):
+        return None
+    is_fused = node.call.name.startswith(("attention", "routed"))
+    return None if is_fused or names_split_indices(rule, choice) else choice
 
 
-def _indexes_by(rule: Rule, choice: Choice) -> bool:
-    """Whether the call's arguments or operands name indices of the split dimension."""
-    name = rule.call.name
-    if name == "lookup":
-        return isinstance(choice.inputs[0], Split) and choice.inputs[0].dim == 0
-    if name == "lookup_backward":
-        return isinstance(choice.outputs[0], Split) and choice.outputs[0].dim == 0
-    if isinstance(rule, Windows):
-        return any(isinstance(p, Split) and p.dim == rule.dim for p in choice.outputs)
-    return name.startswith(("attention", "routed"))
+def names_split_indices(rule: Rule, choice: Choice) -> bool:
+    """Whether the call on a part depends on where in the whole that part lies."""
+    call = rule.call
+    if call.name == "lookup":
+        return _splits(choice.inputs[0], 0)
+    if call.name == "lookup_backward":
+        return _splits(choice.outputs[0], 0)
+    if isinstance(rule, Routed):
+        return _splits((*choice.inputs, *choice.outputs)[rule.experts], 0)
+    return call.name.startswith("attention") and call.args[-2] and _splits(choice.inputs[0], 2)
+
+
+def _splits(placement: Placement, dim: int) -> bool:
+    return isinstance(placement, Split) and placement.dim == dim

@@ -212,6 +212,7 @@ class _Builder:
         ports = []
         for source in self.placed.inputs:
             if source.kind == "batch" and source.name in computed:
+                assert not self.placed.layouts[source.value].axes(Split)
                 self.shared.slots[source.value] = (computed[source.name],)
             elif source.kind != "parameter":
                 layout, slot = self.placed.layouts[source.value], None

@@ -118,7 +118,9 @@ class _Placer:
         if self.layouts[value] == target:
             return value
         if reader.call.op == SELECT:
-            reader = replace(reader, phase="before")
+            reader, maker = replace(reader, phase="before"), self._maker(value)
+            if value in self.producer and maker.stage > reader.stage:  # a gradient that goes back
+                reader = replace(reader, stage=self.end + reader.stage)
         elif value in self.producer and self._scope(self.producer[value]) != self._scope(reader):
             maker = self.producer[value]
             reader = maker if maker.mesh == reader.mesh or maker.phase != "before" else reader

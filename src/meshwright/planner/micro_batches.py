@@ -19,6 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from meshwright.capture.masking import names_split_indices
 from meshwright.errors import warn
 from meshwright.ir import call as calls
 from meshwright.ir.call import FIRST, Call
@@ -28,7 +29,7 @@ from meshwright.ir.node import Node, Value, depending_on, needed_for, producers,
 from meshwright.layout import cuts
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, SUMMED, Pending, Placement, Split
-from meshwright.rules.rule import Choice, Windows, end_to_end
+from meshwright.rules.rule import Choice, Rule, Windows, end_to_end
 from meshwright.rules.table import rule_or_whole
 
 _EACH, _BEFORE, _AFTER = "each", "before", "after"
@@ -126,6 +127,12 @@ def _tower(graph: Graph, rows: Container[Value]) -> tuple[set[Value], list[Node]
     return tower, needed_for(ends, backward)
 
 
+def _following(rule: Rule, tensor: int, split: Split) -> Choice | None:
+    """Micro-batches of one size share their instructions, so no call may name its own indices."""
+    choice = rule.following(tensor, split)
+    return None if choice is None or names_split_indices(rule, choice) else choice
+
+
 class _Splitter:
     def __init__(self, graph: Graph, rows: Split, count: int) -> None:
         self.graph, self.count = graph, count
@@ -175,12 +182,10 @@ class _Splitter:
         rule = rule_or_whole(node.call)
         bound = {i: p for i, p in enumerate(given) if p and node.inputs[i] in self.learned}
         splits = {i: p for i, p in enumerate(given) if isinstance(p, Split)}
-        options = [rule.following(i, p) for i, p in splits.items()]
+        options = [_following(rule, i, p) for i, p in splits.items()]
         if isinstance(rule, Windows) and len(splits) == rule.parent > 1:
             parts = [(p.cut, rule.shapes[i][p.dim]) for i, p in splits.items()]
             options.append(rule.following(rule.parent, Split(rule.dim, end_to_end(parts))))
-        if node.call.name == "lookup":  # its local form names its rows, which must not vary
-            options = [c for c in options if c and not isinstance(c.outputs[0], Pending)]
         if SUMMED in bound.values():
             options += rule.passing_sums()
         return next(
@@ -214,7 +219,7 @@ class _Splitter:
             choice = None
             if node is not None:
                 tensor = len(node.inputs) + node.outputs.index(value)
-                choice = rule_or_whole(node.call).following(tensor, placement)
+                choice = _following(rule_or_whole(node.call), tensor, placement)
             return choice or (_BEFORE, REPLICATED)
         if node is None:
             return Choice((), ())
@@ -266,8 +271,9 @@ class _Splitter:
                 reads = tuple(have(v, (when, p), node) for v, p in zip(node.inputs, choice.inputs))
                 writes = tuple(Value(v.type, p) for v, p in zip(node.outputs, choice.outputs))
                 phase = node.phase if when == _EACH else when
-                # What runs after the micro-batches goes by rising stage, and a gradient goes back.
-                is_returning = when == _AFTER and node.phase == "backward"
+                # What runs once goes by rising stage, and a gradient goes back.
+                crosses = when == _AFTER or (when == _BEFORE and node.outputs[0] in self.learned)
+                is_returning = crosses and node.phase == "backward"
                 stage = 2 * last + 1 - node.stage if is_returning else node.stage
                 nodes.append(replace(node, inputs=reads, outputs=writes, phase=phase, stage=stage))  # type: ignore[arg-type]
                 for old, new in zip(node.outputs, writes):

@@ -20,6 +20,7 @@ from meshwright.capture.marks import mesh_of_mark
 from meshwright.ir.call import PERMUTE, RESHAPE, VIEWS
 from meshwright.ir.graph import Graph, Input, Output
 from meshwright.ir.node import Node, Value, producers, run_order
+from meshwright.layout.placement import Layout
 from meshwright.planner.micro_batches import (
     MicroBatches,
     RowsCoupledError,
@@ -91,7 +92,9 @@ def _reading(graph: Graph, names: Mapping[Value, str]) -> Graph:
 
     def on_stage_of(reader: Node, value: Value) -> Value:
         if (source := sources.get(value)) is not None:
-            fresh = replace(source, value=Value(value.type), mesh=reader.mesh)
+            # The first pass leaves its results whole, and no plan may take them for split.
+            mark = Layout.replicated(reader.mesh) if value in names and reader.mesh else None
+            fresh = replace(source, value=Value(value.type), mesh=reader.mesh, mark=mark)
             return inputs.setdefault((source.kind, source.name, reader.mesh), fresh).value
         node = producer.get(value)
         if node is None or value in learned or mesh_of_mark(node.call):
