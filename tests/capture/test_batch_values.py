@@ -31,6 +31,10 @@ def selected_logits(logits, batch):
     return F.cross_entropy(logits[counted], batch[1][counted])
 
 
+def selected_twice(logits, batch):
+    return F.cross_entropy(logits[batch[1] != -100], batch[1][batch[1] != -100])
+
+
 def mean_of_selected(logits, batch):
     picked = logits.log_softmax(-1).gather(-1, batch[1].clamp_min(0)[..., None]).squeeze(-1)
     return -picked.masked_select(batch[1] >= 0).mean()
@@ -77,7 +81,9 @@ def test_it_equals_one_device_and_keeps_its_micro_batches(loss_fn, sizes):
     assert {record.seen for record in records} == {2}
 
 
-@pytest.mark.parametrize("loss_fn", [selected_logits, mean_of_selected, written_back])
+@pytest.mark.parametrize(
+    "loss_fn", [selected_logits, selected_twice, mean_of_selected, written_back]
+)
 def test_selected_rows_stay_on_their_rank_and_any_count_has_one_program(loss_fn):
     def look(run):
         rows = [row for row in run.collectives().rows() if row["phase"] != "gradients"]
@@ -100,6 +106,18 @@ def test_a_count_that_is_read_costs_no_capture_when_it_changes():
 def started(mesh, loss_fn, example):
     model = Mlp()
     return mw.distribute(model, sgd(model), example, mesh, loss_fn=loss_fn, strategy=EAGER)
+
+
+def test_batches_with_a_mask_that_is_written_twice_accumulate_as_one():
+    def script(mesh):
+        run = started(mesh, selected_twice, batches()[0])
+        return run.accumulate(batches(2)).item(), run.full_gradients()
+
+    joined = tuple(map(torch.cat, zip(*batches(2))))
+    expected = on_one_device(Mlp, [joined], loss_fn=selected_twice)
+    for loss, gradients in simulate({"dp": 2}, script):
+        assert [loss] == pytest.approx(expected.losses, rel=1e-5)
+        assert_tensors_match(gradients, expected.gradients[0])
 
 
 @pytest.mark.parametrize("loss_fn", [selected_logits, branching])

@@ -15,21 +15,16 @@ import torch
 from torch import Tensor
 
 from meshwright.capture.recording.constants import compact
-from meshwright.capture.recording.tape import Tape
-from meshwright.ir.call import VIEWS, TensorType
+from meshwright.ir.call import TensorType
 from meshwright.ir.graph import Graph
 from meshwright.ir.kernels import COMPRESS, SPREAD
-from meshwright.ir.node import Value
+from meshwright.ir.node import structure
 from meshwright.rules.decompositions.context import Context
 
 aten = torch.ops.aten
 
 
 class _Host(Context, Protocol):
-    tape: Tape
-
-    def value_of(self, tensor: Tensor) -> Value: ...
-
     def query(self, *tensors: Tensor) -> Graph | None: ...
 
     def from_host(self, query: Graph, function: Callable[..., Any]) -> Any: ...
@@ -53,23 +48,28 @@ def _counted(mask: Tensor) -> tuple[Tensor, int, int]:
     return mask.flatten(), int(counts.sum()), len(counts) if is_even else 1
 
 
+def _identity(query: Graph) -> Hashable:
+    """Equal for a mask that is written twice, as in `f(x[labels >= 0], labels[labels >= 0])`."""
+    sources = tuple(source.value for source in query.inputs)
+    values = [*sources, *(value for node in query.nodes for value in node.outputs)]
+    return sources, structure(query.nodes, sources), values.index(query.outputs[0].value)
+
+
 class Selections:
     """The context of `SELECTIONS`. The backward pass gets the masks that the forward pass had."""
 
     def __init__(self, host: _Host) -> None:
         self._host = host
-        self._masks: dict[Hashable, _Mask | None] = {}
+        self._masks: dict[Hashable, _Mask] = {}
 
     def mask(self, mask: Tensor, dims: int) -> _Mask | None:
         """Of a mask that varies along its first `dims` dimensions alone."""
-        value, views = self._host.value_of(mask), []
-        while (node := self._host.tape.producer.get(value)) and node.call.op in VIEWS:
-            value, views = node.inputs[0], [*views, node.call]  # each pass broadcasts it anew
-        if (key := (value, dims, *views)) not in self._masks:
-            while mask.ndim > dims:
-                mask = mask[..., 0]
-            query = self._host.query(mask.bool())
-            self._masks[key] = _Mask(*self._host.from_host(query, _counted)) if query else None
+        while mask.ndim > dims:
+            mask = mask[..., 0]
+        if (query := self._host.query(mask.bool())) is None:
+            return None
+        if (key := _identity(query)) not in self._masks:
+            self._masks[key] = _Mask(*self._host.from_host(query, _counted))
         return self._masks[key]
 
     def compress(self, x: Tensor, mask: _Mask) -> Tensor:
