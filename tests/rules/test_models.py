@@ -79,3 +79,16 @@ def test_a_factorisation_that_fails_ends_the_step():
     broken = [(x, torch.stack([fine[0], -fine[1]]))]
     with pytest.raises(BatchError, match=r"linalg\.cholesky"):
         simulate({"dp": 2}, lambda mesh: on_mesh(mesh, Mlp, broken, loss_fn=loss_fn))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_complex_solution_that_torch_conjugates_by_a_flag(mode):
+    def loss_fn(output, batch):
+        sides = torch.complex(batch[0], batch[0].cos())
+        matrices = torch.complex(output, batch[0]) + 9 * torch.eye(6)
+        factors = torch.linalg.lu_factor(matrices)
+        solved = torch.linalg.solve(matrices, sides, left=False)
+        return (solved + torch.linalg.lu_solve(*factors, sides, left=False)).imag.square().sum()
+
+    x = torch.randn(2, 6, 6, generator=torch.Generator().manual_seed(0)).double()
+    check({"dp": 2}, lambda: Mlp(blocks=1).double(), [(x,)], loss_fn=loss_fn, mode=mode)

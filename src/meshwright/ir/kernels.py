@@ -107,6 +107,22 @@ NEED_CONTIGUOUS_OPERANDS = (
 """Torch's kernels read the saved indices as if they were contiguous, whatever they are."""
 
 
+def _with_resolved_results(name: str) -> Callable[..., Any]:
+    operation = getattr(torch.ops.aten, name).default
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        found = operation(*args, **kwargs)
+        if isinstance(found, Tensor):
+            return found.resolve_conj()
+        return tuple(result.resolve_conj() for result in found)
+
+    return kernel
+
+
+CONJUGATE_LAZILY = ("linalg_lu_solve", "_linalg_solve_ex")
+"""Torch's kernels may conjugate a complex result by a flag alone, which is not part of a value."""
+
+
 def view_as_complex(pairs: Tensor) -> Tensor:
     """Torch's view needs each pair to be aligned and side by side."""
     return torch.complex(*pairs.unbind(-1))
@@ -155,6 +171,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "mw.take": take,
     "mw.native_layer_norm_backward": layer_norm_backward,
     **{f"mw.{name}": _on_contiguous_operands(name) for name in NEED_CONTIGUOUS_OPERANDS},
+    **{f"mw.{name}": _with_resolved_results(name) for name in CONJUGATE_LAZILY},
     "mw.view_as_complex": view_as_complex,
     "mw.view_as_type": view_as_type,
     "mw.join": pieces.join,

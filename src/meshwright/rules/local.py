@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from meshwright.ir.call import DEVICE, Call, TensorType
-from meshwright.ir.kernels import NEED_CONTIGUOUS_OPERANDS
+from meshwright.ir.kernels import CONJUGATE_LAZILY, NEED_CONTIGUOUS_OPERANDS
 from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.layout import cuts
 from meshwright.layout.pieces import neutral
@@ -59,7 +59,9 @@ def local_call(call: Call, inputs: Sequence[Region], outputs: Sequence[Region]) 
         args[-2] = is_whole or inputs[0][2]
     elif call.name.startswith(("upsample", "_upsample")) and call.name.endswith("backward"):
         args[2] = local.outputs[0].shape
-    elif call.name in ("native_layer_norm_backward", *NEED_CONTIGUOUS_OPERANDS):
+    elif call.name in ("native_layer_norm_backward", *NEED_CONTIGUOUS_OPERANDS) or (
+        call.name in CONJUGATE_LAZILY and call.outputs[0].dtype.is_complex
+    ):
         local = replace(local, op=f"mw.{call.name}")
     return replace(local, args=tuple(args))
 
