@@ -133,21 +133,34 @@ def test_rows_that_each_rank_brings_are_gathered_for_the_read(loss_fn):
         assert_tensors_match(weights, expected.weights)
 
 
+def failing(batch):
+    raise ValueError("only here")
+
+
 @pytest.mark.own_captures
-def test_a_rank_that_fails_before_the_read_ends_the_call_on_all():
+@pytest.mark.parametrize(
+    ("on_rank_1", "message"),
+    [
+        (failing, "only here"),
+        (lambda batch: batch[0].sum().item(), "reads the numbers of batch.1 on rank 0, and not"),
+    ],
+    ids=["fails", "reads more"],
+)
+def test_a_rank_that_goes_another_way_before_the_read_ends_the_call_on_all(on_rank_1, message):
     def script(mesh):
-        rank, fails = mesh.transport.rank, []
+        rank, differs = mesh.transport.rank, []
 
         def loss_fn(logits, batch):
-            assert not (fails and rank), "only here"
+            if differs and rank:
+                on_rank_1(batch)
             return branching(logits, batch)
 
         run = started(mesh, loss_fn, batches()[0])
         own = [tensor.chunk(2)[rank] for tensor in batches()[0]]
-        fails.append(True)
-        with pytest.raises(mw.MeshwrightError, match="only here"):
+        differs.append(True)
+        with pytest.raises(mw.MeshwrightError, match=message):
             run(run.shard_batch(own))
-        fails.clear()
+        differs.clear()
         return run(run.shard_batch(own)).item()
 
     (expected,) = on_one_device(Mlp, batches(1), loss_fn=branching).losses

@@ -58,6 +58,12 @@ def with_spread_masks(
     return replace(call, batch=replace(call.batch, unpadded=ones))
 
 
+class _Gathering(NamedTuple):
+    """In the place of a Program, for a rank that is about to gather a tensor of the batch."""
+
+    name: str
+
+
 class Gatherer:
     """Gives the step's Python a tensor of the batch whole, in the middle of `Engine.read`.
 
@@ -74,8 +80,9 @@ class Gatherer:
 
     def __call__(self, name: str) -> Tensor:
         self.raise_if_settled()
+        reading = Reading(_Gathering(name))
         try:
-            Agreement(self._call, Reading(name), "", None, self._transport).call(self._repeat_last)
+            Agreement(self._call, reading, "", None, self._transport).call(self._repeat_last)
         except Exception as error:
             self._error = error
             raise
@@ -176,6 +183,14 @@ def _difference(first: _View, rank: int, theirs: _View) -> InputError:
             f"{theirs.outline}. Give every rank the same global batch, or its own rows through "
             f"run.shard_batch.{_if_reordered(first.outline, theirs.outline)}"
         )
+    for reader, own, other in (0, first, theirs), (rank, theirs, first):
+        if isinstance(own.program, _Gathering) and own.program != other.program:
+            return InputError(
+                f"the step reads the numbers of {own.program.name} on rank {reader}, and not at "
+                f"that point on rank {rank - reader}. A read gathers the rows of all ranks, so "
+                "make the same reads on all, in one order. Only what follows, such as a print, "
+                "may depend on the rank."
+            )
     if theirs.optimizer != first.optimizer:
         return InputError(
             f"the optimizer has {first.optimizer} on rank 0, and {theirs.optimizer} on rank "
