@@ -57,24 +57,26 @@ _OTHERS = {
     64: "emb_dim embed_dim embedding_size embedding_dim n_embed attention_hidden_size lru_width "
     "input_embedding_size output_embedding_size hidden_size_global",
     176: "decoder_ffn_dim encoder_ffn_dim d_inner d_ff dff dim_ff intermediate_size_mlp "
-    "dense_intermediate_size feed_forward_size prefix_dense_intermediate_size",
+    "dense_intermediate_size feed_forward_size prefix_dense_intermediate_size "
+    "first_dense_intermediate_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "expert_ffn_hidden_size moe_shared_expert_intermediate_size expert_intermediate_size",
     16: "q_lora_rank kv_lora_rank v_head_dim d_head dim_head kv_channels global_head_dim "
     "linear_key_head_dim linear_value_head_dim mamba_d_head mamba_head_dim index_head_dim "
-    "hidden_size_per_layer_input attention_head_size qk_head_dim",
+    "hidden_size_per_layer_input attention_head_size qk_head_dim swa_head_dim linear_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim num_experts num_local_experts n_routed_experts "
     "moe_num_experts mamba_n_heads mamba_num_heads mamba_d_state state_size ssm_state_size "
     "mamba_chunk_size chunk_size",
     4: "decoder_attention_heads encoder_attention_heads attention_heads num_heads index_n_heads "
     "num_decoder_attention_heads num_encoder_attention_heads linear_num_key_heads "
-    "linear_num_value_heads zero_expert_num",
+    "linear_num_value_heads zero_expert_num swa_num_attention_heads linear_num_heads",
     2: "decoder_layers encoder_layers num_layers num_decoder_layers num_encoder_layers n_group "
-    "attn_layer_period num_experts_per_tok moe_k moe_topk moe_top_k top_k_experts",
+    "attn_layer_period num_experts_per_tok moe_k moe_topk moe_top_k top_k_experts "
+    "swa_num_key_value_heads",
     1: "topk_group first_k_dense_replace n_groups mamba_n_groups num_dense_layers "
     "n_shared_experts attn_layer_offset",
     0: "num_kv_shared_layers",
-    VOCABULARY: "vocab_size_per_layer_input",
+    VOCABULARY: "vocab_size_per_layer_input unpadded_vocab_size",
     128: "mamba_d_ssm",
 }
 _GENERIC = _SMALL | {key: size for size, keys in _OTHERS.items() for key in keys.split()}
