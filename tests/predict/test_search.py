@@ -202,7 +202,7 @@ def test_named_cuts_may_give_more_stages_than_there_are_blocks():
 
 def test_a_dynamic_model_that_cannot_be_captured_is_told_to_give_a_mesh():
     def branching(model, batch):
-        return model(batch[0]).sum() if batch[0].sum() > 0 else None
+        return model(batch[0]).sum() if model(batch[0]).sum() > 0 else None
 
     with pytest.raises(InputError, match="Give this model a mesh of your own choice"):
         mw.search(Mlp(), vectors()[0], 2, hardware="h100", forward_fn=branching, mode="dynamic")
