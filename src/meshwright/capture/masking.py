@@ -23,8 +23,8 @@ from meshwright.ir.kernels import COMPRESS, SPREAD
 from meshwright.ir.node import Node, Value, needed_for, producers
 from meshwright.layout.pieces import neutral
 from meshwright.layout.placement import Pending, Placement, Split, whole
-from meshwright.rules.local import local_call
-from meshwright.rules.rule import Choice, Routed, Rule, Windows
+from meshwright.rules.local import local_call, names_split_indices
+from meshwright.rules.rule import Choice, Windows
 from meshwright.rules.table import rule_or_whole
 
 
@@ -286,18 +286,6 @@ def _along(node: Node, tensor: int, dim: int, axis: _Axis) -> Choice | None:
         return None
     is_fused = node.call.name.startswith(("attention", "routed"))
     return None if is_fused or names_split_indices(rule, choice) else choice
-
-
-def names_split_indices(rule: Rule, choice: Choice) -> bool:
-    """Whether the call on a part depends on where in the whole that part lies."""
-    call = rule.call
-    if call.name == "lookup":
-        return _splits(choice.inputs[0], 0)
-    if call.name == "lookup_backward":
-        return _splits(choice.outputs[0], 0)
-    if isinstance(rule, Routed):
-        return _splits((*choice.inputs, *choice.outputs)[rule.experts], 0)
-    return call.name.startswith("attention") and call.args[-2] and _splits(choice.inputs[0], 2)
 
 
 def _splits(placement: Placement, dim: int) -> bool:

@@ -19,7 +19,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from meshwright.capture.masking import names_split_indices
 from meshwright.errors import warn
 from meshwright.ir import call as calls
 from meshwright.ir.call import FIRST, Call
@@ -29,6 +28,7 @@ from meshwright.ir.node import Node, Value, depending_on, needed_for, producers,
 from meshwright.layout import cuts
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, SUMMED, Pending, Placement, Split
+from meshwright.rules.local import names_split_indices
 from meshwright.rules.rule import Choice, Rule, Windows, end_to_end
 from meshwright.rules.table import rule_or_whole
 

@@ -10,7 +10,7 @@ from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.layout import cuts
 from meshwright.layout.pieces import neutral
 from meshwright.layout.placement import Region, extent, whole
-from meshwright.rules.rule import Factors, Routed, Windows
+from meshwright.rules.rule import Choice, Factors, Routed, Rule, Windows
 from meshwright.rules.table import rule_for
 
 
@@ -95,3 +95,15 @@ def input_regions(call: Call, output: Region) -> list[Region] | None:
                 inside = cuts.common(output[rule.dim], ((start, stop),))
                 regions[part][rule.dim] = tuple((a - start, b - start) for a, b in inside)
     return list(map(tuple, regions))
+
+
+def names_split_indices(rule: Rule, choice: Choice) -> bool:
+    """Whether the call on a part depends on where in the whole that part lies."""
+    call = rule.call
+    if call.name == "lookup":
+        return _splits(choice.inputs[0], 0)
+    if call.name == "lookup_backward":
+        return _splits(choice.outputs[0], 0)
+    if isinstance(rule, Routed):
+        return _splits((*choice.inputs, *choice.outputs)[rule.experts], 0)
+    return call.name.startswith("attention") and call.args[-2] and _splits(choice.inputs[0], 2)
