@@ -22,7 +22,7 @@ from meshwright.ir.graph import Graph, Input
 from meshwright.ir.kernels import COMPRESS, SPREAD
 from meshwright.ir.node import Node, Value, needed_for, producers
 from meshwright.layout.pieces import neutral
-from meshwright.layout.placement import Pending, Placement, Split, whole
+from meshwright.layout.placement import Pending, Split, whole
 from meshwright.rules.local import local_call, names_split_indices
 from meshwright.rules.rule import Choice, Windows
 from meshwright.rules.table import rule_or_whole
@@ -286,7 +286,3 @@ def _along(node: Node, tensor: int, dim: int, axis: _Axis) -> Choice | None:
         return None
     is_fused = node.call.name.startswith(("attention", "routed"))
     return None if is_fused or names_split_indices(rule, choice) else choice
-
-
-def _splits(placement: Placement, dim: int) -> bool:
-    return isinstance(placement, Split) and placement.dim == dim

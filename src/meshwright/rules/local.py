@@ -9,7 +9,7 @@ from meshwright.ir.kernels import CONJUGATE_LAZILY, NEED_CONTIGUOUS_OPERANDS
 from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.layout import cuts
 from meshwright.layout.pieces import neutral
-from meshwright.layout.placement import Region, extent, whole
+from meshwright.layout.placement import Placement, Region, Split, extent, whole
 from meshwright.rules.rule import Choice, Factors, Routed, Rule, Windows
 from meshwright.rules.table import rule_for
 
@@ -107,3 +107,7 @@ def names_split_indices(rule: Rule, choice: Choice) -> bool:
     if isinstance(rule, Routed):
         return _splits((*choice.inputs, *choice.outputs)[rule.experts], 0)
     return call.name.startswith("attention") and call.args[-2] and _splits(choice.inputs[0], 2)
+
+
+def _splits(placement: Placement, dim: int) -> bool:
+    return isinstance(placement, Split) and placement.dim == dim
