@@ -23,7 +23,7 @@ from meshwright.ir.kernels import COMPRESS, SPREAD
 from meshwright.ir.node import Node, Value, needed_for, producers
 from meshwright.layout.pieces import neutral
 from meshwright.layout.placement import Pending, Split, whole
-from meshwright.rules.local import local_call, names_split_indices
+from meshwright.rules.local import local_call, names_split_indices, splits
 from meshwright.rules.rule import Choice, Windows
 from meshwright.rules.table import rule_or_whole
 
@@ -282,7 +282,7 @@ def _along(node: Node, tensor: int, dim: int, axis: _Axis) -> Choice | None:
             axis.size,
         ):
             return None
-    if isinstance(rule, Windows) and any(_splits(p, rule.dim) for p in choice.outputs):
+    if isinstance(rule, Windows) and any(splits(p, rule.dim) for p in choice.outputs):
         return None
     is_fused = node.call.name.startswith(("attention", "routed"))
     return None if is_fused or names_split_indices(rule, choice) else choice

@@ -101,13 +101,13 @@ def names_split_indices(rule: Rule, choice: Choice) -> bool:
     """Whether the call on a part depends on where in the whole that part lies."""
     call = rule.call
     if call.name == "lookup":
-        return _splits(choice.inputs[0], 0)
+        return splits(choice.inputs[0], 0)
     if call.name == "lookup_backward":
-        return _splits(choice.outputs[0], 0)
+        return splits(choice.outputs[0], 0)
     if isinstance(rule, Routed):
-        return _splits((*choice.inputs, *choice.outputs)[rule.experts], 0)
-    return call.name.startswith("attention") and call.args[-2] and _splits(choice.inputs[0], 2)
+        return splits((*choice.inputs, *choice.outputs)[rule.experts], 0)
+    return call.name.startswith("attention") and call.args[-2] and splits(choice.inputs[0], 2)
 
 
-def _splits(placement: Placement, dim: int) -> bool:
+def splits(placement: Placement, dim: int) -> bool:
     return isinstance(placement, Split) and placement.dim == dim
