@@ -70,7 +70,7 @@ def distribute(
             metrics. The default is `output.loss`, or the output itself.
         forward_fn: `forward_fn(model, batch)` replaces the call of the model.
         strategy: The options.
-        mode: "static" compiles the step. "dynamic" runs it eagerly, so it may branch on data.
+        mode: "static" compiles the step. "dynamic" runs it eagerly, and may branch on activations.
         plan: A plan to use, such as `Plan.from_json(text)`.
         weights: A hub name or a folder of safetensors. Each rank reads only its own shards.
         hardware: As `search` takes it. A run that is predicted not to fit there gets a warning.
