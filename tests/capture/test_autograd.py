@@ -1,5 +1,7 @@
 """Models that take part in their own backward pass, or hold their tensors in unusual places."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -93,7 +95,8 @@ def test_a_second_derivative_of_fused_attention_is_refused():
 
 
 def test_a_distribution_validates_its_arguments_in_each_step():
-    model = Applied(lambda s: torch.distributions.Normal(0, s).log_prob(s + 1), torch.ones(3))
+    normal = partial(torch.distributions.Normal, validate_args=True)  # `compile` ends the default.
+    model = Applied(lambda s: normal(0, s).log_prob(s + 1), torch.ones(3))
     graph = check_capture(model)
     with torch.no_grad():
         model.tensors[0][1] = -1

@@ -131,9 +131,9 @@ def a_stale_tied_copy(monkeypatch):
     name = "model.embed_tokens.weight"
 
     @wrap(monkeypatch, Updater, "update")
-    def _(true, self, used):
+    def _(true, self):
         before = self.store.share(name).clone()
-        true(self, used)
+        true(self)
         if self.store.transport.rank == 1:
             self.store.share(name).copy_(before)
 
@@ -165,7 +165,7 @@ def clipping_per_stage(monkeypatch):
 
 @fault
 def a_replicated_gradient_counted_on_every_rank(monkeypatch):
-    @wrap(monkeypatch, buckets, "_bucket")
+    @wrap(monkeypatch, buckets, "make_bucket")
     def _(true, *arguments):
         return dataclasses.replace(true(*arguments), counts=True)
 
@@ -200,11 +200,11 @@ def a_shard_that_loses_its_moments(monkeypatch):
     name = "lm_head.weight"
 
     @wrap(monkeypatch, Updater, "update")
-    def _(true, self, used):
+    def _(true, self):
         with self.on_shares():
             if self.store.transport.rank == 1:
                 self.optimizer.state.pop(self.handles[name], None)
-        true(self, used)
+        true(self)
 
     return run({"tp": 2}), Found(2, "weight", name, (1,))
 

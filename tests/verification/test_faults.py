@@ -74,9 +74,9 @@ def test_a_wrong_gradient_placement_in_a_users_local_map(workers, precision):
 
 def test_a_weight_decay_of_one_part_in_a_million_that_is_left_out(monkeypatch):
     @wrap(monkeypatch, Updater, "update")
-    def _(true, self, used):
+    def _(true, self):
         self.optimizer.param_groups[0]["weight_decay"] = 0
-        true(self, used)
+        true(self)
 
     def make(model):
         return torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.01)
