@@ -6,9 +6,7 @@ Either way it is one stream of tokens, cut into samples of `seq_len`.
 
 from __future__ import annotations
 
-import json
 import math
-import os
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -25,59 +23,42 @@ from meshwright.data.samples import Items, Rows
 from meshwright.data.text.demo import demo_documents
 from meshwright.data.text.documents import TextFiles, TextPiece
 from meshwright.data.text.folders import find_files
-from meshwright.data.text.formats import FORMAT_HELP, TextFormat
 from meshwright.data.text.version_1 import Version1Files
 from meshwright.data.tokens.sources import find_sources
 from meshwright.data.tokens.stream import TokenStream, write_stream
 from meshwright.data.tokens.tokenizing import encode_pieces
 from meshwright.errors import InputError, warn
 from meshwright.limits import check_limit
-from meshwright.models.dit.source import is_dit
-from meshwright.models.sizes import find_size
 from meshwright.train.config.keys import (
     ARCHITECTURE,
     DECIDES,
     INDIRECT,
-    NAME_OR_PATH,
-    PER_HOST,
-    AnyCase,
     Flag,
     Limit,
     Name,
     Whole,
 )
-from meshwright.train.config.run_config import RunConfig, TaskConfig
+from meshwright.train.config.run_config import RunConfig
 from meshwright.train.tasks import splits
-from meshwright.train.tasks.base import Batch, HeldOut, TaskData, TrainingTask, quiet_libraries
+from meshwright.train.tasks.base import Batch, HeldOut, TaskData
+from meshwright.train.tasks.language import LanguageConfig, LanguageTask
 from meshwright.train.tasks.local_rows import ALL_ROWS, LocalRows
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from meshwright.models.source import ModelSource
 
 _HELD_OUT, _SPLIT = 0.05, (949, 50, 1)
-_EVAL_TOKENS, _VOCABULARY_MULTIPLE, _HEAD, _SHORT = 1024, 128, 8, 32
-_TOKEN_IDS = ("input_ids", "labels", "targets")
-_TOKENIZER_HELP = 'A hub name, a folder, or "bytes". Default: that of the model.'
+_EVAL_TOKENS, _VOCABULARY_MULTIPLE, _SHORT = 1024, 128, 32
 
 
-class PretrainingConfig(TaskConfig):
+class PretrainingConfig(LanguageConfig):
     seq_len: Annotated[
         Whole, Field(ge=2), DECIDES, Limit("seq_len"), Flag("N", "Tokens in a sample.")
     ] = 128
-    tokenizer: Annotated[
-        Name | None, INDIRECT, PER_HOST, NAME_OR_PATH, Flag("NAME_OR_DIR", _TOKENIZER_HELP)
-    ] = None
     text_key: Annotated[
         Name, INDIRECT, Flag("KEY", "The key or the column that holds the text.")
     ] = "text"
-    data_format: Annotated[TextFormat | None, AnyCase, INDIRECT, Flag("NAME", FORMAT_HELP)] = None
     fit_vocabulary: Annotated[bool, INDIRECT, ARCHITECTURE] = False
-
-    @classmethod
-    def accepts(cls, model: str) -> bool:
-        return not is_dit(os.path.expanduser(model))
 
     def check(self, config: RunConfig) -> None:
         batches = {
@@ -98,13 +79,6 @@ class PretrainingConfig(TaskConfig):
         if not find_sources(path) and config.text_version > 1:
             self.text_files(path, config.text_version).pieces()
 
-    def uses_hub(self, config: RunConfig) -> bool:
-        size = find_size(model := config.model.name)
-        is_fresh = size is not None and not config.model.pretrained and model != size.hub_name
-        names = [] if is_fresh else [model]
-        names += [self.tokenizer] if self.tokenizer and self.tokenizer != "bytes" else []
-        return not all(os.path.exists(os.path.expanduser(name)) for name in names)
-
     def text_files(self, path: Path, version: int) -> TextFiles:
         if version > 1:
             files = find_files(path, any_name=self.data_format is not None)
@@ -116,20 +90,16 @@ class PretrainingConfig(TaskConfig):
         return Version1Files.at(path, self.text_key)
 
 
-class Pretraining(TrainingTask):
+class Pretraining(LanguageTask):
     has_perplexity = True
 
     def __init__(self, config: RunConfig) -> None:
         from meshwright.models.causal_lm import next_token_loss
-        from meshwright.models.source import find_model
 
         assert isinstance(config.task_config, PretrainingConfig)
-        quiet_libraries()
-        super().__init__(config)
         self._keys, self.forward_fn = config.task_config, next_token_loss
-        self.source = self._fitted(find_model(config.model.name, config.model.pretrained))
-        self.weights = self.source.location if self.source.has_weights else None
         self.sample_tokens = self._keys.seq_len
+        super().__init__(config)
 
     def _fitted(self, source: ModelSource) -> ModelSource:
         """Apply the overridden sizes. A fresh model also grows to fit its tokenizer and samples."""
@@ -153,16 +123,6 @@ class Pretraining(TrainingTask):
             )
         return source.resized(sizes)
 
-    def meta_model(self) -> nn.Module:
-        from meshwright.models.causal_lm import meta_model
-
-        return meta_model(self.source)
-
-    def whole_model(self) -> nn.Module:
-        from meshwright.models.causal_lm import load_model
-
-        return load_model(self.source)
-
     def blank_batch(self, rows: int) -> Batch:
         try:
             shifted = self._config.data.path is not None and bool(
@@ -176,46 +136,9 @@ class Pretraining(TrainingTask):
         shape = (rows, self._keys.seq_len)
         return self._batch(np.random.default_rng(seed).integers(self.source.vocab_size, size=shape))
 
-    def smaller(self, layers: int, tp: int) -> tuple[dict[str, int], dict[str, int]]:
-        config = self.source.config
-        kinds = list(getattr(config, "layer_types", None) or ())
-        layers = max([layers, *(kinds.index(kind) + 1 for kind in kinds)])
-        width = min(config.hidden_size, _HEAD * config.num_attention_heads)
-
-        def scaled(size: int, wanted: float) -> int:
-            return min(size, math.ceil(wanted / tp / 2) * tp * 2 + size % tp)
-
-        narrow = {"hidden_size": width, "vocab_size": scaled(config.vocab_size, max(width, 256))}
-        if inner := getattr(config, "intermediate_size", None):
-            inner = scaled(inner, inner * width / config.hidden_size)
-            narrow["intermediate_size"] = inner * (2 if self.source.is_qwen1 else 1)
-        return {"num_hidden_layers": min(layers, config.num_hidden_layers)}, narrow
-
     def shorter(self, tp: int) -> dict[str, int]:
         length = self._keys.seq_len
         return {"seq_len": min(length, math.ceil(_SHORT / tp) * tp + length % tp)}
-
-    def for_comparison(self, batch: Batch, seed: int) -> Batch:
-        """Token ids wrap around the vocabulary. A negative label is no id, but a mask."""
-        tokens = {name: batch[name] for name in _TOKEN_IDS if name in batch}
-        size = self.source.vocab_size
-        return {**batch, **{name: ids.where(ids < 0, ids % size) for name, ids in tokens.items()}}
-
-    def identity(self) -> dict[str, Any]:
-        model = json.loads(self.source.config.to_json_string())
-        ignored = ("transformers_version", "_name_or_path", "architectures", "dtype")
-        return {f"model's {key}": value for key, value in model.items() if key not in ignored}
-
-    def write_model_files(self, folder: Path) -> None:
-        from meshwright.models.auxiliary_files import copy_auxiliary_files
-        from meshwright.models.tokenizer import PretrainedTokenizer
-
-        self.source.config.save_pretrained(folder)
-        if has_tokenizer := isinstance(self._tokenizer, PretrainedTokenizer):
-            self._tokenizer.tokenizer.save_pretrained(folder)
-        if self.source.location is not None and not self._config.model.vocab_size:
-            is_own = has_tokenizer and self._keys.tokenizer is None
-            copy_auxiliary_files(self.source.location, folder, is_own)
 
     @cached_property
     def _tokenizer(self) -> Any:
