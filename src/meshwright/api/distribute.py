@@ -20,12 +20,11 @@ from meshwright.api.preview import Predictor
 from meshwright.api.search import memory_here, warn_if_too_large
 from meshwright.api.specification import ForwardFunction, LossFunction, Specification
 from meshwright.api.state.binding import ModelBinding, check_free
-from meshwright.api.state.initialization import starting_values
+from meshwright.api.state.initialization import StartingWeights, located, starting_values
 from meshwright.api.static_mode import StaticEngine, plan_together, prepare_together, trace_together
 from meshwright.backends.registry import backend_of
 from meshwright.capture.precision import LOW_TYPES
 from meshwright.capture.trie import Traces
-from meshwright.checkpoint.pretrained import locate_weights
 from meshwright.comm.transport import Transport
 from meshwright.errors import InputError, MeshError, warn
 from meshwright.ir.call import TensorType
@@ -53,7 +52,7 @@ def distribute(
     strategy: Strategy | None = None,
     mode: str = "static",
     plan: Plan | None = None,
-    weights: str | os.PathLike[str] | None = None,
+    weights: StartingWeights = None,
     hardware: str | os.PathLike[str] = LOCAL,
 ) -> DistModel:
     """Plan a one-device model for a mesh, and give the run that trains it. Every rank calls this.
@@ -134,7 +133,7 @@ def start_run(
     given: Plan | None = None,
     *,
     dynamic: bool = False,
-    weights: str | os.PathLike[str] | None = None,
+    weights: StartingWeights = None,
     hardware: str | os.PathLike[str] | None = None,
 ) -> DistModel:
     """The model and the optimizer are not touched until all that could be refused is past."""
@@ -150,7 +149,7 @@ def start_run(
     spec.take_order_of_rank_0(transport)
     if not dynamic:
         spec.strategy = compiled_if_possible(spec.strategy, transport)
-    weights = locate_weights(weights, transport)
+    weights = located(weights, transport)
     call, traces = with_spread_masks(with_unpadded(call), transport, lambda: None), Traces()
     Agreement(call, Reading(spec.setting()), "", None, transport).call()
     if not dynamic:

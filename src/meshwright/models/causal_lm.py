@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from meshwright.checkpoint.pretrained import check_not_quantized
 from meshwright.errors import InputError
@@ -45,9 +45,13 @@ def next_token_loss(model: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tens
     return loss
 
 
+def _auto_class(source: ModelSource) -> Any:
+    return AutoModelForImageTextToText if source.sees_images else AutoModelForCausalLM
+
+
 def _fresh(source: ModelSource) -> nn.Module:
     with as_input_error(f"cannot build the model {source.name}", "Correct its config.json."):
-        return AutoModelForCausalLM.from_config(
+        return _auto_class(source).from_config(
             source.config, dtype=torch.float32, trust_remote_code=False
         )
 
@@ -56,7 +60,7 @@ def _pretrained(source: ModelSource) -> nn.Module:
     assert source.location is not None
     remedy = "Give whole safetensors weights, or a folder with config.json alone for fresh ones."
     with as_input_error(f"cannot load the weights of {source.name}", remedy):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = _auto_class(source).from_pretrained(
             source.location,
             config=source.config,
             dtype=torch.float32,

@@ -1,18 +1,46 @@
 """Changes sizes in a transformers config, and keys that follow from them, such as `head_dim`."""
 
+import copy
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from transformers import PreTrainedConfig
 
 from meshwright.errors import InputError
 from meshwright.models.reading import as_input_error
 
+VISION_LAYERS = "num_vision_layers"
+_FREE_IN_A_PART = ("num_hidden_layers", "intermediate_size", VISION_LAYERS)
+"""Sizes on which neither the projector, the image tokens nor the position scheme depends."""
+
+
+def vision_depth_key(config: PreTrainedConfig) -> str | None:
+    """What the config of the vision tower calls its number of layers."""
+    tower = getattr(config, "vision_config", None)
+    return next((key for key in ("depth", "num_hidden_layers") if hasattr(tower, key)), None)
+
+
+def _with_resized_parts(name: str, config: Any, sizes: Mapping[str, int]) -> PreTrainedConfig:
+    for key in (key for key in sizes if key not in _FREE_IN_A_PART):
+        raise InputError(
+            f"{key} cannot be changed in {name}, whose other parts must fit its language model. "
+            "Leave that key out, or edit a copy of its config.json."
+        )
+    config, text = copy.deepcopy(config), dict(sizes)
+    if depth := vision_depth_key(config):
+        tower = config.vision_config
+        setattr(tower, depth, text.pop(VISION_LAYERS, getattr(tower, depth)))
+    config.text_config = resized(name, config.text_config, text)
+    return config
+
 
 def resized(name: str, config: PreTrainedConfig, sizes: Mapping[str, int]) -> PreTrainedConfig:
     """`sizes` has transformers' common names, such as `hidden_size`."""
     if not sizes:
         return config
+    if isinstance(getattr(config, "text_config", None), PreTrainedConfig):
+        return _with_resized_parts(name, config, sizes)
     values = config.to_dict()
 
     def own(key: str) -> str:

@@ -9,7 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    PreTrainedConfig,
+)
 
 from meshwright.checkpoint.pretrained import weight_files
 from meshwright.errors import InputError, warn
@@ -40,6 +46,7 @@ class ModelSource:
         location: The folder or hub name. A built-in size has none.
         has_weights: False where the model starts from fresh weights.
         is_qwen1: Its files and its sizes are those of Qwen 1, and `config` that of Qwen2.
+        sees_images: It is built whole, as an image-text-to-text model.
     """
 
     name: str
@@ -47,6 +54,7 @@ class ModelSource:
     location: str | None
     has_weights: bool
     is_qwen1: bool = False
+    sees_images: bool = False
 
     def resized(self, sizes: Mapping[str, int]) -> "ModelSource":
         """`sizes` mean what they do in the model's own config.json."""
@@ -70,10 +78,11 @@ class ModelSource:
         return None
 
 
-def find_model(name: str, pretrained: bool | None = None) -> ModelSource:
+def find_model(name: str, pretrained: bool | None = None, images: bool = False) -> ModelSource:
     """Read the config of `name`, and no weights. A folder wins over a built-in size.
 
     `pretrained` says whether to start from trained weights. None takes those that `name` has.
+    With `images`, it may be a vision-language model.
     """
     path = Path(os.path.expanduser(name))
     known: Mapping[str, Any] | None = None
@@ -106,8 +115,10 @@ def find_model(name: str, pretrained: bool | None = None) -> ModelSource:
             "folder or a hub name that has them."
         )
     config, is_qwen1 = _read_config(name, str(location), known)
-    _check_trainable(name, config)
-    return ModelSource(name, config, location, has_weights and pretrained is not False, is_qwen1)
+    sees_images = images and _is_vision_language(config)
+    _check_trainable(name, config, sees_images)
+    has_weights = has_weights and pretrained is not False
+    return ModelSource(name, config, location, has_weights, is_qwen1, sees_images)
 
 
 def _read_config(
@@ -135,8 +146,15 @@ def _check_sizes(name: str, values: Mapping[str, Any]) -> None:
             check_limit(f"{key} in the config of {name}", value, kind)
 
 
-def _check_trainable(name: str, config: PreTrainedConfig) -> None:
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+def _is_vision_language(config: PreTrainedConfig) -> bool:
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
+        return False
+    has_tower = getattr(config, "vision_config", None) is not None
+    return has_tower or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def _check_trainable(name: str, config: PreTrainedConfig, sees_images: bool) -> None:
+    if not sees_images and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(
             f"{name} is a {config.model_type} model, not a causal language model. "
             "Give one that is, or train this one from Python with meshwright.distribute."

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase
 
 from meshwright.errors import InputError, warn
 from meshwright.models.reading import as_input_error
@@ -102,6 +102,17 @@ def tokenizer_if_any(source: ModelSource, name: str | None) -> PretrainedTokeniz
     except InputError as error:
         warn(f"an export will have no tokenizer: {error}")
         return None
+
+
+def load_processor(source: ModelSource) -> Any:
+    """What turns images and text into the inputs of a vision-language model."""
+    assert source.location is not None
+    remedy = "Install what it asks for, or give a model that has its processor's files."
+    with as_input_error(f"cannot load the processor of {source.name}", remedy):
+        processor = AutoProcessor.from_pretrained(source.location, trust_remote_code=False)
+    if not hasattr(processor, "image_processor"):
+        raise InputError(f"{source.name} has no image processor. Give a folder that has one.")
+    return processor
 
 
 def _lacks_tokenizer(location: str) -> bool:

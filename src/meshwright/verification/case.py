@@ -1,6 +1,5 @@
 """A `Case` is what is verified: everything that decides a run, but for its mesh and its mode."""
 
-import os
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from meshwright.api.specification import ForwardFunction, LossFunction
+from meshwright.api.state.initialization import StartingWeights
 from meshwright.api.trees import map_leaves
 from meshwright.introspection.python_state import Branch, PythonState
 from meshwright.planner.plan import Plan
@@ -37,7 +37,7 @@ class Case:
     loss_fn: LossFunction | None = None
     forward_fn: ForwardFunction | None = None
     plan: Plan | None = None
-    weights: str | os.PathLike[str] | None = None
+    weights: StartingWeights = None
     before_update: Callable[[Any, int], object] = lambda optimizer, update: None
     make_whole: Callable[[], nn.Module] | None = None
     accumulate: Callable[[Any], Sequence[Any]] | None = None

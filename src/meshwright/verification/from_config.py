@@ -61,7 +61,7 @@ def case_of(task: TrainingTask, config: RunConfig, batches: Sequence[Any]) -> Ca
         config.training.seed,
         loss_fn=task.loss_fn,
         forward_fn=task.forward_fn,
-        weights=task.weights,
+        weights=task.starting_weights(),
         before_update=lambda optimizer, update: prepare_update(optimizer, config, update),
     )
 

@@ -5,9 +5,9 @@ A rank then computes, through the rules, just the rows and columns that it store
 """
 
 import math
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,8 @@ from meshwright.capture.capture import capture
 from meshwright.capture.captured import TensorSpec
 from meshwright.capture.interpreter import Subject
 from meshwright.capture.marks import drawing_as
-from meshwright.checkpoint.pretrained import pretrained_sources
+from meshwright.checkpoint.pretrained import Location, locate_weights, pretrained_sources
+from meshwright.comm.transport import Transport
 from meshwright.errors import CaptureError, ShardLoadError
 from meshwright.introspection.python_state import leaving_no_trace
 from meshwright.ir.call import TensorType
@@ -33,10 +34,43 @@ from meshwright.rules.local import input_regions, local_call
 from meshwright.runtime.store import Source
 
 
+@dataclass(frozen=True)
+class DerivedWeights:
+    """The start of a model that was made from a plain one, by adding an adapter or a copy.
+
+    Attributes:
+        make_plain: Builds the plain model on the meta device.
+        location: The plain model's weights. With None, it is initialised.
+        origins: For each tensor, its name in the plain model, or else its values.
+    """
+
+    make_plain: Callable[[], nn.Module]
+    location: Location | None
+    origins: Mapping[str, str | Source]
+
+
+StartingWeights = Location | DerivedWeights | None
+
+
+def located(weights: StartingWeights, transport: Transport) -> StartingWeights:
+    """With the files on this host. Every rank calls this."""
+    if isinstance(weights, DerivedWeights):
+        return replace(weights, location=locate_weights(weights.location, transport))
+    return locate_weights(weights, transport)
+
+
 def starting_values(
-    spec: Specification, weights: str | os.PathLike[str] | None, seed: int, device: torch.device
+    spec: Specification, weights: StartingWeights, seed: int, device: torch.device
 ) -> dict[str, Source]:
     """For each tensor that does not start from what the model holds, where its values come from."""
+    if isinstance(weights, DerivedWeights):
+        plain = Specification(weights.make_plain(), None, None, None, spec.strategy)
+        values = starting_values(plain, weights.location, seed, device)
+        return {
+            name: values[origin] if isinstance(origin, str) else origin
+            for name, origin in weights.origins.items()
+            if not isinstance(origin, str) or origin in values
+        }
     sources: dict[str, Source] = {}
     if weights is not None:
         names = {id(spec.tensor(name)): name for name in spec.slots}

@@ -69,6 +69,7 @@ class ModelConfig(Section):
     hidden_size: Annotated[Size, Limit("width")] = None
     intermediate_size: Annotated[Size, Limit("width")] = None
     num_hidden_layers: Annotated[Size, Limit("layers")] = None
+    num_vision_layers: Annotated[Size, Limit("layers")] = None
     num_attention_heads: Annotated[Size, Limit("heads")] = None
     num_key_value_heads: Annotated[Size, Limit("heads")] = None
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
     from meshwright.api.dist_model import DistModel
     from meshwright.api.specification import ForwardFunction, LossFunction
+    from meshwright.api.state.initialization import StartingWeights
     from meshwright.job.process_mesh import ProcessMesh
 
 Batch = Mapping[str, Any]
@@ -116,6 +117,10 @@ class TrainingTask(ABC):
     def whole_model(self) -> nn.Module:
         """The model with its starting weights. Fresh ones are drawn from torch's generator."""
 
+    def starting_weights(self) -> StartingWeights:
+        """What `distribute` fills the meta model from."""
+        return self.weights
+
     @abstractmethod
     def blank_batch(self, rows: int) -> Batch:
         """A batch of the right shapes, for a plan."""
@@ -154,8 +159,10 @@ class TrainingTask(ABC):
 
 
 def count_parameters(model: nn.Module) -> int:
-    """The number of weights, with tied ones counted once."""
-    return sum(parameter.numel() for parameter in model.parameters())
+    """The number of weights, with tied ones counted once, and a reference model's not at all."""
+    from meshwright.models.reference import policy_of
+
+    return sum(parameter.numel() for parameter in policy_of(model).parameters())
 
 
 def quiet_libraries() -> None:

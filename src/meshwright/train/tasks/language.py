@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,6 +19,7 @@ from meshwright.train.tasks.base import Batch, TrainingTask, quiet_libraries
 if TYPE_CHECKING:
     from torch import nn
 
+    from meshwright.api.state.initialization import StartingWeights
     from meshwright.models.source import ModelSource
 
 _HEAD = 8
@@ -45,7 +46,15 @@ class LanguageConfig(TaskConfig):
 
 
 class LanguageTask(TrainingTask):
-    """Builds the model that `--model` names. A subclass adds the data and the loss."""
+    """Builds the model that `--model` names. A subclass adds the data and the loss.
+
+    Attributes:
+        has_reference: The model is a `WithReference`, whose parts are `policy` and `reference`.
+        takes_images: `--model` may be a vision-language model.
+    """
+
+    has_reference = False
+    takes_images = False
 
     def __init__(self, config: RunConfig) -> None:
         from meshwright.models.source import find_model
@@ -54,7 +63,8 @@ class LanguageTask(TrainingTask):
         quiet_libraries()
         super().__init__(config)
         self._language_keys = config.task_config
-        self.source = self._fitted(find_model(config.model.name, config.model.pretrained))
+        found = find_model(config.model.name, config.model.pretrained, self.takes_images)
+        self.source = self._fitted(found)
         self.weights = self.source.location if self.source.has_weights else None
 
     def _fitted(self, source: ModelSource) -> ModelSource:
@@ -67,20 +77,49 @@ class LanguageTask(TrainingTask):
 
         return load_tokenizer(self.source, self._language_keys.tokenizer)
 
+    @cached_property
+    def _processor(self) -> Any:
+        """None unless the model sees images."""
+        from meshwright.models.tokenizer import load_processor
+
+        return load_processor(self.source) if self.source.sees_images else None
+
     def meta_model(self) -> nn.Module:
         from meshwright.models.causal_lm import meta_model
 
-        return meta_model(self.source)
+        return self._derived(meta_model(self.source))
 
     def whole_model(self) -> nn.Module:
         from meshwright.models.causal_lm import load_model
 
-        return load_model(self.source)
+        return self._derived(load_model(self.source))
+
+    def _derived(self, plain: nn.Module) -> nn.Module:
+        from meshwright.models.reference import WithReference, frozen_copy
+
+        return WithReference(plain, frozen_copy(plain)) if self.has_reference else plain
+
+    def starting_weights(self) -> StartingWeights:
+        from meshwright.api.state.initialization import DerivedWeights
+        from meshwright.introspection.tensor_swap import tensor_slots
+        from meshwright.models.causal_lm import meta_model
+
+        if not self.has_reference:
+            return self.weights
+        origins = {name: name.partition(".")[2] for name in tensor_slots(self.meta_model())}
+        return DerivedWeights(partial(meta_model, self.source), self.weights, origins)
 
     def smaller(self, layers: int, tp: int) -> tuple[dict[str, int], dict[str, int]]:
-        config = self.source.config
+        from meshwright.models.resizing import VISION_LAYERS, vision_depth_key
+
+        config = self.source.config.get_text_config()
         kinds = list(getattr(config, "layer_types", None) or ())
         layers = max([layers, *(kinds.index(kind) + 1 for kind in kinds)])
+        shallow = {"num_hidden_layers": min(layers, config.num_hidden_layers)}
+        if config is not self.source.config:  # Its other parts must fit its width and its ids.
+            return shallow | {VISION_LAYERS: 1} if vision_depth_key(
+                self.source.config
+            ) else shallow, {}
         width = min(config.hidden_size, _HEAD * config.num_attention_heads)
 
         def scaled(size: int, wanted: float) -> int:
@@ -90,7 +129,7 @@ class LanguageTask(TrainingTask):
         if inner := getattr(config, "intermediate_size", None):
             inner = scaled(inner, inner * width / config.hidden_size)
             narrow["intermediate_size"] = inner * (2 if self.source.is_qwen1 else 1)
-        return {"num_hidden_layers": min(layers, config.num_hidden_layers)}, narrow
+        return shallow, narrow
 
     def for_comparison(self, batch: Batch, seed: int) -> Batch:
         """Token ids wrap around the vocabulary. A negative label is no id, but a mask."""
@@ -108,6 +147,8 @@ class LanguageTask(TrainingTask):
         from meshwright.models.tokenizer import PretrainedTokenizer
 
         self.source.config.save_pretrained(folder)
+        if self._processor is not None:
+            self._processor.save_pretrained(folder)
         if has_tokenizer := isinstance(self._tokenizer, PretrainedTokenizer):
             self._tokenizer.tokenizer.save_pretrained(folder)
         if self.source.location is not None and not self._config.model.vocab_size:

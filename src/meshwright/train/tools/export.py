@@ -14,6 +14,7 @@ from meshwright.errors import CheckpointError, DamagedCheckpointError, InputErro
 from meshwright.files import explaining_write_errors
 from meshwright.job.process_transport import ProcessTransport
 from meshwright.models.auxiliary_files import copy_auxiliary_files
+from meshwright.models.reference import POLICY, policy_of
 from meshwright.models.sizes import find_size
 from meshwright.train.config.files import RunFile, read_run_file
 from meshwright.train.config_loader import declared_keys, load_run_config
@@ -63,7 +64,7 @@ def _meta_model(described: Path, run: RunFile | None) -> nn.Module:
     recorded = run.run if run else {}
     keys = {key: recorded[key] for key in declared_keys() if key in recorded}
     config = load_run_config(None, keys | {"model": str(described), "seq_len": 2})
-    return open_task(config).meta_model()
+    return policy_of(open_task(config).meta_model())
 
 
 def _export(
@@ -90,8 +91,9 @@ def _export(
 def stored_names(reader: Reader, model: nn.Module, ema: bool) -> dict[str, str]:
     """For each of the model's tensors, its name in the checkpoint, or with `ema` its EMA's."""
     found = {}
+    prefix = f"{POLICY}." if any(n.startswith(f"model.{POLICY}.") for n in reader.types) else ""
     for name in model.state_dict():
-        wanted = [f"optimizer.{name}.{EMA}"] * ema + [f"model.{name}"]
+        wanted = [f"optimizer.{prefix}{name}.{EMA}"] * ema + [f"model.{prefix}{name}"]
         if stored := next(filter(reader.types.__contains__, wanted), None):
             found[name] = stored
     return found

@@ -7,13 +7,14 @@ from torch import nn
 
 from meshwright.api.dist_model import DistModel
 from meshwright.api.distribute import distribute
+from meshwright.api.state.initialization import StartingWeights
 from meshwright.checkpoint.hub import once_a_host
 from meshwright.errors import CannotFitError, InputError, ShardLoadError
 from meshwright.host import memory_bytes
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.strategy import measuring_norm
 from meshwright.train.config.run_config import RunConfig
-from meshwright.train.tasks.base import Batch, TrainingTask, count_parameters
+from meshwright.train.tasks.base import Batch, TrainingTask
 from meshwright.train.trainer.optimizer import make_optimizer
 
 
@@ -23,7 +24,7 @@ def build_run(
     """Weights go straight into shards. Where they cannot, each rank first holds the whole model."""
 
     def start(
-        model: nn.Module, weights: str | None
+        model: nn.Module, weights: StartingWeights
     ) -> tuple[DistModel, torch.optim.Optimizer | None]:
         optimizer = make_optimizer(model, config) if config.training.do_train else None
         with warnings.catch_warnings(action="error", category=CannotFitError):
@@ -44,11 +45,15 @@ def build_run(
     torch.manual_seed(config.training.seed)
     model = task.meta_model()
     try:
-        return start(model, task.weights)
+        return start(model, task.starting_weights())
     except ShardLoadError as error:
         cause = str(error)
     with mesh.transport.failing_together():
-        needed = count_parameters(model) * torch.float32.itemsize * local_ranks
+        needed = (
+            sum(weight.numel() for weight in model.parameters())
+            * torch.float32.itemsize
+            * local_ranks
+        )
         if needed > memory_bytes():
             raise InputError(
                 f"{cause} Or else each rank loads {config.model.name} whole, which takes "
