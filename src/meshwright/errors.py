@@ -64,6 +64,18 @@ class WeightsOnlyCheckpointError(UnloadableCheckpointError):
     remedy = "Load it into a run with no optimizer, and start from that run's export."
 
 
+class OmittedWeightsError(UnloadableCheckpointError):
+    """A checkpoint omits frozen weights, and the run does not have them from anywhere else."""
+
+    remedy = "Start from what `meshwright export` makes of it."
+
+
+class OtherModelError(UnloadableCheckpointError):
+    """A checkpoint has other tensors than the run's model."""
+
+    remedy = "Build the model as it was built then."
+
+
 class NotFiniteError(CheckpointError):
     """A checkpoint is not written, because a weight or its optimizer state is not finite."""
 

@@ -172,7 +172,7 @@ def edit_index(old, new):
         (lambda folder: data_file(folder).unlink(), "damaged.*No such file"),
         (lambda folder: (folder / "checkpoint.json").unlink(), "no whole checkpoint"),
         (edit_index('"corner": [0, 0]', '"corner": [1, 0]'), "damaged.*checksum"),
-        (edit_index('"version": 1', '"version": 2'), "version 2.*Upgrade"),
+        (edit_index('"version": 1', '"version": 3'), "version 3.*Upgrade"),
     ],
 )
 def test_damage_is_found_on_every_rank_before_anything_changes(tmp_path, damage, message):

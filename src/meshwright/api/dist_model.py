@@ -22,9 +22,11 @@ from meshwright.api.state.binding import ModelBinding
 from meshwright.api.state.other_optimizers import note_parameters, updating
 from meshwright.api.state.saving import Saver, Stateful, boxes_of_share
 from meshwright.api.state.sharded_state import restore, sharded_state
+from meshwright.api.state.starting_weights import StartingWeightsWatch
 from meshwright.api.trees import filled
 from meshwright.capture.precision import check_autocast
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
+from meshwright.checkpoint.index import Omitted
 from meshwright.checkpoint.writing import CheckpointWrite
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.planner.plan import Plan
@@ -72,6 +74,7 @@ class DistModel:
         self._modes, self._mode, self._as_batch = modes, modes[0], as_batch
         self._calls = self._samples = 0
         self._used: set[str] = set()
+        self._start: StartingWeightsWatch | None = None
         self._as_one = AsOneBatch(spec, plan.mesh, engine, updater)
         updater.access.repeat_last = engine.repeat_last
         if spec.optimizer is not None:
@@ -180,6 +183,7 @@ class DistModel:
     ) -> RunCall:
         """`skip` counts the passes that come before this one, and have not been made yet."""
         self._spec.follow_structure()
+        self._spec.refuse_training_without_master()
         check_autocast(self._spec.strategy, self._transport.device.type)
         call = RunCall.of(mode, self._as_batch(batch, mode), scalars, self._spec.real)
         sample = self._samples + skip + 1 if mode == "no_grad" else -turn.number
@@ -375,6 +379,13 @@ class DistModel:
         """
         self._saver().begin(Path(dir), extra or {}).finish()
 
+    def note_starting_weights(self, origin: Omitted) -> None:
+        """For the trainer, before any step or load: these parameters have the values of that model.
+
+        Checkpoints then omit those of them that are frozen, for as long as they stay unchanged.
+        """
+        self._start = StartingWeightsWatch(self._spec, self._updater.store, origin)
+
     def start_save(self, dir: Path, weights_only: bool, kept: Collection[str]) -> CheckpointWrite:
         """Begin a `save` that a thread writes while the steps go on. Every rank must `finish` it.
 
@@ -398,7 +409,7 @@ class DistModel:
 
     def _saver(self, weights_only: bool = False, kept: Collection[str] = ()) -> Saver:
         self._require_shards("save or load a checkpoint")
-        return Saver(self._spec, self._updater, weights_only, kept)
+        return Saver(self._spec, self._updater, weights_only, kept, self._start)
 
     def export(self, dir: str | os.PathLike[str]) -> None:
         """Write the weights as safetensors: a transformers folder, where the model is one."""

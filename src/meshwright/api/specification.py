@@ -81,7 +81,14 @@ class Specification:
         self.real = torch.float64 if torch.float64 in dtypes else torch.float32
         self.widens = strategy.precision == "fp32" and not dtypes.isdisjoint(LOW_TYPES.values())
         trained = self.trained()
+        low = LOW_TYPES.get(strategy.precision)
+        self._without_master = [
+            name
+            for name, part in parts.items()
+            if part.type.dtype == low and not self.parameters[name].requires_grad
+        ]
         masters = {name: _master_type(part.type.dtype) for name, part in parts.items()}
+        masters |= {name: parts[name].type.dtype for name in self._without_master}
         self.types = {
             name: ParameterTypes(master, compute_type(strategy, master), name in trained)
             for name, master in masters.items()
@@ -166,6 +173,15 @@ class Specification:
             raise InputError(
                 f"{min(late)} began to require a gradient in the middle of a call, so its gradient "
                 "would be missed. Make this call again, and unfreeze parameters between calls."
+            )
+
+    def refuse_training_without_master(self) -> None:
+        """A frozen weight in the type of the computation is stored once, in those 16 bits."""
+        if late := self._without_master and self.trained().intersection(self._without_master):
+            raise InputError(
+                f"{min(late)} was frozen and in 16 bits when the run was made, so it has no fp32 "
+                "master copy to train. Before `distribute`, call `.float()` on the modules that "
+                "you will unfreeze, or freeze them only after it."
             )
 
     def follow_structure(self) -> None:

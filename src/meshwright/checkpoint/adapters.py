@@ -14,11 +14,32 @@ from meshwright.errors import CheckpointError
 from meshwright.files import explaining_write_errors, replacing
 from meshwright.ir.call import TensorType
 
-_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def is_adapted(model: nn.Module) -> bool:
     return hasattr(model, "peft_config") and hasattr(model, "get_base_model")
+
+
+def adapter_keys(model: Any, adapter: str, types: Mapping[str, TensorType]) -> dict[str, str]:
+    """PEFT's key for each tensor in `types` that belongs to the adapter, with its name.
+
+    A key whose tensor PEFT has computed, and not just picked, has an empty name.
+    """
+    from peft import get_peft_model_state_dict
+
+    blanks = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in types.items()}
+    name_of = {id(blank): name for name, blank in blanks.items()}
+    picked = get_peft_model_state_dict(model, blanks, adapter, save_embedding_layers=False)
+    return {key: name_of.get(id(blank), "") for key, blank in picked.items()}
+
+
+def write_adapter(folder: Path, config: Any, tensors: dict[str, Tensor]) -> None:
+    config = copy.copy(config)
+    config.inference_mode = True
+    config.save_pretrained(str(folder))
+    with replacing(folder / ADAPTER_WEIGHTS) as partial:
+        save_tensors(tensors, partial)
 
 
 def export_adapter(
@@ -30,14 +51,9 @@ def export_adapter(
     transport: Transport,
 ) -> None:
     """Every rank calls this. The frozen weights are neither gathered nor written."""
-    from peft import get_peft_model_state_dict
-
     adapter = model.active_adapter
-    blanks = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in types.items()}
-    name_of = {id(blank): name for name, blank in blanks.items()}
     with transport.failing_together(), explaining_write_errors(folder):
-        picked = get_peft_model_state_dict(model, blanks, adapter, save_embedding_layers=False)
-        names = {key: name_of.get(id(blank), "") for key, blank in picked.items()}
+        names = adapter_keys(model, adapter, types)
         if lost := sorted({*trained} - {*names.values()}) + [k for k in names if not names[k]]:
             raise CheckpointError(
                 f'{lost[0]} cannot be exported as part of the adapter "{adapter}". Save the model '
@@ -48,8 +64,4 @@ def export_adapter(
     tensors = {key: whole(name).cpu() for key, name in names.items()}
     with transport.failing_together(), explaining_write_errors(folder):
         if not transport.rank:
-            config = copy.copy(model.peft_config[adapter])
-            config.inference_mode = True
-            config.save_pretrained(str(folder))
-            with replacing(folder / _WEIGHTS) as partial:
-                save_tensors(tensors, partial)
+            write_adapter(folder, model.peft_config[adapter], tensors)

@@ -13,7 +13,8 @@ from meshwright.errors import CheckpointError, DamagedCheckpointError
 from meshwright.layout.placement import Shape
 
 NAME = "checkpoint.json"
-FORMAT, VERSION = "meshwright checkpoint", 1
+FORMAT, VERSION = "meshwright checkpoint", 2
+"""Version 2 added `omitted`. A checkpoint that omits nothing is still written as version 1."""
 DATA_FILE = re.compile(r"__\d+_[0-9a-f]{16}\.distcp")
 
 
@@ -38,12 +39,24 @@ class Entry(NamedTuple):
     chunks: tuple[Chunk, ...]
 
 
+class Omitted(NamedTuple):
+    """Parameters that still have the values of the starting model, and so are not stored.
+
+    `model` is its folder or hub name, and `checksum` is that of its files of weights.
+    """
+
+    names: tuple[str, ...]
+    model: str
+    checksum: int
+
+
 @dataclass(frozen=True)
 class Index:
     """`rest` holds everything that is not a tensor of the model or the optimizer."""
 
     tensors: dict[str, Entry]
     rest: Record
+    omitted: Omitted | None = None
 
     def files(self) -> set[str]:
         chunks = (chunk for entry in self.tensors.values() for chunk in entry.chunks)
@@ -59,7 +72,10 @@ class Index:
             for name, (shape, dtype, chunks) in self.tensors.items()
         }
         content = {"tensors": tensors, "rest": self.rest._asdict()}
-        header = {"format": FORMAT, "version": VERSION, "sha256": _digest(content)}
+        if self.omitted is not None:
+            content["omitted"] = self.omitted._asdict()
+        version = 1 if self.omitted is None else VERSION
+        header = {"format": FORMAT, "version": version, "sha256": _digest(content)}
         return json.dumps({**header, "content": content})
 
 
@@ -75,10 +91,10 @@ def damaged(folder: Path, cause: str) -> CheckpointError:
 def read_index(folder: Path) -> Index:
     try:
         data = json.loads((folder / NAME).read_bytes())
-        if (data["format"], data["version"]) != (FORMAT, VERSION):
+        if data["format"] != FORMAT or data["version"] not in (1, VERSION):
             raise CheckpointError(
                 f"{folder} holds a {data['format']} of version {data['version']}, and this "
-                f"meshwright reads version {VERSION}. Upgrade meshwright."
+                f"meshwright reads up to version {VERSION}. Upgrade meshwright."
             )
         if data["sha256"] != _digest(data["content"]):
             raise ValueError("its checksum does not match")

@@ -17,6 +17,7 @@ from meshwright.ir.call import TensorType
 class Reader:
     def __init__(self, folder: Path) -> None:
         self.folder, self._index = folder, read_index(folder)
+        self.omitted = self._index.omitted
         self.types: dict[str, TensorType] = {}
         for name, entry in self._index.tensors.items():
             dtype = getattr(torch, entry.dtype, None)

@@ -20,7 +20,7 @@ import torch
 
 from meshwright._torch import checkpoint_metadata
 from meshwright.checkpoint.boxes import Box
-from meshwright.checkpoint.index import DATA_FILE, NAME, Chunk, Entry, Index, Record
+from meshwright.checkpoint.index import DATA_FILE, NAME, Chunk, Entry, Index, Omitted, Record
 from meshwright.comm.transport import Transport
 from meshwright.errors import CheckpointError
 from meshwright.files import durable, explaining_write_errors, replace_file
@@ -51,8 +51,9 @@ class CheckpointWrite:
         rest: Any,
         transport: Transport,
         background: bool = False,
+        omitted: Omitted | None = None,
     ) -> None:
-        self._folder, self._transport = folder, transport
+        self._folder, self._transport, self._omitted = folder, transport, omitted
         token = transport.broadcast_object(secrets.token_hex(8))
         self._path = folder / f"__{transport.rank}_{token}.distcp"
         if transport.rank:  # The others report only what they write, and may need no file.
@@ -99,7 +100,7 @@ class CheckpointWrite:
             by_rank = transport.gather_object(entries)
             with transport.failing_together(), explaining_write_errors(folder):
                 if record is not None:
-                    index = Index(_merged(by_rank), record)
+                    index = Index(_merged(by_rank), record, self._omitted)
                     _commit(folder, index)
         except CheckpointError:
             with suppress(OSError):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -53,7 +54,7 @@ class ManualRun:
     """One rank's share of a model, parallelised by hand. Every call is collective.
 
     Args:
-        model: Whole, in fp32, with the same weights on every rank. It is consumed.
+        model: Whole, with the same weights on every rank, in fp32 unless frozen. It is consumed.
         make_optimizer: Is given a module whose parameter names end with the model's own.
         sizes: Of pp, dp and tp. The default process group's ranks are laid out in that order.
 
@@ -73,6 +74,8 @@ class ManualRun:
     ) -> None:
         self._family = family = _family(model, sizes, strategy)
         _check_batch(family, example_batch)
+        for parameter in model.parameters():  # FSDP2 wants one type, even for frozen weights.
+            parameter.data = parameter.data.float()
         self._axes = axes = family.axes
         self._strategy, self._device = strategy, torch.device(device)
         self._mesh = mesh = axes.mesh(self._device)
@@ -203,7 +206,7 @@ def _family(model: nn.Module, sizes: Mapping[str, int], strategy: Strategy) -> F
             f"the manual run has no layout for {type(model).__name__}. Give one of {known}."
         )
     for name, parameter in model.named_parameters():
-        if parameter.dtype != torch.float32:
+        if parameter.dtype != torch.float32 and parameter.requires_grad:
             raise UnsupportedError(
                 f"{name} is {parameter.dtype}. Give the manual run fp32 weights."
             )
@@ -219,10 +222,21 @@ def _family(model: nn.Module, sizes: Mapping[str, int], strategy: Strategy) -> F
         if option not in _CARRIED_OUT:
             raise UnsupportedError(f"the manual run has no {option}. Leave it out.")
     axes = Axes.of(sizes, strategy)
+    if hasattr(model, "peft_config"):
+        _check_adapted(model, axes)
     family = _FAMILIES[type(model)](model, axes, strategy)
     if axes.pp > 1:
         check_schedule(axes, strategy)
     return family
+
+
+def _check_adapted(model: Any, axes: Axes) -> None:
+    if axes.tp > 1:
+        raise UnsupportedError("the manual run has no tensor parallelism for LoRA. Give tp=1.")
+    if (type(model.model.embed_tokens), type(model.lm_head)) != (nn.Embedding, nn.Linear):
+        raise UnsupportedError(
+            "the manual run has no LoRA on the embedding or the head. Adapt other modules."
+        )
 
 
 def _check_batch(family: Family, batch: Batch) -> None:

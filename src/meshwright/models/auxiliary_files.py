@@ -30,7 +30,8 @@ def copy_auxiliary_files(location: str, folder: Path, with_tokenizer: bool) -> N
         with as_input_error(f"cannot read {location}", "Copy them into the export yourself."):
             source = Path(location if os.path.isabs(location) else _fetched(location, patterns))
             present = set(source.iterdir())
-            if source / _GENERATION not in present:  # An older config has its settings.
+            # An older config has the settings itself. An adapter has no config.
+            if source / _GENERATION not in present and source / "config.json" in present:
                 values = json.loads((source / "config.json").read_bytes())
                 GenerationConfig.from_model_config(values).to_json_file(folder / _GENERATION)
     except InputError as error:

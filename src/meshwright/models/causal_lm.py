@@ -57,11 +57,11 @@ def _fresh(source: ModelSource) -> nn.Module:
 
 
 def _pretrained(source: ModelSource) -> nn.Module:
-    assert source.location is not None
+    assert source.weights is not None
     remedy = "Give whole safetensors weights, or a folder with config.json alone for fresh ones."
     with as_input_error(f"cannot load the weights of {source.name}", remedy):
         loaded: Any = _auto_class(source).from_pretrained(
-            source.location,
+            source.weights,
             config=source.config,
             dtype=torch.float32,
             trust_remote_code=False,
@@ -71,7 +71,7 @@ def _pretrained(source: ModelSource) -> nn.Module:
             output_loading_info=True,
         )
     model, report = loaded
-    check_not_quantized(source.location, model)
+    check_not_quantized(source.weights, model)
     faults = [f"{name} is missing" for name in sorted(report["missing_keys"])] + [
         f"{name} has shape {list(found)}, not {list(wanted)}"
         for name, found, wanted in sorted(report["mismatched_keys"])

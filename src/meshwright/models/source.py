@@ -21,6 +21,7 @@ from meshwright.checkpoint.pretrained import weight_files
 from meshwright.errors import InputError, warn
 from meshwright.limits import check_limit
 from meshwright.models import qwen1
+from meshwright.models.adapter_folder import Adapter, find_adapter
 from meshwright.models.reading import as_input_error
 from meshwright.models.resizing import resized
 from meshwright.models.sizes import SIZES, find_size
@@ -43,18 +44,26 @@ class ModelSource:
 
     Attributes:
         name: As the user wrote it.
-        location: The folder or hub name. A built-in size has none.
-        has_weights: False where the model starts from fresh weights.
+        location: The folder or hub name with its other files. A built-in size has none.
+        weights: The folder or hub name with its weights. None where it starts from fresh ones.
         is_qwen1: Its files and its sizes are those of Qwen 1, and `config` that of Qwen2.
         sees_images: It is built whole, as an image-text-to-text model.
+        adapter: The LoRA adapter that `name` is. The other attributes are then its base's.
+        adapter_location: That adapter's folder or hub name, which may have a tokenizer.
     """
 
     name: str
     config: PreTrainedConfig
     location: str | None
-    has_weights: bool
+    weights: str | None
     is_qwen1: bool = False
     sees_images: bool = False
+    adapter: Adapter | None = None
+    adapter_location: str | None = None
+
+    @property
+    def has_weights(self) -> bool:
+        return self.weights is not None
 
     def resized(self, sizes: Mapping[str, int]) -> "ModelSource":
         """`sizes` mean what they do in the model's own config.json."""
@@ -78,12 +87,53 @@ class ModelSource:
         return None
 
 
-def find_model(name: str, pretrained: bool | None = None, images: bool = False) -> ModelSource:
+def find_model(
+    name: str, pretrained: bool | None = None, images: bool = False, base: str | None = None
+) -> ModelSource:
     """Read the config of `name`, and no weights. A folder wins over a built-in size.
 
     `pretrained` says whether to start from trained weights. None takes those that `name` has.
-    With `images`, it may be a vision-language model.
+    With `images`, it may be a vision-language model. `base` has the weights, in place of `name`
+    or of the base that an adapter names.
     """
+    place = os.path.expanduser(name)
+    is_hub_name = not (os.path.exists(place) or find_size(name) or _is_path(name))
+    adapter = find_adapter(place, _CHOICES) if is_hub_name or os.path.isdir(place) else None
+    if adapter is None or (adapter.file is None and os.path.isfile(Path(place, "config.json"))):
+        source = _plain_model(name, None if base else pretrained, images)
+        if base and pretrained is not False:
+            source = replace(source, weights=_base_model(base, name, images).weights)
+        return replace(source, adapter=adapter)
+    if adapter.file is None:
+        raise InputError(f"the adapter {name} has no weights. Give a folder that PEFT saved.")
+    source = replace(_base_model(base or adapter.base, name, images), name=name)
+    if pretrained is False:
+        source, adapter = replace(source, weights=None), replace(adapter, file=None)
+    return replace(source, adapter=adapter, adapter_location=place)
+
+
+def _base_model(base: str | None, of: str, images: bool) -> ModelSource:
+    remedy = "Give their folder or their hub name with --base-model."
+    if not base:
+        raise InputError(f"the adapter {of} does not say which weights it is for. {remedy}")
+    if _is_path(base) and not os.path.exists(os.path.expanduser(base)):
+        raise InputError(f"the frozen weights were in {base}, which is gone. {remedy}")
+    try:
+        return _plain_model(base, True, images)
+    except InputError as error:
+        cause = (
+            str(error).split(". ")[0].removeprefix("pretrained (continue_training) is true, but ")
+        )
+        raise InputError(
+            f"the frozen weights are to come from {base}, but {cause}. {remedy}"
+        ) from error
+
+
+def _is_path(name: str) -> bool:
+    return name.startswith((".", "/", "~")) or name.count("/") > 1
+
+
+def _plain_model(name: str, pretrained: bool | None, images: bool) -> ModelSource:
     path = Path(os.path.expanduser(name))
     known: Mapping[str, Any] | None = None
     location: str | None = name
@@ -105,7 +155,7 @@ def find_model(name: str, pretrained: bool | None = None, images: bool = False) 
             )
     elif os.path.exists(path):
         raise InputError(f"the model {name} is a file, and not that of a DiT. {_CHOICES}")
-    elif name.startswith((".", "/", "~")) or name.count("/") > 1:
+    elif _is_path(name):
         raise InputError(f"the model folder {name} does not exist. {_CHOICES}")
     else:
         has_weights = True
@@ -117,8 +167,8 @@ def find_model(name: str, pretrained: bool | None = None, images: bool = False) 
     config, is_qwen1 = _read_config(name, str(location), known)
     sees_images = images and _is_vision_language(config)
     _check_trainable(name, config, sees_images)
-    has_weights = has_weights and pretrained is not False
-    return ModelSource(name, config, location, has_weights, is_qwen1, sees_images)
+    weights = location if has_weights and pretrained is not False else None
+    return ModelSource(name, config, location, weights, is_qwen1, sees_images)
 
 
 def _read_config(

@@ -4,12 +4,14 @@ import hashlib
 import importlib.metadata
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from meshwright.errors import InputError, warn
 from meshwright.models.reading import as_input_error
@@ -76,8 +78,8 @@ def load_tokenizer(source: ModelSource, name: str | None) -> ByteTokenizer | Pre
     """
     if name is not None:
         return named_tokenizer(name)
-    if source.location is not None and not _lacks_tokenizer(source.location):
-        return _load(source.location)
+    if location := _own_tokenizer(source):
+        return _load(location, source)
     if source.has_weights:
         raise InputError(f"the model {source.name} has weights but no tokenizer. {_REMEDY}")
     warn(
@@ -95,10 +97,10 @@ def tokenizer_if_any(source: ModelSource, name: str | None) -> PretrainedTokeniz
     """For a run on token files, which can do without. Only a named tokenizer has to load."""
     if name is not None:
         return None if name == "bytes" else _load(os.path.expanduser(name))
-    if source.location is None or _lacks_tokenizer(source.location):
+    if not (location := _own_tokenizer(source)):
         return None
     try:
-        return _load(source.location)
+        return _load(location, source)
     except InputError as error:
         warn(f"an export will have no tokenizer: {error}")
         return None
@@ -106,22 +108,48 @@ def tokenizer_if_any(source: ModelSource, name: str | None) -> PretrainedTokeniz
 
 def load_processor(source: ModelSource) -> Any:
     """What turns images and text into the inputs of a vision-language model."""
-    assert source.location is not None
+    location = source.location
+    if adapter_has(source, ("processor_config.json", "preprocessor_config.json")):
+        location = source.adapter_location
     remedy = "Install what it asks for, or give a model that has its processor's files."
     with as_input_error(f"cannot load the processor of {source.name}", remedy):
-        processor = AutoProcessor.from_pretrained(source.location, trust_remote_code=False)
+        processor = AutoProcessor.from_pretrained(str(location), trust_remote_code=False)
     if not hasattr(processor, "image_processor"):
         raise InputError(f"{source.name} has no image processor. Give a folder that has one.")
     return processor
 
 
-def _lacks_tokenizer(location: str) -> bool:
-    return os.path.isdir(location) and not set(_FILES) & set(os.listdir(location))
+def adapter_has(source: ModelSource, names: Iterable[str] = _FILES) -> bool:
+    """Whether the model is an adapter that has one of these files: by default, a tokenizer."""
+    if (location := source.adapter_location) is None:
+        return False
+    with as_input_error(f"cannot read {location}", "Give a folder that holds the adapter."):
+        found = (
+            cached_file(
+                location,
+                name,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+            )
+            for name in names
+        )
+        return any(found)
 
 
-def _load(location: str) -> PretrainedTokenizer:
+def _own_tokenizer(source: ModelSource) -> str | None:
+    """Where the model's tokenizer is. An adapter's own comes before that of its base."""
+    if adapter_has(source):
+        return source.adapter_location
+    location = source.location
+    is_lacking = location and os.path.isdir(location) and not {*_FILES} & {*os.listdir(location)}
+    return None if is_lacking else location
+
+
+def _load(location: str, source: ModelSource | None = None) -> PretrainedTokenizer:
+    # The model's type has a say in the tokenizer's class, and an adapter's folder has no config.
+    config = source.config if source and location == source.adapter_location else None
     with as_input_error(f"cannot load the tokenizer of {location}", _REMEDY):
-        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(location, config=config, trust_remote_code=False)
     # Given a config and no vocabulary, transformers builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(f"{location} holds no tokenizer vocabulary. {_REMEDY}")

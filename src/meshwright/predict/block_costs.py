@@ -63,6 +63,7 @@ class BlockCosts:
     Attributes:
         most_stages: The most pipeline stages that the model can be cut into.
         couples_rows: Whether micro-batches would change the result, and so are not carried out.
+        doubled_share: The share of the weights that has a master copy in another type.
         keys: For each run, the bytes of one row's keys and values.
         routed: For each run, the bytes of one row that go to experts.
     """
@@ -106,6 +107,8 @@ class BlockCosts:
         total = max(sum(self._sizes.values()), 1)
         self.trained_share = sum(n for k, n in self._sizes.items() if types[k].trained) / total
         self.widths = next(t[:2] for t in types.values() if t.trained)
+        doubled = (n for k, n in self._sizes.items() if types[k].master != types[k].compute)
+        self.doubled_share = sum(doubled) / total
         self.couples_rows = _couples_rows(self._short, rows)
         self.costs, self.stages = cache(self._costs), cache(self._stages)
         self._measured, self._planned = cache(self._measure), cache(self._plan)

@@ -128,7 +128,8 @@ class _Estimator:
         shard = self.shard * self.blocks.trained_share * master
         kept = shard * self.blocks.setting.states
         kept += (two_blocks if zero == 3 else self.weights) * compute
-        kept += (zero == 3 or master != compute) * self.shard * master
+        doubled = self.blocks.doubled_share
+        kept += self.shard * (doubled * master + (zero == 3) * (1 - doubled) * compute)
         gradients = shard + two_blocks * master if zero > 1 else sums
         saved = self.activations()
         both = saved + gradients if self.count > 1 else np.maximum(saved, gradients)

@@ -111,8 +111,10 @@ class Bucket:
         """Whether the master weights have memory of their own, or are a view of those in use.
 
         A gather that goes on between steps writes all the weights in use, and would undo an edit.
+        Frozen weights are not gathered in each step, so a gather of theirs is awaited at once.
         """
-        is_gathered_later = self.stage > 0 and backend_of(device).is_asynchronous
+        is_updated = self.stage > 0 and self.types.trained
+        is_gathered_later = is_updated and backend_of(device).is_asynchronous
         return self.stage == 3 or self.types.master != self.types.compute or is_gathered_later
 
     def gather(self) -> Collective:

@@ -30,5 +30,5 @@ def _is_free(group: dict[str, Any]) -> bool:
         (group["fused"], group["foreach"]) == (None, None)
         and not (group["capturable"] or group["differentiable"])
         and not any(map(torch.is_tensor, (group["lr"], *group["betas"])))
-        and all(parameter.dtype == torch.float32 for parameter in group["params"])
+        and all(p.dtype == torch.float32 or p.grad is None for p in group["params"])
     )

@@ -92,9 +92,11 @@ def as_one(given: Optimizers | None) -> AnyOptimizer | None:
     return OptimizerList(listed) if len(listed) > 1 else listed[0]  # type: ignore[arg-type,return-value]
 
 
-def each_of(optimizer: AnyOptimizer | None) -> tuple[optim.Optimizer, ...]:
+def each_of(optimizer: AnyOptimizer | Optimizers | None) -> tuple[optim.Optimizer, ...]:
     if isinstance(optimizer, OptimizerList):
         return optimizer.optimizers
+    if isinstance(optimizer, Sequence):
+        return tuple(optimizer)
     return () if optimizer is None else (optimizer,)
 
 

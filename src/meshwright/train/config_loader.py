@@ -45,7 +45,12 @@ from meshwright.train.config.run_config import (
     TrainingConfig,
     fixed_axes,
 )
-from meshwright.train.run_folder import MODEL_FOLDER, complete_checkpoints, run_of
+from meshwright.train.run_folder import (
+    MODEL_FOLDER,
+    complete_checkpoints,
+    frozen_weights_of,
+    run_of,
+)
 from meshwright.train.tasks.registry import TASKS, choose_task
 
 STRATEGY_KEYS = typing.get_type_hints(Strategy)
@@ -113,6 +118,7 @@ def load_evaluation_config(
         values = {key: value for key, value in values.items() if key not in dropped}
         values["model"] = str(source.path / MODEL_FOLDER)
         values["tokenizer"] = "bytes" if values.get("tokenizer") == "bytes" else None
+        values["base_model"] = frozen_weights_of(Path(flags.get("resume_from", source.path)))
     if "data" in flags:
         values.pop("data_format", None)
         flags = {"split": "0,1", "eval_tokens": 0, **flags}

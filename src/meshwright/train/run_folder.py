@@ -11,15 +11,16 @@ import shutil
 import tempfile
 import time
 from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from meshwright.checkpoint.index import read_index
 from meshwright.data.locks import try_lock
-from meshwright.errors import InputError, warn
+from meshwright.errors import CheckpointError, InputError, warn
 from meshwright.train.config.files import RUN_FILE, RunFile, read_run_file
 from meshwright.train.config.keys import DECIDES
 from meshwright.train.config.run_config import RunConfig
@@ -119,8 +120,11 @@ def check_same_run(folder: Path, ours: RunFile, theirs: RunFile) -> int | None:
     for key in (key for key in changed if not (theirs.diverged_at and key in _REMEDIES)):
         fact = f"its {key} is {theirs.run[key]!r}, and not {ours.run[key]!r}"
         if key == STARTING_WEIGHTS:
-            fact = f"it began from other weights, which were then in {theirs.config['model']}"
+            began_from = frozen_weights_of(folder) or theirs.config["model"]
+            fact = f"it began from other weights, which were then in {began_from}"
         remedy = f"Go on with `meshwright train {folder}`, or begin anew with another --out."
+        if key == STARTING_WEIGHTS and frozen_weights_of(folder):
+            remedy = "Give a copy of those with --base-model, or begin anew with another --out."
         is_of_model = key in ("task", STARTING_WEIGHTS) or key.startswith(("model's", "start from"))
         if (found := complete_checkpoints(folder)) and not is_of_model:
             remedy += f" To take its progress along, add --set resume_from={found[max(found)]}."
@@ -169,6 +173,15 @@ def find_checkpoint(path: Path) -> tuple[Path, Path]:
             "a checkpoint inside that folder."
         )
     return checkpoint, folder
+
+
+def frozen_weights_of(path: Path) -> str | None:
+    """The model that has what a checkpoint, or the newest intact one in a run's folder, omits."""
+    for checkpoint in (path, *reversed(complete_checkpoints(path).values())):
+        with suppress(CheckpointError):
+            omitted = read_index(checkpoint).omitted
+            return omitted.model if omitted else None
+    return None
 
 
 def delete_old_checkpoints(folder: Path, newest: int, keep: int, passing: Container[int]) -> None:

@@ -1,6 +1,7 @@
 """The static, dynamic and manual runs behind one interface, which shows what each rank holds."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from meshwright.api.dist_model import DistModel
 from meshwright.api.distribute import compiled_if_possible, distribute
 from meshwright.checkpoint.boxes import Box, whole_box
-from meshwright.errors import InputError
+from meshwright.errors import InputError, UnsupportedError
 from meshwright.introspection.reachable import has_memory
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.planner.plan import Plan
@@ -88,6 +89,9 @@ def manual_run(case: Case, mesh: ProcessMesh, device: torch.device) -> Any:
     with mesh.transport.failing_together():
         model = plain_model(case, device).model
         check_supported(model, batch, sizes, case.strategy)
+        if isinstance(made := case.make_optimizer(model), Sequence):
+            kinds = " with ".join(type(each).__name__ for each in made)
+            raise UnsupportedError(f"the manual run has no optimizer {kinds}. Give adamw.")
     mesh.get_group(0)  # One process alone has no process group until it asks for one.
     return ManualRun(
         model, cast(Any, case.make_optimizer), batch, sizes, case.strategy, mesh.device

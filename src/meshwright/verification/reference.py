@@ -112,8 +112,8 @@ class OneDevice:
         if self._wide:
             self._model.double()
         elif exact is not None:
-            for buffer in self._model.buffers():
-                buffer.data = widened(buffer.data)
+            for tensor in (*self._model.parameters(), *self._model.buffers()):
+                tensor.data = widened(tensor.data)
         with _alone():
             self._optimizer = case.make_optimizer(self._model)
         strategy = Strategy() if exact else case.strategy
@@ -240,9 +240,10 @@ class OneDevice:
             for name, master in masters.items():
                 compute, used = spec.types[name].compute, master
                 if nudge is not None and master.is_floating_point():
-                    size = max(torch.finfo(compute).eps / 2, 4 * torch.finfo(master.dtype).eps)
-                    drawn = torch.rand(master.shape, generator=generator).to(master)
-                    used = master + master * size * (2 * drawn - 1)
+                    wide = widened(master)
+                    size = max(torch.finfo(compute).eps / 2, 4 * torch.finfo(wide.dtype).eps)
+                    drawn = torch.rand(wide.shape, generator=generator).to(wide)
+                    used = wide + wide * size * (2 * drawn - 1)
                 spec.parameters[name].data = used.to(compute)
             yield
         finally:

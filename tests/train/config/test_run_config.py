@@ -17,6 +17,12 @@ from meshwright.train.tasks.registry import TASKS
 CONFIG = load_run_config(None, {"model": "llama2-7b"})
 OTHER_VALUES = {
     "task": "other",
+    "optimizer": "muon",
+    "lora_rank": 2,
+    "lora_alpha": 2.0,
+    "lora_dropout": 0.1,
+    "lora_targets": "mlp",
+    "freeze": "mlp",
     "lr_schedule": "cosine",
     "decay_steps": 5,
     "no_decay": "bias",

@@ -21,7 +21,7 @@ from meshwright.job.launcher import RankInfo
 from meshwright.train import run_folder
 from meshwright.train.events import Resumed, Stepped
 from meshwright.train.launch.stopping import RunError
-from meshwright.train.trainer import startup
+from meshwright.train.trainer import starting_model
 from meshwright.train.trainer.loop import train_rank
 
 FIXTURE = Path(__file__).parents[2] / "fixtures/run-v1"
@@ -227,8 +227,10 @@ def test_a_version_1_run_folder_goes_on(tmp_path, monkeypatch):
 
 def test_unchanged_starting_weights_are_not_read_again_for_their_checksum(tmp_path, monkeypatch):
     write_weights(tmp_path / "model")
-    reads, checksum = [], startup.weights_checksum
-    monkeypatch.setattr(startup, "weights_checksum", lambda at: reads.append(at) or checksum(at))
+    reads, checksum = [], starting_model.weights_checksum
+    monkeypatch.setattr(
+        starting_model, "weights_checksum", lambda at: reads.append(at) or checksum(at)
+    )
     keys = {"model": str(tmp_path / "model"), "tokenizer": "bytes", "held_out": 0}
     for steps in 1, 2:
         train(**keys, steps=steps, out=tmp_path / "run")

@@ -30,7 +30,7 @@ def find_drift(
     transport = store.transport
     if transport.world_size == 1:
         return None
-    checksum, terms, held = _Checksum(), [], []
+    checksum, terms, held = Checksum(), [], []
     for name, plan in store.plans.items():
         bucket, layout, share = store.storage_of[name].bucket, plan.stored, store.share(name)
         state = {
@@ -79,7 +79,7 @@ def _explained(by_rank: Sequence[tuple[Any, dict[str, int]] | None]) -> str | No
     return None
 
 
-class _Checksum:
+class Checksum:
     """A tensor's bits as integers, each times an odd number of its own, summed on its device.
 
     A plain sum would miss one element that was rounded up beside another that was rounded down.

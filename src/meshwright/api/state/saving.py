@@ -17,8 +17,10 @@ from meshwright.api.state.changed_buffers import changed_buffers, put_buffers
 from meshwright.api.state.coalescing import coalesced_boxes, is_coalesced
 from meshwright.api.state.replicas import find_drift
 from meshwright.api.state.sharded_state import COUNTERS
+from meshwright.api.state.starting_weights import StartingWeightsWatch, check_recoverable
 from meshwright.backends.matmul import processor
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
+from meshwright.checkpoint.index import Omitted
 from meshwright.checkpoint.reading import Reader
 from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, TensorShards
 from meshwright.dynamic.reshard import unshard_dtensor
@@ -26,6 +28,7 @@ from meshwright.errors import (
     CheckpointError,
     DriftError,
     NotFiniteError,
+    OtherModelError,
     WeightsOnlyCheckpointError,
 )
 from meshwright.ir.call import TensorType
@@ -51,7 +54,10 @@ def boxes_of_share(store: Store, name: str, share: Tensor) -> list[Box]:
 
 
 class Saver:
-    """With `weights_only` it reads no state of the optimizer, and writes only the keys `kept`."""
+    """With `weights_only` it reads no state of the optimizer, and writes only the keys `kept`.
+
+    With a `start`, it omits the frozen weights that have not changed since.
+    """
 
     def __init__(
         self,
@@ -59,10 +65,11 @@ class Saver:
         updater: Updater,
         weights_only: bool = False,
         kept: Collection[str] = (),
+        start: StartingWeightsWatch | None = None,
     ) -> None:
         self._spec, self._updater, self._store = spec, updater, updater.store
         self._optimizer = None if weights_only else spec.optimizer
-        self._weights_only, self._kept = weights_only, kept
+        self._weights_only, self._kept, self._start = weights_only, kept, start
         self._transport = updater.store.transport
         self._boxes = partial(boxes_of_share, updater.store)
 
@@ -146,7 +153,8 @@ class Saver:
         following = transport.broadcast_object(
             {k: v for _, each in reports for k, v in each.items()}
         )
-        weights = [((name, None), self._store.share(name).dtype) for name in spec.shapes]
+        omitted = self._start.unchanged() if self._start else None
+        weights = [((name, None), self._store.share(name).dtype) for name in self._stored(omitted)]
         tensors = self._shared_out([*weights, *following.items()], states) | tensors
         changed = changed_buffers(spec)
         for name, buffer in ({name: spec.tensor(name) for name in spec.buffers} | changed).items():
@@ -164,7 +172,8 @@ class Saver:
             "extra": extra_states,
             "changed buffers": list(changed),
         }
-        write = CheckpointWrite(folder, tensors, rest, transport, background and drift is None)
+        background = background and drift is None
+        write = CheckpointWrite(folder, tensors, rest, transport, background, omitted)
         if drift is not None:
             write.finish()
             raise DriftError(
@@ -174,6 +183,11 @@ class Saver:
                 "or a faulty device."
             )
         return write
+
+    def _stored(self, omitted: Omitted | None) -> list[str]:
+        """The parameters that a checkpoint holds."""
+        absent = set(omitted.names if omitted else ())
+        return [name for name in self._spec.shapes if name not in absent]
 
     def _refuse_divergence(self, folder: Path, states: Mapping[str, Mapping[str, Any]]) -> None:
         """A weight of minus infinity may be a mask, and is saved."""
@@ -220,13 +234,14 @@ class Saver:
             self._check_fit(reader, rest, extra, changed)
         buffers = [name for name in spec.buffers if name not in changed]
         self._updater.make_ready(() if self._weights_only else rest["state"])
-        ours = {name: self._store.share(name) for name in spec.shapes}
+        parameters = self._stored(reader.omitted)
+        ours = {name: self._store.share(name) for name in parameters}
         ours |= {name: spec.tensor(name).detach() for name in buffers}
         with self._transport.failing_together():
             read = {
                 name: torch.empty(t.shape, dtype=t.dtype, device="cpu") for name, t in ours.items()
             }
-            targets = {f"model.{name}": self._boxes(name, read[name]) for name in spec.shapes}
+            targets = {f"model.{name}": self._boxes(name, read[name]) for name in parameters}
             targets |= {f"model.{name}": whole_box(read[name]) for name in buffers}
             optimizer_state = self._blank_optimizer_state(reader, rest, targets)
             for name, boxes in targets.items():
@@ -259,13 +274,20 @@ class Saver:
         if "counters" not in rest:
             raise CheckpointError(f"{where} is from save_state_dict. Read it with load_state_dict.")
         ours = {**spec.shapes, **{name: tuple(spec.tensor(name).shape) for name in spec.buffers}}
-        saved = {n[6:]: t.shape for n, t in reader.types.items() if n.startswith("model.")}
+        saved: dict[str, Any] = {
+            n[6:]: t.shape for n, t in reader.types.items() if n.startswith("model.")
+        }
+        omitted = reader.omitted.names if reader.omitted else ()
+        saved |= {name: ours.get(name, "that of the starting weights") for name in omitted}
         for name in (*ours, *saved):
             if ours.get(name) != saved.get(name) and name not in changed:
-                raise CheckpointError(
+                raise OtherModelError(
                     f"{where} is of another model: the shape of {name} is {saved.get(name)} there "
-                    f"and {ours.get(name)} here. Build the model as it was built then."
+                    f"and {ours.get(name)} here. {OtherModelError.remedy}"
                 )
+        if reader.omitted:
+            origin = self._start.origin if self._start and not self._updater.attempts else None
+            check_recoverable(reader.folder, reader.omitted, origin)
         if missing := [name for name in extra if name not in rest["extra"]]:
             raise CheckpointError(
                 f'{where} has no extra state "{missing[0]}". It has {list(rest["extra"])}.'

@@ -168,7 +168,9 @@ def lowered(value: Any) -> Any:
 def listed(value: Any) -> Any:
     """In one string, the items of a list have commas or spaces between them."""
     if isinstance(value, str):
-        return [item.strip("\"'") for item in value.strip("[] ").replace(",", " ").split()]
+        text = value.strip()
+        text = text.strip("[]") if text.startswith("[") else text  # A pattern may end with "]".
+        return [item.strip("\"'") for item in text.replace(",", " ").split()]
     return value
 
 

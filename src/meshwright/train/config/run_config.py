@@ -122,8 +122,14 @@ class TrainingConfig(Section):
     ] = 0
 
 
+_OPTIMIZER_HELP = "With muon, hidden matrices get Muon, and the other weights AdamW."
+
+
 class OptimizerConfig(Section):
-    lr: Annotated[_NotNegative, DECIDES, Flag("X", "AdamW's learning rate, at its peak.")] = 1e-4
+    optimizer: Annotated[
+        Literal["adamw", "muon"], AnyCase, DECIDES, Flag("adamw|muon", _OPTIMIZER_HELP)
+    ] = "adamw"
+    lr: Annotated[_NotNegative, DECIDES, Flag("X", "The learning rate, at its peak.")] = 1e-4
     lr_schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase, DECIDES] = "constant"
     min_lr: Annotated[_NotNegative, DECIDES] = 0.0
     warmup_steps: Annotated[Whole, Field(ge=0), DECIDES] = 0

@@ -121,6 +121,10 @@ class TrainingTask(ABC):
         """What `distribute` fills the meta model from."""
         return self.weights
 
+    def from_starting_files(self) -> list[str]:
+        """The parameters that start as `weights` has them. Checkpoints omit the frozen ones."""
+        return []
+
     @abstractmethod
     def blank_batch(self, rows: int) -> Batch:
         """A batch of the right shapes, for a plan."""
@@ -142,7 +146,7 @@ class TrainingTask(ABC):
         """Write what an export needs beside the weights."""
 
     @abstractmethod
-    def smaller(self, layers: int, tp: int) -> tuple[dict[str, int], dict[str, int]]:
+    def smaller(self, layers: int, tp: int) -> tuple[dict[str, Any], dict[str, int]]:
         """For `verify`: keys for about `layers` layers, and keys for less width."""
 
     def shorter(self, tp: int) -> dict[str, int]:

@@ -23,7 +23,7 @@ from meshwright.train.config.files import RUN_FILE
 from meshwright.train.launch.devices import one_device
 from meshwright.train.run_folder import MODEL_FOLDER, find_checkpoint, run_of
 from meshwright.train.tasks.diffusion import FEATURES_FILE
-from meshwright.train.tools.export import stored_names
+from meshwright.train.tools.saved_model import stored_names
 from meshwright.train.trainer.ema import EMA
 
 _SHOWN_CLASSES = 16

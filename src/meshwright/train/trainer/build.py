@@ -12,6 +12,7 @@ from meshwright.checkpoint.hub import once_a_host
 from meshwright.errors import CannotFitError, InputError, ShardLoadError
 from meshwright.host import memory_bytes
 from meshwright.job.process_mesh import ProcessMesh
+from meshwright.runtime.optimizer_kinds import Optimizers
 from meshwright.strategy import measuring_norm
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.tasks.base import Batch, TrainingTask
@@ -20,12 +21,10 @@ from meshwright.train.trainer.optimizer import make_optimizer
 
 def build_run(
     task: TrainingTask, config: RunConfig, example: Batch, mesh: ProcessMesh, local_ranks: int
-) -> tuple[DistModel, torch.optim.Optimizer | None]:
+) -> tuple[DistModel, Optimizers | None]:
     """Weights go straight into shards. Where they cannot, each rank first holds the whole model."""
 
-    def start(
-        model: nn.Module, weights: StartingWeights
-    ) -> tuple[DistModel, torch.optim.Optimizer | None]:
+    def start(model: nn.Module, weights: StartingWeights) -> tuple[DistModel, Optimizers | None]:
         optimizer = make_optimizer(model, config) if config.training.do_train else None
         with warnings.catch_warnings(action="error", category=CannotFitError):
             run = distribute(

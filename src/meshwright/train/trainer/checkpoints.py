@@ -11,6 +11,8 @@ from meshwright.errors import (
     DamagedCheckpointError,
     InputError,
     NotFiniteError,
+    OmittedWeightsError,
+    OtherModelError,
     UnloadableCheckpointError,
     WeightsOnlyCheckpointError,
     warn,
@@ -75,7 +77,7 @@ def resume(run: DistModel, candidates: list[Path], weights_only: bool) -> Path |
             return path
         except CheckpointError as error:
             cause = error.cause if isinstance(error, UnloadableCheckpointError) else str(error)
-            if path == candidates[-1]:
+            if path == candidates[-1] or isinstance(error, OmittedWeightsError):
                 raise CheckpointError(cause + _remedy(error, path)) from error
             warn(f"{cause} Trying the one before it.")
     return None
@@ -87,6 +89,13 @@ def _remedy(error: CheckpointError, checkpoint: Path) -> str:
         return (
             f" To begin a new run from them, give another --out, --set resume_from={checkpoint} "
             "and --set load_optimizer=false."
+        )
+    if isinstance(error, OmittedWeightsError):
+        return " Give a copy of those weights with --base-model."
+    if isinstance(error, OtherModelError):
+        return (
+            " Give the model, the task and the adapter of its run. Or begin a new run from its "
+            f"weights: give --model what `meshwright export {checkpoint} DIR` writes."
         )
     if not isinstance(error, DamagedCheckpointError):
         return ""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, optim
 
 from meshwright.api.dist_model import DistModel
-from meshwright.runtime.optimizer_kinds import EXTRA_STATES
+from meshwright.runtime.optimizer_kinds import EXTRA_STATES, Optimizers, each_of
 from meshwright.runtime.step_hooks import on_shares
 
 EMA = "ema"
@@ -28,7 +28,11 @@ def attach_ema(optimizer: optim.Optimizer) -> None:
     @on_shares
     def before(*_: Any) -> None:
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-            if weight.grad is not None and EMA not in optimizer.state.get(weight, ()):
+            # Muon's gradients go to the rank that updates the whole matrix, and are not shown.
+            is_updated = (
+                weight.numel() if isinstance(optimizer, optim.Muon) else weight.grad is not None
+            )
+            if is_updated and EMA not in optimizer.state.get(weight, ()):
                 waiting[weight] = weight.detach().clone()
 
     @on_shares
@@ -47,15 +51,15 @@ def attach_ema(optimizer: optim.Optimizer) -> None:
     optimizer.register_step_post_hook(after)
 
 
-def drop_ema(optimizer: optim.Optimizer, run: DistModel) -> None:
+def drop_ema(optimizer: Optimizers, run: DistModel) -> None:
     """Remove an EMA that came with another run's checkpoint, and would go stale in this one."""
     with run.optimizer_shards():
-        for state in optimizer.state.values():
+        for state in (state for each in each_of(optimizer) for state in each.state.values()):
             state.pop(EMA, None)
 
 
 @contextmanager
-def using_ema(optimizer: optim.Optimizer, run: DistModel) -> Iterator[None]:
+def using_ema(optimizer: Optimizers, run: DistModel) -> Iterator[None]:
     """Inside, the run computes with the EMA, if there is one. Every rank enters this."""
 
     @torch.no_grad()
@@ -71,5 +75,6 @@ def using_ema(optimizer: optim.Optimizer, run: DistModel) -> Iterator[None]:
     swap()
 
 
-def _emas(optimizer: optim.Optimizer) -> dict[Tensor, Tensor]:
-    return {w: state[EMA] for w, state in optimizer.state.items() if EMA in state}
+def _emas(optimizer: Optimizers) -> dict[Tensor, Tensor]:
+    states = (pair for each in each_of(optimizer) for pair in each.state.items())
+    return {weight: state[EMA] for weight, state in states if EMA in state}

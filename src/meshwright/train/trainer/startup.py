@@ -12,18 +12,15 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-import torch
 from pydantic_core import to_jsonable_python
 
 from meshwright.api.dist_model import DistModel
 from meshwright.checkpoint.hub import once_a_host
-from meshwright.checkpoint.pretrained import find_weight_files, weights_checksum
-from meshwright.data.cache import Arrays, cached
 from meshwright.errors import InputError
 from meshwright.files import explaining_write_errors, replace_file
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.layout.mesh import format_sizes
+from meshwright.runtime.optimizer_kinds import Optimizers
 from meshwright.train import run_folder
 from meshwright.train.config.files import RUN_FILE, RUN_VERSION, RunFile
 from meshwright.train.config.keys import DECIDES
@@ -36,6 +33,7 @@ from meshwright.train.trainer import checkpoints
 from meshwright.train.trainer.build import build_run
 from meshwright.train.trainer.ema import drop_ema
 from meshwright.train.trainer.optimizer import schedule_by_steps
+from meshwright.train.trainer.starting_model import note_starting_weights, starting_checksum
 
 _SHARING_SECONDS = 70  # NFS may take a minute to show another host's file
 
@@ -50,7 +48,7 @@ class PreparedRun:
     task: TrainingTask
     data: TaskData
     run: DistModel
-    optimizer: torch.optim.Optimizer | None
+    optimizer: Optimizers | None
     folder: Path | None
     done: int
     run_file: RunFile
@@ -85,7 +83,7 @@ def prepare_run(
         if mesh.is_main:
             if config.training.do_train:
                 if task.weights is not None:
-                    ours.run[run_folder.STARTING_WEIGHTS] = _weights_checksum(task.weights)
+                    ours.run[run_folder.STARTING_WEIGHTS] = starting_checksum(task.weights)
                 folder, last = _claim(config, ours, stack)
             replaced = config.training.do_train and config.checkpoint.overwrite
             candidates = checkpoints.starting_points(config, None if replaced else folder, last)
@@ -107,6 +105,8 @@ def prepare_run(
     )
     report(Working("planning and compiling" if config.strategy.compile else "planning"))
     run, optimizer = build_run(task, config, example, mesh, local_ranks)
+    if config.training.do_train or candidates:
+        note_starting_weights(task, run, transport)
     from_outside = bool(candidates) and not checkpoints.is_own(candidates[0], folder)
     anew = from_outside and not config.checkpoint.load_optimizer
     loaded = checkpoints.resume(run, candidates, weights_only=anew)
@@ -157,19 +157,10 @@ def _claim(config: RunConfig, ours: RunFile, stack: ExitStack) -> tuple[Path, in
     key, began_from = run_folder.STARTING_WEIGHTS, theirs.config["model"]
     if key in ours.run and key not in theirs.run and began_from != ours.config["model"]:
         with suppress(InputError):  # Version 1 has only the name, and the model may have moved.
-            theirs.run[key] = _weights_checksum(began_from)
+            theirs.run[key] = starting_checksum(began_from)
     last = run_folder.check_same_run(folder, ours, run_folder.with_later_keys(theirs, config))
     checkpoints.check_same_start(config.checkpoint.resume_from, folder, theirs)
     return folder, last
-
-
-def _weights_checksum(location: str) -> int:
-    """It reads up to 1 GiB, so the result is cached for as long as the files stay unchanged."""
-
-    def compute() -> Arrays:
-        return [np.array([weights_checksum(location)])]
-
-    return int(cached("weights", location, compute, find_weight_files(location))[0][0])
 
 
 def _check_shared(folder: Path, rank: int) -> None:
