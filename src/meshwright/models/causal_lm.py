@@ -14,9 +14,21 @@ from meshwright.models.reading import as_input_error
 from meshwright.models.source import ModelSource
 
 
-def load_model(source: ModelSource) -> nn.Module:
+def load_model(source: ModelSource, dtype: torch.dtype = torch.float32) -> nn.Module:
     """The model on the CPU. Fresh weights are drawn from torch's global generator."""
-    return (_pretrained(source) if source.has_weights else _fresh(source)).train()
+    return (_pretrained(source, dtype) if source.has_weights else _fresh(source, dtype)).train()
+
+
+def model_of(source: ModelSource, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> Any:
+    """The model on the CPU, with these tensors for its state dict. A tied one is given once."""
+    with torch.device("meta"):
+        kind: Any = type(_fresh(source))
+    model, report = kind.from_pretrained(
+        None, config=source.config, state_dict=tensors, dtype=dtype, output_loading_info=True
+    )
+    for name in sorted(report["missing_keys"]):
+        raise InputError(f"transformers did not take the checkpoint's {name}. Give its export.")
+    return model
 
 
 def meta_model(source: ModelSource) -> nn.Module:
@@ -49,21 +61,19 @@ def _auto_class(source: ModelSource) -> Any:
     return AutoModelForImageTextToText if source.sees_images else AutoModelForCausalLM
 
 
-def _fresh(source: ModelSource) -> nn.Module:
+def _fresh(source: ModelSource, dtype: torch.dtype = torch.float32) -> nn.Module:
     with as_input_error(f"cannot build the model {source.name}", "Correct its config.json."):
-        return _auto_class(source).from_config(
-            source.config, dtype=torch.float32, trust_remote_code=False
-        )
+        return _auto_class(source).from_config(source.config, dtype=dtype, trust_remote_code=False)
 
 
-def _pretrained(source: ModelSource) -> nn.Module:
+def _pretrained(source: ModelSource, dtype: torch.dtype) -> nn.Module:
     assert source.weights is not None
     remedy = "Give whole safetensors weights, or a folder with config.json alone for fresh ones."
     with as_input_error(f"cannot load the weights of {source.name}", remedy):
         loaded: Any = _auto_class(source).from_pretrained(
             source.weights,
             config=source.config,
-            dtype=torch.float32,
+            dtype=dtype,
             trust_remote_code=False,
             weights_only=True,
             # transformers would fill these at random, or raise without their names.

@@ -32,6 +32,11 @@ class ByteTokenizer:
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [list(text.encode()) for text in texts]
 
+    def decode(self, ids: list[int] | int, skip_special_tokens: bool = False) -> str:
+        ids = [ids] if isinstance(ids, int) else ids
+        kept = (id for id in ids if id != self.end_of_text or not skip_special_tokens)
+        return bytes(kept).decode(errors="replace")
+
 
 @dataclass(frozen=True)
 class PretrainedTokenizer:

@@ -51,8 +51,8 @@ class Tuning:
     def meta_model(self) -> nn.Module:
         return self._derived(meta_model(self.source))
 
-    def whole_model(self) -> nn.Module:
-        return self._derived(load_model(self.source))
+    def whole_model(self, dtype: torch.dtype = torch.float32) -> nn.Module:
+        return self._derived(load_model(self.source, dtype))
 
     def starting_weights(self) -> StartingWeights:
         """What fills `meta_model`."""

@@ -259,6 +259,8 @@ def _in_sections(
         other.check_unused(model)
         given = (k for k, value in other.values().items() if value != other.declared()[k].default)
         unused |= dict.fromkeys(given, f"not used by the task {task}")
+    if idle := {"visualdl", "all"}.intersection(sections["logging"].report_to):
+        unused["report_to"] = f'"{min(idle)}" sends nothing. Name wandb or mlflow for those'
     config = RunConfig(
         **sections, strategy=validated(Strategy, strategy, origins), no_effect=unused
     )

@@ -27,7 +27,7 @@ from meshwright.train.config.run_config import RunConfig
 
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
 MODEL_FOLDER, TENSORBOARD, PLOT, PREVIEWS = "model", "tensorboard", "loss.png", "previews"
-LOCK = ".lock"
+LOCK, TRACKERS = ".lock", "trackers.json"
 _INDEX = "checkpoint.json"
 STARTING_WEIGHTS = "checksum of the starting weights"
 _REMEDIES = ("lr", "min_lr", "warmup_steps", "warmup_ratio", "clip_grad_norm")
@@ -163,6 +163,11 @@ def run_of(checkpoint: Path) -> Path | None:
     return next((folder for folder in above if (folder / MODEL_FOLDER).is_dir()), None)
 
 
+def is_of_a_run(path: Path) -> bool:
+    """Whether it is a run's folder, or a checkpoint."""
+    return os.path.exists(path / RUN_FILE) or os.path.exists(path / _INDEX)
+
+
 def find_checkpoint(path: Path) -> tuple[Path, Path]:
     """The checkpoint at `path`, or the newest in that run's folder, and the folder of its run."""
     found = complete_checkpoints(path)
@@ -198,7 +203,7 @@ def delete_old_checkpoints(folder: Path, newest: int, keep: int, passing: Contai
 
 def own_files(folder: Path) -> list[Path]:
     """All that a run has written. The file that says which run it is comes last."""
-    names = (METRICS, EVALUATIONS, TENSORBOARD, PLOT, PREVIEWS, MODEL_FOLDER, RUN_FILE)
+    names = (METRICS, EVALUATIONS, TENSORBOARD, TRACKERS, PLOT, PREVIEWS, MODEL_FOLDER, RUN_FILE)
     return [*numbered_checkpoints(folder).values(), *(folder / name for name in names)]
 
 

@@ -21,6 +21,7 @@ from meshwright.train.launch.processes import check_processes, launch
 from meshwright.train.launch.stopping import RunError, blame
 from meshwright.train.resolving import after_restart, resolved
 from meshwright.train.run_folder import check_folder, earlier_run
+from meshwright.train.trainer.trackers import check_installed
 
 T = TypeVar("T")
 Work = Callable[[RankInfo, Callable[[Any], None], Callable[[RunError], None]], T]
@@ -71,6 +72,8 @@ def prepare(
         check_folder(out, overwrite)
     if place is None and not may_simulate:
         check_processes(config.parallel.world_size)
+    if config.training.do_train:
+        check_installed(config.logging.report_to)
     config.task_config.check_data(config)
     if config.auto is not None:
         report(Working("searching for a layout"))

@@ -93,6 +93,7 @@ def test_a_run_does_not_resume_with_another_value_of_any_key_that_decides(tmp_pa
     monkeypatch.setitem(TASKS, "other", TASKS["pretraining"])
     write_config(tmp_path / "model")
     keys = {"model": str(tmp_path / "model"), "out": tmp_path / "run", "held_out": 0, "steps": 1}
+    keys["lora_rank"] = 1
     train(**keys, use_ema=True)
     recorded = json.loads((tmp_path / "run/run.json").read_text())["run"]
     for key in CONFIG.values(DECIDES):

@@ -43,6 +43,7 @@ from meshwright.train.config.keys import (
     Section,
     Trait,
     Whole,
+    listed,
     lowered,
     validated,
 )
@@ -234,11 +235,31 @@ class CheckpointConfig(Section):
         return self
 
 
+TRACKERS = ("wandb", "mlflow")
+_REPORT_HELP = "Also send the metrics to wandb, to mlflow, or to both."
+
+
+def _parse_trackers(value: Any) -> Any:
+    """The other words are those of transformers and PaddleNLP, and send nothing anywhere."""
+    names = listed(() if value is None else value)
+    names = tuple(map(lowered, names)) if isinstance(names, list | tuple) else (names,)
+    if any(name not in (*TRACKERS, "none", "tensorboard", "visualdl", "all") for name in names):
+        raise ValueError("Give wandb, mlflow, both with a comma between them, or none")
+    return names
+
+
 class LoggingConfig(Section):
     log_every: Annotated[Count, NEUTRAL] = 1
     progress_bar: Annotated[bool, NEUTRAL, PER_HOST] = True
     tensorboard: Annotated[bool, NEUTRAL] = True
     tensorboard_dir: Annotated[Location | None, NEUTRAL, BETWEEN_STEPS] = None
+    report_to: Annotated[
+        tuple[str, ...],
+        BeforeValidator(_parse_trackers),
+        NEUTRAL,
+        BETWEEN_STEPS,
+        Flag("NAME,...", _REPORT_HELP),
+    ] = ()
     profile: Annotated[
         bool, NEUTRAL, BETWEEN_STEPS, Flag("", "Write a profiler trace of the third step.")
     ] = False

@@ -19,9 +19,8 @@ from meshwright.models.dit.layers import DiffusionTransformer
 from meshwright.models.dit.sampling import check_request, sample
 from meshwright.models.dit.source import is_dit, load_config
 from meshwright.models.dit.vae import Vae
-from meshwright.train.config.files import RUN_FILE
 from meshwright.train.launch.devices import one_device
-from meshwright.train.run_folder import MODEL_FOLDER, find_checkpoint, run_of
+from meshwright.train.run_folder import MODEL_FOLDER, find_checkpoint, is_of_a_run
 from meshwright.train.tasks.diffusion import FEATURES_FILE
 from meshwright.train.tools.saved_model import stored_names
 from meshwright.train.trainer.ema import EMA
@@ -51,7 +50,7 @@ class TrainedDiT:
     def __init__(self, source: Path) -> None:
         self._checkpoint: Path | None = None
         self._folder = source
-        if (source / RUN_FILE).exists() or run_of(source):
+        if is_of_a_run(source):
             self._checkpoint, run = find_checkpoint(source)
             self._folder = run / MODEL_FOLDER
         if not (self._folder.is_dir() and is_dit(self._folder)):

@@ -92,7 +92,7 @@ class SavedModel:
 
         return read
 
-    def plain(self, ema: bool) -> tuple[nn.Module, dict[str, TensorType], Read]:
+    def plain(self, ema: bool) -> tuple[Any, dict[str, TensorType], Read]:
         """The model with any adapter merged into it, its tensors' types, and their values."""
         model, read, stored = self.model, self.reading(ema), self.stored(ema)
         if self.omitted:

@@ -39,6 +39,7 @@ from meshwright.train.trainer.evaluation import held_out_loss, raise_if_unreadab
 from meshwright.train.trainer.metrics import Metrics
 from meshwright.train.trainer.optimizer import prepare_update
 from meshwright.train.trainer.startup import PreparedRun, prepare_run, write_run_file
+from meshwright.train.trainer.trackers import Trackers
 
 _PROFILED_STEP = 3
 
@@ -126,8 +127,9 @@ class _Loop:
         with self._transport.failing_together():
             if self._mesh.is_main:
                 board = config.logging.tensorboard_dir or folder / TENSORBOARD
+                trackers = Trackers(config, folder, self._done)
                 self._metrics = Metrics(
-                    folder, self._done, board if config.logging.tensorboard else None
+                    folder, self._done, board if config.logging.tensorboard else None, trackers
                 )
         try:
             if not self._done:

@@ -4,12 +4,14 @@ import dataclasses
 import json
 import math
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 from meshwright.files import explaining_write_errors
 from meshwright.train.events import Evaluated, Stepped
 from meshwright.train.run_folder import EVALUATIONS, METRICS, PLOT
+from meshwright.train.trainer.trackers import Trackers
 
 VERSION = 1
 
@@ -17,8 +19,8 @@ VERSION = 1
 class Metrics:
     """The log of a run that goes on after step `done`. Records of later steps are dropped."""
 
-    def __init__(self, folder: Path, done: int, board: Path | None) -> None:
-        self._folder, self._board = folder, None
+    def __init__(self, folder: Path, done: int, board: Path | None, trackers: Trackers) -> None:
+        self._folder, self._board, self._trackers = folder, None, trackers
         with explaining_write_errors(folder):
             for name in METRICS, EVALUATIONS:
                 _keep_up_to(folder / name, done if done else -1)
@@ -41,11 +43,19 @@ class Metrics:
                 if durably:
                     file.flush()
                     os.fsync(file.fileno())
-            for key, value in values.items() if self._board else ():
-                if key != "step" and isinstance(value, int | float) and self._board:
-                    self._board.add_scalar(f"{group}/{key}", value, event.step)
+            numbers = {
+                f"{group}/{key}": float(value)
+                for key, value in values.items()
+                if key != "step" and isinstance(value, int | float)
+            }
+            if self._board is not None:
+                for key, number in numbers.items():
+                    self._board.add_scalar(key, number, event.step)
+        self._trackers.log(event.step, numbers)
 
     def close(self) -> None:
+        """Called while an error is on its way out, it marks the tracked runs as failed."""
+        self._trackers.close(has_failed=sys.exception() is not None)
         with explaining_write_errors(self._folder):
             if self._board is not None:
                 self._board.close()

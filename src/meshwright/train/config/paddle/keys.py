@@ -1,6 +1,6 @@
 """The keys and defaults of PaddleNLP's and PaddleMIX's configs, but for those that we share."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
@@ -63,7 +63,6 @@ _DP = Ignored("dp is what the other axes leave of the job's ranks, as in PaddleN
 _CUTS = Ignored("a pipeline is cut between the model's repeated modules")
 _ALL_LAYERS = Ignored("recomputation applies to all layers or to none")
 _TIMERS = Ignored("there are no timers for phases; --profile writes a trace")
-_METRICS = Ignored("metrics go to metrics.jsonl and TensorBoard")
 
 
 class PaddleKeys(BaseModel):
@@ -154,7 +153,6 @@ class PaddleKeys(BaseModel):
         Annotated[tuple[Whole, ...], BeforeValidator(listed)], _ALL_LAYERS
     ] = ()
     skip_profile_timer: Annotated[bool, _TIMERS] = True
-    report_to: Annotated[Any, _METRICS] = None
 
     data_parallel_config: Words = ()
     sequence_parallel_config: Words = ()
