@@ -14,6 +14,7 @@ from train.in_process import checkpoints, logged, train, warned
 
 import meshwright as mw
 from meshwright.backends.async_copies import Download
+from meshwright.backends.cuda.backend import CudaBackend
 from meshwright.dynamic.lockstep import FIRST_STEPS
 from meshwright.job.simulator import simulate
 
@@ -65,6 +66,14 @@ def steps_without_a_wait(case, mode, loss_fn=lambda output, batch, weight: outpu
         return [loss.item() for loss in losses]
 
     return simulate(sizes, script, device="cuda")
+
+
+def test_chunks_of_logits_and_tiles_of_attention_need_no_wait(monkeypatch):
+    monkeypatch.setattr(CudaBackend, "masked_rows", 4)
+    monkeypatch.setattr(CudaBackend, "chunk_rows", 24)
+    monkeypatch.setitem(CASES, "large", ({"tp": 2}, partial(tiny_model, vocab_size=1030), {}))
+    first, second = steps_without_a_wait("large", "static")
+    assert first == second
 
 
 @pytest.mark.parametrize("mode", ["static", "dynamic"])

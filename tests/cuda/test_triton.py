@@ -11,6 +11,7 @@ from support.compare import check, on_mesh, on_one_device
 from support.diffusion import DIFFUSION, latent_batch, tiny_dit
 from support.zoo import tiny_model, token_batch
 
+from meshwright.backends.cuda.backend import CudaBackend
 from meshwright.job.simulator import simulate
 
 pytestmark = pytest.mark.triton
@@ -61,6 +62,14 @@ def test_a_compiled_run_has_the_numbers_of_plain_pytorch(kernels):
     batches = [token_batch(2, 19, seed, padded=True) for seed in range(2)]
     check({"tp": 2}, MODELS["llama"][0], batches, device="cuda", compile=True)
     assert len(kernels) > 10
+
+
+def test_chunks_of_logits_and_tiles_of_attention_compile(kernels, monkeypatch):
+    monkeypatch.setattr(CudaBackend, "masked_rows", 4)
+    monkeypatch.setattr(CudaBackend, "chunk_rows", 10)
+    make_model = partial(tiny_model, num_hidden_layers=1, vocab_size=1030)
+    check({"dp": 1}, make_model, [token_batch(2, 9, padded=True)], device="cuda", compile=True)
+    assert any("1030" in source for source in kernels)
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -23,6 +23,8 @@ SLOW = pytest.mark.slow
 def case(kind):
     if kind == "DiT":
         return tiny_dit(), latent_batch(), DIFFUSION
+    if kind == "large head":
+        return tiny_model(vocab_size=4000, num_hidden_layers=1), token_batch(18, 64), {}
     return tiny_model(num_hidden_layers=4), token_batch(8, 32), {}
 
 
@@ -32,6 +34,8 @@ def case(kind):
         ("Llama", {"dp": 2}, {"sharding_stage": 3, "precision": "bf16", "recompute": "full"}),
         ("Llama", {"pp": 2}, {"micro_batches": 4, "schedule": "zero_bubble"}),
         ("DiT", {"tp": 2}, {}),
+        ("large head", {"dp": 2}, {}),
+        pytest.param("large head", {"tp": 2}, {"precision": "bf16"}, marks=SLOW),
         pytest.param("Llama", {"dp": 2}, {}, marks=SLOW),
         pytest.param("Llama", {"dp": 2}, {"sharding_stage": 2, "micro_batches": 2}, marks=SLOW),
         pytest.param("Llama", {"tp": 2}, {"sequence_parallel": True}, marks=SLOW),

@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 from support.small import Mlp, mse, vectors
+from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
 from meshwright.api.preview import Predictor
@@ -88,3 +89,29 @@ def test_a_group_that_leaves_its_host_has_the_cards_of_its_ranks():
     hardware = ONLY_PRODUCTS.model_copy(update=links)
     seconds = [exchange_seconds(hardware, "all_gather", 1e9, 8, hosts) for hosts in (1, 2, 8)]
     assert seconds == pytest.approx([1 / 400, 1 / 100, 1 / 25])
+
+
+def seconds_of(model, length, device):
+    spec = Specification(model, None, None, None, mw.Strategy(), trains_all=True)
+    changes = {"device": device, "attention_efficiency": 1, "fp32_attention_efficiency": 1}
+    own, hardware = (
+        Predictor.of(spec, token_batch(1, length)),
+        ONLY_PRODUCTS.model_copy(update=changes),
+    )
+    preview = own.preview(Mesh.of({"dp": 1}), spec.strategy, hardware=hardware)
+    return own.predict(preview, hardware).step_seconds
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_head_in_chunks_takes_three_products(device):
+    small, large = (tiny_model(num_hidden_layers=1, vocab_size=size) for size in (1000, 3000))
+    added = seconds_of(large, 5000, device) - seconds_of(small, 5000, device)
+    assert added == pytest.approx(3 * 2 * 5000 * 64 * 2000 / 1e6, rel=1e-3)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_attention_in_a_window_grows_with_the_length_alone(device):
+    model = tiny_model("mistral", num_hidden_layers=1, sliding_window=64)
+    assert seconds_of(model, 6144, device) == pytest.approx(
+        2 * seconds_of(model, 3072, device), rel=0.02
+    )

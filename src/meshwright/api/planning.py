@@ -248,11 +248,13 @@ def plan_for(spec: Specification, mesh: Mesh, graph: Graph, known: Plan | None) 
     )
 
 
-def partitioner_for(spec: Specification, prepared: Prepared, plans: Sequence[Plan]) -> Partitioner:
+def partitioner_for(
+    spec: Specification, prepared: Prepared, plans: Sequence[Plan], device: str
+) -> Partitioner:
     """`plans` has one for each pass."""
     last = None
     for graph, plan in zip(prepared.passes, plans, strict=True):
-        last = Partitioner(graph, plan, prepared.stages, spec.strategy, after=last)
+        last = Partitioner(graph, plan, prepared.stages, spec.strategy, device, after=last)
     assert last is not None
     return last
 

@@ -93,8 +93,9 @@ class Predictor:
         strategy: Strategy,
         known: Plan | None = None,
         hardware: Hardware | None = None,
+        device: str = "cpu",
     ) -> Preview:
-        """With no `hardware`, these are the Programs that take the least memory."""
+        """With no `hardware`, these are the Programs that take the least memory on `device`."""
         sharding = Sharding.of(strategy)
         check_layout(mesh, strategy, self.is_dynamic)
         spec = self.spec.with_strategy(self.as_run(strategy), self.is_dynamic)
@@ -102,7 +103,8 @@ class Predictor:
         prepared = planning.arranged(spec, mesh, self.captured, self.rows, fixed)
         plan = planning.plan_for(spec, mesh, prepared.graph, known)
         plans = [planning.plan_for(spec, mesh, graph, plan) for graph in prepared.passes]
-        partitioner = planning.partitioner_for(spec, prepared, plans)
+        device = hardware.device if hardware else device
+        partitioner = planning.partitioner_for(spec, prepared, plans, device)
         meshes = {node.mesh for node in prepared.graph.nodes if node.mesh is not None}
         firsts = sorted({mesh.ranks[0]: mesh.ranks for mesh in meshes}.items())
 

@@ -179,7 +179,7 @@ def warn_if_too_large(
     if weights * _MOST_BYTES_FOR_A_WEIGHT + results < room:
         return
     with warnings.catch_warnings(action="ignore", category=MeshwrightWarning):
-        preview = predictor.preview(plan.mesh, spec.strategy, plan)
+        preview = predictor.preview(plan.mesh, spec.strategy, plan, device=device.type)
         prediction = predictor.predict(preview, memory_here(devices, device))
         is_hopeless = prediction.peak_memory_bytes > _PAST_DOUBT * present
         if hardware is not None:

@@ -166,7 +166,7 @@ class StaticEngine(Engine):
         unsharded = may_stay_unsharded(spec.strategy, self._store.sharding, self._plan.mesh)
         plans = list(map(self._plan_of, prepared.passes))
         with transport.failing_together():
-            partitioner = partitioner_for(spec, prepared, plans)
+            partitioner = partitioner_for(spec, prepared, plans, transport.device.type)
             program = partitioner.program(buckets, transport.rank, unsharded)
             if unsharded:
                 setting = setting_of(spec, spec.strategy, hardware)

@@ -17,6 +17,10 @@ class Backend(ABC):
         is_deterministic: Replicas that compute the same gradient get the same bits.
         row_alignment: Attention kernels want each row to start at a multiple of so many elements.
         fill_elements: How many elements of a weight are initialised or loaded at a time.
+        masked_rows: The fewest queries in a tile of masked attention that keep its kernel busy.
+        chunk_rows: How many rows of logits exist at a time. Each chunk reads the head's weight and
+            adds to its gradient, so fewer rows would be bound by memory.
+        tile_rows: How many of those the loss takes at a time, to stay in a cache. None is all.
     """
 
     process_group: ClassVar[str]
@@ -24,6 +28,9 @@ class Backend(ABC):
     is_deterministic: ClassVar[bool]
     row_alignment: ClassVar[int]
     fill_elements: ClassVar[int]
+    masked_rows: ClassVar[int]
+    chunk_rows: ClassVar[int]
+    tile_rows: ClassVar[int | None] = None
     inductor_options: ClassVar[dict[str, Any]] = {}
 
     @abstractmethod

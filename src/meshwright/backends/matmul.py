@@ -53,6 +53,8 @@ def product(kernel: str, a: Tensor, b: Tensor) -> Tensor:
 
 def product_into(kernel: str, total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
     """With no tensor in between, where the kernel and the types allow it."""
+    if add and not a.shape[1]:
+        return
     if serves(kernel, a.dtype) and total.dtype == torch.float32:
         a, b = a.float(), b.float()
     if total.is_cuda and a.dtype in HALF_TYPES and total.dtype == torch.float32:

@@ -6,8 +6,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from meshwright.capture.joined_slices import without_joined_slices
+from meshwright.capture.mask_formulas import with_mask_formulas
 from meshwright.capture.masking import without_selections
 from meshwright.capture.recording.attention import unrepeat_heads
+from meshwright.capture.sliced_logits import with_early_slices
 from meshwright.capture.trace import Aside, Ref
 from meshwright.comm.checksums import checksum
 from meshwright.ir.call import ADD, TensorType
@@ -84,8 +86,8 @@ def finished(
     lost: Mapping[Ref, str],
 ) -> Captured:
     """The recorded graph, tidied, and with names that do not depend on the order of its work."""
-    graph = without_selections(without_joined_slices(graph))
-    graph = _separate_gradient_terms(unrepeat_heads(graph))
+    graph = with_early_slices(without_selections(without_joined_slices(graph)))
+    graph = _separate_gradient_terms(with_mask_formulas(unrepeat_heads(graph)))
     names = names_by_use(graph)
     numbers = {i.name for i in graph.inputs if i.name in names and i.kind == "scalar"}
     inputs = [replace(i, name=names.get(i.name, i.name)) for i in graph.inputs]

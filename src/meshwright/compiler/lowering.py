@@ -12,9 +12,11 @@ import torch
 
 from meshwright.comm.redistribute import Move, move
 from meshwright.comm.transport import Collective
+from meshwright.compiler.loop_lowering import LoopLowering
 from meshwright.compiler.redistributions import (
     COMBINE,
     EXCHANGE,
+    LOOP,
     PACK,
     RELOCATE,
     ROUTE,
@@ -113,10 +115,10 @@ class Lowering:
         layout = self.shared.placed.layouts[value]
         region = self._narrowed(layout, value).region(value.shape, self.rank)
         if value in self.shared.placed.routed:
-            return ((0, self._even_load(value)),), *region[1:]
+            return ((0, self.even_load(value)),), *region[1:]
         return region
 
-    def _even_load(self, value: Value) -> int:
+    def even_load(self, value: Value) -> int:
         """The first rank's own rows. A rank that has none still gets some of the others'."""
         layout = self._narrowed(self.shared.placed.layouts[value], value)
         return max(layout.local_shape(value.shape, layout.mesh.ranks[0])[0], 1)
@@ -178,7 +180,7 @@ class Lowering:
         value, axis = node.inputs[0], node.call.args[1]
         mesh = self.shared.placed.layouts[value].mesh
         group, kind = mesh.group(self.rank, axis), Dispatch
-        shape = (-(-self._even_load(value) // len(group)), *extent(self.region(value))[1:])
+        shape = (-(-self.even_load(value) // len(group)), *extent(self.region(value))[1:])
         own: dict[str, Any] = {"back": node.call.op == COMBINE, "dtype": value.type.dtype}
         if node.call.op == ROUTE:
             split, experts = node.call.args[2:]
@@ -212,8 +214,14 @@ class Lowering:
             else:
                 work.append(node)
         routed = self.shared.placed.routed
-        for varies, run in groupby(work, lambda node: not routed.isdisjoint(node.inputs)):
-            _Segment(self, list(run), varies).emit(name)
+        for (loops, varies), run in groupby(
+            work, lambda node: (node.call.op == LOOP, not routed.isdisjoint(node.inputs))
+        ):
+            if loops:
+                for node in run:
+                    LoopLowering(self, node, name).emit()
+            else:
+                _Segment(self, list(run), varies).emit(name)
 
     def _rows(self, part: Value, whole: Value) -> tuple[Region, ...]:
         """Where each micro-batch's part lies in this rank's piece of the whole."""

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from meshwright.backends.registry import backend_of
 from meshwright.compiler import passes
 from meshwright.compiler.expert_dispatch import with_dispatch
 from meshwright.compiler.lowering import Lowering, Shared, Uses
@@ -21,6 +22,7 @@ from meshwright.compiler.redistributions import (
     is_transfer,
     with_layouts,
 )
+from meshwright.compiler.row_loops import with_row_loops
 from meshwright.compiler.segments import rounds
 from meshwright.compiler.weight_traffic import with_weight_traffic
 from meshwright.ir.graph import Graph, blocks_of
@@ -42,13 +44,20 @@ _ONCE = ("before", "after")
 
 
 def partition(
-    graph: Graph, plan: Plan, stages: int, buckets: Sequence[Bucket], strategy: Strategy, rank: int
+    graph: Graph,
+    plan: Plan,
+    stages: int,
+    buckets: Sequence[Bucket],
+    strategy: Strategy,
+    device: str,
+    rank: int,
 ) -> Program:
-    return Partitioner(graph, plan, stages, strategy).program(buckets, rank)
+    return Partitioner(graph, plan, stages, strategy, device).program(buckets, rank)
 
 
-def _after_passes(placed: Placed, stages: int, strategy: Strategy) -> Placed:
+def _after_passes(placed: Placed, stages: int, strategy: Strategy, device: str) -> Placed:
     """The order of the passes is this function."""
+    placed = with_row_loops(placed, backend_of(device))
     placed = passes.recompute(placed, strategy.recompute)
     if strategy.compile and strategy.recompute == "none":
         placed = passes.keep_less(placed)
@@ -69,6 +78,7 @@ class Partitioner:
     """All that the ranks' Programs have in common.
 
     Args:
+        device: The type of the ranks' devices.
         after: A pass that runs first, and whose results are inputs of this graph.
     """
 
@@ -78,10 +88,11 @@ class Partitioner:
         plan: Plan,
         stages: int,
         strategy: Strategy,
+        device: str,
         after: "Partitioner | None" = None,
     ) -> None:
         self._after = after
-        self.placed = placed = _after_passes(with_layouts(graph, plan), stages, strategy)
+        self.placed = placed = _after_passes(with_layouts(graph, plan), stages, strategy, device)
         self.uses, self._meshes = Uses(placed), {node.mesh for node in graph.nodes}
         where: dict[Value, Place] = {v: _place(n) for n in placed.nodes for v in n.outputs}
         self.work: dict[Place, list[Node]] = {}

@@ -20,6 +20,7 @@ from meshwright.planner.plan import Plan
 PACK, EXCHANGE, UNPACK, RELOCATE = "hop.pack", "hop.exchange", "hop.unpack", "hop.relocate"
 ROUTE, DISPATCH, COMBINE = "rows.route", "rows.dispatch", "rows.combine"
 EXCHANGES = (EXCHANGE, ROUTE, DISPATCH, COMBINE)
+LOOP = "rows.loop"
 
 
 @dataclass(frozen=True, eq=False)

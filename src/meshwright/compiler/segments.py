@@ -9,13 +9,13 @@ matrix work that it does not need runs before it is awaited:
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from meshwright.compiler.redistributions import EXCHANGES, Placed
+from meshwright.compiler.redistributions import EXCHANGES, LOOP, Placed
 from meshwright.ir.call import FULL, VIEWS
 from meshwright.ir.kernels import COLLECT, SELECT
 from meshwright.ir.node import Node, Value, consumers
 from meshwright.rules.table import rule_or_whole
 
-_INSTRUCTIONS = (*EXCHANGES, SELECT, COLLECT)
+_INSTRUCTIONS = (*EXCHANGES, SELECT, COLLECT, LOOP)
 """Nodes that become instructions of their own, outside any local graph."""
 
 

@@ -3,24 +3,34 @@
 Tensors are `(batch, heads, length, width)`. Keys and values may have fewer heads than queries.
 The forward also gives the log-sum-exp of each row of scores, which the backward needs.
 
-Where the queries are some of a causal sequence's rows, `causal` has their positions.
+Where the queries are some of a causal sequence's rows, `causal` has their positions. A
+mask is a tensor, or `(formula, band, spans, *factors)` as `ir/masks.py` describes.
 """
 
 from collections.abc import Iterator
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshwright.backends.registry import backend_of
+from meshwright.ir import masks
 from meshwright.layout.cuts import Runs
+
+Mask = Tensor | tuple[Any, ...] | None
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool | Runs, scale: float
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, causal: bool | Runs, scale: float
 ) -> tuple[Tensor, Tensor]:
     if not isinstance(causal, bool):
         return _forward_in_runs(q, k, v, causal, scale)
+    if isinstance(mask, tuple):
+        formula, band, spans, *factors = mask
+        if can_skip(band, q.shape[2], q.device.type):
+            return _forward_in_tiles(q, k, v, spans, factors, formula, scale, *band or ())
+        mask = masks.evaluated(formula, factors)
     q, k, v = map(_dense_rows, (q, k, v))
     return backend_of(q.device.type).attention(q, k, v, _bias(mask, q), causal, scale)
 
@@ -32,17 +42,104 @@ def backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
-    mask: Tensor | None,
+    mask: Mask,
     causal: bool | Runs,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not isinstance(causal, bool):
         return _backward_in_runs(grad, q, k, v, out, lse, causal, scale)
+    if isinstance(mask, tuple):
+        formula, band, spans, *factors = mask
+        if can_skip(band, q.shape[2], q.device.type):
+            return _backward_in_tiles(
+                grad, q, k, v, out, lse, spans, factors, formula, scale, *band or ()
+            )
+        mask = masks.evaluated(formula, factors)
     operands = *map(_dense_rows, (grad, q, k, v, out)), lse, _bias(mask, q)
     return backend_of(q.device.type).attention_backward(*operands, causal, scale)
 
 
-def _tiles(runs: Runs, keys: int) -> Iterator[tuple[slice, list[tuple[slice, bool]]]]:
+def _heads_inside_rows(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """An empty tensor that lies as the products around attention want it."""
+    return like.new_empty(like.transpose(1, 2).shape, dtype=dtype).transpose(1, 2)
+
+
+def _blank_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(q.dtype, torch.float32)
+    return _heads_inside_rows(q), q.new_empty(q.shape[:3], dtype=wide)
+
+
+def can_skip(band: masks.Band | None, length: int, device: str) -> bool:
+    """Whether attention with a mask's formula runs in tiles, and not on all scores at once."""
+    backend = backend_of(device)
+    return not backend.is_asynchronous or (band is not None and length >= 2 * backend.masked_rows)
+
+
+def _visible(spans: Tensor, band: masks.Band, q: Tensor, k: Tensor) -> list[masks.Tile]:
+    backend = backend_of(q.device.type)
+    if backend.is_asynchronous:
+        return masks.tiles_in_band(band, q.shape[2], backend.masked_rows)
+    return masks.tiles_in_spans(spans, q.shape[2], k.shape[2], backend.masked_rows)
+
+
+def _masking(tile: masks.Tile, formula: str, factors: list[Tensor]) -> tuple[Tensor | None, bool]:
+    if tile.kind != "masked":
+        return None, tile.kind == "causal"
+    return masks.evaluated(formula, masks.part_of(factors, *tile[:3])), False
+
+
+@torch.library.custom_op("meshwright::attention_in_tiles", mutates_args=())
+def _forward_in_tiles(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Tensor,
+    factors: list[Tensor],
+    formula: str,
+    scale: float,
+    before: int | None = None,
+    after: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Scores outside the tiles are never computed. A query that sees no key gives zeros."""
+    out, lse = (x.zero_() for x in _blank_results(q))
+    for tile in _visible(spans, (before, after), q, k):
+        rows, keys = ((tile.batch, slice(None), at) for at in (tile.rows, tile.keys))
+        masking = _masking(tile, formula, factors)
+        out[rows], lse[rows] = forward(q[rows], k[keys], v[keys], *masking, scale)
+    return out, lse
+
+
+@torch.library.custom_op("meshwright::attention_backward_in_tiles", mutates_args=())
+def _backward_in_tiles(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    spans: Tensor,
+    factors: list[Tensor],
+    formula: str,
+    scale: float,
+    before: int | None = None,
+    after: int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    dq = _heads_inside_rows(q).zero_()
+    dk, dv = (_heads_inside_rows(x, lse.dtype).zero_() for x in (k, v))
+    for tile in _visible(spans, (before, after), q, k):
+        rows, keys = ((tile.batch, slice(None), at) for at in (tile.rows, tile.keys))
+        operands = grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows]
+        dq[rows], of_keys, of_values = backward(*operands, *_masking(tile, formula, factors), scale)
+        dk[keys].add_(of_keys)
+        dv[keys].add_(of_values)
+    return dq, dk.to(k.dtype), dv.to(v.dtype)
+
+
+_forward_in_tiles.register_fake(_blank_results)
+_backward_in_tiles.register_fake(lambda grad, *rest: tuple(map(_heads_inside_rows, rest[:3])))
+
+
+def _tiles_of_runs(runs: Runs, keys: int) -> Iterator[tuple[slice, list[tuple[slice, bool]]]]:
     """Each run of rows sees all the keys before it, and its own causally. No other is touched."""
     offset = 0
     for start, stop in runs:
@@ -55,7 +152,7 @@ def _forward_in_runs(
     q: Tensor, k: Tensor, v: Tensor, runs: Runs, scale: float
 ) -> tuple[Tensor, Tensor]:
     outs, lses = [], []
-    for rows, spans in _tiles(runs, k.shape[2]):
+    for rows, spans in _tiles_of_runs(runs, k.shape[2]):
         parts = [
             forward(q[:, :, rows], k[:, :, at], v[:, :, at], None, c, scale) for at, c in spans
         ]
@@ -76,7 +173,7 @@ def _backward_in_runs(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v))
-    for rows, spans in _tiles(runs, k.shape[2]):
+    for rows, spans in _tiles_of_runs(runs, k.shape[2]):
         own_grad, own_q, own_out, own_lse = (x[:, :, rows] for x in (grad, q, out, lse))
         for at, causal in spans:
             operands = (own_grad, own_q, k[:, :, at], v[:, :, at], own_out, own_lse)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright.backends.registry import backend_of
-from meshwright.ir import attention, experts, local_function
+from meshwright.ir import attention, chunks, experts, local_function, masks
 from meshwright.layout import cuts, pieces, random
 from meshwright.layout.cuts import Runs
 from meshwright.layout.placement import Region, Shape
@@ -157,10 +157,15 @@ PIN_GRADIENT = "mw.pin_gradient"
 KERNELS: dict[str, Callable[..., Any]] = {
     "mw.attention": attention.forward,
     "mw.attention_backward": attention.backward,
+    masks.SPANS: masks.spans,
     "mw.lookup": lookup,
     "mw.lookup_backward": lookup_backward,
     experts.ROUTED_MM: routed_mm,
     experts.ROUTED_OUTER: routed_outer,
+    chunks.COUNTED: chunks.counted_rows,
+    chunks.PUT_BACK: chunks.put_rows_back,
+    chunks.PADDED: chunks.padded_rows,
+    chunks.UNPADDED: chunks.unpadded_rows,
     "mw.pad": pad,
     local_function.LOCAL_MAP: local_function.apply,
     "mw.filled": filled,

@@ -142,7 +142,7 @@ class BlockCosts:
         graph, plan = self._planned(tp, rows)
         strategy = replace(self._strategy, recompute=recompute)  # type: ignore[arg-type]
         buckets = make_buckets(plan.parameters, self._types, (), Sharding(), 0)
-        program = partition(graph, plan, 1, buckets, strategy, 0)
+        program = partition(graph, plan, 1, buckets, strategy, self.hardware.device, 0)
         steps = tuple(step for step in program.steps if not isinstance(step.instruction, Reduce))
         rank = RankProgram(replace(program, steps=steps), buckets, (0,))
         (timeline,) = walk([rank], self.hardware, self.setting)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+from meshwright.backends.registry import backend_of
+from meshwright.ir.masks import Band, tiles_in_band
 from meshwright.predict.hardware import Hardware
 from meshwright.predict.kernels import Kernel
 
@@ -20,12 +22,16 @@ def kernel_seconds(hardware: Hardware, kernel: Kernel) -> float:
     if kernel.kind == "matrix":
         return seconds + kernel.flops / (peak * hardware.matrix_efficiency)
     low, wide = hardware.attention_efficiency, hardware.fp32_attention_efficiency
-    flops = kernel.flops * visible_share(kernel.keys, hardware.device)
+    flops = kernel.flops * visible_share(kernel.keys, hardware.device, kernel.band)
     return seconds + flops / (peak * (low if kernel.is_16_bit else wide))
 
 
-def visible_share(keys: int, device: str) -> float:
-    return min((keys + _ATTENTION_TILE[device]) / (2 * keys), 1) if keys else 1
+def visible_share(keys: int, device: str, band: Band | None = None) -> float:
+    """What a mask hides by the batch's data, such as other documents, counts as visible."""
+    if band is None or (band == (None, 0) and device == "cpu"):
+        return min((keys + _ATTENTION_TILE[device]) / (2 * keys), 1) if keys else 1
+    tiles = tiles_in_band(band, keys, backend_of(device).masked_rows)
+    return sum((t.rows.stop - t.rows.start) * (t.keys.stop - t.keys.start) for t in tiles) / keys**2
 
 
 def memory_seconds(hardware: Hardware, moved: float, kernels: int = 1) -> float:

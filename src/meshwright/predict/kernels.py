@@ -14,8 +14,9 @@ from torch import Tensor
 from meshwright.compiler.min_cut import is_free
 from meshwright.ir.call import VIEWS, Call
 from meshwright.ir.flops import multiply_adds
+from meshwright.ir.masks import Band
 from meshwright.ir.node import Node, Value
-from meshwright.program.program import LocalGraph
+from meshwright.program.program import ComputeInTiles, LocalGraph
 
 Strides = tuple[int, ...] | None
 """None for those of a contiguous tensor."""
@@ -30,13 +31,17 @@ _REDUCING = (
 
 
 class Kernel(NamedTuple):
-    """`keys` is the length of a causal attention's rows, of which it skips about half."""
+    """`keys` is the length of a causal attention's rows, of which it skips about half.
+
+    With a `band`, they are the rows of a masked attention, which skips the tiles outside that.
+    """
 
     kind: Literal["memory", "matrix", "attention"]
     bytes: int
     flops: int = 0
     is_16_bit: bool = False
     keys: int = 0
+    band: Band | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,8 @@ def kernel_of(call: Call, moved: int) -> Kernel:
     if not call.name.startswith("attention"):
         return Kernel("matrix", moved, flops, is_16_bit)
     keys = shapes[1 + (call.name != "attention")][2]
-    return Kernel("attention", moved, flops, is_16_bit, keys if call.args[-2] else 0)
+    band = call.args[-3][1] if isinstance(call.args[-3], tuple) else None
+    return Kernel("attention", moved, flops, is_16_bit, keys if call.args[-2] or band else 0, band)
 
 
 def graph_cost(
@@ -100,6 +106,22 @@ def graph_cost(
         {buffer: sizes[buffer] for buffer in leaving if buffer in sizes},
         tuple(zip(leaving, layouts)),
     )
+
+
+def in_tiles(cost: GraphCost, compute: ComputeInTiles) -> GraphCost:
+    """The cost of all rows, from that of one tile. Its results are copied to their places."""
+    graph, rows, tile = compute.graph, compute.rows, compute.tile
+    if rows == tile:
+        return cost
+    first, places = len(graph.inputs), compute.in_place_of
+    written = {
+        places.get(number, first + number): value.type.bytes // tile * rows
+        for number, value in enumerate(graph.outputs)
+    }
+    sizes = {buffer: size for buffer, size in written.items() if buffer >= first}
+    kernels = (*cost.kernels * -(-rows // tile), Kernel("memory", sum(written.values())))
+    outputs = tuple((buffer, None) for buffer in written)
+    return GraphCost(kernels, cost.peak + sum(sizes.values()), sizes, outputs)
 
 
 _Stored = Sequence[tuple[Node, dict[int, int], list[int]]]

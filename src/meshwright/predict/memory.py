@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from meshwright.predict.hardware import Hardware
-from meshwright.predict.kernels import GraphCost, Strides, graph_cost
+from meshwright.predict.kernels import GraphCost, Strides, graph_cost, in_tiles
 from meshwright.program import program as code
 from meshwright.program.program import Program, Step
 from meshwright.runtime.buckets import Bucket
@@ -135,7 +135,7 @@ class MemoryTracker:
         found: Any = None
         made: Sequence[Any] = ()
         if isinstance(instruction, code.Compute):
-            found, made = self._compute(instruction.graph, read)
+            found, made = self._compute(instruction, read)
         elif isinstance(instruction, code.Load):
             made = [(self._gathered.get(self.bucket_of[instruction.parameter]), None)]
         elif isinstance(instruction, code.Accumulate):
@@ -155,12 +155,19 @@ class MemoryTracker:
             del (frame if slot in frame else whole)[slot]
         return found
 
-    def _compute(self, graph: code.LocalGraph, read: list[_Tensor]) -> tuple[Any, list[_Tensor]]:
-        key = (graph, *[strides for _, strides in read])
+    def _compute(self, compute: code.Compute, read: list[_Tensor]) -> tuple[Any, list[_Tensor]]:
+        graph = compute.graph
+        key = (
+            compute if isinstance(compute, code.ComputeInTiles) else graph,
+            *[strides for _, strides in read],
+        )
         if (cost := self._costs.get(key)) is None:
             compiled = self._setting.compiled and is_worth_compiling(graph)
             strides = [strides for _, strides in read]
-            cost = self._costs[key] = graph_cost(graph, strides, compiled, self._setting.widens)
+            cost = graph_cost(graph, strides, compiled, self._setting.widens)
+            if isinstance(compute, code.ComputeInTiles):
+                cost = in_tiles(cost, compute)
+            self._costs[key] = cost
         self._note(cost.peak)
         new = {n: _Buffer(self._activations, size) for n, size in cost.sizes.items()}
         return cost, [(new[n] if n in new else read[n][0], s) for n, s in cost.outputs]

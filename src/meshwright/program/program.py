@@ -4,7 +4,7 @@ Running, simulating and predicting read the same Program, so they cannot drift a
 micro-batch has a set of slots of its own, and can read the slots of the step as a whole.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -25,7 +25,8 @@ Slots = tuple[int, ...]
 class LocalGraph:
     """Computation between two exchanges, in local shapes. Equal blocks share one object.
 
-    In one that `varies`, the rows are those sent to this rank's experts. Its types have their mean.
+    In one that `varies`, the number of rows depends on the batch. They are those sent to this
+    rank's experts, and its types have their mean; or those counted in a chunk, and it has the most.
     """
 
     inputs: tuple[Value, ...]
@@ -54,6 +55,23 @@ class Compute(Instruction):
 
     block: str
     graph: LocalGraph
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ComputeInTiles(Compute):
+    """Run a graph that treats its rows apart, on as many as the `tiled` inputs have.
+
+    That is at most `rows`. A result in `in_place_of` is written over the input of that number.
+    """
+
+    tiled: tuple[bool, ...]
+    rows: int
+    in_place_of: Mapping[int, int]
+
+    @property
+    def tile(self) -> int:
+        """The rows that the graph takes at a time."""
+        return self.graph.outputs[0].shape[0]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -57,6 +57,9 @@ def local_call(call: Call, inputs: Sequence[Region], outputs: Sequence[Region]) 
     elif call.name.startswith("attention") and args[-2]:
         is_whole = local.inputs[0].shape[2] == call.inputs[0].shape[2]
         args[-2] = is_whole or inputs[0][2]
+    elif call.name.startswith("attention") and isinstance(args[-3], tuple):
+        if local.inputs[0].shape[2] < call.inputs[0].shape[2]:  # a band counts from the first row
+            args[-3] = (args[-3][0], None, *args[-3][2:])
     elif call.name.startswith(("upsample", "_upsample")) and call.name.endswith("backward"):
         args[2] = local.outputs[0].shape
     elif call.name in ("native_layer_norm_backward", *NEED_CONTIGUOUS_OPERANDS) or (

@@ -64,6 +64,10 @@ class Rule:
             for terms in self.linear
         ]
 
+    def keeps_zeros(self, zeros: Sequence[bool]) -> bool:
+        """Whether the results are zero where those inputs are, and the others are finite."""
+        return any(all(zeros[index] for index in terms) for terms in self.linear)
+
     def following(self, tensor: int, split: Split) -> Choice | None:
         """The choice in which that tensor has that split, if it decides one."""
         return None

@@ -106,7 +106,7 @@ def _attention(call: Call) -> Rule:
     head: Dim = [("kv", kv_heads), ("group", heads // kv_heads)]
     q: list[Dim] = ["batch", head, "row", None]
     kv: list[Dim] = ["batch", "kv", None, None]
-    mask = [q] if call.args[-3] is not None else []
+    mask = [q[4 - len(tensor.shape) :] for tensor in call.inputs[6 if backward else 3 :]]
     dims = [q, q, kv, kv, q, q[:3], *mask, q, kv, kv] if backward else [q, kv, kv, *mask, q, q[:3]]
     # Under a causal mask, later rows are more work.
     return Factors(call=call, dims=dims, heavy=True, discouraged="row" if call.args[-2] else None)
@@ -232,6 +232,7 @@ RULES: dict[str, Maker] = {
     **dict.fromkeys(("attention", "attention_backward"), _attention),
     **dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), _layer_norm),
     **dict.fromkeys(("sum", "amax", "amin"), _reduction),
+    "mask_spans": lambda call: Factors(call=call, dims=broadcast(call, [3])),
     "reshape": lambda call: Reshape(call=call, linear=_view_linearity(call)),
     "expand": lambda call: Factors(call=call, dims=broadcast(call), linear=_view_linearity(call)),
     "permute": _permute,
@@ -279,3 +280,11 @@ def rule_for(call: Call) -> Rule | None:
 
 def rule_or_whole(call: Call) -> Rule:
     return rule_for(call) or Rule(call=call)
+
+
+def is_elementwise(call: Call) -> bool:
+    """Whether it is one of torch's own, and each element follows from those at the same place."""
+    if not call.op.startswith("aten."):
+        return False
+    is_tagged = torch.Tag.pointwise in getattr(call.target, "tags", ())
+    return is_tagged or RULES.get(call.name) is elementwise

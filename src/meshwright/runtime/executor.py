@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -79,6 +79,8 @@ class Executor:
         match instruction:
             case code.Load():
                 return [store.storage_of[instruction.parameter].weight(instruction.parameter)]
+            case code.ComputeInTiles():
+                return _in_tiles(instruction, self.functions[instruction], read)
             case code.Compute():
                 return self.functions[instruction](*read)
             case code.Accumulate() if instruction.views:
@@ -114,6 +116,29 @@ class Executor:
         wait = self._transport.start(collective, [flat], dtype, into=[flat])
         sizes = list(map(math.prod, shapes))
         return lambda: [p.view(s).clone() for p, s in zip(wait()[0].split(sizes), shapes)]
+
+
+def _in_tiles(
+    instruction: code.ComputeInTiles, function: Function, tensors: list[Tensor]
+) -> Sequence[Tensor]:
+    first, tile = tensors[instruction.tiled.index(True)], instruction.tile
+    if (rows := len(first)) == tile:
+        return function(*tensors)
+    results = [
+        tensors[instruction.in_place_of[number]]
+        if number in instruction.in_place_of
+        else first.new_empty(rows, value.shape[1], dtype=value.type.dtype)
+        for number, value in enumerate(instruction.graph.outputs)
+    ]
+    for start in range(0, rows, tile):
+        own: slice | Tensor = slice(start, start + tile)
+        if (count := min(tile, rows - start)) < tile:
+            # Made-up rows might divide by zero or index out of range, so the last one is repeated.
+            own = torch.arange(start, start + tile, device=first.device).clamp(max=rows - 1)
+        parts = function(*(t[own] if tiled else t for t, tiled in zip(tensors, instruction.tiled)))
+        for result, part in zip(results, parts):
+            result[start : start + count] = part[:count]
+    return results
 
 
 def _viewed(tensor: Tensor, views: tuple[Call, ...]) -> Tensor:

@@ -25,6 +25,9 @@ class CpuBackend(Backend):
     is_deterministic = True
     row_alignment = 1
     fill_elements = 1 << 18  # they stay in the cache
+    masked_rows = 192
+    chunk_rows = 512
+    tile_rows = 16
 
     def attention(self, *args: Any) -> tuple[Tensor, Tensor]:
         *qkv, bias, causal, scale = args

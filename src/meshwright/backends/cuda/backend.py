@@ -16,6 +16,8 @@ class CudaBackend(Backend):
     is_asynchronous = True
     is_deterministic = False  # some kernels add atomically
     row_alignment = 8
+    masked_rows = 1024
+    chunk_rows = 4096
     fill_elements = 1 << 24  # few kernels
     # Left to time its kernels, each GPU would pick its own order for a sum. Replicas would then
     # differ in their bits, and so could a run and its resumption.

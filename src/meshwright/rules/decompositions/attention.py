@@ -53,7 +53,8 @@ def attention(
         not dropout_p
         and not (mask is not None and (mask.requires_grad or is_causal))
         and q.ndim == k.ndim == 4
-        and k.shape == v.shape
+        and k.shape[:3] == v.shape[:-1]
+        and v.shape[3] <= k.shape[3]
         and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
         and q.dtype == k.dtype == v.dtype
         and (q.shape[1] == k.shape[1] or (enable_gqa and q.shape[1] % k.shape[1] == 0))
@@ -67,7 +68,11 @@ def attention(
             mask = mask.view(*[1] * (4 - mask.ndim), *mask.shape)
             if (flag := emitter.as_causal_flag(mask, scores[2:])) is not None:
                 mask, is_causal = None, flag
-        return _Attention.apply(emitter, q, k, v, mask, bool(is_causal), scale)
+        width = v.shape[3]
+        if width == k.shape[3]:
+            return _Attention.apply(emitter, q, k, v, mask, bool(is_causal), scale)
+        v = F.pad(v, (0, k.shape[3] - width))  # The fastest kernels have one width for both.
+        return _Attention.apply(emitter, q, k, v, mask, bool(is_causal), scale)[..., :width]
 
 
 def _unfused(
