@@ -4,11 +4,12 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field, FiniteFloat, PositiveInt, TypeAdapter, ValidationError
 from transformers.utils import cached_file, find_adapter_config_file
 
-from meshwright.checkpoint.adapters import ADAPTER_WEIGHTS
+from meshwright.checkpoint.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from meshwright.checkpoint.pretrained import weight_files
 from meshwright.errors import InputError
 from meshwright.extras import import_extra
@@ -19,6 +20,12 @@ _CARRIED_OUT = (
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("modules_to_save", "bias", "lora_bias", "fan_in_fan_out"),
 )
+_TYPES: dict[str, Any] = {
+    "r": PositiveInt,
+    "lora_alpha": int | FiniteFloat,
+    "lora_dropout": Annotated[float, Field(ge=0, lt=1)],
+    **dict.fromkeys(("use_rslora", "use_dora", "lora_bias", "fan_in_fan_out"), bool),
+}
 _NOTES = (
     *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "eva_config"),
     *("base_model_name_or_path", "megatron_core", "qalora_group_size"),
@@ -57,6 +64,7 @@ def find_adapter(location: str, remedy: str) -> Adapter | None:
         values = dict(json.loads(Path(config).read_bytes()))
         _check_carried_out(location, values)
         options = {key: values[key] for key in _CARRIED_OUT if values.get(key) is not None}
+        options |= _numbers(location, values)
         return Adapter(options, values.get("base_model_name_or_path"), _weights(location))
 
 
@@ -76,6 +84,20 @@ def _check_carried_out(location: str, values: dict[str, Any]) -> None:
                 f"the adapter {location} has {key}={value!r}, which the command does not carry "
                 f"out. {_MERGE}"
             )
+
+
+def _numbers(location: str, values: dict[str, Any]) -> dict[str, Any]:
+    """PEFT checks none of these, and takes the text "false" for true."""
+    found = {}
+    for key in values.keys() & _TYPES.keys():
+        try:
+            found[key] = TypeAdapter(_TYPES[key]).validate_python(values[key])
+        except ValidationError as error:
+            raise InputError(
+                f"the adapter {location} has {key}={values[key]!r}. {error.errors()[0]['msg']}. "
+                f"Correct its {ADAPTER_CONFIG}."
+            ) from None
+    return found
 
 
 def _weights(location: str) -> Path | None:

@@ -123,8 +123,11 @@ def check_same_run(folder: Path, ours: RunFile, theirs: RunFile) -> int | None:
             began_from = frozen_weights_of(folder) or theirs.config["model"]
             fact = f"it began from other weights, which were then in {began_from}"
         remedy = f"Go on with `meshwright train {folder}`, or begin anew with another --out."
-        if key == STARTING_WEIGHTS and frozen_weights_of(folder):
-            remedy = "Give a copy of those with --base-model, or begin anew with another --out."
+        if key.startswith((STARTING_WEIGHTS, "start from")) and (base := frozen_weights_of(folder)):
+            remedy = (
+                f"Give a copy of the weights that were in {base} with --base-model, or begin anew "
+                "with another --out."
+            )
         is_of_model = key in ("task", STARTING_WEIGHTS) or key.startswith(("model's", "start from"))
         if (found := complete_checkpoints(folder)) and not is_of_model:
             remedy += f" To take its progress along, add --set resume_from={found[max(found)]}."

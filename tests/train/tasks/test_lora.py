@@ -174,6 +174,7 @@ def test_keys_that_would_do_nothing_are_refused(tiny_folder, keys, message):
         ({"layer_replication": [[0, 1]]}, {}, "layer_replication="),
         ({"base_model_name_or_path": "/no/such/model"}, {}, "is gone.*--base-model"),
         ({"base_model_name_or_path": None}, {}, "does not say.*--base-model"),
+        ({"lora_alpha": float("nan")}, {}, "lora_alpha=nan.*Correct its adapter_config"),
         ({"r": 3}, {}, r"has the shape \[2, 64\]"),
         ({"target_modules": ["q_proj"]}, {}, "down_proj.*and the model does not"),
         ({"target_modules": ["q_proj", "down_proj", "v_proj"]}, {}, "has no tensor.*v_proj"),
@@ -215,3 +216,12 @@ def test_llama_3_8b_keeps_its_frozen_weights_once_in_16_bits(tmp_path):
     (prediction,) = plan_run(configured(**keys)).search.predictions
     frozen, adapter = 8_030_261_248, 41_943_040
     assert prediction.memory.weights == pytest.approx(2 * frozen + (2 + 4) * adapter, rel=1e-4)
+
+
+def test_a_smaller_model_for_verify_drops_the_patterns_of_layers_that_it_lacks(tiny_folder):
+    config = configured(model=str(tiny_folder), freeze="layers.1,embed_tokens")
+    shallow, _ = open_task(config).smaller(1, 1)
+    model = open_task(config.replace(**shallow)).meta_model()
+    assert {name for name, _ in model.named_parameters()} - trained(model) == {
+        "model.embed_tokens.weight"
+    }

@@ -1,18 +1,22 @@
 """A run with frozen weights: what its checkpoints hold, and how each command finds the rest."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from cli import harness
 from models.folders import VOCABULARY, write_tokenizer
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
+from support.cuda import visible
+from support.multimodal import vision_language_model
 from support.zoo import tiny_model
 from train.in_process import configured, logged, on_rank, train
 from train.tasks.with_reference import ANCHORED
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import meshwright as mw
 from meshwright.checkpoint.reading import Reader
@@ -49,7 +53,8 @@ def logits(model):
 
 def stored(checkpoint):
     reader = Reader(checkpoint)
-    parameters = (n for n in reader.types if n.startswith("model.") and "inv_freq" not in n)
+    buffers = "inv_freq", "position_ids"
+    parameters = (n for n in reader.types if n.startswith("model.") and not n.endswith(buffers))
     return {name.removeprefix("model."): reader.whole(name) for name in parameters}
 
 
@@ -139,6 +144,7 @@ def test_a_given_adapter_trains_on_exports_and_merges(tmp_path, architecture, op
     assert evaluated(run) == last_evaluation(run)
 
 
+@slow
 def test_starting_weights_that_are_gone_or_changed_are_refused_and_can_be_named(
     tiny_folder, tmp_path
 ):
@@ -162,7 +168,7 @@ def test_starting_weights_that_are_gone_or_changed_are_refused_and_can_be_named(
         with pytest.raises(InputError, match=f"then in {base}.*--base-model"):
             command()
     file.unlink()
-    for command in commands[:2]:
+    for command in commands:
         with pytest.raises(InputError, match=f"{base}.*--base-model"):
             command()
     with pytest.warns(MeshwrightWarning, match="gone or have changed"):
@@ -238,3 +244,60 @@ def test_a_checkpoint_of_version_2_still_opens(tmp_path):
     export_run(fixture / "run", tmp_path, merge=True, base=str(fixture / "base"))
     expected = load_file(fixture / "merged-by-peft.safetensors")
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), expected)
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_a_bf16_run_omits_its_base_and_resumes(tiny_folder, tmp_path):
+    keys = ["--model", tiny_folder, "--lora-rank", 2, "--precision", "bf16", "--seq-len", 16]
+    keys += ["--mesh", "dp=1", "--no-compile", "--out", tmp_path]
+    for steps in 1, 2:
+        result = harness.run("train", *keys, "--steps", steps, gpus=visible(1))
+        assert result.returncode == 0 and "on cuda" in result.stdout, result.stderr
+    assert len(logged(tmp_path)) == 2 and len(stored(tmp_path / "checkpoint-2")) == 28
+    result = harness.run(
+        "sample", tmp_path, "--prompt", "a", "--max-new-tokens", 3, gpus=visible(1)
+    )
+    assert result.returncode == 0 and len(result.stdout.strip()) > 1, result.stderr
+
+
+@slow
+def test_a_base_that_cannot_go_into_shards_is_omitted_and_merged_too(run, tiny_folder, tmp_path):
+    base = shutil.copytree(tiny_folder, tmp_path / "base")
+    torch.save(load_file(base / "model.safetensors"), base / "pytorch_model.bin")
+    (base / "model.safetensors").unlink()
+    train(model=str(base), lora_rank=2, **QUICK, out=tmp_path / "run")
+    assert logged(tmp_path / "run") == logged(run)
+    assert stored(tmp_path / "run/checkpoint-2").keys() == stored(run / "checkpoint-2").keys()
+    export_run(tmp_path / "run", tmp_path / "out", merge=True)
+    torch.testing.assert_close(logits(opened(tmp_path / "out")), logits(as_trained(run)))
+
+
+@slow
+@pytest.mark.parametrize("architecture", ["llava", "idefics3"])
+def test_a_vision_language_model_is_adapted_and_merged(tmp_path, monkeypatch, architecture):
+    monkeypatch.setattr(ANCHORED.training, "_processor", None)
+    vision_language_model(architecture).save_pretrained(base := tmp_path / "base")
+    run, load = tmp_path / "run", AutoModelForImageTextToText.from_pretrained
+    train(model=str(base), task="anchored", tokenizer="bytes", lora_rank=2, **QUICK, out=run)
+    export_run(run, adapter := tmp_path / "adapter")
+    export_run(run, whole := tmp_path / "whole", merge=True)
+    theirs = PeftModel.from_pretrained(load(base), adapter)
+    torch.testing.assert_close(logits(theirs), logits(as_trained(run)))
+    torch.testing.assert_close(load(whole).state_dict(), theirs.merge_and_unload().state_dict())
+
+
+@slow
+@pytest.mark.parametrize(
+    ("options", "runs"),
+    [
+        (("--mesh", "dp=2", "--sharding-stage", 3, "--precision", "bf16"), {"manual", "static"}),
+        (("--mesh", "pp=2", "--optimizer", "muon", "--shrink"), {"static"}),
+    ],
+)
+def test_an_exported_adapter_is_verified(run, tmp_path, options, runs):
+    export_run(run, tmp_path)
+    small = "--seq-len", 16, "--steps", 2, "--no-compile", "--json"
+    result = harness.run("verify", "--model", tmp_path, *small, *options)
+    assert result.returncode == 0, result.stderr
+    answer = json.loads(result.stdout)
+    assert answer["same"] and answer["runs"].keys() & {"manual", "static"} == runs
