@@ -3,6 +3,8 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from meshwright.models.narrowing import narrow_sizes
+
 ARCHITECTURES = (
     *(
         "llama",
@@ -53,33 +55,13 @@ def tiny_model(architecture="llama", seed=0, **changes):
     return built(tiny_config(architecture, **changes), seed)
 
 
-_OTHERS = {
-    64: "emb_dim embed_dim embedding_size embedding_dim n_embed attention_hidden_size lru_width "
-    "input_embedding_size output_embedding_size hidden_size_global",
-    176: "decoder_ffn_dim encoder_ffn_dim d_inner d_ff dff dim_ff intermediate_size_mlp "
-    "dense_intermediate_size feed_forward_size prefix_dense_intermediate_size "
-    "first_dense_intermediate_size",
-    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
-    "expert_ffn_hidden_size moe_shared_expert_intermediate_size expert_intermediate_size",
-    16: "q_lora_rank kv_lora_rank v_head_dim d_head dim_head kv_channels global_head_dim "
-    "linear_key_head_dim linear_value_head_dim mamba_d_head mamba_head_dim index_head_dim "
-    "hidden_size_per_layer_input attention_head_size qk_head_dim swa_head_dim linear_head_dim",
-    8: "qk_rope_head_dim qk_nope_head_dim num_experts num_local_experts n_routed_experts "
-    "moe_num_experts mamba_n_heads mamba_num_heads mamba_d_state state_size ssm_state_size "
-    "mamba_chunk_size chunk_size",
-    4: "decoder_attention_heads encoder_attention_heads attention_heads num_heads index_n_heads "
-    "num_decoder_attention_heads num_encoder_attention_heads linear_num_key_heads "
-    "linear_num_value_heads zero_expert_num swa_num_attention_heads linear_num_heads",
-    2: "decoder_layers encoder_layers num_layers num_decoder_layers num_encoder_layers n_group "
-    "attn_layer_period num_experts_per_tok moe_k moe_topk moe_top_k top_k_experts "
-    "swa_num_key_value_heads",
-    1: "topk_group first_k_dense_replace n_groups mamba_n_groups num_dense_layers "
-    "n_shared_experts attn_layer_offset",
+_DEPTHS = {
+    2: "decoder_layers encoder_layers num_layers num_decoder_layers num_encoder_layers "
+    "attn_layer_period",
+    1: "first_k_dense_replace num_dense_layers attn_layer_offset",
     0: "num_kv_shared_layers",
-    VOCABULARY: "vocab_size_per_layer_input unpadded_vocab_size",
-    128: "mamba_d_ssm",
 }
-_GENERIC = _SMALL | {key: size for size, keys in _OTHERS.items() for key in keys.split()}
+_GENERIC = _SMALL | {key: size for size, keys in _DEPTHS.items() for key in keys.split()}
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
 
@@ -87,7 +69,8 @@ def shrunk(values):
     """A list with an entry for each layer keeps its first two kinds."""
     layers = next((values[key] for key in _LAYERS if key in values), None)
     found = {key: size for key, size in _GENERIC.items() if key in values}
-    found = {k: n for k, n in found.items() if values[k] is not None or k in _SMALL or "exp" in k}
+    found = {k: n for k, n in found.items() if values[k] is not None or k in _SMALL}
+    found |= narrow_sizes(values)
     for key, value in values.items():
         if key == "per_layer_config":
             found[key] = None
@@ -98,8 +81,6 @@ def shrunk(values):
         elif isinstance(value, float) and any(w in key for w in ("drop", "jitter", "noise")):
             found[key] = 0.0
     found |= {"use_cache": False} if "use_cache" in values else {}
-    if "qk_rope_head_dim" in values:  # latent attention has as many KV heads as heads
-        found |= {k: v for k, v in {"num_key_value_heads": 4, "head_dim": 8}.items() if k in values}
     return found
 
 

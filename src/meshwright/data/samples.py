@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Protocol
 
 import numpy as np
@@ -63,6 +64,13 @@ def spread(rows: Rows, count: int) -> Rows:
     return rows[np.linspace(0, len(rows), min(count, len(rows)), endpoint=False).astype(int)]
 
 
+@lru_cache(2)
+def shuffled(count: int, seed: int, epoch: int) -> NDArray[np.integer]:
+    """The order of `count` samples in an epoch."""
+    # Unlike Generator, RandomState gives the same numbers in every release of NumPy.
+    return np.random.RandomState([seed, epoch]).permutation(count)
+
+
 class Sampler:
     """The global batch of any step, as a function of the seed and the step alone.
 
@@ -73,17 +81,10 @@ class Sampler:
         self._rows = rows
         self._batch_size = batch_size
         self._seed = seed
-        self._latest: dict[int, NDArray[np.integer]] = {}
 
     def batch(self, step: int, rows: slice = EVERY_ROW) -> Rows:
         """Some rows of `step`, which counts from 1."""
         positions = range((step - 1) * self._batch_size, step * self._batch_size)[rows]
         places = (divmod(position, len(self._rows)) for position in positions)
-        return self._rows[[self._order(epoch)[index] for epoch, index in places]]
-
-    def _order(self, epoch: int) -> NDArray[np.integer]:
-        if epoch not in self._latest:
-            # Unlike Generator, RandomState gives the same numbers in every release of NumPy.
-            random = np.random.RandomState([self._seed, epoch])
-            self._latest = {epoch: random.permutation(len(self._rows))}
-        return self._latest[epoch]
+        order = partial(shuffled, len(self._rows), self._seed)
+        return self._rows[[order(epoch)[index] for epoch, index in places]]

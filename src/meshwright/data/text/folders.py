@@ -7,6 +7,7 @@ from pathlib import Path
 
 from meshwright.data.text.decoding import COMPRESSED
 from meshwright.data.text.formats import ENDINGS, KINDS_OF_FILE, endings_of, named_format
+from meshwright.data.text.hub import hub_dataset
 from meshwright.errors import InputError, warn
 from meshwright.files import explaining_read_errors
 
@@ -32,6 +33,8 @@ def find_files(path: Path, any_name: bool = False) -> list[Path]:
     """With `any_name`, a file's name need not say which format it has."""
     if os.path.isdir(path):
         return _data_in(path, any_name)
+    if dataset := hub_dataset(path):
+        return dataset.files()
     if not os.path.exists(path):
         raise InputError(f"the data at {path} does not exist. {_GIVE_DATA}")
     if not os.path.isfile(path):

@@ -23,8 +23,11 @@ from meshwright.errors import InputError
 
 Records = Iterator[tuple[str, Mapping[str, Any]]]
 """Each record with its place in the file, such as `("line 3", {"text": "some text"})`."""
-RecordReader = Callable[[Path, Sequence[str], Progress | None], Records]
-"""Reads a file, given the names of the columns that are wanted. It may leave out the others."""
+RecordReader = Callable[[Path, Sequence[str], Progress | None, Sequence[str]], Records]
+"""Reads a file, given the columns that it must have, and last those that it may have.
+
+It may leave out all others.
+"""
 
 SEPARATORS = ",\t;|"
 IF_TEXT = "If the file is plain text, give --data-format text."
@@ -38,15 +41,25 @@ class MissingColumnError(InputError):
 
 
 def read_columns(
-    file: Path, reader: RecordReader, keys: Sequence[str], progress: Progress | None = None
+    file: Path,
+    reader: RecordReader,
+    keys: Sequence[str],
+    progress: Progress | None = None,
+    optional: Sequence[str] = (),
 ) -> Iterator[tuple[str, list[Any]]]:
-    """The place of each record, and its values for `keys`, be they null, blank or nested."""
-    for place, record in reader(file, keys, progress):
+    """The place of each record, and its values for `keys`, be they null, blank or nested.
+
+    Those for `optional` follow, with None for each that the record lacks.
+    """
+    for place, record in reader(file, keys, progress, optional):
         try:
             values = [record[key] for key in keys]
         except KeyError:
             names = _spelled_in(list(record), keys, f"{file}, {place},")
             values = [record[name] for name in names]
+        if optional:
+            found = _present(list(record), optional)
+            values += [record[found[key]] if key in found else None for key in optional]
         yield place, values
 
 
@@ -88,6 +101,11 @@ def _position(key: str, names: Sequence[str]) -> int | None:
     return None
 
 
+def _present(names: Sequence[str], keys: Sequence[str]) -> dict[str, str]:
+    """For those of `keys` that are among `names`, the name that stands for each."""
+    return {key: names[at] for key in keys if (at := _position(key, names)) is not None}
+
+
 def _spelled_in(names: Sequence[str], keys: Sequence[str], place: str) -> list[str]:
     """For each of `keys`, the one of `names` that stands for it."""
     positions = [_position(key, names) for key in keys]
@@ -103,7 +121,9 @@ def _lacks(place: str, keys: Sequence[str], names: Sequence[str]) -> MissingColu
     return MissingColumnError(f"{place} {fault}. Its keys are {shown}.")
 
 
-def read_json(file: Path, keys: Sequence[str], progress: Progress | None) -> Records:
+def read_json(
+    file: Path, keys: Sequence[str], progress: Progress | None, optional: Sequence[str]
+) -> Records:
     """The first line tells JSON Lines from an array, or from indented objects."""
     with closing(read_chunks(file)) as chunks:
         first = next(chunks, "").lstrip().partition("\n")[0].rstrip()
@@ -200,12 +220,17 @@ def _values_at(events: Iterable[tuple[str, Any]], top: int) -> Iterator[Any]:
 
 
 def read_table(
-    usual: str, quoting: Any, file: Path, keys: Sequence[str], progress: Progress | None
+    usual: str,
+    quoting: Any,
+    file: Path,
+    keys: Sequence[str],
+    progress: Progress | None,
+    optional: Sequence[str],
 ) -> Records:
     """This uses Python's reader: pyarrow's takes all that follows an unclosed quote for a cell."""
     csv.field_size_limit(decoding.LONGEST_RECORD)
     above, separator, names = _header(file, usual, keys, quoting)
-    positions = {key: at for key in keys if (at := _position(key, names)) is not None}
+    positions = {key: at for key in (*keys, *optional) if (at := _position(key, names)) is not None}
     last = above
     needed = max((index + 1 for index, name in enumerate(names) if name.strip()), default=0)
     ended = (f"{line}\n" for _, line in islice(read_lines(file, progress), above, None))
@@ -267,12 +292,14 @@ def read_columnar(
     file: Path,
     keys: Sequence[str],
     progress: Progress | None,
+    optional: Sequence[str],
 ) -> Records:
     """Read through pyarrow. `batches_of` gives the wanted columns, a few rows at a time."""
     import pyarrow
 
     def wanted_in(schema: Any) -> list[str]:
-        return _spelled_in(schema.names, keys, str(file))
+        names = schema.names
+        return [*_spelled_in(names, keys, str(file)), *_present(names, optional).values()]
 
     with ExitStack() as stack:
         data: Any = stack.enter_context(opened(file, progress))

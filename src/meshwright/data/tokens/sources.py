@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from meshwright.data.text.hub import hub_dataset
 from meshwright.data.tokens.files import PAIRS, files_of
 from meshwright.errors import InputError
 
@@ -33,6 +34,8 @@ def find_sources(path: Path) -> list[TokenSource]:
 
 def absolute(path: Path) -> Path:
     """Rewrite a path or a blend so that it names the same data from any working directory."""
+    if hub_dataset(path):
+        return path
     if os.path.exists(path) or not (blend := _blend(str(path).split())):
         return path.absolute()
     words = [f"{weight!r} {prefix.absolute()}" for prefix, weight in blend]
