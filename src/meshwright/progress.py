@@ -2,8 +2,9 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import Progress
@@ -28,3 +29,16 @@ def progress_bar(task: str) -> Iterator[Callable[[int, int], None]]:
             print(f"{task}: {done / total:.0%}", file=sys.stderr, flush=True)
 
     yield show
+
+
+@contextmanager
+def reading_bar(task: str, files: Sequence[Path]) -> Iterator[Callable[[int], None]]:
+    """A `progress_bar` over some files. Call what it gives with each further count of bytes."""
+    done, size = 0, sum(file.stat().st_size for file in files)
+
+    def advance(count: int) -> None:
+        nonlocal done
+        show(min(done := done + count, size), size or 1)
+
+    with progress_bar(task) as show:
+        yield advance

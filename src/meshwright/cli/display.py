@@ -29,6 +29,8 @@ from meshwright.train.events import (
     Working,
 )
 
+_SHOWN = {"reward_margin": "margin {:.3f}", "reward_accuracy": "accuracy {:.0%}"}
+
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
@@ -63,6 +65,10 @@ def is_main(place: RankInfo | None) -> bool:
 def on_main(place: RankInfo | None, show: Callable[[Any], None]) -> Callable[[Any], None]:
     """`show` on the process that speaks for its job, and silence on the others."""
     return show if is_main(place) else lambda event: None
+
+
+def _shown(metrics: dict[str, float]) -> list[str]:
+    return [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]
 
 
 class WarningLines:
@@ -113,9 +119,11 @@ class TrainingDisplay:
     def _show(self, event: Event) -> None:
         match event:
             case Started():
+                self._steps = event.steps
+                self._bar.update(self._task, total=event.steps)
                 self._line(f"model {event.model}: {event.parameters:,} parameters, {event.weights}")
                 if event.data:
-                    self._line(f"data  {event.data}")
+                    self._line("data  " + event.data.replace("\n", "\n      "))
                 self._line(f"mesh  {event.mesh} on {event.device}")
             case Working():
                 self._progress(event.activity)
@@ -153,7 +161,8 @@ class TrainingDisplay:
             left = statistics.median_low(self._seconds) * (self._steps - event.step)
             self._progress(
                 f"step {event.step}/{self._steps}  loss {statistics.fmean(self._losses):.4f}  "
-                f"{event.tokens_per_second:,.0f} tokens/s  "
+                + "".join(f"{text}  " for text in _shown(event.metrics))
+                + f"{event.tokens_per_second:,.0f} tokens/s  "
                 + ("" if event.mfu is None else f"MFU {event.mfu:.0%}  ")
                 + f"{event.peak_memory_bytes / 2**30:.1f} GiB  "
                 f"{timedelta(seconds=round(left))} left"
@@ -174,7 +183,7 @@ class TrainingDisplay:
         perplexity = "" if event.perplexity is None else f"perplexity {event.perplexity:.5g}, "
         self._line(
             f"{name} loss{when if self._config.training.do_train else ''}: {event.loss:.4f} "
-            f"({perplexity}{event.tokens:,} tokens{was})"
+            f"({', '.join([*_shown(event.metrics), ''])}{perplexity}{event.tokens:,} tokens{was})"
         )
         self.evaluations.append(event)
 

@@ -63,8 +63,8 @@ def _as_json(found: "PlannedRun") -> str:
         "hardware": best.hardware.name,
         "usable_memory_bytes": best.hardware.usable_bytes,
         **best.to_dict(),
-        "tokens_per_second": found.length.step_tokens / best.step_seconds,
-        "total_seconds": config.training.steps * best.step_seconds,
+        "tokens_per_second": found.length.tokens_per_second(best),
+        "total_seconds": found.length.seconds(best),
         "others": [{**other.to_dict(), "why": why_it_lost(other, best)} for other in others],
         "no_effect": config.no_effect,
         **found.layout.to_dict(),
@@ -80,6 +80,12 @@ def _setting(found: "PlannedRun") -> list[str]:
         f"batch {config.training.batch_size} samples of {found.sample_tokens} tokens",
         f"on    {best.devices:,} x {best.hardware.name}",
     ]
+    if found.length.share < 1:
+        lines[1] += " on average"
+        times = 1 / found.length.share
+        lines.append(
+            f"The step and its memory are of the largest batch, {times:.2f} times the mean."
+        )
     if search.considered > 1:
         lines.append(f"of    {search.considered:,} layouts, {search.too_large:,} would not fit")
     if config.parallel.mode == "dynamic":

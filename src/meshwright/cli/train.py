@@ -11,7 +11,7 @@ from meshwright.job.launcher import RankInfo
 from meshwright.train import start
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.config_loader import load_evaluation_config
-from meshwright.train.events import Warned
+from meshwright.train.events import Warned, as_record
 
 
 @with_run_options
@@ -34,7 +34,7 @@ def _evaluate(config: RunConfig, devices: Devices = None, as_json: AsJson = Fals
     with elsewhere, closing(TrainingDisplay(config)) as display:
         start.train(config, place, devices, on_main(place, display))
     if as_json and display.evaluations:
-        print(to_json(display.evaluations[0], indent=2, inf_nan_mode="null").decode())
+        print(to_json(as_record(display.evaluations[0]), indent=2, inf_nan_mode="null").decode())
 
 
 evaluate = with_run_options(_evaluate, load_evaluation_config)

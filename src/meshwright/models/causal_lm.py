@@ -50,27 +50,41 @@ def next_token_loss(model: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tens
     """The model shifts `labels` itself. `targets` are shifted already."""
     if "labels" in batch:
         return model(**batch).loss
-    output = model(input_ids=batch["input_ids"])
-    loss = F.cross_entropy(output.logits.flatten(0, 1).float(), batch["targets"].flatten())
+    loss, balance = token_losses(model, batch, "mean")
+    return loss if balance is None else loss + balance
+
+
+def token_losses(
+    model: Any, batch: Mapping[str, torch.Tensor], reduction: str
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The cross-entropy of the batch's `targets`, and the experts' balance loss if it is on.
+
+    The batch's other tensors are the model's inputs.
+    """
+    inputs = dict(batch)
+    targets = inputs.pop("targets")
+    output = model(**inputs, use_cache=False)
+    logits = output.logits.flatten(0, 1).float()
+    losses = F.cross_entropy(logits, targets.flatten(), reduction=reduction)
     if (balance := getattr(output, "aux_loss", None)) is not None:
-        loss = loss + model.config.router_aux_loss_coef * balance
-    return loss
+        balance = model.config.get_text_config().router_aux_loss_coef * balance
+    return losses, balance
 
 
-def _auto_class(source: ModelSource) -> Any:
+def auto_class(source: ModelSource) -> Any:
     return AutoModelForImageTextToText if source.sees_images else AutoModelForCausalLM
 
 
 def _fresh(source: ModelSource, dtype: torch.dtype = torch.float32) -> nn.Module:
     with as_input_error(f"cannot build the model {source.name}", "Correct its config.json."):
-        return _auto_class(source).from_config(source.config, dtype=dtype, trust_remote_code=False)
+        return auto_class(source).from_config(source.config, dtype=dtype, trust_remote_code=False)
 
 
 def _pretrained(source: ModelSource, dtype: torch.dtype) -> nn.Module:
     assert source.weights is not None
     remedy = "Give whole safetensors weights, or a folder with config.json alone for fresh ones."
     with as_input_error(f"cannot load the weights of {source.name}", remedy):
-        loaded: Any = _auto_class(source).from_pretrained(
+        loaded: Any = auto_class(source).from_pretrained(
             source.weights,
             config=source.config,
             dtype=dtype,

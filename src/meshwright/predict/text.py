@@ -13,7 +13,15 @@ class Length(NamedTuple):
     """How long a run is."""
 
     steps: int
-    step_tokens: int
+    step_tokens: float
+    share: float = 1.0
+    """The size of the mean step over that of the predicted one, which is the run's largest."""
+
+    def tokens_per_second(self, prediction: Prediction) -> float:
+        return self.step_tokens / (self.share * prediction.step_seconds)
+
+    def seconds(self, prediction: Prediction) -> float:
+        return self.steps * self.share * prediction.step_seconds
 
 
 def format_seconds(seconds: float) -> str:
@@ -47,10 +55,8 @@ def table(
     add_parts(lambda p: p.times, "  {}", format_seconds)
     add("MFU", lambda p: f"{p.mfu:.0%}")
     if length is not None:
-        add(
-            "tokens/s a device", lambda p: f"{length.step_tokens / p.step_seconds / p.devices:,.0f}"
-        )
-        add(f"{length.steps:,} steps", lambda p: format_seconds(p.step_seconds * length.steps))
+        add("tokens/s a device", lambda p: f"{length.tokens_per_second(p) / p.devices:,.0f}")
+        add(f"{length.steps:,} steps", lambda p: format_seconds(length.seconds(p)))
     add("peak memory", lambda p: format_bytes(p.peak_memory_bytes))
     add_parts(lambda p: dict(zip(Memory._fields, p.memory)), "  {}", format_bytes)
     add("fits", lambda p: "yes" if p.fits else "no")

@@ -42,7 +42,6 @@ from meshwright.train.config.run_config import (
     SECTIONS,
     MeshSearch,
     RunConfig,
-    TrainingConfig,
     fixed_axes,
 )
 from meshwright.train.run_folder import (
@@ -61,6 +60,7 @@ _RIVALS = (
     {"eval_batch_size", "rank_eval_batch_size"},
     {"eval_tokens", "eval_batches"},
     {"held_out", "split"},
+    {"steps", "epochs"},
 )
 """Pairs of keys that say one thing in two ways. The one from the later source holds."""
 
@@ -120,7 +120,7 @@ def load_evaluation_config(
         values["tokenizer"] = "bytes" if values.get("tokenizer") == "bytes" else None
         values["base_model"] = frozen_weights_of(Path(flags.get("resume_from", source.path)))
     if "data" in flags:
-        values.pop("data_format", None)
+        values = {k: v for k, v in values.items() if k not in ("data_format", "eval_data")}
         flags = {"split": "0,1", "eval_tokens": 0, **flags}
     config = load_run_config(dataclasses.replace(source, values=values), flags, assignments)
     return config.replace(do_train=False, do_eval=True, test_batches=0)
@@ -130,6 +130,10 @@ def as_toml(config: RunConfig) -> str:
     """A file that `load_run_config` reads as this config. It leaves out the defaults."""
     values = {k: v for k, v in config.values().items() if k in SEARCHED or v != config.default(k)}
     values["mesh"] = format_sizes(config.parallel.mesh)
+    if values.get("epochs", 1) is None:  # Without its steps, the task would take one epoch.
+        values["steps"] = config.training.steps
+        del values["epochs"]
+    values.pop("template_date", None)  # It is that of the day on which the run begins.
     return tomli_w.dumps({"version": TOML_VERSION, **to_jsonable_python(values)})
 
 
@@ -251,14 +255,17 @@ def _in_sections(
     sections = {name: section(kind) for name, kind in SECTIONS.items()}
     named, model, data = sections["training"].task, sections["model"].name, sections["data"].path
     task = choose_task(named, model, data, lambda name: section(TASKS[name].config))
-    values = values | {"task": task}
+    given = {key for key, value in values.items() if value is not None}
+    given = given.union(*(rivals for rivals in _RIVALS if rivals & given))
+    values = values | {k: v for k, v in TASKS[task].config.defaults.items() if k not in given}
+    values |= {"task": task}
     own = section(TASKS[task].config)
-    sections |= {"training": section(TrainingConfig), "task_config": own}
+    sections = {name: section(kind) for name, kind in SECTIONS.items()} | {"task_config": own}
     unused: dict[str, str] = {}
     for other in (section(each.config, without=own.declared()) for each in TASKS.values()):
         other.check_unused(model)
-        given = (k for k, value in other.values().items() if value != other.declared()[k].default)
-        unused |= dict.fromkeys(given, f"not used by the task {task}")
+        keys = (k for k, value in other.values().items() if value != other.declared()[k].default)
+        unused |= dict.fromkeys(keys, f"not used by the task {task}")
     if idle := {"visualdl", "all"}.intersection(sections["logging"].report_to):
         unused["report_to"] = f'"{min(idle)}" sends nothing. Name wandb or mlflow for those'
     config = RunConfig(

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ class Started:
     mesh: str
     device: str
     data: str
+    steps: int
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Resumed:
 
 @dataclass(frozen=True)
 class Stepped:
-    """One optimizer step. These fields are one line of metrics.jsonl."""
+    """One optimizer step. With the task's own `metrics`, this is a line of metrics.jsonl."""
 
     step: int
     loss: float
@@ -60,6 +61,7 @@ class Stepped:
     skipped: bool = False
     mfu: float | None = None
     peak_memory_bytes: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Evaluated:
     part: str
     tokens: int
     perplexity: float | None
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,13 @@ class Finished:
 _BeforeTheSteps = NoEffect | LayoutChosen | Started | Resumed
 Event = _BeforeTheSteps | Working | Stepped | Evaluated | Previewed | Warned | Finished
 Reporter = Callable[[Event], None]
+
+
+def as_record(event: Stepped | Evaluated) -> dict[str, Any]:
+    """The event's fields, with its metrics among them."""
+    values = dict(vars(event))
+    metrics = values.pop("metrics")
+    return values | metrics
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def resolved(config: RunConfig, devices: int | None, earlier: RunFile | None = N
     for axis in (axis for axis in mesh if axis != "dp"):
         check_limit(f"{axis} in the mesh", mesh[axis], "axis")
     ranks, before = mesh.get("dp", 1) * mesh.get("ep", 1), earlier.config if earlier else {}
-    changes: dict[str, Any] = {"mesh": mesh}
+    changes: dict[str, Any] = {"mesh": mesh} | config.task_config.resolved(before)
     for key in "batch_size", "eval_batch_size":
         if rows := config.values()[f"rank_{key}"]:
             changes |= {key: before.get(key) or rows * ranks, f"rank_{key}": None}

@@ -8,7 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from meshwright.errors import CaptureError, InputError, MeshwrightWarning, UnsupportedError
+from meshwright.errors import (
+    BatchError,
+    CaptureError,
+    InputError,
+    MeshwrightWarning,
+    UnsupportedError,
+)
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.planner.plan import Plan
 from meshwright.semi_auto.default_mesh import get_mesh, set_mesh
@@ -50,7 +56,9 @@ class _Comparison:
         for name, is_required in runs.items():
             try:
                 record = self._follow(name, case)
-            except (UnsupportedError, CaptureError) as error:
+            except (UnsupportedError, CaptureError, BatchError) as error:
+                if isinstance(error, BatchError) and name != "manual":
+                    raise
                 has_ours = any(record.name != "manual" for record in records)
                 if is_required or self._has_stepped or (not has_ours and name == list(runs)[-1]):
                     raise

@@ -105,7 +105,7 @@ def test_own_rows_give_the_same_losses_with_no_more_exchanges(kinds, tmp_path, k
         run.save(tmp_path / "start")
         for data in opened.data, opened.task.read_data():
             run.load(tmp_path / "start")
-            held_out = held_out_loss(run, transport, data.validation, rows, lambda: None)
+            held_out = held_out_loss(run, transport, data.validation, rows, lambda: None)["loss"]
             first = run.train()(data.batch(1)).item()
             calls.clear()
             found.append((held_out, first, run(data.batch(2)).item(), dict(calls)))

@@ -34,7 +34,7 @@ def test_with_masked_labels_it_does_not_depend_on_the_batch_size(batch_size):
         example = read(slice(batch_size))
         run = mw.distribute(model, None, example, mesh, forward_fn=masked_loss, strategy=strategy)
         samples = HeldOut(len(COUNTED), read, LocalRows(mesh.grid, mesh.rank), COUNTED)
-        return held_out_loss(run, mesh.transport, samples, batch_size, lambda: None)
+        return held_out_loss(run, mesh.transport, samples, batch_size, lambda: None)["loss"]
 
     expected = masked_loss(table.__getitem__, read(slice(None))).item()
     assert simulate({"dp": 2}, script) == pytest.approx([expected] * 2, rel=1e-6)

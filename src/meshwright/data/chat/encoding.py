@@ -1,6 +1,6 @@
 """Turns examples into token ids, and says for each id whether the loss counts it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import islice, takewhile
@@ -33,9 +33,11 @@ class Tokens(NamedTuple):
 
 
 class Encoder:
-    """`template` is None for a tokenizer with none, and `processor` for a model of text alone."""
+    """`template` gives None for a tokenizer with none. Only a model that sees has a `processor`."""
 
-    def __init__(self, tokenizer: Any, template: ChatTemplate | None, processor: Any) -> None:
+    def __init__(
+        self, tokenizer: Any, template: Callable[[], ChatTemplate | None], processor: Any
+    ) -> None:
         if not tokenizer.is_fast:
             raise InputError(
                 f"{type(tokenizer).__name__} does not say where each token is in the text, which "
@@ -74,14 +76,14 @@ class Encoder:
             end = self._tokenizer.eos_token or ""
             text = prompt + sequence.completion.removesuffix(end) + end
             return Rendered(text, [(len(prompt), len(text))])
-        if self._template is None:
+        if (template := self._template()) is None:
             raise RowError(
                 "is a conversation, and the tokenizer has no chat template. Give --chat-template "
                 "with a Jinja file, or with chatml."
             )
         if sequence.images and self._processor is None:
             raise RowError("has an image, and the model reads only text. Give one that sees.")
-        return self._template.render(sequence)
+        return template.render(sequence)
 
     @cached_property
     def _opening(self) -> str:

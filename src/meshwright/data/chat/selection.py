@@ -94,9 +94,10 @@ class Epochs:
         first = number * self.batch_size
         return shuffled(self.count, self.seed, epoch)[first : first + self.batch_size]
 
-    def heaviest(self, weights: Indices, epochs: int) -> int:
-        """The step of the first `epochs` whose examples weigh most."""
+    def heaviest(self, weights: Indices, steps: int) -> int:
+        """Of the first `steps`, the one whose examples weigh most. It looks at up to 100 epochs."""
         starts = np.arange(0, self.count, self.batch_size)
-        orders = (shuffled(self.count, self.seed, epoch) for epoch in range(epochs))
+        epochs = range(min(math.ceil(steps / self.steps_each), 100))
+        orders = (shuffled(self.count, self.seed, epoch) for epoch in epochs)
         sums = np.concatenate([np.add.reduceat(weights[order], starts) for order in orders])
-        return int(sums.argmax()) + 1
+        return int(sums[:steps].argmax()) + 1

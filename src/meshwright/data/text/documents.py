@@ -12,7 +12,7 @@ from meshwright.data.text.decoding import Progress, read_chunks
 from meshwright.data.text.formats import FORMATS, TextFormat, format_of
 from meshwright.data.text.records import read_column
 from meshwright.errors import InputError
-from meshwright.progress import progress_bar
+from meshwright.progress import reading_bar
 
 PIECE_CHARACTERS = 1 << 14
 """A tokenizer's working memory is many times its input, and each piece goes to one thread."""
@@ -49,13 +49,7 @@ class TextFiles(NamedTuple):
     def with_progress(self, task: str) -> Iterator[Iterator[TextPiece]]:
         """Give the pieces, and show a progress bar named `task` while they are read."""
         self.check()
-        done, size = 0, sum(file.stat().st_size for file in self.files)
-
-        def advance(count: int) -> None:
-            nonlocal done
-            show(min(done := done + count, size), size or 1)
-
-        with progress_bar(task) as show:
+        with reading_bar(task, self.files) as advance:
             yield self.pieces(advance)
 
     def check(self) -> None:

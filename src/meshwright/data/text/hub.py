@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class HubDataset(NamedTuple):
     subset: str | None
     split: str
 
+    @cache  # noqa: B019 - it holds three strings
     def columns(self) -> list[str]:
         """This does not download the data."""
         with self._datasets() as datasets:

@@ -54,7 +54,10 @@ def read_config_file(path: Path) -> ConfigFile:
             )
         if saved is None:
             raise InputError(f"the folder {folder} holds no run. Give the --out of one, or a file.")
-        return ConfigFile(folder, saved.config | {"out": folder, "overwrite": False})
+        values = saved.config | {"out": folder, "overwrite": False}
+        if values.get("epochs"):  # Its steps followed from those.
+            del values["steps"]
+        return ConfigFile(folder, values)
     text = read_text(path)
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         values = {key: v for key, v in _parse_json(path, text).items() if v is not None}

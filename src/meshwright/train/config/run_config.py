@@ -10,6 +10,7 @@ Users write flat keys, and code reads them by section. docs/configs.md explains 
 import dataclasses
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
@@ -94,7 +95,8 @@ def _parse_split(value: Any) -> Any:
 
 
 _DATA_HELP = (
-    f"A file ({KINDS_OF_FILE}), token files or a folder of them; a DiT's feature folder. "
+    f"A file ({KINDS_OF_FILE}), token files, a folder of them, or a dataset on the hub; a "
+    "DiT's feature folder. "
     "Default: Python's language reference."
 )
 
@@ -107,7 +109,7 @@ class DataConfig(Section):
     split: Annotated[tuple[Real, Real, Real] | None, BeforeValidator(_parse_split), INDIRECT] = None
 
 
-_TASK_HELP = "The kind of training, such as pretraining. Default: as the model and the data say."
+_TASK_HELP = "One of pretraining, sft, dpo and diffusion. Default: as the model and the data say."
 
 
 class TrainingConfig(Section):
@@ -115,7 +117,7 @@ class TrainingConfig(Section):
     do_train: Annotated[bool, NEUTRAL] = True
     steps: Annotated[Count, INDIRECT, Limit("steps"), Flag("N", "Optimizer steps.")] = 100
     batch_size: Annotated[
-        Count, DECIDES, Limit("rows"), Flag("N", "Samples in a step, over all ranks.")
+        Count, DECIDES, Limit("rows"), Flag("N", "Samples or examples in a step, over all ranks.")
     ] = 8
     rank_batch_size: Annotated[Count | None, INDIRECT, Limit("rows")] = None
     seed: Annotated[
@@ -267,9 +269,14 @@ class LoggingConfig(Section):
 
 
 class TaskConfig(Section):
-    """The keys of one task, and the checks that the command makes before it loads torch."""
+    """The keys of one task, and the checks that the command makes before it loads torch.
+
+    Attributes:
+        defaults: Values that keys of any section have in this task, unless they are given.
+    """
 
     ema_by_default: ClassVar[bool] = False
+    defaults: ClassVar[Mapping[str, Any]] = {}
 
     @classmethod
     def accepts(cls, model: str) -> bool:
@@ -279,6 +286,10 @@ class TaskConfig(Section):
     def recognises(self, model: str, data: Path | None) -> bool:
         """Whether a run that names no task is of this one, given a model that it accepts."""
         return False
+
+    def resolved(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """Values for keys that are settled when a run starts, given those of its earlier start."""
+        return {}
 
     def check_unused(self, model: str) -> None:
         """In a run of another task, refuse the keys for which a warning would be too little."""
@@ -344,6 +355,8 @@ class RunConfig:
         return found | vars(self.strategy) if mark is None else found
 
     def default(self, key: str) -> Any:
+        if key in self.task_config.defaults:
+            return self.task_config.defaults[key]
         for name in SECTIONS:
             if key in (declared := getattr(self, name).declared()):
                 return declared[key].default
@@ -372,6 +385,8 @@ class RunConfig:
         data, resume_from = self.data.path, self.checkpoint.resume_from
         paths: dict[str, Any] = {"data": data and absolute(data)}
         paths["resume_from"] = resume_from and resume_from.absolute()
+        if evaluated := self.values().get("eval_data"):
+            paths["eval_data"] = absolute(evaluated)
         for key, name in self.values(NAME_OR_PATH).items():
             is_built_in = key == "hardware" and is_name(name)
             if name and not is_built_in and os.path.exists(path := os.path.expanduser(name)):

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,12 +42,14 @@ class HeldOut:
     Attributes:
         weights: For each sample, how many terms it adds to the mean that the loss is, such as its
             labels that are not masked. Every rank has all of them. None weighs all samples alike.
+        tokens: How many count in the loss, where that is not `sample_tokens` for each sample.
     """
 
     count: int
     samples: Callable[[slice], Batch]
     own: LocalRows = ALL_ROWS
     weights: Sequence[int] | NDArray[np.integer] | None = None
+    tokens: int | None = None
 
     def __post_init__(self) -> None:
         assert self.weights is None or len(self.weights) == self.count
@@ -68,6 +70,27 @@ class HeldOut:
         return self.own.of(len(chosen), rows)
 
 
+class StepSize(NamedTuple):
+    """The tokens of one step without its padding, and other numbers to log about its data."""
+
+    tokens: int
+    facts: Mapping[str, float]
+
+
+class Workload(NamedTuple):
+    """What `plan` predicts for: the run's largest batch, and its number of steps.
+
+    Attributes:
+        step_tokens: The mean over the steps, without padding.
+        share: The size of the mean batch, over that of the largest.
+    """
+
+    batch: Batch
+    steps: int
+    step_tokens: float
+    share: float = 1.0
+
+
 @dataclass(frozen=True)
 class TaskData:
     """The batches of a run.
@@ -76,6 +99,8 @@ class TaskData:
         batch: Gives the batch of a step, which counts from 1. It depends on the step alone.
         identity: Checksums and counts that tell this data from other data, when a run resumes.
         by_steps: What follows from the number of steps. A change in it is only warned of.
+        steps: The length of the run, where the data decides it.
+        size, example: Where steps differ in size: that of any step, and the batch to plan for.
     """
 
     summary: str
@@ -84,6 +109,9 @@ class TaskData:
     by_steps: dict[str, Any] = field(default_factory=dict)
     validation: HeldOut | None = None
     test: HeldOut | None = None
+    steps: int | None = None
+    size: Callable[[int], StepSize] | None = None
+    example: Batch | None = None
 
 
 class TrainingTask(ABC):
@@ -128,6 +156,10 @@ class TrainingTask(ABC):
     @abstractmethod
     def blank_batch(self, rows: int) -> Batch:
         """A batch of the right shapes, for a plan."""
+
+    def workload(self) -> Workload:
+        rows, steps = self._config.training.batch_size, self._config.training.steps
+        return Workload(self.blank_batch(rows), steps, rows * self.sample_tokens)
 
     @abstractmethod
     def random_batch(self, rows: int, seed: int) -> Batch:

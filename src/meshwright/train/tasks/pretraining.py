@@ -18,6 +18,8 @@ from pydantic import Field
 
 from meshwright.data import corpus
 from meshwright.data.cache import cached_folder
+from meshwright.data.chat.layouts import PREFERENCES, SUPERVISED
+from meshwright.data.chat.reading import has_columns
 from meshwright.data.features import is_feature_folder
 from meshwright.data.samples import Items, Rows
 from meshwright.data.text.demo import demo_documents
@@ -53,12 +55,19 @@ _EVAL_TOKENS, _VOCABULARY_MULTIPLE, _SHORT = 1024, 128, 32
 
 class PretrainingConfig(LanguageConfig):
     seq_len: Annotated[
-        Whole, Field(ge=2), DECIDES, Limit("seq_len"), Flag("N", "Tokens in a sample.")
+        Whole,
+        Field(ge=2),
+        DECIDES,
+        Limit("seq_len"),
+        Flag("N", "Tokens in a sample. Fine-tuning cuts its examples only if this is given."),
     ] = 128
     text_key: Annotated[
         Name, INDIRECT, Flag("KEY", "The key or the column that holds the text.")
     ] = "text"
     fit_vocabulary: Annotated[bool, INDIRECT, ARCHITECTURE] = False
+
+    def recognises(self, model: str, data: Path | None) -> bool:
+        return has_columns(data, self.data_format, [self.text_key])
 
     def check(self, config: RunConfig) -> None:
         batches = {
@@ -78,6 +87,13 @@ class PretrainingConfig(LanguageConfig):
             )
         if not find_sources(path) and config.text_version > 1:
             self.text_files(path, config.text_version).pieces()
+        others = (layout.columns for layout in (*SUPERVISED, *PREFERENCES))
+        is_asked = config.typed & {"task", "text_key"} or self.text_key != "text"
+        if not is_asked and has_columns(path, self.data_format, *others):
+            warn(
+                f'{path} has a column "text", so the run pretrains on that. To fine-tune on its '
+                "other columns, give --task sft or --task dpo."
+            )
 
     def text_files(self, path: Path, version: int) -> TextFiles:
         if version > 1:

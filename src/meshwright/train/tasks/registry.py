@@ -8,7 +8,9 @@ from meshwright.errors import InputError
 from meshwright.train.config.run_config import RunConfig, TaskConfig
 from meshwright.train.tasks.base import TrainingTask
 from meshwright.train.tasks.diffusion import Diffusion, DiffusionConfig
+from meshwright.train.tasks.preference import Preference, PreferenceConfig
 from meshwright.train.tasks.pretraining import Pretraining, PretrainingConfig
+from meshwright.train.tasks.supervised import Supervised, SupervisedConfig
 
 
 class TaskClasses(NamedTuple):
@@ -18,7 +20,9 @@ class TaskClasses(NamedTuple):
 
 TASKS = {
     "diffusion": TaskClasses(DiffusionConfig, Diffusion),
+    "dpo": TaskClasses(PreferenceConfig, Preference),
     "pretraining": TaskClasses(PretrainingConfig, Pretraining),
+    "sft": TaskClasses(SupervisedConfig, Supervised),
 }
 """By the names that `--task` takes and run folders record. Their order decides nothing."""
 
@@ -28,8 +32,13 @@ DEFAULT_TASK = "pretraining"
 def choose_task(
     named: str | None, model: str, data: Path | None, keys_of: Callable[[str], TaskConfig]
 ) -> str:
-    """The task that is `named`, or else the one that recognises the run, or else the default."""
+    """The task that is `named`, or else the one that recognises the run, or else the default.
+
+    If the default recognises the run, no other is asked.
+    """
     able = sorted(name for name, task in TASKS.items() if task.config.accepts(model))
+    if not named and DEFAULT_TASK in able and keys_of(DEFAULT_TASK).recognises(model, data):
+        return DEFAULT_TASK
     found = [named] if named else [name for name in able if keys_of(name).recognises(model, data)]
     if len(found) > 1:
         raise InputError(f"this run fits the tasks {' and '.join(found)}. Choose one with --task.")

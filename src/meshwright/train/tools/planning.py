@@ -15,7 +15,7 @@ from meshwright.predict.search import Search
 from meshwright.predict.text import Length
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.launch.watchdog import long_timeout
-from meshwright.train.tasks.base import TrainingTask, count_parameters
+from meshwright.train.tasks.base import TrainingTask, Workload, count_parameters
 from meshwright.train.tasks.registry import open_task
 from meshwright.train.trainer.optimizer import make_optimizer
 
@@ -39,13 +39,13 @@ class PlannedRun:
 
 def plan_of(config: RunConfig, known: Plan | None = None) -> Plan:
     """The plan of a resolved config. It keeps the placements of a `known` plan."""
-    _, predictor = _task_and_predictor(config)
+    *_, predictor = _task_and_predictor(config)
     return predictor.preview(Mesh.of(config.parallel.mesh), config.strategy, known).plan
 
 
 def plan_run(config: RunConfig) -> PlannedRun:
     """Predict the layout of a resolved config, or search for one if its mesh is `auto`."""
-    task, predictor = _task_and_predictor(config)
+    task, work, predictor = _task_and_predictor(config)
     devices = config.parallel.world_size
     hardware = named(config.parallel.hardware) or measured(devices)
     if config.auto is None:
@@ -57,7 +57,8 @@ def plan_run(config: RunConfig) -> PlannedRun:
         found, layout = best_layout(predictor, hardware, devices, *config.auto)
         config = config.replace(mesh=found.mesh, strategy=found.strategy, auto=None)
     parameters = count_parameters(predictor.spec.model)
-    return PlannedRun(config, parameters, task.sample_tokens, layout, found)
+    length = Length(work.steps, work.step_tokens, work.share)
+    return PlannedRun(config, parameters, task.sample_tokens, layout, found, length)
 
 
 def search_together(config: RunConfig, in_job: bool) -> tuple[RunConfig, str]:
@@ -75,7 +76,7 @@ def search_together(config: RunConfig, in_job: bool) -> tuple[RunConfig, str]:
     return config.replace(mesh=mesh, strategy=strategy, auto=None), flags
 
 
-def _task_and_predictor(config: RunConfig) -> tuple[TrainingTask, Predictor]:
+def _task_and_predictor(config: RunConfig) -> tuple[TrainingTask, Workload, Predictor]:
     is_dynamic = config.parallel.mode == "dynamic"
     if config.auto is None:
         check_layout(Mesh.of(config.parallel.mesh), config.strategy, is_dynamic)
@@ -83,4 +84,5 @@ def _task_and_predictor(config: RunConfig) -> tuple[TrainingTask, Predictor]:
     model = task.meta_model()
     optimizer = make_optimizer(model, config)
     step = Specification(model, optimizer, task.loss_fn, task.forward_fn, config.strategy)
-    return task, Predictor.of(step, task.blank_batch(config.training.batch_size), is_dynamic)
+    work = task.workload()
+    return task, work, Predictor.of(step, work.batch, is_dynamic)

@@ -1,5 +1,6 @@
 """The mean loss over a validation or test split, with the next batch read ahead."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
 
@@ -22,15 +23,15 @@ def held_out_loss(
     samples: HeldOut,
     batch_size: int,
     after_batch: Callable[[], object],
-) -> float:
-    """Every rank calls this. It leaves the run in eval mode.
+) -> dict[str, float]:
+    """The loss and its metrics, by name. Every rank calls this. It leaves the run in eval mode.
 
     Only the rank that reads a damaged sample knows of it. So while one batch is computed, the ranks
     agree whether all have read the next.
     """
     ranges = (slice(first, first + batch_size) for first in range(0, samples.count, batch_size))
     counted = [at for at in ranges if samples.weight(at)]  # The mean of no terms would be NaN.
-    total = 0.0
+    totals: defaultdict[str, float] = defaultdict(float)
     run.eval()
     with closing(read_ahead(samples.read, counted)) as batches:
         following = next(batches)
@@ -42,6 +43,7 @@ def held_out_loss(
             if at != counted[-1]:
                 following = next(batches)
                 unreadable = transport.start_largest(isinstance(following, Exception))
-            total += float(run(batch)) * samples.weight(at)
+            for name, value in {"loss": run(batch), **run.metrics}.items():
+                totals[name] += float(value) * samples.weight(at)
             after_batch()
-    return total / samples.weight(slice(None))
+    return {name: total / samples.weight(slice(None)) for name, total in totals.items()}

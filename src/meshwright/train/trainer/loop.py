@@ -31,7 +31,7 @@ from meshwright.train.launch.devices import NO_GPU
 from meshwright.train.launch.stopping import RunError, on_stop_signals
 from meshwright.train.launch.watchdog import Watchdog, long_timeout
 from meshwright.train.run_folder import METRICS, PREVIEWS, TENSORBOARD, complete_checkpoints
-from meshwright.train.tasks.base import Batch, HeldOut
+from meshwright.train.tasks.base import Batch, HeldOut, StepSize
 from meshwright.train.trainer import agreement, meters
 from meshwright.train.trainer.checkpoints import Checkpointer
 from meshwright.train.trainer.ema import using_ema
@@ -75,15 +75,18 @@ def train_rank(
         agreement.agree_on_config(transport, config)
         mesh = init_mesh(**config.parallel.mesh)
         prepared = prepare_run(config, mesh, place.local_world_size, report, stack)
-        return _Loop(config, prepared, mesh, watchdog, report).run(stack)
+        return _Loop(prepared.config, prepared, mesh, watchdog, report).run(stack)
 
 
 class _Queued(NamedTuple):
-    """A step that the device may still be working on. `numbers` are its loss and gradient norm."""
+    """A step that the device may still be working on.
+
+    `numbers` are its loss, its gradient norm, and the metrics that `names` has."""
 
     step: int
     began: Moment
     numbers: Download
+    names: list[str]
     lr: float
     skipped: bool
 
@@ -115,6 +118,7 @@ class _Loop:
         self._transport, self._watchdog, self._report = mesh.transport, watchdog, report
         self._metrics: Metrics | None = None
         self._stop_asked, self._ideal_seconds = 0, 0.0
+        self._sample_tokens = prepared.task.sample_tokens
 
     def run(self, stack: ExitStack) -> int:
         """Train and evaluate. Stop signals are handled until `stack` closes."""
@@ -249,13 +253,14 @@ class _Loop:
         loss = run(batch)
         assert run.grad_norm is not None
         # An overflow in fp16 is routine: the update is skipped, and the loss scale comes down.
-        return _Queued(step, began, Download(loss, run.grad_norm), lr, run.steps == updates)
+        numbers = Download(loss, run.grad_norm, *run.metrics.values())
+        return _Queued(step, began, numbers, list(run.metrics), lr, run.steps == updates)
 
     def _record(
         self, queued: _Queued, status: _Status, saves: Checkpointer, durably: bool = False
     ) -> None:
-        step, began, numbers, lr, skipped = queued
-        loss, grad_norm = numbers.wait()
+        step, began, numbers, names, lr, skipped = queued
+        loss, grad_norm, *others = numbers.wait()
         grad_norm, seconds = 0.0 if skipped else grad_norm, numbers.arrival.seconds_since(began)
         self._watchdog.expect(f"the save after step {step}", slow=True)
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
@@ -267,9 +272,15 @@ class _Loop:
         if not durably:
             self._watchdog.expect(f"step {step + 1}")
         self._done = step
-        rate = self._config.training.batch_size * self._prepared.task.sample_tokens / seconds
-        mfu = self._ideal_seconds / seconds or None
-        event = Stepped(step, loss, grad_norm, lr, seconds, rate, skipped, mfu, status.memory)
+        size, share = StepSize(self._config.training.batch_size * self._sample_tokens, {}), 1.0
+        if self._data.size is not None and self._data.example is not None:
+            size = self._data.size(step)
+            share = size.tokens / self._data.example["input_ids"].numel()
+        rate, mfu = size.tokens / seconds, share * self._ideal_seconds / seconds or None
+        metrics = {**dict(zip(names, others)), **size.facts}
+        event = Stepped(
+            step, loss, grad_norm, lr, seconds, rate, skipped, mfu, status.memory, metrics
+        )
         self._note(event, durably)
 
     def _evaluate(self, part: str, samples: HeldOut | None) -> None:
@@ -278,14 +289,14 @@ class _Loop:
         work = f"the evaluation after step {self._done}"
         self._watchdog.expect(work, slow=True)
         rows = self._config.eval_batch_size
-        loss = held_out_loss(
+        metrics = held_out_loss(
             self._run, self._transport, samples, rows, lambda: self._watchdog.expect(work, True)
         )
-        task = self._prepared.task
-        tokens = samples.count * task.sample_tokens
+        task, loss = self._prepared.task, metrics.pop("loss")
+        tokens = samples.tokens or samples.count * self._sample_tokens
         exponential = math.inf if loss > 700 else math.exp(loss)
         perplexity = exponential if task.has_perplexity else None
-        self._note(Evaluated(self._done, loss, part, tokens, perplexity))
+        self._note(Evaluated(self._done, loss, part, tokens, perplexity, metrics))
 
     def _preview(self) -> None:
         prepared, step = self._prepared, self._done

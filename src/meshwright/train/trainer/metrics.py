@@ -1,6 +1,5 @@
 """What rank 0 writes down about a run: JSON Lines, TensorBoard's events, and a plot."""
 
-import dataclasses
 import json
 import math
 import os
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.files import explaining_write_errors
-from meshwright.train.events import Evaluated, Stepped
+from meshwright.train.events import Evaluated, Stepped, as_record
 from meshwright.train.run_folder import EVALUATIONS, METRICS, PLOT
 from meshwright.train.trainer.trackers import Trackers
 
@@ -32,7 +31,7 @@ class Metrics:
 
     def write(self, event: Stepped | Evaluated, durably: bool = False) -> None:
         """A line that a checkpoint will cover must reach the disk before it does."""
-        values = dataclasses.asdict(event)
+        values = as_record(event)
         name, group = METRICS, "train"
         if isinstance(event, Evaluated):
             name, group = EVALUATIONS, event.part

@@ -42,9 +42,11 @@ _SHARING_SECONDS = 70  # NFS may take a minute to show another host's file
 class PreparedRun:
     """A run that is ready for its next step, after `done` steps.
 
-    `folder` is None for a run that only evaluates, and so writes nothing.
+    `folder` is None for a run that only evaluates, and so writes nothing. `config` has the number
+    of steps, where the data has decided that.
     """
 
+    config: RunConfig
     task: TrainingTask
     data: TaskData
     run: DistModel
@@ -66,11 +68,14 @@ def prepare_run(
         return task, task.read_data(own)
 
     task, data = once_a_host(read, config.task_config.uses_hub(config), transport)
+    config = config.replace(steps=data.steps or config.training.steps)
     with transport.failing_together():
         ours = _run_file(config, task, data)
         preview = task.open_preview(mesh) if config.training.do_train else None
         rows = config.training.batch_size
-        if not config.training.do_train:
+        if data.example is not None:
+            example = data.example
+        elif not config.training.do_train:
             parts = (part.count for part in (data.validation, data.test) if part)
             rows = min(config.eval_batch_size, next(parts, rows))
             example = own.of(rows, lambda at: task.blank_batch(at.stop - at.start))
@@ -101,6 +106,7 @@ def prepare_run(
             mesh=format_sizes(config.parallel.mesh),
             device=mesh.device.type,
             data=data.summary if config.training.do_train else "",
+            steps=config.training.steps,
         )
     )
     report(Working("planning and compiling" if config.strategy.compile else "planning"))
@@ -116,7 +122,7 @@ def prepare_run(
     if loaded is not None:
         report(Resumed(done, loaded))
     if not config.training.do_train:
-        return PreparedRun(task, data, run, None, None, done, ours)
+        return PreparedRun(config, task, data, run, None, None, done, ours)
     assert folder is not None
     if config.checkpoint.resume_from is not None and checkpoints.is_own(
         config.checkpoint.resume_from, folder
@@ -127,7 +133,7 @@ def prepare_run(
             if loaded is not None and from_outside and not anew:
                 checkpoints.warn_of_other_run(loaded, ours, config)
             _take_over(folder, config, task, ours, done)
-    return PreparedRun(task, data, run, optimizer, folder, done, ours, preview)
+    return PreparedRun(config, task, data, run, optimizer, folder, done, ours, preview)
 
 
 def write_run_file(folder: Path, run: RunFile) -> None:
