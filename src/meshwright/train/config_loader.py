@@ -254,8 +254,9 @@ def _in_sections(
 
     sections = {name: section(kind) for name, kind in SECTIONS.items()}
     named, model, data = sections["training"].task, sections["model"].name, sections["data"].path
-    task = choose_task(named, model, data, lambda name: section(TASKS[name].config))
-    given = {key for key, value in values.items() if value is not None}
+    nulls = [key for key, value in values.items() if value is None]  # Some tasks take none.
+    task = choose_task(named, model, data, lambda name: section(TASKS[name].config, nulls))
+    given = values.keys() - nulls
     given = given.union(*(rivals for rivals in _RIVALS if rivals & given))
     values = values | {k: v for k, v in TASKS[task].config.defaults.items() if k not in given}
     values |= {"task": task}

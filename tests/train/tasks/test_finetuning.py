@@ -94,17 +94,15 @@ def test_dpo_has_the_loss_and_gradients_of_each_answer_alone(keys, mesh, options
     keys |= {"data": write_rows(keys["data"], PAIRS), "lr": 1e-4, "adam_epsilon": 1e-3, "beta": 0.3}
     config = configured(**keys, **options, mesh=mesh, batch_size=5, packing=packing)
     found, gradients = on_mesh(config, 2)
-    assert [float(each["loss"]) for each in found] == pytest.approx(wanted_of(wanted), abs=2e-5)
+    assert [float(each["loss"]) for each in found] == pytest.approx(
+        torch.stack(wanted).tolist(), abs=2e-5
+    )
     assert float(found[1]["reward_margin"]) == pytest.approx(margins.mean().item(), abs=5e-5)
     assert found[1]["reward_accuracy"] == (margins > 0).float().mean()
     wanted = {f"policy.{name}": weight.grad for name, weight in model.named_parameters()}
     for name, gradient in wanted.items():
         assert (gradients.pop(name) - gradient).norm() < 1e-4 * gradient.norm(), name
     assert not gradients
-
-
-def wanted_of(losses):
-    return [loss.item() for loss in losses]
 
 
 def test_dropout_draws_the_same_masks_on_every_mesh_and_rows_are_still_packed(keys, tmp_path):
@@ -189,7 +187,7 @@ def test_a_shorter_length_says_what_it_cuts_and_drops(keys):
     events = train(**keys | {"seq_len": 30})
     assert "2 of the 3 examples" in warned(events) and "1 are cut, and 1 are left" in warned(events)
     assert logged(keys["out"], "counted_tokens") == [2 + 10]
-    with pytest.raises(InputError, match=r"leaves no answer.*line 2, has 53 tokens"):
+    with pytest.raises(InputError, match=r"leaves no answer.*line 2, has 52 tokens"):
         train(**keys | {"seq_len": 5})
 
 
@@ -254,7 +252,7 @@ def test_held_out_examples_are_not_trained_on(keys):
 
 def test_a_given_template_is_trained_with_and_exported(keys, tmp_path):
     keys["model"] = str(chats.write_chat_model(tmp_path / "base", template=None))
-    with pytest.raises(InputError, match="no chat template. Give --chat-template"):
+    with pytest.raises(InputError, match=r"no chat template\. Give --chat-template"):
         train(**keys)
     train(**keys, chat_template="chatml")
     export_run(keys["out"], tmp_path / "out")

@@ -170,16 +170,17 @@ class ChatTemplate:
     ) -> int:
         """Where an answer begins. `after` is the place of the last marker in its `history`."""
         if not history:
-            return text.find(self._header) + len(self._header)
+            return text.find(header := self._header.lstrip()) + len(header)
         prompt, places = _without_markers(
             self._text(history, options, add_generation_prompt=True).text
         )
         tail = prompt[places.get(len(history) - 1, 0) :]
         start = after + len(commonprefix([tail, text[after : after + len(tail)]]))
+        if start == after + len(tail) and self._header in tail:
+            return start
         # Some templates have no generation prompt, or another than the header of an answer.
-        header = text.rfind(self._header, after, start + len(self._header))
-        is_prompted = start == after + len(tail) >= header + len(self._header)
-        return start if is_prompted or header < 0 else header + len(self._header)
+        found = text.rfind(self._header, after, start + len(self._header))
+        return start if found < 0 else found + len(self._header)
 
     def _spans(self, text: str, start: int, until: int, answers: int) -> list[Span]:
         """Several `answers` in a row are split at the headers between them."""

@@ -30,11 +30,7 @@ class PlannedRun:
     layout: Preview
     search: Search
 
-    @property
-    def length(self) -> Length:
-        return Length(
-            self.config.training.steps, self.config.training.batch_size * self.sample_tokens
-        )
+    length: Length
 
 
 def plan_of(config: RunConfig, known: Plan | None = None) -> Plan:
