@@ -21,7 +21,11 @@ def succeeded(*arguments, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("rows", [chats.conversations(6), chats.preferences(6)], ids=["sft", "dpo"])
+@pytest.mark.parametrize(
+    "rows",
+    [chats.conversations(6), pytest.param(chats.preferences(6), marks=pytest.mark.slow)],
+    ids=["sft", "dpo"],
+)
 def test_plan_and_verify_know_each_task(model, rows, tmp_path):
     given = ("--model", model, "--data", chats.write_rows(tmp_path / "a.jsonl", rows), *SMALL)
     plan = succeeded(

@@ -22,7 +22,7 @@ from meshwright.train.tasks.language import BASE_HELP
 _text = partial(typer.Option, rich_help_panel="Language models", show_default=False)
 _images = partial(typer.Option, rich_help_panel="Diffusion models", show_default=False)
 _CHAT_HELP = (
-    "Put the prompt in the chat template. Default: if there is one, but not after pretraining."
+    "Put the prompt in the chat template. Default: as the run was trained, or if there is one."
 )
 
 

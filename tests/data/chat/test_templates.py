@@ -9,9 +9,9 @@ from support.chats import TEMPLATE, assistant, chat_tokenizer, user
 
 from meshwright.data.chat.layouts import Conversation
 from meshwright.data.chat.messages import RowError, messages_of
+from meshwright.data.chat.template_files import template_source
 from meshwright.data.chat.templates import ChatTemplate
 from meshwright.errors import InputError
-from meshwright.models.chat_template import template_source
 
 SPECIAL = r"<\|[^<>\s]*\|?>|<[a-z_]+\|>|<\uff5c[^<>]*>|</?s>|\[/?[A-Z_]+\]|<(?:start|end)_of_\w+>"
 CHAT = [user("one"), assistant("ONE"), user("two"), assistant("TWO")]

@@ -25,10 +25,19 @@ def in_trl(kind, config, folder, rows, out, **options):
     ordered = [rows[index] for epoch in (0, 1) for index in shuffled(COUNT, 0, epoch)]
     arguments = config(
         str(out),
-        **{"per_device_train_batch_size": ROWS, "num_train_epochs": 1, "logging_steps": 1},
-        **{"learning_rate": LR, "lr_scheduler_type": "constant", "adam_epsilon": EPSILON},
-        **{"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []},
-        **{"train_sampling_strategy": "sequential", "save_strategy": "no", "disable_tqdm": True},
+        per_device_train_batch_size=ROWS,
+        num_train_epochs=1,
+        logging_steps=1,
+        learning_rate=LR,
+        lr_scheduler_type="constant",
+        adam_epsilon=EPSILON,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        report_to=[],
+        train_sampling_strategy="sequential",
+        save_strategy="no",
+        disable_tqdm=True,
         **options,
     )
     trainer = kind(

@@ -36,7 +36,7 @@ def write_examples(
             facts["is_chat"] |= isinstance(example[0], Conversation)
             for ids, counted, text, located in sides:
                 line = json.dumps([text, located]).encode() + b"\n" if located else b""
-                sizes.extend((len(ids), counted.sum(), counted.argmax(), lines.write(line)))
+                sizes.extend((len(ids), counted.sum(), int(counted.argmax()), lines.write(line)))
                 if len(ids) > facts["longest"]:
                     facts.update(longest=len(ids), place=str(place))
                 for image in located:

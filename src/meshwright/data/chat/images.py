@@ -31,7 +31,7 @@ def is_file(location: str) -> bool:
 
 def open_image(location: str) -> Any:
     """In RGB, and upright by its EXIF data."""
-    pillow = import_extra("PIL.Image", "data with images", "finetune")
+    pillow = import_extra("PIL.Image", "data with images", "images")
     from PIL.ImageOps import exif_transpose
 
     try:

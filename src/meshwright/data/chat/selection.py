@@ -40,7 +40,7 @@ class Selection:
                 f"seq_len is {seq_len:,}, which {fault} in {name}. {remedy} Leave out --seq-len."
             )
         counted = examples.counted.copy()
-        for index in np.flatnonzero(is_cut & is_kept):
+        for index in np.flatnonzero(is_cut & is_kept).tolist():
             counted[index] = [each.counted.sum() for each in examples.sequences(index, seq_len)]
         warn(
             f"{is_cut.sum():,} of the {len(examples):,} examples in {name} are longer than seq_len "

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from meshwright.data.cache import Arrays, cached, cached_folder
+from meshwright.data.chat import template_files
 from meshwright.data.chat.encoding import Encoder, Tokens
 from meshwright.data.chat.examples import Examples, write_examples
 from meshwright.data.chat.packing import LONGEST_ROW, Packer
@@ -24,7 +25,6 @@ from meshwright.data.chat.templates import ChatTemplate, reads_the_date
 from meshwright.data.corpus import TEST, TRAIN, VALIDATION
 from meshwright.errors import InputError, warn
 from meshwright.limits import check_limit
-from meshwright.models import chat_template
 from meshwright.progress import reading_bar
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.tasks import splits
@@ -180,12 +180,12 @@ class Finetuning(LanguageTask):
     @cached_property
     def _template_source(self) -> str | None:
         given = self._keys.chat_template
-        return chat_template.template_source(self._text_tokenizer, self._processor, given)
+        return template_files.template_source(self._text_tokenizer, self._processor, given)
 
     @property
     def _stops(self) -> list[int]:
         configs = (self.source.config, self.source.config.get_text_config())
-        ids = (chat_template.listed_ids(getattr(each, "eos_token_id", None)) for each in configs)
+        ids = (template_files.listed_ids(getattr(each, "eos_token_id", None)) for each in configs)
         return sorted({id for own in ids for id in own})
 
     @cached_property
@@ -193,17 +193,17 @@ class Finetuning(LanguageTask):
         if (source := self._template_source) is None:
             return None
         today = self._keys.template_date
-        return chat_template.chat_template(source, self._text_tokenizer, self._stops, today)
+        return template_files.chat_template(source, self._text_tokenizer, self._stops, today)
 
     def write_model_files(self, folder: Path) -> None:
         super().write_model_files(folder)
         if self._keys.chat_template is not None and self._template_source is not None:
-            chat_template.save_template(self._template_source, folder)
+            template_files.save_template(self._template_source, folder)
         tokenizer = self._text_tokenizer
         template = self._template if self._all.examples.is_chat else None
         end = tokenizer.get_vocab().get(template.end_of_turn if template else tokenizer.eos_token)
         if end is not None:
-            chat_template.stop_also_at(end, self.source.config, folder)
+            template_files.stop_also_at(end, self.source.config, folder)
 
     @cached_property
     def _collator(self) -> Collator:
@@ -236,14 +236,12 @@ class Finetuning(LanguageTask):
             return Packer(longest)
         if config.auto is not None:  # Short rows leave the search all ways to divide them.
             return Packer(widest, config.parallel.world_size)
-        sizes, has_dropout = config.parallel.mesh, found.is_random and not self.has_reference
+        adapter, sizes = self.source.adapter, config.parallel.mesh
+        rate = adapter.options.get("lora_dropout") if adapter else self._keys.lora_dropout
+        has_dropout = bool(rate) or (found.is_random and not self.has_reference)
         pieces = sizes.get("dp", 1) * sizes.get("ep", 1) * config.strategy.micro_batches
         # Dropout draws by row and position, so then the rows must not follow the mesh.
-        return Packer(int(row), pieces, has_dropout or self._adapter_has_dropout())
-
-    def _adapter_has_dropout(self) -> bool:
-        modules = self.meta_model().named_modules()
-        return any("lora_dropout" in name and getattr(each, "p", 0) for name, each in modules)
+        return Packer(int(row), pieces, has_dropout)
 
     def _isolation(self, longest: int, row: int) -> Isolation:
         import transformers

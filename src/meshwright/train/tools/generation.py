@@ -23,6 +23,7 @@ from meshwright.train.config.files import RunFile, read_run_file
 from meshwright.train.launch.devices import one_device
 from meshwright.train.run_folder import MODEL_FOLDER, find_checkpoint, is_of_a_run
 from meshwright.train.tasks.base import quiet_libraries
+from meshwright.train.tasks.finetuning import IS_CHAT
 from meshwright.train.tasks.language import LanguageTask
 from meshwright.train.tools.saved_model import SavedModel
 from meshwright.train.trainer.ema import EMA
@@ -154,7 +155,8 @@ class TrainedLanguageModel:
             raise InputError("--image is given, and the model sees no images. Leave it out.")
         if prompt.chat and not has_template:
             raise InputError("--chat is given, and the model has no chat template. Leave it out.")
-        if prompt.chat or (prompt.chat is None and has_template and not is_pretrained):
+        is_chat = self._run is None or self._run.run.get(IS_CHAT, False)
+        if prompt.chat or (prompt.chat is None and has_template and is_chat):
             return _conversation(writer, prompt, source), True
         for flag in ("--system",) * (prompt.system is not None) + ("--image",) * bool(prompt.image):
             remedy = "Add --chat, or leave it out." if has_template else "Leave it out."
