@@ -90,10 +90,13 @@ def blocks(page, language):
 def test_the_tutorial_runs_from_top_to_bottom(tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = {**os.environ, "PATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     command = ["sh", "-ec", "".join(blocks("tutorial.md", "sh"))]
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert len((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()) == 6
+    assert len((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()) == 12
+    before, _, after = done.stdout.rpartition("metrics and their plot")
+    assert "The Python docs say:" in after and "docs say" not in before.partition("Plan")[0]
 
 
 def test_the_docs_loss_function_and_hardware_file_work(tmp_path):
