@@ -357,7 +357,7 @@ def test_a_bare_string_is_no_record_of_two_columns(tmp_path):
 
 
 def test_a_new_format_is_one_reader_and_one_row(tmp_path, monkeypatch):
-    def read_pairs(file, keys, progress):
+    def read_pairs(file, keys, progress, optional):
         for number, line in decoding.read_lines(file, progress):
             yield f"line {number}", dict(pair.split("=") for pair in line.split())
 

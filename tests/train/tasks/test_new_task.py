@@ -131,8 +131,8 @@ def test_the_task_is_named_or_recognised_in_any_order_of_the_registry(is_reverse
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model": "m", "task": "sft"}, 'no task "sft". Choose from chat, diffusion, line, pre'),
-        ({"model": "m", "task": "diffusion"}, "cannot train the model m.*chat or pretraining"),
+        ({"model": "m", "task": "ppo"}, 'no task "ppo". Choose from chat, diffusion, dpo, line'),
+        ({"model": "m", "task": "diffusion"}, "cannot train the model m.*chat or dpo or pre"),
         ({"model": "dit-s/2", "task": "pretraining"}, "cannot train.*--task diffusion"),
         ({"model": "line", "data": "text.jsonl"}, "fits the tasks chat and line.*--task"),
     ],
