@@ -32,7 +32,9 @@ def test_plan_and_verify_know_each_task(model, rows, tmp_path):
         "plan", *given, "--devices", 2, "--mesh", "auto", "--hardware", "h100", "--json"
     )
     assert json.loads(plan)["fits"]
-    report = succeeded("verify", *given, "--mesh", "dp=2", "--steps", 2, "--simulate", "--json")
+    report = succeeded(
+        "verify", *given, "--mesh", "tp=2", "--steps", 2, "--simulate", "--shrink", "--json"
+    )
     assert json.loads(report)["same"]
 
 

@@ -74,7 +74,8 @@ def _case(request: VerifyRequest, original: RunConfig) -> tuple[Case, list[str]]
         notes.append(f"No --data was given, so {task.random_inputs} are random.")
         batches = [task.random_batch(config.training.batch_size, seed + step) for step in steps]
     else:
-        sizes = {key: config.values()[key] for key in ("batch_size", *task.shorter(1))}
+        shrunk_keys = ("batch_size", *open_task(original).shorter(1))
+        sizes = {key: config.values()[key] for key in shrunk_keys}
         batches = list(map(open_task(original.replace(**sizes)).read_data().batch, steps))
     batches = [task.for_comparison(batch, seed + step) for step, batch in zip(steps, batches)]
     case = dataclasses.replace(

@@ -35,7 +35,7 @@ class PlannedRun:
 
 def plan_of(config: RunConfig, known: Plan | None = None) -> Plan:
     """The plan of a resolved config. It keeps the placements of a `known` plan."""
-    *_, predictor = _task_and_predictor(config)
+    *_, predictor = _task_and_predictor(config, reads_data=known is None)
     return predictor.preview(Mesh.of(config.parallel.mesh), config.strategy, known).plan
 
 
@@ -72,13 +72,16 @@ def search_together(config: RunConfig, in_job: bool) -> tuple[RunConfig, str]:
     return config.replace(mesh=mesh, strategy=strategy, auto=None), flags
 
 
-def _task_and_predictor(config: RunConfig) -> tuple[TrainingTask, Workload, Predictor]:
+def _task_and_predictor(
+    config: RunConfig, reads_data: bool = True
+) -> tuple[TrainingTask, Workload, Predictor]:
+    """A model that `verify` has shrunk may have too small a vocabulary to read the data."""
     is_dynamic = config.parallel.mode == "dynamic"
     if config.auto is None:
         check_layout(Mesh.of(config.parallel.mesh), config.strategy, is_dynamic)
-    task = open_task(config)
+    task, rows = open_task(config), config.training.batch_size
     model = task.meta_model()
     optimizer = make_optimizer(model, config)
     step = Specification(model, optimizer, task.loss_fn, task.forward_fn, config.strategy)
-    work = task.workload()
+    work = task.workload() if reads_data else Workload(task.blank_batch(rows), 0, 0)
     return task, work, Predictor.of(step, work.batch, is_dynamic)
