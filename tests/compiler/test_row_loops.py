@@ -14,7 +14,7 @@ from torch import nn
 import meshwright as mw
 from meshwright.backends.cpu.backend import CpuBackend
 from meshwright.job.simulator import simulate
-from meshwright.program.program import ComputeInTiles
+from meshwright.program.program import Accumulate, ComputeInTiles
 
 CLASSES, WIDTH = 1030, 8
 SLOW = pytest.mark.slow
@@ -193,6 +193,21 @@ def test_other_losses_are_still_right(loss):
 )
 def test_chunks_combine_with_each_layout(loss, sizes, model, options):
     check_chunked(sizes, lambda: Net(loss, **model), **options)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tied"),
+    [({"dp": 1}, True), ({"dp": 2, "cp": 1}, False), ({"tp": 2}, True), ({"pp": 2}, False)],
+)
+def test_each_chunk_adds_straight_to_the_heads_gradient(sizes, tied):
+    def terms(run):
+        found = (step.instruction for step in run._engine.compiled()[1].steps)
+        name = "embedding.weight" if tied else "head.weight"
+        own = (each for each in found if isinstance(each, Accumulate) and each.parameter == name)
+        return [each.left.shape[1] for each in own if each.views]
+
+    records = check(sizes, lambda: Net(plain, tied=tied), batches()[:1], look=terms)
+    assert max(records[-1].seen) == 7 and sum(records[-1].seen) == 40 // sizes.get("dp", 1)
 
 
 def test_as_many_rows_as_features_or_classes():

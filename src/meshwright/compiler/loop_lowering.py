@@ -86,6 +86,9 @@ class LoopLowering:
     def emit(self) -> None:
         loop, whole, tables = self._loop, *self._operands()
         order = self._order([tables[guard, "rows"] for guard in loop.guards])
+        for key in [key for key in tables if key[0] in loop.as_floats]:
+            tables[key] = self._cast(tables[key], torch.float32)
+        whole |= {v: self._cast(whole[v], torch.float32) for v in whole if v in loop.as_floats}
         self._flush([*whole.values(), *tables.values(), *filter(None, [order])])
         results = dict(zip(loop.outputs, self._node.outputs))
         gradients = self._gradients(results)

@@ -15,9 +15,10 @@ from dataclasses import dataclass, replace
 from meshwright.backends.interface import Backend
 from meshwright.compiler.redistributions import LOOP, Placed, is_transfer
 from meshwright.compiler.row_steps import RowStep, Sizes, row_steps
-from meshwright.compiler.uncounted_rows import guards_of
+from meshwright.compiler.uncounted_rows import guards_of, picks_a_class
 from meshwright.ir.call import CAST, PERMUTE, VIEWS, Call
 from meshwright.ir.chunks import FEWEST_CLASSES
+from meshwright.ir.kernels import PIN_GRADIENT
 from meshwright.ir.node import Node, Value, consumers, depending_on, needed_for, producers
 from meshwright.layout.placement import Split
 
@@ -32,6 +33,8 @@ class Loop:
         views: The nodes that make the steps' whole operands from `inputs`, such as a transposition.
         guards: Inputs with a number for each row. A row is skipped if all of these say so: an
             integer by being negative, and any other number by being zero.
+        as_floats: Labels and class indices that are only compared. A CPU does that much faster in
+            fp32, and the whole loss then takes a third of the time.
         chunk: The most rows that a rank should take at once.
         tile: How many of those the elementwise work takes at once, if not all.
     """
@@ -42,6 +45,7 @@ class Loop:
     steps: tuple[RowStep, ...]
     outputs: tuple[Value, ...]
     guards: tuple[Value, ...]
+    as_floats: frozenset[Value]
     chunk: int
     tile: int | None
 
@@ -103,12 +107,13 @@ class _Rewriter:
                 self._steps.update((n, RowStep(n, "after", ())) for n in self._to_gradient(step))
 
     def _to_gradient(self, total: RowStep) -> list[Node]:
-        """The transpositions and widenings between a product and the gradient that it is."""
+        """What lies between a product and the gradient that it is, if that changes no number."""
         value, chain = total.result, list[Node]()
         while value not in self._leaving and len(readers := self._readers[value]) == 1:
             (node,) = readers
             widens = node.call.op == CAST and node.outputs[0].type.bytes > value.type.bytes
-            if not (widens or node.call.op == PERMUTE) or node.stage != total.node.stage:
+            is_same = node.call.op in (PERMUTE, PIN_GRADIENT) and len(node.inputs) == 1
+            if not (widens or is_same) or node.stage != total.node.stage:
                 return []
             value, chain = node.outputs[0], [*chain, node]
         kinds = [output.kind for output in self._placed.outputs if output.value is value]
@@ -151,8 +156,13 @@ class _Rewriter:
         backend, guards = self._backend, tuple[Value, ...]()
         if not backend.is_asynchronous:  # The host would have to wait for the count of rows.
             guards = guards_of(steps, outputs, self._sizes, self._producer, self._placed.layouts)
-        parts = tuple(inputs), tuple(views), steps, tuple(outputs), guards
+        parts = tuple(inputs), tuple(views), steps, tuple(outputs), guards, self._compared(steps)
         return Loop(self._sizes, *parts, backend.chunk_rows, backend.tile_rows)
+
+    def _compared(self, steps: Sequence[RowStep]) -> frozenset[Value]:
+        nodes = [step.node for step in steps]
+        picks = {n for n in nodes if any(picks_a_class(n, v, self._producer) for v in n.inputs)}
+        return frozenset(v for v, readers in consumers(nodes).items() if picks.issuperset(readers))
 
     def _views_behind(self, value: Value) -> Iterable[Node]:
         """The loop takes these itself, so that no view of a gathered weight is kept for it."""

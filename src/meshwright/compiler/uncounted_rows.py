@@ -32,13 +32,7 @@ def guards_of(
         if role == "rows" and value not in made and not layouts[value].axes(Pending)
         if sizes.is_narrow(value)
     ]
-    picks = {
-        node: value
-        for node, value in narrow
-        if node.call.name == "eq" and value.type.dtype.is_signed
-        if not value.type.dtype.is_floating_point
-        if any(_counts_from_zero(other, producer) for other in node.inputs if other is not value)
-    }
+    picks = {n: v for n, v in narrow if v.type.dtype.is_signed and picks_a_class(n, v, producer)}
     slopes = [
         value
         for _, value in narrow
@@ -80,6 +74,12 @@ def _is_zero(value: Value, producer: Mapping[Value, Node]) -> bool:
     return node is not None and node.call.op == FULL and node.call.args[1] == 0
 
 
-def _counts_from_zero(value: Value, producer: Mapping[Value, Node]) -> bool:
-    node = _origin(value, producer)
-    return node is not None and node.call.op == "aten.arange.default"
+def picks_a_class(node: Node, label: Value, producer: Mapping[Value, Node]) -> bool:
+    """Whether the node compares an integer with indices from zero up, of which fp32 holds each."""
+    if node.call.op != "aten.eq.Tensor" or any(v.type.dtype.is_floating_point for v in node.inputs):
+        return False
+    indices = (_origin(other, producer) for other in node.inputs if other is not label)
+    return any(
+        n is not None and n.call.op == "aten.arange.default" and n.outputs[0].shape[0] <= 1 << 24
+        for n in indices
+    )
