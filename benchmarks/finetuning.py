@@ -24,7 +24,7 @@ import torch.distributed as dist
 from meshwright.data.samples import shuffled
 
 MODEL = os.environ.get("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-ROWS, STEPS, RANKS = 16, 3, 2
+ROWS, STEPS, RANKS = 16, 2, 2
 OURS = {"sharding_stage": 1, "micro_batches": 2, "clip_grad_norm": 1}
 _LEAN = {"gradient_checkpointing": False}
 _ONE_AT_A_TIME = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": ROWS // RANKS}
@@ -78,7 +78,9 @@ def trl_steps(folder, options):
 
     rows = conversations()
     rows = [rows[index] for index in shuffled(len(rows), 0, 0)]
-    warm_up, ends = 1 + bool(options.get("torch_compile")), []
+    shortest = min(rows, key=lambda row: len(str(row)))
+    # The compiler must meet several lengths. The first step has a rate of 0, and changes nothing.
+    warm_up, ends = rows[:ROWS] if options.get("torch_compile") else [shortest] * ROWS, []
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *arguments, **more):
@@ -88,15 +90,22 @@ def trl_steps(folder, options):
     fixed |= {"train_sampling_strategy": "sequential", "save_strategy": "no", "logging_steps": 1}
     trainer = trl.SFTTrainer(
         transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
-        trl.SFTConfig(folder, report_to=[], ddp_find_unused_parameters=False, **fixed, **options),
-        train_dataset=datasets.Dataset.from_list(rows[: ROWS * warm_up] + rows),
+        trl.SFTConfig(
+            folder,
+            warmup_steps=1,
+            report_to=[],
+            ddp_find_unused_parameters=False,
+            **fixed,
+            **options,
+        ),
+        train_dataset=datasets.Dataset.from_list(warm_up + rows),
         processing_class=transformers.AutoTokenizer.from_pretrained(
             MODEL, chat_template=template()
         ),
         callbacks=[Clock()],
     )
     trainer.train()
-    return {"seconds": ends[-1] - ends[warm_up - 1], "loss": trainer.state.log_history[0]["loss"]}
+    return {"seconds": ends[-1] - ends[0], "loss": trainer.state.log_history[1]["loss"]}
 
 
 def on_rank(name, result):
