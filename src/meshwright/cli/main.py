@@ -1,5 +1,6 @@
 """The entry point: it picks the command, and turns errors into a message and an exit status."""
 
+import io
 import os
 import signal
 import sys
@@ -59,6 +60,8 @@ def _meshwright(
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may not be of the terminal's locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(arguments, prog_name="meshwright", standalone_mode=False)
     except typer.TyperException as error:

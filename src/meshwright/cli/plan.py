@@ -65,6 +65,9 @@ def _as_json(found: "PlannedRun") -> str:
         **best.to_dict(),
         "tokens_per_second": found.length.tokens_per_second(best),
         "total_seconds": found.length.seconds(best),
+        **(
+            {"uncompiled_peak_memory_bytes": e.peak_memory_bytes} if (e := found.uncompiled) else {}
+        ),
         "others": [{**other.to_dict(), "why": why_it_lost(other, best)} for other in others],
         "no_effect": config.no_effect,
         **found.layout.to_dict(),
@@ -88,6 +91,12 @@ def _setting(found: "PlannedRun") -> list[str]:
         )
     if search.considered > 1:
         lines.append(f"of    {search.considered:,} layouts, {search.too_large:,} would not fit")
+    if (early := found.uncompiled) is not None:
+        lines.append(
+            "Until the compiler has caught up with the changing shapes, that batch takes "
+            f"{early.peak_memory_bytes / 2**30:.1f} GiB, which "
+            + ("fits." if early.fits else "does not fit.")
+        )
     if config.parallel.mode == "dynamic":
         lines.append(
             "Dynamic mode finds its collectives as it runs, and spends time in Python. These "

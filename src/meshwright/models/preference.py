@@ -51,5 +51,5 @@ def without_own_dropout(model: nn.Module) -> nn.Module:
     """Dropout in the policy alone would be noise in the rewards. An adapter's was asked for."""
     assert isinstance(model, WithReference)
     for name, module in model.policy.named_modules():
-        module.training = "lora_dropout" in name
+        module.training = "lora_dropout" in name or hasattr(module, "lora_dropout")
     return model

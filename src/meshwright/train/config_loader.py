@@ -111,6 +111,12 @@ def load_evaluation_config(
     if source.path.is_dir() and file is not None:
         if not complete_checkpoints(source.path):
             raise InputError(f"{source.path} holds no checkpoint. Give a run that has saved one.")
+        task = values.get("task", "pretraining")
+        if (task == "dpo") != (lowered(flags.get("task", task)) == "dpo"):
+            raise InputError(
+                f"{source.path} is a run of the task {task}, whose checkpoints hold another model. "
+                f"Run `meshwright export {source.path} DIR`, and evaluate with --model DIR."
+            )
         # The run's `model` folder has the overridden sizes already.
         dropped = [key for key, field in declared_keys().items() if ARCHITECTURE in field.metadata]
         dropped += ["pretrained", "resume_from", "mesh", "device", "hardware"]
@@ -120,6 +126,8 @@ def load_evaluation_config(
         values["tokenizer"] = "bytes" if values.get("tokenizer") == "bytes" else None
         values["base_model"] = frozen_weights_of(Path(flags.get("resume_from", source.path)))
     if "data" in flags:
+        if "eval_data" in flags:
+            raise InputError("eval evaluates the examples of --data. Leave out --eval-data.")
         values = {k: v for k, v in values.items() if k not in ("data_format", "eval_data")}
         flags = {"split": "0,1", "eval_tokens": 0, **flags}
     config = load_run_config(dataclasses.replace(source, values=values), flags, assignments)

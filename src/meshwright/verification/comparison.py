@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 
 from meshwright.errors import (
-    BatchError,
     CaptureError,
     InputError,
     MeshwrightWarning,
@@ -56,9 +55,7 @@ class _Comparison:
         for name, is_required in runs.items():
             try:
                 record = self._follow(name, case)
-            except (UnsupportedError, CaptureError, BatchError) as error:
-                if isinstance(error, BatchError) and name != "manual":
-                    raise
+            except (UnsupportedError, CaptureError) as error:
                 has_ours = any(record.name != "manual" for record in records)
                 if is_required or self._has_stepped or (not has_ours and name == list(runs)[-1]):
                     raise

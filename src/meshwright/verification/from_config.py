@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from meshwright.errors import ShardLoadError
+from meshwright.errors import InputError, ShardLoadError
 from meshwright.job.process_mesh import init_mesh
 from meshwright.planner.plan import Plan
 from meshwright.strategy import measuring_norm
@@ -32,7 +32,7 @@ def verify_request(request: VerifyRequest, report: Callable[[Any], None]) -> Rep
 
     with transport.failing_together():
         if mesh.is_main:
-            request = shrunk(request, mesh.device)
+            request = shrunk(_with_possible_runs(request), mesh.device)
     request = transport.broadcast_object(request)
     with transport.failing_together():
         case, notes = _case(request, original)
@@ -49,6 +49,16 @@ def verify_request(request: VerifyRequest, report: Callable[[Any], None]) -> Rep
         whole = open_task(request.config).whole_model
         found = run(dataclasses.replace(case, make_model=whole, weights=None))
     return dataclasses.replace(found.noting(*request.notes, *notes), model=original.model.name)
+
+
+def _with_possible_runs(request: VerifyRequest) -> VerifyRequest:
+    if "manual" not in request.runs or open_task(request.config).has_manual_run:
+        return request
+    fact = f"There is no manual run of the task {request.config.training.task}."
+    if request.runs["manual"]:
+        raise InputError(f"{fact} Give --runs static,dynamic.")
+    runs = {name: is_asked for name, is_asked in request.runs.items() if name != "manual"}
+    return dataclasses.replace(request, runs=runs, notes=(*request.notes, fact))
 
 
 def case_of(task: TrainingTask, config: RunConfig, batches: Sequence[Any]) -> Case:

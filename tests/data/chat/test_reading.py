@@ -3,7 +3,9 @@
 import csv
 import gzip
 import json
+import math
 
+import numpy as np
 import pyarrow
 import pytest
 from pyarrow import feather, parquet
@@ -200,3 +202,57 @@ def test_a_bad_row_is_named_by_its_file_and_line(tmp_path, row, cause):
 def test_a_file_of_another_layout_is_told_which_are_read(tmp_path):
     with pytest.raises(InputError, match=r'keys are \["q"\].*"prompt" with "completion"'):
         one(tmp_path, {"q": "a"})
+
+
+def test_a_header_with_no_rows_is_called_that(tmp_path):
+    (file := tmp_path / "a.csv").write_text("instruction,output\n")
+    with pytest.raises(InputError, match="has no rows"):
+        read(file)
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        (
+            {"instruction": "Say", "input": "Q", "history": [["a", "b"]]},
+            [user("a"), assistant("b"), user("Say\n\nQ")],
+        ),
+        ({"system": "", "question": "Q"}, [user("Q")]),
+        ({"messages": [user("Q"), assistant("A")]}, [user("Q")]),
+        ({"prompt": [SYSTEM, user("Q")], "shared": [user("Q")]}, [SYSTEM, user("Q")]),
+        ({"prompt": [SYSTEM], "shared": [user("Q")]}, [SYSTEM, user("Q")]),
+        ({"prompt": [user("Q")], "shared": [SYSTEM, user("Q")]}, [SYSTEM, user("Q")]),
+    ],
+)
+def test_the_prompt_of_a_pair_loses_and_repeats_nothing(tmp_path, row, prompt):
+    answers = {"chosen": "A", "rejected": "B"}
+    if "shared" in row:
+        answers = {side: [*row["shared"], assistant(text)] for side, text in answers.items()}
+    chosen, rejected = one(tmp_path, row | answers, PREFERENCES)
+    assert (chosen.messages, rejected.messages) == (
+        [*prompt, assistant("A")],
+        [*prompt, assistant("B")],
+    )
+
+
+def test_plain_text_is_not_mixed_with_conversations(tmp_path):
+    row = {"prompt": "Q", "completion": '{"role": "assistant", "content": "x"}'}
+    file = write_rows(tmp_path / "data.jsonl", [row, row | {"system": ""}])
+    with pytest.raises(InputError, match=r"line 2, .*not alike.*--chat-template default"):
+        read(file)
+    assert [each.messages for (each,) in read(file, as_turns=True)] == [
+        [user("Q"), assistant(row["completion"])]
+    ] * 2
+
+
+def test_an_empty_cell_of_pandas_is_null(tmp_path):
+    row = {"instruction": "I", "input": math.nan, "system": math.nan, "output": "O"}
+    assert one(tmp_path, row)[0].messages == [user("I"), assistant("O")]
+    with pytest.raises(InputError, match='no text in "output"'):
+        one(tmp_path, row | {"output": math.nan})
+
+
+def test_a_list_may_be_as_numpy_prints_it(tmp_path):
+    turns = [user("a} {'b\n"), assistant('"c"} {')]
+    write_table(file := tmp_path / "a.csv", [{"messages": turns}], lambda x: str(np.array(x)))
+    assert read(file)[0][0].messages == turns

@@ -32,7 +32,7 @@ def template_of(source, **options):
 
 def counted(source, messages=CHAT, first=0, **options):
     conversation = Conversation(messages_of(messages, "messages"), first, options)
-    text, spans = template_of(source).render(conversation)
+    text, spans, _ = template_of(source).render(conversation)
     return [text[start:end] for start, end in spans]
 
 
@@ -95,7 +95,6 @@ def test_turns_in_any_order():
     in_a_row = [SYSTEM, user("x"), user("y"), assistant("A"), assistant("B")]
     assert counted(TEMPLATE, in_a_row) == ends
     assert counted(TEMPLATE, in_a_row, first=4) == ends[1:]
-    assert counted(TEMPLATE, [user("x"), assistant("A", weight=0), *CHAT[2:]]) == ["TWO<|im_end|>"]
 
 
 def test_a_template_with_no_end_of_turn_gets_the_end_of_text():
@@ -146,3 +145,27 @@ def test_a_broken_template_is_refused(source):
 def test_a_template_prints_the_given_date():
     template = template_of("{{ strftime_now('%d %b %Y') }}" + TEMPLATE, today=date(2020, 2, 3))
     assert template.render(Conversation(CHAT)).text.startswith("03 Feb 2020<|im_start|>")
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("deepseek_r1_distill", assistant("<think>\nWHY\n</think>\n\nTWO")),
+        ("smollm2", assistant("TWO", reasoning_content="WHY")),
+    ],
+)
+def test_lost_reasoning_is_refused_in_the_last_answer_and_noted_in_an_earlier_one(name, answer):
+    with pytest.raises(RowError, match="reasoning in its last answer"):
+        counted(published(name), [user("one"), answer])
+    conversation = Conversation([user("one"), answer, *CHAT[2:]])
+    assert template_of(published(name)).render(conversation).is_shortened
+    assert (
+        not template_of(published("qwen3")).render(Conversation([user("a"), answer])).is_shortened
+    )
+
+
+@pytest.mark.parametrize("key", ["weight", "train", "loss"])
+def test_an_answer_may_be_context(key):
+    assert counted(TEMPLATE, [user("x"), assistant("A", **{key: False}), *CHAT[2:]]) == [
+        "TWO<|im_end|>"
+    ]

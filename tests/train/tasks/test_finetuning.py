@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from support import chats
 from support.chats import assistant, labelled, user, write_rows
 from train.in_process import configured, logged, train, warned
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer
 
+from meshwright.data.chat.template_files import template_source
 from meshwright.data.samples import shuffled
 from meshwright.errors import InputError
 from meshwright.job.simulator import simulate
@@ -20,6 +21,7 @@ from meshwright.train.config_loader import as_toml, load_evaluation_config, load
 from meshwright.train.events import Evaluated, Started
 from meshwright.train.tasks.registry import open_task
 from meshwright.train.tools.export import export_run
+from meshwright.train.tools.generation import Prompt, TrainedLanguageModel
 from meshwright.train.tools.planning import plan_run
 from meshwright.train.trainer.build import build_run
 
@@ -262,19 +264,63 @@ def test_a_given_template_is_trained_with_and_exported(keys, tmp_path):
     assert stops == [257, 259]
 
 
-def test_a_run_whose_template_prints_the_date_resumes_on_another_day(keys, tmp_path):
+def test_a_run_resumes_with_the_template_and_the_date_that_it_began_with(keys, tmp_path):
     (file := tmp_path / "t.jinja").write_text("{{ strftime_now('%F') }}" + chats.TEMPLATE)
     keys |= {"chat_template": str(file)}
     assert configured(**keys).task_config.template_date == date.today()
     train(**keys, template_date="2020-02-03", steps=1)
-    events = train(**keys, steps=2)
+    train(**keys, steps=2)
+    file.write_text("The run has its own copy.")
+    events = train(file=keys["out"], steps=3)
     assert "2020-02-03" in next(e for e in events if isinstance(e, Started)).data
-    assert len(logged(keys["out"])) == 2
+    assert len(logged(keys["out"])) == 3
 
 
 def test_the_plan_is_for_the_largest_step_and_its_total_for_the_mean(keys):
-    config = configured(**keys, batch_size=2, epochs=2, hardware="h100")
+    config = configured(**keys, batch_size=2, epochs=2, hardware="h100", compile=True)
     data, found = open_task(config).read_data(), plan_run(config)
     sizes = [data.batch(step)["input_ids"].numel() for step in range(1, 9)]
     assert data.example["input_ids"].numel() == max(sizes) and found.length.steps == 8
     assert found.length.share == pytest.approx(sum(sizes) / 8 / max(sizes))
+    compiled = found.search.predictions[0].peak_memory_bytes
+    assert found.config.strategy.compile and compiled < found.uncompiled.peak_memory_bytes
+
+
+def test_text_begins_as_the_tokenizer_begins_it(keys, tmp_path):
+    """SentencePiece puts a space before the first word, unless a special token stands there."""
+    pieces = ["<unk>", "<s>", "</s>", "▁", "H", "i", "o"]
+    tokenizer = LlamaTokenizer({each: id for id, each in enumerate(pieces)}, [], add_bos_token=True)
+    tokenizer.save_pretrained(folder := tmp_path / "tokenizer")
+    write_rows(keys["data"], [{"prompt": "Hi", "completion": " o"}])
+    batch = open_task(configured(**keys, tokenizer=str(folder))).read_data().batch(1)
+    assert (
+        batch["input_ids"][0, :7].tolist()
+        == [*tokenizer("Hi o").input_ids, 2]
+        == [1, 3, 4, 5, 3, 6, 2]
+    )
+    source = template_source(tokenizer, None, "chatml")
+    assert tokenizer.apply_chat_template([user("Hi")], chat_template=source).input_ids[0] == 1
+
+
+def test_each_run_warns_of_reasoning_that_the_template_leaves_out(keys):
+    turns = [user("a"), assistant("b", reasoning_content="why"), user("c"), assistant("d")]
+    write_rows(keys["data"], [CHATS[0], {"messages": turns}])
+    for _ in "tokenized", "cached":
+        with pytest.warns(UserWarning, match=r"in 1 examples, the first at .*line 2, the chat"):
+            open_task(configured(**keys)).read_data()
+
+
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+def test_an_adapter_trained_with_another_template_stops_where_that_ends_a_turn(
+    keys, tmp_path, task
+):
+    turns = {"prompt": "Hi", "completion" if task == "sft" else "chosen": "ok", "rejected": "no"}
+    write_rows(keys["data"], [turns])
+    train(**keys, chat_template="chatml", lora_rank=4, steps=1)
+    export_run(keys["out"], tmp_path / "adapter")
+    for name in keys["out"], tmp_path / "adapter":
+        model = TrainedLanguageModel(str(name), None, None, None)
+        assert model._inputs(Prompt("Hi"))[1]
+        assert 259 in model._model(torch.float32).generation_config.eos_token_id
+    with pytest.raises(InputError, match=f"run of the task {task}.*meshwright export"):
+        configured(keys["out"], load_evaluation_config, task="dpo" if task == "sft" else "sft")

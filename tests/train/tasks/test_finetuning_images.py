@@ -25,6 +25,7 @@ from transformers import (
 from meshwright.errors import InputError
 from meshwright.job.simulator import simulate
 from meshwright.train.tasks.registry import open_task
+from meshwright.train.tools.generation import Prompt, TrainedLanguageModel
 from meshwright.train.trainer.build import build_run
 
 TEMPLATE = chats.TEMPLATE.replace(
@@ -149,3 +150,19 @@ def test_images_are_never_cut_or_given_to_a_model_of_text(keys, tmp_path):
         train(**keys | {"seq_len": 50})
     with pytest.raises(InputError, match="line 1, has an image, and the model reads only text"):
         train(**keys | {"model": str(chats.write_chat_model(tmp_path / "text"))})
+
+
+def test_a_placeholder_needs_an_image_and_an_image_a_template_with_a_place_for_it(keys):
+    with pytest.raises(InputError, match=r"line 1, .*template of a vision-language model"):
+        train(**keys, chat_template="chatml")
+    chats.write_rows(keys["data"], [ROWS[0], ROWS[0] | {"images": []}])
+    with pytest.raises(InputError, match="line 2, has the placeholder <image>, and no image"):
+        train(**keys)
+
+
+def test_a_prompt_reaches_a_template_for_strings_as_a_string(keys):
+    chats.write_rows(keys["data"], ROWS[1:2])
+    train(**keys, chat_template="chatml")
+    inputs, _ = TrainedLanguageModel(str(keys["out"]), None, None, None)._inputs(Prompt("Hi"))
+    text = AutoProcessor.from_pretrained(keys["model"]).decode(inputs["input_ids"][0])
+    assert text == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"

@@ -44,6 +44,16 @@ class Encoder:
                 "fine-tuning needs. Give a --tokenizer that has a tokenizer.json."
             )
         self._tokenizer, self._template, self._processor = tokenizer, template, processor
+        self._shortened: list[Place] = []
+
+    def notes(self) -> list[str]:
+        """What to warn of, once all examples are encoded."""
+        return [
+            f"in {len(self._shortened):,} examples, the first at {place} the chat template leaves "
+            "out words or reasoning of an earlier answer, or of one with tool calls. Those are not "
+            "trained on. To keep them, give another --chat-template."
+            for place in self._shortened[:1]
+        ]
 
     def encode(
         self, examples: Iterable[tuple[Place, Example]]
@@ -57,7 +67,10 @@ class Encoder:
             encoded = zip(found["input_ids"], found["offset_mapping"])
             for place, example, sides in chunk:
                 with place.naming_faults():
-                    tokens = [_counting(side, *next(encoded)) for side in sides]
+                    tokens = [
+                        _counting(side, self._opening(example, side), *next(encoded))
+                        for side in sides
+                    ]
                     yield place, example, self._completed(place, example, sides, tokens)
 
     def _rendered(self, place: Place, example: Example) -> list[Rendered]:
@@ -68,12 +81,12 @@ class Encoder:
             except UnicodeEncodeError as error:
                 half = ascii(error.object[error.start])
                 raise RowError(f"holds half of a surrogate pair, {half}. Remove it.") from None
+        self._shortened += [place] * any(side.is_shortened for side in sides)
         return sides
 
     def _render(self, sequence: Conversation | Completion) -> Rendered:
         if isinstance(sequence, Completion):
-            prompt = self._opening + sequence.prompt.removeprefix(self._opening)
-            end = self._tokenizer.eos_token or ""
+            prompt, end = sequence.prompt, self._tokenizer.eos_token or ""
             text = prompt + sequence.completion.removesuffix(end) + end
             return Rendered(text, [(len(prompt), len(text))])
         if (template := self._template()) is None:
@@ -83,14 +96,23 @@ class Encoder:
             )
         if sequence.images and self._processor is None:
             raise RowError("has an image, and the model reads only text. Give one that sees.")
-        return template.render(sequence)
+        found = template.render(sequence)
+        token = str(getattr(self._processor, "image_token", None) or "")
+        if token and token in found.text and not sequence.images:
+            raise RowError(f"has the placeholder {token}, and no image. Add one, or remove it.")
+        return found
+
+    def _opening(self, example: Example, rendered: Rendered) -> list[int]:
+        """Plain text begins as the tokenizer begins any text. A template has its own beginning."""
+        ids, text = self._added_first
+        return (
+            ids if isinstance(example[0], Completion) and not rendered.text.startswith(text) else []
+        )
 
     @cached_property
-    def _opening(self) -> str:
-        """What the tokenizer puts before any text, such as its `bos_token`."""
-        found = self._tokenizer("a", return_special_tokens_mask=True)
-        added = takewhile(lambda pair: pair[1], zip(found.input_ids, found.special_tokens_mask))
-        return "".join(self._tokenizer.convert_ids_to_tokens([id for id, _ in added]))
+    def _added_first(self) -> tuple[list[int], str]:
+        ids = added_first(self._tokenizer)
+        return ids, "".join(self._tokenizer.convert_ids_to_tokens(ids))
 
     def _completed(
         self, place: Place, example: Example, sides: list[Rendered], tokens: list[Tokens]
@@ -108,7 +130,7 @@ class Encoder:
 
     def _with_images(self, plain: Tokens, text: str, located: list[str]) -> Tokens:
         """The processor puts many tokens for each image, so the counted ones are found again."""
-        ids = processed(self._processor, text, located)["input_ids"][0].numpy()
+        ids = _processed(self._processor, text, located)["input_ids"][0].numpy()
         counted = np.zeros(len(ids), bool)
         matcher = SequenceMatcher(None, plain.ids.tolist(), ids.tolist(), autojunk=False)
         for old, new, size in matcher.get_matching_blocks():
@@ -118,7 +140,14 @@ class Encoder:
         return Tokens(ids, counted, text, located)
 
 
-def processed(processor: Any, text: str, located: Sequence[str]) -> Any:
+def added_first(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before any text, such as its `bos_token`."""
+    found = tokenizer("a", return_special_tokens_mask=True)
+    pairs = zip(found.input_ids, found.special_tokens_mask)
+    return [id for id, _ in takewhile(lambda pair: pair[1], pairs)]
+
+
+def _processed(processor: Any, text: str, located: Sequence[str]) -> Any:
     """The model's inputs for one sequence with images."""
     opened = [list(map(images.open_image, located))]
     try:
@@ -130,8 +159,11 @@ def processed(processor: Any, text: str, located: Sequence[str]) -> Any:
         ) from error
 
 
-def _counting(rendered: Rendered, ids: list[int], offsets: list[tuple[int, int]]) -> Tokens:
+def _counting(
+    rendered: Rendered, opening: list[int], ids: list[int], offsets: list[tuple[int, int]]
+) -> Tokens:
     """A token counts if any of it is in a counted span. Nothing predicts the first."""
+    ids, offsets = opening + ids, [(0, 0)] * len(opening) + offsets
     starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
     counted = np.zeros(len(ids), bool)
     for start, end in rendered.counted:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from meshwright.data.chat import images
-from meshwright.data.chat.encoding import Tokens
+from meshwright.data.chat.encoding import Encoder, Tokens
 from meshwright.data.chat.layouts import Conversation, Example
 from meshwright.data.chat.reading import Place
 from meshwright.data.tokens.stream import TokenStream, write_stream
@@ -25,13 +25,13 @@ _SIZES, _IMAGES, _FACTS = "sizes.npy", "images.jsonl", "examples.json"
 
 
 def write_examples(
-    folder: Path, encoded: Iterable[tuple[Place, Example, list[Tokens]]], vocabulary: int
+    folder: Path, examples: Iterable[tuple[Place, Example]], encoder: Encoder, vocabulary: int
 ) -> None:
     sizes, files = array("q"), dict[str, Any]()
     facts: dict[str, Any] = {"longest": 0, "images": 0, "is_chat": False}
 
     def pieces(lines: Any) -> Iterator[list[int]]:
-        for place, example, sides in encoded:
+        for place, example, sides in encoder.encode(examples):
             facts["sides"] = len(sides)
             facts["is_chat"] |= isinstance(example[0], Conversation)
             for ids, counted, text, located in sides:
@@ -50,7 +50,7 @@ def write_examples(
     with (folder / _IMAGES).open("wb") as lines:
         write_stream(folder, pieces(lines), 2 * vocabulary)
     np.save(folder / _SIZES, np.reshape(sizes, (-1, facts["sides"], 4)))
-    facts |= {"files": files, "sizes": zlib.crc32(sizes)}
+    facts |= {"files": files, "sizes": zlib.crc32(sizes), "notes": encoder.notes()}
     (folder / _FACTS).write_text(json.dumps(facts), encoding="utf-8")
 
 
@@ -68,6 +68,7 @@ class Examples:
         first_counted: The index of the first that does.
         longest_place: The file and the line of the longest sequence.
         is_chat: Whether any example went through a chat template.
+        notes: What each run that reads them should warn of.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -82,6 +83,7 @@ class Examples:
         self.has_images = self._line_sizes.any(1)
         self._lines = np.memmap(folder / _IMAGES, mode="r") if self.has_images.any() else b""
         self.longest_place, self.is_chat = facts["place"], facts["is_chat"]
+        self.notes: list[str] = facts["notes"]
         self.largest_id = self._stream.largest // 2
         start = self._stream.checksum(len(self._stream)) ^ facts["images"]
         self.checksum = zlib.crc32(np.ascontiguousarray(self.lengths).data, start)

@@ -121,7 +121,7 @@ def _with_images(messages: list[Message], column: Any) -> tuple[list[Message], l
 
 
 def _is_plain(row: Row, as_turns: bool, *columns: str) -> bool:
-    needs_turns = as_turns or any(row[column] for column in _BESIDE)
+    needs_turns = as_turns or any(row[column] is not None for column in _BESIDE)
     return not needs_turns and not any(holds_messages(row[column]) for column in columns)
 
 
@@ -139,21 +139,26 @@ def _prompt_and_completion(row: Row, as_turns: bool) -> Example:
     return (_conversation(row, prompt, answer),)
 
 
-def _alpaca(row: Row, as_turns: bool) -> Example:
+def _request(row: Row) -> list[Message]:
+    """Alpaca's earlier rounds, and its instruction with the input."""
     parts = [_text(row, "instruction"), "" if row["input"] is None else _text(row, "input")]
-    request = "\n\n".join(part for part in parts if part.strip())
     pairs = nested(row["history"] or [])
     if not isinstance(pairs, list) or any(not isinstance(p, list) or len(p) != 2 for p in pairs):
         raise RowError('has a "history" that is not a list of [instruction, output]. Give one.')
-    texts = [*(text for pair in pairs for text in pair), request, _text(row, "output")]
+    texts = [*(text for pair in pairs for text in pair), "\n\n".join(filter(str.strip, parts))]
     turns = [{"role": ("user", ASSISTANT)[i % 2], "content": text} for i, text in enumerate(texts)]
-    return (_conversation(row, [], messages_of(turns, "history")),)
+    return messages_of(turns, "history")
+
+
+def _alpaca(row: Row, as_turns: bool) -> Example:
+    answer = {"role": ASSISTANT, "content": _text(row, "output")}
+    return (_conversation(row, [], [*_request(row), answer]),)
 
 
 def _preference(row: Row, as_turns: bool) -> Example:
     """The prompt has a column, or is what both answers begin with."""
     column = next((name for name in _PROMPTS if row[name]), None)
-    if _is_plain(row, as_turns, *_SIDES, column or "prompt"):
+    if column in ("prompt", None) and _is_plain(row, as_turns, *_SIDES, "prompt"):
         texts = [_text(row, side) for side in _SIDES]
         if column is not None:
             return tuple(Completion(_text(row, column), text) for text in texts)
@@ -164,14 +169,26 @@ def _preference(row: Row, as_turns: bool) -> Example:
     shared, most = 0, min(len(chosen), len(rejected)) - 1
     if chosen[0]["role"] != ASSISTANT:
         shared = next((i for i in range(most) if chosen[i] != rejected[i]), most)
-    if not shared and column is None:
-        raise RowError(_NO_PROMPT)
-    turns = chosen[:shared] or _turns(row, str(column), "user")
-    if row["input"] and column == "instruction" and not shared:
-        turns = [{"role": "user", "content": f"{text_of(turns[0])}\n\n{_text(row, 'input')}"}]
     if any(side[shared]["role"] != ASSISTANT for side in (chosen, rejected)):
         raise RowError('has different prompts in "chosen" and "rejected". Give both the same.')
+    if not (turns := _prompt_of_pair(row, column, chosen[:shared], chosen[shared:])):
+        raise RowError(_NO_PROMPT)
     return tuple(_conversation(row, turns, side[shared:]) for side in (chosen, rejected))
+
+
+def _prompt_of_pair(
+    row: Row, column: str | None, shared: list[Message], answer: list[Message]
+) -> list[Message]:
+    """A column may repeat what the answers share, hold more before it, or end with the `answer`."""
+    if column is None or (shared and not holds_messages(row[column])):
+        return shared
+    given = _request(row) if column == "instruction" else _turns(row, column, "user")
+    if given[-len(answer) :] == answer:
+        given = given[: -len(answer)]
+    sizes = range(min(len(given), len(shared)), 0, -1)
+    overlap = next((size for size in sizes if given[-size:] == shared[:size]), 0)
+    is_within = any(shared[at : at + len(given)] == given for at in range(len(shared)))
+    return shared if is_within else given + shared[overlap:]
 
 
 _BESIDE = ("system", "tools", "images", "image", "chat_template_kwargs")
@@ -185,4 +202,4 @@ SUPERVISED = (
     Layout(("prompt", "completion"), _BESIDE, _prompt_and_completion),
     Layout(("instruction", "output"), ("input", "history", *_BESIDE), _alpaca),
 )
-PREFERENCES = (Layout(_SIDES, (*_PROMPTS, *_BESIDE), _preference),)
+PREFERENCES = (Layout(_SIDES, (*_PROMPTS, "history", *_BESIDE), _preference),)

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -19,27 +20,38 @@ _ROLES = {
 }
 _FORM = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 
+_STRING_OR_GAP = re.compile(r"""("(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+')|\}\s+\{""")
+_WEIGHTS = ("weight", "train", "loss")
+
 
 class RowError(Exception):
     """A fault of one row, as the rest of a sentence that begins with its file and line."""
 
 
 def nested(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON, or as Python prints it."""
+    """A table's cell holds a list or an object as JSON, or as Python or NumPy prints it."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in json.loads, ast.literal_eval:
+        for parse in json.loads, _printed:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(value.strip())
     return value
 
 
+def _printed(text: str) -> Any:
+    return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "}, {", text))
+
+
 def holds_messages(value: Any) -> bool:
-    """False for text, also for text that is JSON of another kind."""
+    """False for text, also for text that is JSON of another kind, or of one message of ours."""
     if not isinstance(value, str):
         return isinstance(value, list | dict)
-    items = found if isinstance(found := nested(value), list) else [found]
-    forms = ({"role", "content"}, {"from", "value"})
-    return any(isinstance(item, dict) and keys <= item.keys() for item in items for keys in forms)
+    is_list = isinstance(found := nested(value), list)
+    forms = (("from", "value"), ("role", "content"))[: 1 + is_list]
+    return any(
+        isinstance(item, dict) and text in item and str(item.get(role)).lower() in _ROLES
+        for item in (found if is_list else [found])
+        for role, text in forms
+    )
 
 
 def messages_of(value: Any, column: str) -> list[Message]:
@@ -77,8 +89,10 @@ def _message(item: Any) -> Message:
         raise RowError(f"it has tool calls, and its role is {written}. Give the role assistant.")
     elif content is None:
         raise RowError('it has no "content". Give one, or remove the message.')
-    if message.get("weight", 1) not in (0, 1):
-        raise RowError(f"its weight is {message['weight']!r}. Give 1, or 0 for no loss.")
+    for key in (key for key in _WEIGHTS if key in message):
+        if message[key] not in (0, 1):
+            raise RowError(f"its {key} is {message[key]!r}. Give 1, or 0 for no loss.")
+        message["weight"] = message.get("weight", 1) and message[key]
     if _ROLES[written] == "tool" and not isinstance(content, str) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     return {**message, "role": _ROLES[written], "content": _content(content)}

@@ -55,14 +55,15 @@ def _has_first_row(file: Path, given: TextFormat | None, columns: Sequence[str])
 
 
 def layout_of(file: Path, given: TextFormat | None, layouts: Sequence[Layout]) -> Layout:
-    faults = []
+    faults: list[str] = []
     for layout in layouts:
         try:
             if _has_first_row(file, given, layout.columns):
                 return layout
+            faults.insert(0, f"{file} has no rows with columns.")
         except MissingColumnError as error:
             faults.append(str(error))
-    fault = faults[0] if faults else f"{file} has no rows with columns."
+    fault = faults[0]
     raise InputError(f"{fault} This task reads {', or '.join(map(str, layouts))}.")
 
 
@@ -74,6 +75,7 @@ def read_examples(
     progress: Progress | None = None,
 ) -> Iterator[tuple[Place, Example]]:
     """Each file may have a layout of its own. With `as_turns`, plain text becomes messages."""
+    kinds = set()
     for file, layout in [(file, layout_of(file, given, layouts)) for file in files]:
         kind = FORMATS[format_of(file, layout.columns[0], given)]
         assert kind.reader is not None
@@ -82,8 +84,16 @@ def read_examples(
         try:
             for row, values in rows:
                 values = _without_nulls(values) if kind.magic else values
+                values = [None if each != each else each for each in values]  # NaN is pandas' null.
                 with (place := Place(file, row)).naming_faults():
                     example = layout.read(dict(zip(names, values)), as_turns)
+                kinds.add(type(example[0]))
+                if len(kinds) > 1:
+                    raise InputError(
+                        f"{place} and the rows before it are not alike: some are plain text, and "
+                        "some are conversations, or have a system message, tools or images. To "
+                        "make conversations of all, give --chat-template default."
+                    )
                 yield place, example
         except MissingColumnError as error:
             raise InputError(f"{error} Give every row {layout}, as the first has.") from None

@@ -6,6 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from meshwright.data.chat.encoding import added_first
 from meshwright.data.chat.templates import ChatTemplate
 from meshwright.data.text.decoding import read_text
 from meshwright.errors import InputError
@@ -27,6 +28,8 @@ def template_source(tokenizer: Any, processor: Any, given: str | None) -> str | 
         choices = ", ".join([_BUILT_IN, *filter(named.get, named)])
         raise InputError(f"the chat template {given} is no file. Give one, or one of {choices}.")
     source = files("meshwright.data.chat").joinpath("chatml.jinja").read_text("utf-8")
+    if added_first(tokenizer) == [tokenizer.bos_token_id]:
+        source = "{{- bos_token -}}\n" + source
     # A model cannot learn to stop at an end that is several tokens.
     knows_end = _END in tokenizer.get_added_vocab()
     return source if knows_end else source.replace(_END, tokenizer.eos_token or _END)

@@ -29,12 +29,18 @@ Span = tuple[int, int]
 _MARKER = "\U0010fffd"
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _REMEDY = "Change the row, or give --chat-template with a Jinja file, or with chatml."
+
+_FOR_IMAGES = "Change the row, or use the template of a vision-language model."
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"x": "Q2"}}}
 
 
 class Rendered(NamedTuple):
+    """`is_shortened` says that some words or reasoning of an answer that counts are left out."""
+
     text: str
     counted: list[Span]
+    is_shortened: bool = False
 
 
 def reads_the_date(template: str) -> bool:
@@ -52,6 +58,7 @@ class ChatTemplate:
 
     Attributes:
         end_of_turn: The token with which the template ends a last answer.
+        takes_parts: Whether a message's content must be a list of parts, even for text alone.
     """
 
     def __init__(
@@ -65,7 +72,7 @@ class ChatTemplate:
         self._source = _TODAY.sub(lambda m: repr(today.strftime(m[2])) if today else m[0], source)
         self._variables = variables
         self._has_marks = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
-        self._takes_parts, sample = self._sample()
+        self.takes_parts, sample = self._sample()
         _, before, between, after_question, after = re.split("[QA][12]", sample)[-5:]
         any_special = _any_of(special)
         closing = commonprefix([between, after])
@@ -80,7 +87,8 @@ class ChatTemplate:
         opening = {*any_special.findall(self._header), *any_special.findall(after_question)[1:]}
         ends = [token for token in ends if token not in opening or after.startswith(token)]
         ends += filter(None, [variables.get("eos_token")])
-        self.end_of_turn: str = ends[0] if ends else ""
+        last = [token for token in any_special.findall(closing) if token in ends][-1:]
+        self.end_of_turn: str = next(iter(last + ends), "")
         self._stop = _any_of({*ends, *stops})
 
     def _sample(self) -> tuple[bool, str]:
@@ -110,11 +118,12 @@ class ChatTemplate:
                 return self._rendered(conversation, messages, marks_late)
             except RowError as error:
                 faults.append(error)
-        raise next((fault for fault in faults if not fault.__cause__), faults[0])
+        fault = next((fault for fault in faults if not fault.__cause__), faults[0])
+        raise RowError(str(fault).replace(_REMEDY, _FOR_IMAGES)) if conversation.images else fault
 
     def _in_form(self, messages: list[Message], as_json: bool = False) -> list[Message]:
         """Some templates take the arguments of a call as JSON, and no content beside it."""
-        found = list(map(_with_parts, messages)) if self._takes_parts else messages
+        found = list(map(_with_parts, messages)) if self.takes_parts else messages
         return list(map(_with_json_calls, found)) if as_json else found
 
     def _text(self, messages: list[Message], options: Mapping[str, Any], **more: Any) -> Rendered:
@@ -135,7 +144,9 @@ class ChatTemplate:
         self, conversation: Conversation, messages: list[Message], marks_late: bool
     ) -> Rendered:
         options = conversation.options
-        text, marks = self._text(messages, options)
+        text, marks, is_shortened = self._text(messages, options)
+        if conversation.images and "{'type': 'image'" in text:
+            raise RowError(f"has an image, for which the chat template has no place. {_REMEDY}")
         if options.get("tools") and text == self._text(messages, options, tools=None).text:
             raise RowError(f'has "tools", which the chat template leaves out. {_REMEDY}')
         marked = [_marked(message, index, marks_late) for index, message in enumerate(messages)]
@@ -163,7 +174,8 @@ class ChatTemplate:
                     text = text + self.end_of_turn
                 spans = self._spans(text, start, len(text) if is_last else until, len(turns))
             counted += _chosen(conversation, turns, text, spans)
-        return Rendered(text, counted)
+            is_shortened |= not _has_all_words(conversation, turns, text, spans)
+        return Rendered(text, counted, is_shortened)
 
     def _start(
         self, text: str, after: int, history: list[Message], options: Mapping[str, Any]
@@ -219,6 +231,24 @@ def _chosen(
             "a message of the user between them."
         )
     return [span for span, index in zip(spans, turns) if conversation.counts(index)]
+
+
+def _has_all_words(
+    conversation: Conversation, turns: list[int], text: str, spans: list[Span]
+) -> bool:
+    """Many templates shorten earlier answers, or those with calls. A last one must stay whole."""
+    said = "".join("".join(text[start:end].split()) for start, end in spans)
+    for index in filter(conversation.counts, reversed(turns)):
+        message = conversation.messages[index]
+        pieces = [*re.split("</?think>", text_of(message)), *map(message.get, _REASONING)]
+        if any(isinstance(each, str) and "".join(each.split()) not in said for each in pieces):
+            if index + 1 < len(conversation.messages) or "tool_calls" in message:
+                return False
+            raise RowError(
+                "has words or reasoning in its last answer that the chat template leaves out. "
+                + _REMEDY
+            )
+    return True
 
 
 def _any_of(tokens: Collection[str]) -> re.Pattern[str]:

@@ -13,6 +13,7 @@ from meshwright.limits import check_nesting
 
 TOML_VERSION = 1
 RUN_FILE, RUN_VERSION = "run.json", 2
+_TEMPLATE = "model/chat_template.jinja"
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ def read_config_file(path: Path) -> ConfigFile:
         values = saved.config | {"out": folder, "overwrite": False}
         if values.get("epochs"):  # Its steps followed from those.
             del values["steps"]
+        if values.get("chat_template") and (kept := folder / _TEMPLATE).exists():
+            values["chat_template"] = str(
+                kept
+            )  # The file that it was copied from may have changed.
         return ConfigFile(folder, values)
     text = read_text(path)
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):

@@ -122,6 +122,7 @@ class TrainingTask(ABC):
         sample_tokens: The positions in one sample.
         forward_fn, loss_fn: As for `distribute`.
         has_perplexity: Whether the loss is a cross-entropy.
+        has_manual_run: Whether the runs in `manual/` can take the batches of its data.
         random_inputs: For a task with no demo data, what `verify` says that it has made up.
         preview_every: The steps between the pictures that `open_preview` makes, if any.
     """
@@ -131,6 +132,7 @@ class TrainingTask(ABC):
     forward_fn: ForwardFunction
     loss_fn: LossFunction | None = None
     has_perplexity = False
+    has_manual_run = True
     random_inputs = ""
     preview_every: int | None = None
 

@@ -46,6 +46,7 @@ class Finetuning(LanguageTask):
     """A subclass gives the loss, and `sides`: the number of sequences in an example."""
 
     takes_images = True
+    has_manual_run = False
     random_inputs = "the examples"
     sides: int
 
@@ -137,6 +138,8 @@ class Finetuning(LanguageTask):
                 f"the tokenizer gave the id {examples.largest_id}, but the model {source.name} has "
                 f"a vocabulary of {source.vocab_size}. Name one that fits it with --tokenizer."
             )
+        for note in examples.notes:
+            warn(note)
         found = Selection.of(examples, self._keys.seq_len, str(path))
         longest = found.lengths.max()
         known = getattr(source.config.get_text_config(), "max_position_embeddings", None)
@@ -157,7 +160,7 @@ class Finetuning(LanguageTask):
             encoder = Encoder(tokenizer, lambda: self._template, self._processor)
             with reading_bar("tokenizing", files) as progress:
                 rows = read_examples(files, keys.data_format, keys.layouts, as_turns, progress)
-                write_examples(folder, encoder.encode(rows), len(tokenizer))
+                write_examples(folder, rows, encoder, len(tokenizer))
 
         described = (
             [str(file.absolute()) for file in files],  # Messages and paths of images name them.

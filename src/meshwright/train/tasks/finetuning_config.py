@@ -55,7 +55,7 @@ class FinetuningConfig(LanguageConfig):
         if self.epochs is not None:
             raise InputError(
                 "epochs is for the tasks sft and dpo, and this run is of another. Give --steps, or "
-                "data with the columns of one of those."
+                "--task sft or --task dpo with data that has their columns."
             )
 
     def check(self, config: RunConfig) -> None:

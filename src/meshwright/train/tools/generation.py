@@ -11,9 +11,11 @@ import torch
 from transformers import GenerationConfig, TextStreamer
 
 from meshwright.checkpoint.reading import Reader
+from meshwright.data.chat.images import open_image
+from meshwright.data.chat.messages import RowError
+from meshwright.data.chat.templates import ChatTemplate
 from meshwright.data.tokens.sources import find_sources
 from meshwright.errors import InputError, warn
-from meshwright.extras import import_extra
 from meshwright.models.causal_lm import model_of
 from meshwright.models.reading import as_input_error
 from meshwright.models.source import ModelSource, find_model
@@ -172,12 +174,14 @@ class TrainedLanguageModel:
 
     def _model(self, dtype: torch.dtype) -> Any:
         if self._saved is None:
-            return Tuning(self._source).whole_model(dtype)
-        plain, types, read = self._saved.plain(self._is_ema)
-        source = replace(self._source, config=plain.config)
-        model = model_of(source, {name: read(name) for name in types}, dtype)
-        if Path(str(source.location), "generation_config.json").exists():
-            model.generation_config = GenerationConfig.from_pretrained(str(source.location))
+            model: Any = Tuning(self._source).whole_model(dtype)
+        else:
+            plain, types, read = self._saved.plain(self._is_ema)
+            source = replace(self._source, config=plain.config)
+            model = model_of(source, {name: read(name) for name in types}, dtype)
+        for folder in filter(None, (self._source.location, self._source.adapter_location)):
+            if Path(folder, "generation_config.json").exists():
+                model.generation_config = GenerationConfig.from_pretrained(folder)
         return model
 
 
@@ -187,13 +191,17 @@ def _conversation(writer: Any, prompt: Prompt, source: ModelSource) -> dict[str,
             *({"type": "image", "image": each} for each in images),
             {"type": "text", "text": text},
         ]
-        return {"role": role, "content": parts if source.sees_images else text}
+        return {"role": role, "content": parts if images or takes_parts else text}
+
+    named = getattr(writer, "tokenizer", writer).special_tokens_map
+    takes_parts = source.sees_images and ChatTemplate(writer.chat_template, named, ()).takes_parts
 
     images = []
     if prompt.image is not None:
-        pillow = import_extra("PIL.Image", "--image", "diffusion")
-        with as_input_error(f"cannot read the image {prompt.image}", "Give a PNG or a JPEG file."):
-            images.append(pillow.open(prompt.image.expanduser()).convert("RGB"))
+        try:
+            images.append(open_image(str(prompt.image.expanduser())))
+        except RowError as error:
+            raise InputError(f"the prompt {error}") from None
     turns = [] if prompt.system is None else [turn("system", prompt.system)]
     turns.append(turn("user", prompt.text, *images))
     remedy = "Leave out --system, or give --no-chat." if prompt.system else "Give --no-chat."

@@ -1,6 +1,6 @@
 """`meshwright plan` and `--mesh auto`: a config's layout and cost, found with no weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +11,7 @@ from meshwright.job.process_transport import join_job
 from meshwright.layout.mesh import Mesh
 from meshwright.planner.plan import Plan
 from meshwright.predict.hardware import named
+from meshwright.predict.prediction import Prediction
 from meshwright.predict.search import Search
 from meshwright.predict.text import Length
 from meshwright.train.config.run_config import RunConfig
@@ -22,7 +23,11 @@ from meshwright.train.trainer.optimizer import make_optimizer
 
 @dataclass(frozen=True)
 class PlannedRun:
-    """`config` has the layout that was chosen. The collectives are those of static mode."""
+    """`config` has the layout that was chosen. The collectives are those of static mode.
+
+    Attributes:
+        uncompiled: Where batches change their shape, the step before the compiler has caught up.
+    """
 
     config: RunConfig
     parameters: int
@@ -31,6 +36,7 @@ class PlannedRun:
     search: Search
 
     length: Length
+    uncompiled: Prediction | None = None
 
 
 def plan_of(config: RunConfig, known: Plan | None = None) -> Plan:
@@ -40,7 +46,21 @@ def plan_of(config: RunConfig, known: Plan | None = None) -> Plan:
 
 
 def plan_run(config: RunConfig) -> PlannedRun:
-    """Predict the layout of a resolved config, or search for one if its mesh is `auto`."""
+    """Predict the layout of a resolved config, or search for one if its mesh is `auto`.
+
+    A new shape runs uncompiled at first, in more memory. A search must leave room for that.
+    """
+    found = _planned(config)
+    if found.length.share == 1 or not config.strategy.compile or config.parallel.mode != "static":
+        return found
+    early = _planned(found.config.replace(compile=False))
+    if config.auto is not None and not early.search.predictions[0].fits:
+        early = _planned(config.replace(compile=False))
+        found = _planned(early.config.replace(compile=True))
+    return replace(found, uncompiled=early.search.predictions[0])
+
+
+def _planned(config: RunConfig) -> PlannedRun:
     task, work, predictor = _task_and_predictor(config)
     devices = config.parallel.world_size
     hardware = named(config.parallel.hardware) or measured(devices)

@@ -166,12 +166,14 @@ class _Loop:
         following = next(batches, None)
         raise_if_unreadable(following, self._transport)
         unread: _Queued | None = None
-        status = _Status(0, 0, 0, 0, 0)
+        status, shapes = _Status(0, 0, 0, 0, 0), set[str]()
         for step in steps:
-            self._watchdog.expect(f"step {step}", slow=step == first)
+            assert following is not None and not isinstance(following, Exception)
+            batch, shape = following, repr([getattr(t, "shape", 0) for t in following.values()])
+            self._watchdog.expect(f"step {step}", slow=shape not in shapes)  # It may be compiled.
+            shapes.add(shape)
             began = Moment(device) if unread is None else unread.numbers.arrival
-            batch, following = following, next(batches, None)
-            assert batch is not None and not isinstance(batch, Exception)
+            following = next(batches, None)
             runs_ahead = device.type == "cuda" and step != first
             asked = self._share_status(saves, following) if runs_ahead else None
             with self._profiling(step == min(first + _PROFILED_STEP - 1, config.training.steps)):
