@@ -34,7 +34,7 @@ class Loop:
         guards: Inputs with a number for each row. A row is skipped if all of these say so: an
             integer by being negative, and any other number by being zero.
         as_floats: Labels and class indices that are only compared. A CPU does that much faster in
-            fp32, and the whole loss then takes a third of the time.
+            fp32, and the whole loss then takes less than half the time.
         chunk: The most rows that a rank should take at once.
         tile: How many of those the elementwise work takes at once, if not all.
     """
