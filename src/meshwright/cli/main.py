@@ -60,8 +60,8 @@ def _meshwright(
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may not be of the terminal's locale.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may be of any script.
     try:
         status = app(arguments, prog_name="meshwright", standalone_mode=False)
     except typer.TyperException as error:
