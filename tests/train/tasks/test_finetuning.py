@@ -36,7 +36,8 @@ LAYOUTS = [
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return chats.write_chat_model(tmp_path_factory.mktemp("chat"))
+    """Its vocabulary is large enough for the head to run in chunks."""
+    return chats.write_chat_model(tmp_path_factory.mktemp("chat"), vocab_size=1100)
 
 
 @pytest.fixture
