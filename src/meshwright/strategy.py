@@ -18,7 +18,7 @@ from meshwright.limits import MOST, check_limit
 
 Schedule = Literal["1f1b", "gpipe", "interleaved", "zero_bubble", "zbv"]
 Recompute = Literal["none", "selective", "full"]
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 
 
 class _Values(NamedTuple):
@@ -138,7 +138,8 @@ class Strategy:
     precision: Precision = _option(
         "fp32",
         _one_of(Precision),
-        "fp32, or bf16 or fp16 compute with fp32 master weights and gradient sums.",
+        "fp32, or bf16 or fp16 compute with fp32 master weights and gradient sums. fp8 is bf16 "
+        "with the products of linear layers in 8 bits.",
         decides_numbers=True,
     )
     autocast: bool = _option(

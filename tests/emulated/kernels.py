@@ -157,6 +157,32 @@ def _addmm(term, a, b, out_dtype, beta=1, alpha=1):
     return (product + beta * _wide(term) if beta else product).to(out_dtype)
 
 
+@kernel("_scaled_mm", "_scaled_mm.out")
+def _scaled_mm(
+    a, b, a_scales, b_scales, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False
+):
+    """With one scale for each factor, or one for each row of `a` and each column of `b`."""
+    capability = torch.cuda.get_device_capability()
+    require(capability >= (8, 9), "torch._scaled_mm needs compute capability >= 9.0 or 8.9")
+    require(a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0], "the shapes cannot be multiplied")
+    require(not (b.shape[0] % 16 or b.shape[1] % 16), "mat2's shape must be divisible by 16")
+    types = {a.dtype, b.dtype}
+    require(types <= {torch.float8_e4m3fn, torch.float8_e5m2}, "Expected Float8 matrices")
+    require(types != {torch.float8_e5m2}, "two Float8_e5m2 matrices are not supported")
+    require(a.stride(1) == b.stride(0) == 1, "mat1 must be row-major, and mat2 column-major")
+    edges = a.data_ptr(), b.data_ptr(), a.stride(0) * (len(a) > 1), b.stride(1)
+    require(not any(edge % 16 for edge in edges), "rows must be aligned to 16 bytes")
+    require(_one_type(a_scales, b_scales) == torch.float32, "scales must be float")
+    if not a_scales.numel() == b_scales.numel() == 1:
+        shapes = tuple(a_scales.shape), tuple(b_scales.shape)
+        require(shapes == ((len(a), 1), (1, b.shape[1])), "Invalid scaling configuration")
+        require(a_scales.is_contiguous() and b_scales.is_contiguous(), "scales must be contiguous")
+        require(b.dtype == torch.float8_e4m3fn, "row-wise scaling needs mat2 in e4m3")
+        require(out_dtype == torch.bfloat16, "row-wise scaling gives only bf16")
+    product = a.float() @ b.float() * a_scales * b_scales
+    return (product if bias is None else product + bias).to(out_dtype or a.dtype)
+
+
 @kernel("convolution")
 def _convolution(*arguments):
     """Without cuDNN, CUDA's results are contiguous, and torch's fake tensors count on that."""

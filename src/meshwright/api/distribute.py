@@ -15,7 +15,7 @@ from meshwright.api.dist_model import DistModel
 from meshwright.api.dynamic_mode.engine import DynamicEngine
 from meshwright.api.dynamic_mode.planning import plan_dynamically, room_to_stay_unsharded
 from meshwright.api.engine import Reading
-from meshwright.api.precision_advice import warn_of_fp32
+from meshwright.api.precision_advice import check_fp8, warn_of_experts_in_bf16, warn_of_fp32
 from meshwright.api.preview import Predictor
 from meshwright.api.search import memory_here, warn_if_too_large
 from meshwright.api.specification import ForwardFunction, LossFunction, Specification
@@ -140,6 +140,7 @@ def start_run(
     with transport.failing_together():
         check_free(spec.model)
         planning.check_strategy(spec.strategy, mesh, sharding, dynamic)
+        check_fp8(spec.strategy, transport.device)
         check_optimizer(spec.optimizer, sharding.stage)
         if given is not None:
             planning.check_given_plan(given, spec, mesh)
@@ -170,6 +171,7 @@ def start_run(
 
     if call.mode == "train" and not transport.rank:
         warn_of_fp32(spec, transport.device)
+        warn_of_experts_in_bf16(spec.strategy, captured)
 
     buckets = planning.buckets_for(spec, plan, sharding, transport.rank)
     store = Store(

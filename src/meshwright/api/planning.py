@@ -102,6 +102,10 @@ def _check_for_dynamic_mode(strategy: Strategy) -> None:
             f'dynamic mode does not carry out schedule="{strategy.schedule}". '
             'Give "1f1b", "gpipe" or "interleaved", or mode="static".'
         )
+    if strategy.precision == "fp8":
+        raise UnsupportedError(
+            'dynamic mode does not carry out precision="fp8". Give "bf16", or mode="static".'
+        )
     for name in sorted(changed_fields(strategy).keys() - IN_DYNAMIC_MODE):
         raise UnsupportedError(
             f'dynamic mode does not carry out {name}. Leave it out, or give mode="static".'
@@ -254,7 +258,7 @@ def partitioner_for(
     """`plans` has one for each pass."""
     last = None
     for graph, plan in zip(prepared.passes, plans, strict=True):
-        last = Partitioner(graph, plan, prepared.stages, spec.strategy, device, after=last)
+        last = Partitioner(graph, plan, prepared.stages, spec.strategy, device, prepared.captured, last)
     assert last is not None
     return last
 

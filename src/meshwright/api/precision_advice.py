@@ -1,10 +1,24 @@
-"""The warning for a run that trains in fp32 on a GPU, where bf16 would be much faster."""
+"""What a run says of its precision: that its device lacks it, or that it is slower than it seems."""
 
 import torch
 
 from meshwright.api.specification import Specification
-from meshwright.errors import warn
+from meshwright.backends.registry import backend_of
+from meshwright.errors import UnsupportedError, warn
+from meshwright.ir.graph import Graph
 from meshwright.predict.hardware import BUILT_IN
+from meshwright.strategy import Strategy
+
+
+def check_fp8(strategy: Strategy, device: torch.device) -> None:
+    if strategy.precision == "fp8" and (lack := backend_of(device.type).lacks_for_fp8(device)):
+        raise UnsupportedError(f'precision="fp8" needs {lack}. Give precision="bf16".')
+
+
+def warn_of_experts_in_bf16(strategy: Strategy, graph: Graph | None) -> None:
+    nodes = graph.nodes if graph and strategy.precision == "fp8" else ()
+    if any(node.call.name == "routed_mm" for node in nodes):
+        warn('with precision="fp8", the products of routed experts stay in bf16.')
 
 
 def warn_of_fp32(spec: Specification, device: torch.device) -> None:

@@ -45,6 +45,14 @@ class Backend(ABC):
     def add_rows(self, total: Tensor, positions: Tensor, rows: Tensor) -> None:
         """`total[positions] += rows`, by a kernel that sums in a fixed order."""
 
+    @abstractmethod
+    def scaled_mm(self, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> Tensor:
+        """As `ir.fp8.scaled_mm`, for contiguous matrices of any size."""
+
+    def lacks_for_fp8(self, device: torch.device) -> str:
+        """What `scaled_mm` needs, and this device does not have."""
+        return ""
+
     def matmul_kernel(self, dtype: torch.dtype) -> str:
         """The name, in `backends.matmul`, of the fastest kernel here for a run of that type."""
         return "aten"

@@ -16,7 +16,8 @@ from meshwright.capture.marks import capturing
 from meshwright.errors import InputError
 from meshwright.strategy import Strategy
 
-LOW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+LOW_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+"""The type of activations. With fp8, the compiler rounds the factors of some products further."""
 _NORMS = frozenset({"layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm"})
 _LOSSES = frozenset({"cross_entropy", "binary_cross_entropy"})
 """CUDA's table rounds the log-probabilities of the first to 16 bits, and refuses the second."""

@@ -13,6 +13,7 @@ from typing import Any
 from meshwright.backends.registry import backend_of
 from meshwright.compiler import passes
 from meshwright.compiler.expert_dispatch import with_dispatch
+from meshwright.compiler.fp8_products import fp8_weights, with_fp8_products
 from meshwright.compiler.lowering import Lowering, Shared, Uses
 from meshwright.compiler.redistributions import (
     EXCHANGE,
@@ -52,15 +53,19 @@ def partition(
     device: str,
     rank: int,
 ) -> Program:
-    return Partitioner(graph, plan, stages, strategy, device).program(buckets, rank)
+    return Partitioner(graph, plan, stages, strategy, device, graph).program(buckets, rank)
 
 
-def _after_passes(placed: Placed, stages: int, strategy: Strategy, device: str) -> Placed:
+def _after_passes(
+    placed: Placed, captured: Graph, stages: int, strategy: Strategy, device: str
+) -> Placed:
     """The order of the passes is this function."""
     placed = with_row_loops(placed, backend_of(device))
     placed = passes.recompute(placed, strategy.recompute)
     if strategy.compile and strategy.recompute == "none":
         placed = passes.keep_less(placed)
+    if strategy.precision == "fp8":
+        placed = with_fp8_products(placed, fp8_weights(captured))
     if stages > 1 and schedules.splits_backward(strategy):
         placed = passes.defer_weight_gradients(placed)
     return with_dispatch(placed)
@@ -79,6 +84,7 @@ class Partitioner:
 
     Args:
         device: The type of the ranks' devices.
+        captured: The whole step, as it was before it got stages and micro-batches.
         after: A pass that runs first, and whose results are inputs of this graph.
     """
 
@@ -89,10 +95,12 @@ class Partitioner:
         stages: int,
         strategy: Strategy,
         device: str,
+        captured: Graph,
         after: "Partitioner | None" = None,
     ) -> None:
         self._after = after
-        self.placed = placed = _after_passes(with_layouts(graph, plan), stages, strategy, device)
+        placed = with_layouts(graph, plan)
+        self.placed = placed = _after_passes(placed, captured, stages, strategy, device)
         self.uses, self._meshes = Uses(placed), {node.mesh for node in graph.nodes}
         where: dict[Value, Place] = {v: _place(n) for n in placed.nodes for v in n.outputs}
         self.work: dict[Place, list[Node]] = {}

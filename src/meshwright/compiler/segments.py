@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from meshwright.compiler.redistributions import EXCHANGES, LOOP, Placed
 from meshwright.ir.call import FULL, VIEWS
+from meshwright.ir.fp8 import SCALED_MM
 from meshwright.ir.kernels import COLLECT, SELECT
 from meshwright.ir.node import Node, Value, consumers
 from meshwright.rules.table import rule_or_whole
@@ -91,4 +92,4 @@ def rounds(nodes: Sequence[Node], lazy: LazyViews) -> list[Round]:
 
 
 def _is_matrix_work(node: Node) -> bool:
-    return rule_or_whole(node.call).heavy
+    return node.call.op == SCALED_MM or rule_or_whole(node.call).heavy

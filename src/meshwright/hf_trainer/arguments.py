@@ -75,12 +75,13 @@ def strategy_for(args: Any, strategy: Strategy | None) -> Strategy:
     if args.torch_compile and not strategy.compile:
         raise InputError("torch_compile is set, and the strategy has compile=False. Give just one.")
     asked: Any = "fp32" if args.mixed_precision == "no" else args.mixed_precision
-    if strategy.precision not in ("fp32", asked):
+    needed = "bf16" if strategy.precision == "fp8" else strategy.precision
+    if needed not in ("fp32", asked):
         raise InputError(
             f'the strategy has precision="{strategy.precision}", and the arguments ask for '
-            f"{asked}. Give the argument {strategy.precision}=True."
+            f"{asked}. Give the argument {needed}=True."
         )
-    if strategy.precision != asked:
+    if needed != asked:
         strategy = replace(strategy, precision=asked, autocast=True)
     return replace(strategy, clip_grad_norm=math.inf)
 

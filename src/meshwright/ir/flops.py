@@ -11,7 +11,7 @@ KEPT_BY_SELECTIVE_RECOMPUTE = {"mm", "routed_mm", "topk", "attention", "convolut
 
 def multiply_adds(name: str, inputs: Sequence[Shape], result: Shape) -> int:
     """Of the products in an operation. Attention counts as unmasked."""
-    if name in ("mm", "bmm", "routed_mm"):
+    if name in ("mm", "bmm", "scaled_mm", "routed_mm"):
         return math.prod(result) * inputs[0][-1]
     if name == "routed_outer":
         return math.prod(inputs[0]) * result[-1]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright.backends.registry import backend_of
-from meshwright.ir import attention, chunks, experts, local_function, masks
+from meshwright.ir import attention, chunks, experts, fp8, local_function, masks
 from meshwright.layout import cuts, pieces, random
 from meshwright.layout.cuts import Runs
 from meshwright.layout.placement import Region, Shape
@@ -166,6 +166,9 @@ KERNELS: dict[str, Callable[..., Any]] = {
     chunks.PUT_BACK: chunks.put_rows_back,
     chunks.PADDED: chunks.padded_rows,
     chunks.UNPADDED: chunks.unpadded_rows,
+    fp8.SCALES: fp8.scales,
+    fp8.TO_FP8: fp8.to_fp8,
+    fp8.SCALED_MM: fp8.scaled_mm,
     "mw.pad": pad,
     local_function.LOCAL_MAP: local_function.apply,
     "mw.filled": filled,

@@ -216,8 +216,10 @@ def _family(model: nn.Module, sizes: Mapping[str, int], strategy: Strategy) -> F
                 f"{name} is dropout, and stock PyTorch draws other masks on each layout. Take it "
                 "out for the manual run."
             )
-    if strategy.precision == "fp16":
-        raise UnsupportedError('the manual run has no precision "fp16". Give "bf16" or "fp32".')
+    if strategy.precision not in ("fp32", "bf16"):
+        raise UnsupportedError(
+            f'the manual run has no precision "{strategy.precision}". Give "bf16" or "fp32".'
+        )
     for option in changed_fields(strategy):
         if option not in _CARRIED_OUT:
             raise UnsupportedError(f"the manual run has no {option}. Leave it out.")

@@ -20,10 +20,11 @@ from meshwright.backends import matmul
 from meshwright.backends.cpu.ring_buffer import RING_BYTES, Link
 from meshwright.backends.cpu.shared_memory import SharedMemory
 from meshwright.backends.matmul import processor
+from meshwright.backends.registry import backend_of
 from meshwright.comm.transport import Collective
 from meshwright.files import write_cache_file
 from meshwright.host import cache_folder
-from meshwright.ir import attention
+from meshwright.ir import attention, fp8
 from meshwright.ir.flops import multiply_adds
 from meshwright.predict.durations import visible_share
 from meshwright.predict.hardware import BUILT_IN, LOCAL, Hardware
@@ -58,6 +59,7 @@ def local(device: torch.device, ranks: int, kernels: Callable[[torch.dtype], str
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else processor()
     side_by_side = max(min(ranks, host.count_cores() // threads), 1)
     question = f"{name} {torch.__version__} {threads} {side_by_side} {torch.cuda.device_count()}"
+    question += f" {list(Hardware.model_fields)}"
     path = cache_folder() / "hardware" / hashlib.sha256(question.encode()).hexdigest()[:16]
     measured = None
     with suppress(OSError, ValueError):
@@ -151,6 +153,12 @@ def _measure(device: torch.device, kernels: Callable[[torch.dtype], str]) -> Har
         q = own[:2].view(heads[0], length, -1, 64).transpose(1, 2)
         works["attention", dtype] = partial(_attend, kernel, q)
         works["layer", dtype] = partial(_layer, kernel, own[0], weights)
+    if on_gpu:
+        pinned = torch.empty(pool[0].shape, device="cpu", pin_memory=True)
+        works["to host"] = partial(pinned.copy_, pool[0], non_blocking=True)
+    if on_gpu and not backend_of("cuda").lacks_for_fp8(device):
+        factor, scales = pool[0].to(fp8.FP8), torch.ones(side, 1, device=device)
+        works["fp8"] = partial(fp8.scaled_mm, factor, factor, scales, scales)
     works["launch"] = partial(_launch, pool[0, 0, :8], launches)
     with (_between_gpus if on_gpu else _between_processes)(pool) as send:
         works |= {"latency": partial(send, 1), "link": partial(send, side * side)}
@@ -169,6 +177,10 @@ def _measure(device: torch.device, kernels: Callable[[torch.dtype], str]) -> Har
         attending = rate(("attention", dtype), attention_flops, 24 * matrix)
         fields[f"{prefix}tflops"] = peak / 1e12
         fields[f"{prefix}attention_efficiency"] = min(attending / peak, 1)
+    if "fp8" in seconds:
+        fields["fp8_tflops"] = rate("fp8", 2 * side**3, 4 * side * side) / 1e12
+    if on_gpu:
+        fields["to_host_gb_per_second"] = pool[0].nbytes / seconds["to host"] / 1e9
     ends = 1 if on_gpu else 2  # this thread does the work of both ranks
     return Hardware(
         name=LOCAL,
@@ -177,6 +189,7 @@ def _measure(device: torch.device, kernels: Callable[[torch.dtype], str]) -> Har
         memory_gb_per_second=bandwidth / 1e9,
         memory_efficiency=1,
         matrix_efficiency=1,
+        fp8_efficiency=1,
         kernel_microseconds=seconds["launch"] / launches * 1e6,
         inside_host_gb_per_second=ends * pool[0].nbytes / seconds["link"] / 1e9,
         inside_host_microseconds=seconds["latency"] / ends * 1e6,

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from meshwright.backends.registry import backend_of
+from meshwright.errors import UnsupportedError
 from meshwright.ir.masks import Band, tiles_in_band
 from meshwright.predict.hardware import Hardware
 from meshwright.predict.kernels import Kernel
@@ -18,12 +19,26 @@ def kernel_seconds(hardware: Hardware, kernel: Kernel) -> float:
     seconds = hardware.kernel_microseconds / 1e6 + kernel.bytes / hardware.bandwidth
     if kernel.kind == "memory":
         return seconds
+    if kernel.kind == "fp8":
+        return seconds + kernel.flops / _fp8_rate(hardware)
     peak = (hardware.tflops if kernel.is_16_bit else hardware.fp32_tflops) * 1e12
     if kernel.kind == "matrix":
         return seconds + kernel.flops / (peak * hardware.matrix_efficiency)
     low, wide = hardware.attention_efficiency, hardware.fp32_attention_efficiency
     flops = kernel.flops * visible_share(kernel.keys, hardware.device, kernel.band)
     return seconds + flops / (peak * (low if kernel.is_16_bit else wide))
+
+
+def _fp8_rate(hardware: Hardware) -> float:
+    """A CPU widens the factors to fp32."""
+    if hardware.device == "cpu":
+        return hardware.fp32_tflops * 1e12 * hardware.matrix_efficiency
+    if hardware.fp8_tflops is None:
+        raise UnsupportedError(
+            f'precision is "fp8", and the hardware {hardware.name} has no fp8_tflops. Give '
+            'precision="bf16", or hardware that has them, such as h100-80gb.'
+        )
+    return hardware.fp8_tflops * 1e12 * hardware.fp8_efficiency
 
 
 def visible_share(keys: int, device: str, band: Band | None = None) -> float:

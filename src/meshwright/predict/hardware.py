@@ -45,7 +45,9 @@ class Hardware(BaseModel):
 
     tflops: _Positive
     fp32_tflops: _Positive
+    fp8_tflops: _Positive | None = None
     matrix_efficiency: _Share = 0.8
+    fp8_efficiency: _Share = 0.6
     attention_efficiency: _Share = 0.34
     fp32_attention_efficiency: _Share = 0.5
     kernel_microseconds: _Small = 4
@@ -54,6 +56,7 @@ class Hardware(BaseModel):
     inside_host_microseconds: _Small = 3.4
     between_hosts_gb_per_second: _Positive
     between_hosts_microseconds: _Small = 9.6
+    to_host_gb_per_second: _Positive = 32
     link_efficiency: _Share = 0.8
 
     @property
@@ -84,8 +87,10 @@ _H100 = Hardware(
     memory_gb_per_second=3350,
     tflops=989,
     fp32_tflops=67,
+    fp8_tflops=1979,
     inside_host_gb_per_second=450,
     between_hosts_gb_per_second=50,
+    to_host_gb_per_second=64,
 )
 BUILT_IN = {
     hardware.name: hardware

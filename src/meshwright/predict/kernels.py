@@ -14,6 +14,7 @@ from torch import Tensor
 from meshwright.compiler.min_cut import is_free
 from meshwright.ir.call import VIEWS, Call
 from meshwright.ir.flops import multiply_adds
+from meshwright.ir.fp8 import SCALED_MM
 from meshwright.ir.masks import Band
 from meshwright.ir.node import Node, Value
 from meshwright.program.program import ComputeInTiles, LocalGraph
@@ -24,6 +25,7 @@ Strides = tuple[int, ...] | None
 _META = torch.device("meta")
 _GATHERING = ("lookup", "index", "index_select", "gather")
 _INLINED = (*_GATHERING, "pad", "cat", "join", "take", "filled", "bits", "uniform", "normal")
+_INLINED += ("fp8_scales", "to_fp8")
 _REDUCING = (
     *("sum", "amax", "amin", "_softmax", "_safe_softmax", "_softmax_backward_data"),
     *("native_layer_norm", "native_layer_norm_backward"),
@@ -36,7 +38,7 @@ class Kernel(NamedTuple):
     With a `band`, they are the rows of a masked attention, which skips the tiles outside that.
     """
 
-    kind: Literal["memory", "matrix", "attention"]
+    kind: Literal["memory", "matrix", "fp8", "attention"]
     bytes: int
     flops: int = 0
     is_16_bit: bool = False
@@ -65,6 +67,8 @@ def kernel_of(call: Call, moved: int) -> Kernel:
     flops = 2 * multiply_adds(call.name, shapes, call.outputs[0].shape)
     if not flops:
         return Kernel("memory", moved)
+    if call.op == SCALED_MM:
+        return Kernel("fp8", moved, flops)
     is_16_bit = call.inputs[0].dtype.itemsize == 2
     if not call.name.startswith("attention"):
         return Kernel("matrix", moved, flops, is_16_bit)

@@ -13,11 +13,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshwright.api.batch import Part
 from meshwright.api.call import RunCall
+from meshwright.api.preview import Predictor
 from meshwright.api.specification import Specification
 from meshwright.api.state.initialization import starting_values
 from meshwright.capture.precision import LOW_TYPES, widened
 from meshwright.capture.transformers_experts import routing_experts
 from meshwright.comm.transport import Transport
+from meshwright.compiler.fp8_products import fp8_weights
 from meshwright.dynamic.ops.plain_random import PlainRandomMode
 from meshwright.dynamic.randomness import RandomKeys
 from meshwright.dynamic.scope import Scope, entered
@@ -29,6 +31,7 @@ from meshwright.layout.placement import whole
 from meshwright.runtime.optimizer_kinds import each_of
 from meshwright.strategy import Strategy
 from meshwright.verification.case import Case
+from meshwright.verification.fp8_reference import Fp8Products
 from meshwright.verification.rounding import ChunkedMatmul, SingleRankCollectives, widening
 from meshwright.verification.shards import numbers
 
@@ -121,7 +124,10 @@ class OneDevice:
             self._model, self._optimizer, case.loss_fn, case.forward_fn, strategy
         )
         self._exact, self._draws, self._branch = exact, False, case.branch()
-        self.updates = 0
+        self.updates, self._in_fp8 = 0, frozenset[str]()
+        if strategy.precision == "fp8":
+            with _alone():
+                self._in_fp8 = fp8_weights(Predictor.of(self._spec, case.batch(1)).captured)
 
     def weights(self) -> Tensors:
         return {name: p.detach().cpu().clone() for name, p in self._spec.parameters.items()}
@@ -215,6 +221,8 @@ class OneDevice:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if variant.pieces > 1:
                 stack.enter_context(ChunkedMatmul(variant.pieces))
+            if self._in_fp8:
+                stack.enter_context(Fp8Products(map(self._spec.tensor, self._in_fp8)))
             # Torch's grouped product has no fp64, and would draw by the rows' sorted places.
             stack.enter_context(
                 routing_experts(self._model.modules(), *["eager"] * (not self._draws))

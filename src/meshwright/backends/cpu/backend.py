@@ -43,5 +43,8 @@ class CpuBackend(Backend):
     def add_rows(self, total: Tensor, positions: Tensor, rows: Tensor) -> None:
         total.index_add_(0, positions, rows)
 
+    def scaled_mm(self, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> Tensor:
+        return torch.mm(a.float() * a_scales, (b.float() * b_scales).T).bfloat16()
+
     def matmul_kernel(self, dtype: torch.dtype) -> str:
         return kernel_of_this_machine(dtype)

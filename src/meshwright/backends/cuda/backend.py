@@ -5,10 +5,19 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright.backends.cuda import attention
 from meshwright.backends.interface import Backend
+
+_FP8_TILE = 16
+"""Both sides of the right factor of a product in fp8 must be multiples of this."""
+
+
+def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    """As bytes, since few kernels take fp8."""
+    return F.pad(matrix.view(torch.uint8), (0, columns, 0, rows)).view(matrix.dtype)
 
 
 class CudaBackend(Backend):
@@ -31,6 +40,21 @@ class CudaBackend(Backend):
 
     def add_rows(self, total: Tensor, positions: Tensor, rows: Tensor) -> None:
         total.index_put_((positions,), rows, accumulate=True)
+
+    def scaled_mm(self, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> Tensor:
+        columns, depth = b.shape
+        more_columns, deeper = -columns % _FP8_TILE, -depth % _FP8_TILE
+        if more_columns or deeper:
+            a, b = _padded(a, 0, deeper), _padded(b, more_columns, deeper)
+            b_scales = F.pad(b_scales, (0, 0, 0, more_columns))
+        scales = a_scales.contiguous(), b_scales.reshape(1, -1).contiguous()
+        result = torch.ops.aten._scaled_mm(a, b.T, *scales, out_dtype=torch.bfloat16)
+        return result[:, :columns].contiguous() if more_columns else result
+
+    def lacks_for_fp8(self, device: torch.device) -> str:
+        major, minor = torch.cuda.get_device_capability(device)
+        has = f"the {torch.cuda.get_device_name(device)} has {major}.{minor}"
+        return f"compute capability 8.9 or higher, and {has}" if (major, minor) < (8, 9) else ""
 
     def lacks_for_compiling(self) -> str:
         return "Triton" if importlib.util.find_spec("triton") is None else ""
