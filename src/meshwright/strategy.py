@@ -135,6 +135,18 @@ class Strategy:
         decides_numbers=False,
         searched=True,
     )
+    offload_optimizer: bool = _option(
+        False,
+        _SWITCH,
+        "Keep the optimizer's state in the host's memory, and stream it through each update.",
+        decides_numbers=False,
+    )
+    offload_activations: bool = _option(
+        False,
+        _SWITCH,
+        "Keep what the backward pass needs in the host's memory, until its block is next.",
+        decides_numbers=False,
+    )
     precision: Precision = _option(
         "fp32",
         _one_of(Precision),

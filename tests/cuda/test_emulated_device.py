@@ -94,6 +94,17 @@ def test_pinned_memory_that_changes_under_a_copy_is_caught():
         torch.cuda.synchronize()
 
 
+@only_emulated
+def test_an_upload_on_a_side_stream_is_there_only_once_it_is_awaited():
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        early = side.record_event()
+        up = torch.ones(4, pin_memory=True).to("cuda", non_blocking=True)
+    torch.cuda.current_stream().wait_event(early)
+    too_soon = up + 1
+    torch.cuda.current_stream().wait_event(side.record_event())
+    assert too_soon.isnan().all() and (up + 1).tolist() == [2] * 4
+
+
 def test_a_product_of_16_bit_matrices_adds_to_fp32(x):
     a = torch.full((4, 257), 1 + 2**-7, dtype=torch.bfloat16, device="cuda")
     torch.addmm(x, a, a.t(), out_dtype=torch.float32, out=x)

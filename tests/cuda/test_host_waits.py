@@ -26,6 +26,7 @@ CASES = {
     "dropout": ({"dp": 1}, gpt2, {}),
     "dp x tp, ZeRO-3": ({"dp": 2, "tp": 2}, tiny_model, {"sharding_stage": 3}),
     "pp x cp, ZeRO-1": ({"pp": 2, "cp": 2}, tiny_model, {"sharding_stage": 1, "micro_batches": 2}),
+    "offloaded state": ({"dp": 2}, tiny_model, {"sharding_stage": 2, "offload_optimizer": True}),
 }
 
 
@@ -81,6 +82,13 @@ def test_chunks_of_logits_and_tiles_of_attention_need_no_wait(monkeypatch):
 def test_a_dense_step_has_no_host_wait(case, mode):
     for losses in steps_without_a_wait(case, mode):
         assert all(2 < loss < 4 for loss in losses)  # half of about log(257)
+
+
+def test_fp8_and_offloaded_activations_need_no_wait(monkeypatch):
+    options = {"precision": "fp8", "offload_activations": True, "micro_batches": 2}
+    monkeypatch.setitem(CASES, "both", ({"tp": 2}, tiny_model, options))
+    first, second = steps_without_a_wait("both", "static")
+    assert first == second and all(2 < loss < 4 for loss in first)
 
 
 def test_a_planted_host_wait_is_found():

@@ -31,7 +31,7 @@ PROPERTIES = SimpleNamespace(
 
 
 class Stream(torch.Stream):
-    """Streams differ in name alone: all work is done when it is launched."""
+    """All work but a copy from or to pinned memory is done when it is launched."""
 
     def __new__(cls, device=None, priority=0, **identity):
         if identity:
@@ -48,10 +48,10 @@ class Stream(torch.Stream):
         return event
 
     def wait_event(self, event):
-        pass
+        event.wait(self)
 
     def wait_stream(self, stream):
-        pass
+        waits.stream_waits(stream.stream_id)
 
     def query(self):
         waits.catch_up()
@@ -67,9 +67,11 @@ class Event:
 
     def record(self, stream=None):
         self._moment, self._seconds = waits.now(), time.perf_counter()
+        self._stream = (stream or torch.cuda.current_stream()).stream_id
 
     def wait(self, stream=None):
-        pass
+        if self._moment is not None:
+            waits.stream_waits(self._stream, self._moment)
 
     def query(self):
         if self._moment is not None:

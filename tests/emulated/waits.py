@@ -13,6 +13,7 @@ import torch
 _LIBRARIES = (str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib")), "<")
 _counters = []
 _copies = []
+_unawaited = []
 _clock = itertools.count()
 
 
@@ -58,30 +59,63 @@ def host_waits(kind, until=None):
     catch_up(until)
 
 
+def stream_waits(stream=None, until=None):
+    """Some stream waits for the work of `stream` up to a moment, and then sees its uploads."""
+    for upload in list(_unawaited):
+        moment, own, target, values = upload
+        if stream in (None, own) and (until is None or moment < until):
+            _unawaited[:] = [other for other in _unawaited if other is not upload]
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                target.copy_(values)
+
+
 def catch_up(until=None):
+    stream_waits(until=until)
     while _copies and (until is None or _copies[0][0] < until):
         _, _, finish = _copies.pop(0)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             finish()
 
 
+def _finish_earlier_copies(pinned):
+    """The device is done with those that share an element with this one, by the time it starts."""
+
+    def is_shared(other):
+        start, stop = other.data_ptr(), other.data_ptr() + other.nbytes
+        return start < pinned.data_ptr() + pinned.nbytes and pinned.data_ptr() < stop
+
+    earlier = [finish for _, other, finish in _copies if is_shared(other)]
+    _copies[:] = [copy for copy in _copies if copy[2] not in earlier]
+    for finish in earlier:
+        finish()
+
+
+def _unwritten(tensor):
+    return torch.nan if tensor.is_floating_point() else -1
+
+
 def start_download(target, source):
     """Pinned memory holds NaN or -1 until the host has waited, so that an early read shows."""
+    _finish_earlier_copies(target)
     target, values = target.data, source.clone()
-    target.fill_(torch.nan if target.is_floating_point() else -1)
-    _copies.append((now(), target.untyped_storage(), lambda: target.copy_(values)))
+    target.fill_(_unwritten(target))
+    _copies.append((now(), target, lambda: target.copy_(values)))
 
 
 def start_upload(target, source):
-    """The device may read pinned memory at any time until the host has waited for it."""
-    for moment, storage, _ in list(_copies):
-        if storage is source.untyped_storage():  # what the stream has brought down by then
-            catch_up(moment + 1)
+    """The device may read pinned memory at any time until the host has waited for it.
+
+    What a side stream uploads is NaN or -1 until another stream has waited for that one.
+    """
+    _finish_earlier_copies(source)
     source, values = source.data, source.clone()
-    target.copy_(values)
+    if stream := torch.cuda.current_stream().stream_id:
+        _unawaited.append((now(), stream, target.fill_(_unwritten(target)), values))
+    else:
+        target.copy_(values)
 
     def check():
         if not torch.isclose(source, values, rtol=0, atol=0, equal_nan=True).all():
             raise RuntimeError("Pinned memory was changed while a copy from it was under way.")
 
-    _copies.append((now(), None, check))
+    _copies.append((now(), source, check))

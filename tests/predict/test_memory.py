@@ -36,6 +36,8 @@ def case(kind):
         ("DiT", {"tp": 2}, {}),
         ("large head", {"dp": 2}, {}),
         pytest.param("large head", {"tp": 2}, {"precision": "bf16"}, marks=SLOW),
+        pytest.param("Llama", {"tp": 2}, {"precision": "fp8"}, marks=SLOW),
+        pytest.param("Llama", {"dp": 2}, {"offload_activations": True}, marks=SLOW),
         pytest.param("Llama", {"dp": 2}, {}, marks=SLOW),
         pytest.param("Llama", {"dp": 2}, {"sharding_stage": 2, "micro_batches": 2}, marks=SLOW),
         pytest.param("Llama", {"tp": 2}, {"sequence_parallel": True}, marks=SLOW),

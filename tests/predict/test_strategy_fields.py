@@ -20,6 +20,8 @@ PREDICTED = {
     "virtual_stages": (PIPELINE | {"schedule": "interleaved"}, 2),
     "pipeline_cuts": (PIPELINE, "model.layers.1"),
     "recompute": ({}, "full"),
+    "offload_optimizer": ({}, True),
+    "offload_activations": ({}, True),
     "precision": ({}, "bf16"),
     "autocast": (BF16, True),
     "high_precision_ops": (BF16, "linear"),

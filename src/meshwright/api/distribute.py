@@ -141,7 +141,7 @@ def start_run(
         check_free(spec.model)
         planning.check_strategy(spec.strategy, mesh, sharding, dynamic)
         check_fp8(spec.strategy, transport.device)
-        check_optimizer(spec.optimizer, sharding.stage)
+        check_optimizer(spec.optimizer, sharding.stage, spec.strategy.offload_optimizer)
         if given is not None:
             planning.check_given_plan(given, spec, mesh)
         described = None if hardware is None else named(hardware)
@@ -172,6 +172,7 @@ def start_run(
     if call.mode == "train" and not transport.rank:
         warn_of_fp32(spec, transport.device)
         warn_of_experts_in_bf16(spec.strategy, captured)
+        _warn_of_offloading_on_cpus(spec.strategy, transport.device)
 
     buckets = planning.buckets_for(spec, plan, sharding, transport.rank)
     store = Store(
@@ -190,6 +191,14 @@ def start_run(
     engine.begin_with(call, step, prepared)
     binding = ModelBinding(spec, updater, sources)
     return DistModel(spec, plan, updater, binding, engine, modes, as_batch)
+
+
+def _warn_of_offloading_on_cpus(strategy: Strategy, device: torch.device) -> None:
+    asked = [
+        name for name in ("offload_optimizer", "offload_activations") if getattr(strategy, name)
+    ]
+    if asked and device.type == "cpu":
+        warn(f"on CPUs, the copies of {' and '.join(asked)} take time, and save no memory.")
 
 
 def compiled_if_possible(strategy: Strategy, transport: Transport) -> Strategy:

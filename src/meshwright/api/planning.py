@@ -57,6 +57,7 @@ IN_DYNAMIC_MODE = {
     *("micro_batches", "sharding_stage", "sharding_degree", "sequence_parallel", "schedule"),
     *("virtual_stages", "pipeline_cuts", "recompute", "precision", "autocast", "loss_scale"),
     *("high_precision_ops", "low_precision_ops", "clip_grad_norm", "compile"),
+    "offload_optimizer",
 }
 """The fields of `Strategy` that dynamic mode takes. It refuses any other that is set."""
 
@@ -258,7 +259,9 @@ def partitioner_for(
     """`plans` has one for each pass."""
     last = None
     for graph, plan in zip(prepared.passes, plans, strict=True):
-        last = Partitioner(graph, plan, prepared.stages, spec.strategy, device, prepared.captured, last)
+        last = Partitioner(
+            graph, plan, prepared.stages, spec.strategy, device, prepared.captured, last
+        )
     assert last is not None
     return last
 

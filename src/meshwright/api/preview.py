@@ -27,7 +27,7 @@ from meshwright.predict.timeline import RankProgram, walk
 from meshwright.program.program import Program
 from meshwright.program.traffic import Traffic
 from meshwright.runtime.buckets import Sharding
-from meshwright.runtime.optimizer_kinds import states_per_weight
+from meshwright.runtime.optimizer_kinds import EXTRA_STATES, each_of, states_per_weight
 from meshwright.strategy import Strategy
 
 
@@ -131,10 +131,12 @@ class Predictor:
 def setting_of(spec: Specification, strategy: Strategy, hardware: Hardware) -> Setting:
     clips = strategy.clip_grad_norm is not None or strategy.precision == "fp16"
     states = states_per_weight(spec.optimizer)
+    of_hooks = max((getattr(each, EXTRA_STATES, 0) for each in each_of(spec.optimizer)), default=0)
+    offloaded = (states - of_hooks) * strategy.offload_optimizer
     low = LOW_TYPES.get(strategy.precision)
     is_this_cpu = (hardware.name, hardware.device) == (LOCAL, "cpu")
     widens = is_this_cpu and low is not None and serves(backend_of("cpu").matmul_kernel(low), low)
-    return Setting(strategy.compile, clips, states, hardware.device, widens)
+    return Setting(strategy.compile, clips, states, hardware.device, widens, offloaded)
 
 
 def may_stay_unsharded(strategy: Strategy, sharding: Sharding, mesh: Mesh) -> bool:

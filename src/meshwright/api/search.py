@@ -76,7 +76,7 @@ def search(
             raise InputError(f'search has no option "{name}". Did you mean "{nearest}"?')
         axes = searchable({name: size for name, size in fixed.items() if name not in fields})
         strategy = Strategy(**{name: value for name, value in fixed.items() if name in fields})
-        check_optimizer(as_one(optimizer), strategy.sharding_stage)
+        check_optimizer(as_one(optimizer), strategy.sharding_stage, strategy.offload_optimizer)
         described = named(hardware)
         if not transport.rank:
             spec = Specification(

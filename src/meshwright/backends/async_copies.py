@@ -1,7 +1,9 @@
 """Copies between the host and a GPU that do not wait for the work which the GPU has queued."""
 
 import time
+from collections.abc import Sequence
 from functools import cache
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,7 +17,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type != "cuda" or not tensor.is_cpu:
         return tensor.to(device)
     pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-    computing, copying = torch.cuda.current_stream(device), _upload_stream(device)
+    computing, copying = torch.cuda.current_stream(device), _side_stream(device, "inputs")
     with torch.cuda.stream(copying):
         copy = pinned.copy_(tensor).to(device, non_blocking=True)
     computing.wait_stream(copying)
@@ -24,8 +26,57 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 @cache
-def _upload_stream(device: torch.device) -> torch.cuda.Stream:
+def _side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+def host_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Unwritten memory of the host, pinned if it is for copies to and from a GPU."""
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+
+
+def in_host_memory(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor, or else a copy of it, as a `host_tensor`."""
+    if tensor.is_cpu and tensor.is_contiguous() and (device.type != "cuda" or tensor.is_pinned()):
+        return tensor
+    return host_tensor(tensor.shape, tensor.dtype, device).copy_(tensor)
+
+
+class Copy:
+    """Copies of (target, source) between `host_tensor`s and a device, beside its kernels.
+
+    They begin after the work that is queued so far, and `finish` makes later work wait for them.
+    Until then this holds the tensors. Their memory is thus freed in the order of the device's work,
+    and is used again at once, which after `record_stream` it would not be.
+    """
+
+    def __init__(
+        self,
+        pairs: Sequence[tuple[Tensor, Tensor]],
+        device: torch.device,
+        direction: Literal["to host", "to device"],
+    ) -> None:
+        self._pairs, self._end = pairs, None
+        if device.type != "cuda":
+            for target, source in pairs:
+                target.copy_(source)
+            return
+        self._computing, copying = (
+            torch.cuda.current_stream(device),
+            _side_stream(device, direction),
+        )
+        copying.wait_stream(self._computing)
+        with torch.cuda.stream(copying):
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+        self._end = copying.record_event()
+
+    def finish(self) -> None:
+        if self._end is not None:
+            self._computing.wait_event(self._end)
+        self._pairs, self._end = (), None
+
+    __del__ = finish  # after an error
 
 
 class Moment:

@@ -16,7 +16,8 @@ class Backend(ABC):
         is_asynchronous: The host queues kernels and collectives, and does not wait for them.
         is_deterministic: Replicas that compute the same gradient get the same bits.
         row_alignment: Attention kernels want each row to start at a multiple of so many elements.
-        fill_elements: How many elements of a weight are initialised or loaded at a time.
+        fill_elements: How many elements of a weight are initialised or loaded at a time, or
+            updated with a state that is offloaded.
         masked_rows: The fewest queries in a tile of masked attention that keep its kernel busy.
         chunk_rows: How many rows of logits exist at a time. Each chunk reads the head's weight and
             adds to its gradient, so fewer rows would be bound by memory.

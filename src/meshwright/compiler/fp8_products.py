@@ -124,7 +124,10 @@ class _Rewriter:
         peaks = matrix
         for call, at in (
             (calls.identity("aten.abs.default", matrix.type), layout),
-            (Call("aten.amax.default", (FIRST, (1,), True), {}, (matrix.type,), (narrow,)), partial),
+            (
+                Call("aten.amax.default", (FIRST, (1,), True), {}, (matrix.type,), (narrow,)),
+                partial,
+            ),
             (Call(CAST, (FIRST,), {"dtype": torch.float32}, (narrow,), (wide,)), partial),
         ):
             peaks = self._add(product, call, [peaks], at)

@@ -15,6 +15,7 @@ from meshwright.compiler import passes
 from meshwright.compiler.expert_dispatch import with_dispatch
 from meshwright.compiler.fp8_products import fp8_weights, with_fp8_products
 from meshwright.compiler.lowering import Lowering, Shared, Uses
+from meshwright.compiler.offloading import check_has_blocks, with_offloading
 from meshwright.compiler.redistributions import (
     EXCHANGE,
     ROUTE,
@@ -34,7 +35,7 @@ from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Split
 from meshwright.planner.plan import Plan
 from meshwright.program import schedules
-from meshwright.program.program import Collect, Instruction, Port, Program, Step
+from meshwright.program.program import Collect, Instruction, Port, Program, Step, Wait
 from meshwright.program.schedules import Action
 from meshwright.runtime.buckets import Bucket
 from meshwright.strategy import Strategy
@@ -99,6 +100,11 @@ class Partitioner:
         after: "Partitioner | None" = None,
     ) -> None:
         self._after = after
+        self._offloads = strategy.offload_activations and any(
+            output.kind == "gradient" for output in graph.outputs
+        )
+        if self._offloads:
+            check_has_blocks(captured)
         placed = with_layouts(graph, plan)
         self.placed = placed = _after_passes(placed, captured, stages, strategy, device)
         self.uses, self._meshes = Uses(placed), {node.mesh for node in graph.nodes}
@@ -128,9 +134,10 @@ class Partitioner:
 
     def program(self, buckets: Sequence[Bucket], rank: int, unsharded: bool = False) -> Program:
         """With `unsharded`, what ZeRO shards stays whole from one micro-batch to the next."""
-        program = self._unfreed(buckets, rank, unsharded, itertools.count())
+        program = self._unfreed(buckets, rank, unsharded, slots := itertools.count())
         kept = {port.slot for port in program.outputs}
-        return replace(program, steps=_with_frees(program.steps, kept))
+        steps = with_offloading(program.steps, kept, slots) if self._offloads else program.steps
+        return replace(program, steps=_with_frees(steps, kept))
 
     def _unfreed(
         self, buckets: Sequence[Bucket], rank: int, unsharded: bool, slots: Iterator[int]
@@ -300,4 +307,6 @@ def _with_frees(steps: Sequence[Step], kept: set[int | None]) -> tuple[Step, ...
         }
         found.append(Step(micro, instruction, tuple(slot for _, slot in touched - seen)))
         seen |= touched
+        if isinstance(instruction, Wait):  # What was offloaded comes back to the slot that it left.
+            seen.difference_update((micro, slot) for slot in instruction.writes)
     return tuple(reversed(found))

@@ -40,7 +40,7 @@ _REFUSED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "use_liger_kernel": (bool, "Leave it out: its kernels cannot be split over a mesh."),
     "optim": (_steps_by_itself, "Give an optimizer that updates only in `step`."),
     "auto_find_batch_size": (bool, "Leave it out, and give Strategy(micro_batches=...)."),
-    "activation_offloading": (bool, 'Leave it out, and give Strategy(recompute="full").'),
+    "activation_offloading": (bool, "Leave it out, and give Strategy(offload_activations=True)."),
     "bf16_full_eval": (bool, "Give bf16=True, which evaluation follows too."),
     "fp16_full_eval": (bool, "Give fp16=True, which evaluation follows too."),
     "predict_with_generate": (bool, "Generate inside `with trainer.run.gathered() as model:`."),

@@ -63,6 +63,7 @@ class BlockCosts:
     Attributes:
         most_stages: The most pipeline stages that the model can be cut into.
         couples_rows: Whether micro-batches would change the result, and so are not carried out.
+        offloads: Whether activations are offloaded. `costs` are those of a run that keeps them.
         doubled_share: The share of the weights that has a master copy in another type.
         keys: For each run, the bytes of one row's keys and values.
         routed: For each run, the bytes of one row that go to experts.
@@ -77,7 +78,8 @@ class BlockCosts:
         hardware: Hardware,
         setting: Setting,
     ) -> None:
-        self._types, self.rows, self._strategy = types, rows, strategy
+        self._types, self.rows, self.offloads = types, rows, strategy.offload_activations
+        self._strategy = replace(strategy, offload_activations=False)
         self.hardware, self.setting = hardware, setting
         self._short, stand_ins = folded(graph)
         starts = strategy.pipeline_cuts

@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from meshwright.backends.registry import backend_of
 from meshwright.errors import UnsupportedError
 from meshwright.ir.masks import Band, tiles_in_band
@@ -52,6 +54,19 @@ def visible_share(keys: int, device: str, band: Band | None = None) -> float:
 def memory_seconds(hardware: Hardware, moved: float, kernels: int = 1) -> float:
     seconds = kernel_seconds(hardware, Kernel("memory", round(moved)))
     return seconds + (kernels - 1) * hardware.kernel_microseconds / 1e6
+
+
+def offload_seconds(hardware: Hardware, size: Any) -> Any:
+    """To copy `size` bytes, a number or an array, between a device and its host, one way."""
+    if hardware.device == "cpu":
+        return 2 * size / hardware.bandwidth
+    return size / (hardware.to_host_gb_per_second * 1e9 * hardware.link_efficiency)
+
+
+def with_offloaded_state(hardware: Hardware, seconds: Any, size: Any) -> Any:
+    """An update that takes `seconds` by itself. On a GPU, both copies run beside it."""
+    copy = offload_seconds(hardware, size)
+    return seconds + 2 * copy if hardware.device == "cpu" else np.maximum(seconds, copy)
 
 
 def count_hosts(hardware: Hardware, ranks: Collection[int]) -> int:

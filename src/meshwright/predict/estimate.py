@@ -76,6 +76,9 @@ class _Estimator:
         gather = self.exchange("all_gather", keys / tp, cp, cp * tp)
         send = self.exchange("all_to_all", routed / cp, ep, ep * cp * tp)
         forward, backward = self.on_ranks(self.costs.forward), self.on_ranks(self.costs.backward)
+        if blocks.offloads:
+            copy = durations.offload_seconds(self.hardware, self.on_ranks(self.costs.saved))
+            forward, backward = (work + self.beside(work, copy) for work in (forward, backward))
         return forward + gather + 2 * send, backward + 2 * gather + 3 * send
 
     def times(self) -> tuple[np.ndarray, np.ndarray]:
@@ -97,6 +100,7 @@ class _Estimator:
         forward, backward = self.passes()
         each = forward + backward + (self.count > 1 and zero < 2) * sums / self.hardware.bandwidth
         once = shard * setting.update_passes / self.hardware.bandwidth
+        once = durations.with_offloaded_state(self.hardware, once, shard * setting.offloaded)
         if zero == 3 and self.splits:
             each += self.beside(forward, gather) + self.beside(backward / 2, gather)
             each += self.beside(backward / 2, scatter)
@@ -126,12 +130,14 @@ class _Estimator:
         master, compute, zero = self.master, self.compute, self.zero
         two_blocks, sums = 2 * self.of_runs.max(), self.trained * master
         shard = self.shard * self.blocks.trained_share * master
-        kept = shard * self.blocks.setting.states
+        kept = shard * self.blocks.setting.states_on_device
         kept += (two_blocks if zero == 3 else self.weights) * compute
         doubled = self.blocks.doubled_share
         kept += self.shard * (doubled * master + (zero == 3) * (1 - doubled) * compute)
         gradients = shard + two_blocks * master if zero > 1 else sums
         saved = self.activations()
+        if self.blocks.offloads and self.hardware.device != "cpu":
+            saved = np.minimum(saved, 2 * self.costs.saved.max())
         both = saved + gradients if self.count > 1 else np.maximum(saved, gradients)
         scratch = np.zeros(self.layout.pp)
         np.maximum.at(scratch, self.owner, self.costs.scratch)

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from meshwright.backends.registry import backend_of
 from meshwright.predict.hardware import Hardware
 from meshwright.predict.kernels import GraphCost, Strides, graph_cost, in_tiles
 from meshwright.program import program as code
 from meshwright.program.program import Program, Step
 from meshwright.runtime.buckets import Bucket
 from meshwright.runtime.inductor import is_worth_compiling
+from meshwright.runtime.offloaded_state import PIECES_ON_DEVICE
 
 _COMFORTABLE = 0.75
 
@@ -35,6 +37,7 @@ class Setting:
 
     Attributes:
         states: How many tensors the optimizer keeps for each weight: 2 for Adam.
+        offloaded: How many of those it keeps in the host's memory.
         widens: Whether 16-bit products are made from fp32 copies, as on some CPUs.
     """
 
@@ -43,11 +46,22 @@ class Setting:
     states: float
     device: str
     widens: bool = False
+    offloaded: float = 0
 
     @property
     def update_passes(self) -> float:
         """How often the optimizer's update reads or writes a tensor of a shard's size."""
         return 3 + 2 * self.states + 3 * self.clips
+
+    @property
+    def states_on_device(self) -> float:
+        return self.states - self.offloaded * (self.device != "cpu")
+
+
+def offloaded_state(buckets: Sequence[Bucket], setting: Setting) -> int:
+    """Its bytes, which travel to the device and back in each update."""
+    trained = (bucket for bucket in buckets if bucket.types.trained)
+    return round(sum(b.shard_size * b.types.master.itemsize for b in trained) * setting.offloaded)
 
 
 def resident(buckets: Sequence[Bucket], setting: Setting) -> Memory:
@@ -57,7 +71,7 @@ def resident(buckets: Sequence[Bucket], setting: Setting) -> Memory:
         master, compute, trained = bucket.types
         weights += bucket.size * compute.itemsize * (bucket.stage < 3)
         weights += bucket.shard_size * master.itemsize * bucket.has_own_master(setting.device)
-        optimizer += round(bucket.shard_size * master.itemsize * setting.states) * trained
+        optimizer += round(bucket.shard_size * master.itemsize * setting.states_on_device) * trained
     return Memory(weights, optimizer)
 
 
@@ -74,21 +88,25 @@ def has_room(
 class _Buffer:
     """It is freed when the last slot or ticket lets go of it, as a tensor is."""
 
-    __slots__ = ("_count", "_size")
+    __slots__ = ("_count", "size")
 
     def __init__(self, count: list[int], size: int) -> None:
-        self._count, self._size = count, size
+        self._count, self.size = count, size
         count[0] += size
 
     def __del__(self) -> None:
-        self._count[0] -= self._size
+        self._count[0] -= self.size
 
 
 _Tensor = tuple[_Buffer | None, Strides]
 
 
 class MemoryTracker:
-    """Give each step of a Program to `follow`, in order, and ask for the bytes at any point."""
+    """Give each step of a Program to `follow`, in order, and ask for the bytes at any point.
+
+    Attributes:
+        most_on_host: The most bytes of activations that have been offloaded at once.
+    """
 
     def __init__(self, program: Program, buckets: Sequence[Bucket], setting: Setting) -> None:
         self._buckets, self._setting, self._rank = buckets, setting, program.rank
@@ -103,6 +121,8 @@ class MemoryTracker:
         self._written: dict[int, set[str]] = defaultdict(set)
         self._scattering: dict[int, list[_Buffer]] = {}
         self._fullest, self._highest = self._kept, 0
+        self._on_host = self._activations if setting.device == "cpu" else [0]
+        self.most_on_host = 0
         for port in program.inputs:
             if port.slot is not None:
                 elements = math.prod(port.layout.local_shape(port.type.shape, program.rank))
@@ -128,7 +148,8 @@ class MemoryTracker:
         return _Buffer(self._activations, size), None
 
     def follow(self, step: Step) -> Any:
-        """Gives a `Compute`'s GraphCost, and whether an `Accumulate` adds to an earlier term."""
+        """Gives a `Compute`'s GraphCost, whether an `Accumulate` adds to an earlier term, and the
+        bytes that an `Offload` or a `Prefetch` copies."""
         micro, instruction, frees = step
         frame, whole = self._frames[micro], self._frames[None]
         read = [frame[slot] if slot in frame else whole[slot] for slot in instruction.reads]
@@ -142,6 +163,13 @@ class MemoryTracker:
             found = self._accumulate(instruction)
         elif isinstance(instruction, code.Start):
             made = [(read, self._arrivals(instruction, read))]
+        elif isinstance(instruction, code.Offload):
+            found, copies = self._copies(read, self._on_host)
+            made = [(read, [copies])]
+            self.most_on_host = max(self.most_on_host, self._on_host[0])
+        elif isinstance(instruction, code.Prefetch):
+            found, copies = self._copies(read[0], self._activations)
+            made = [(read, copies)]
         elif isinstance(instruction, code.Wait):
             made = read[0][1] * (len(instruction.writes) if len(read[0][1]) == 1 else 1)
         elif isinstance(instruction, code.Select | code.Collect):
@@ -171,6 +199,22 @@ class MemoryTracker:
         self._note(cost.peak)
         new = {n: _Buffer(self._activations, size) for n, size in cost.sizes.items()}
         return cost, [(new[n] if n in new else read[n][0], s) for n, s in cost.outputs]
+
+    def _copies(self, tensors: list[_Tensor], count: list[int]) -> tuple[int, list[_Tensor]]:
+        new = {old: _Buffer(count, old.size) for old in {old for old, _ in tensors} if old}
+        self._note()
+        copies = [(old and new[old], strides) for old, strides in tensors]
+        return sum(buffer.size for buffer in new), copies
+
+    def _update_in_pieces(self) -> None:
+        """The fullest moment is among the largest pieces that follow each other."""
+        size, pieces = backend_of(self._setting.device).fill_elements, list[int]()
+        for bucket in (bucket for bucket in self._buckets if bucket.types.trained):
+            for start, stop in map(bucket.owned_range, bucket.members):
+                counts = (min(size, stop - first) for first in range(start, stop, size))
+                pieces += (count * bucket.types.master.itemsize for count in counts)
+        held = (sum(pieces[at : at + PIECES_ON_DEVICE]) for at in range(len(pieces)))
+        self._note(round(max(held, default=0) * self._setting.offloaded))
 
     def _arrivals(self, start: code.Start, read: list[_Tensor]) -> list[_Tensor]:
         collective, width = start.collective, start.dtype.itemsize
@@ -215,6 +259,8 @@ class MemoryTracker:
     def _of_bucket(self, instruction: code.Instruction) -> None:
         if isinstance(instruction, code.Update):
             self._scattering = {}
+            if self._setting.offloaded:
+                self._update_in_pieces()
         if not isinstance(instruction, code.Gather | code.Release | code.Scatter | code.Reduce):
             return
         number = instruction.bucket

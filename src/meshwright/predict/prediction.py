@@ -42,6 +42,11 @@ class Prediction:
         return self.memory.total
 
     @property
+    def host_memory_bytes(self) -> int:
+        """The most that one GPU has offloaded to its host."""
+        return max(timeline.on_host for timeline in self.timelines)
+
+    @property
     def fits(self) -> bool:
         return self.peak_memory_bytes <= self.hardware.usable_bytes
 
@@ -93,6 +98,7 @@ class Prediction:
             "fits": self.fits,
             "peak_memory_bytes": self.peak_memory_bytes,
             "memory_bytes": self.memory._asdict(),
+            "host_memory_bytes": self.host_memory_bytes,
             "step_seconds": self.step_seconds,
             "seconds": self.times,
             "traffic_bytes": self.traffic,

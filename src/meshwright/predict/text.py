@@ -60,6 +60,8 @@ def table(
     add("peak memory", lambda p: format_bytes(p.peak_memory_bytes))
     add_parts(lambda p: dict(zip(Memory._fields, p.memory)), "  {}", format_bytes)
     add("fits", lambda p: "yes" if p.fits else "no")
+    if any(prediction.host_memory_bytes for prediction in predictions):
+        add("offloaded by a device", lambda p: format_bytes(p.host_memory_bytes))
     add_parts(lambda p: p.traffic, "sent on {}", format_bytes)
     numbers = (f"layout {number}" for number in range(2, len(predictions) + 1))
     return ["", "chosen" if predictions[1:] else "predicted", *numbers], rows

@@ -15,13 +15,15 @@ from meshwright.ir.call import TensorType
 from meshwright.predict import durations
 from meshwright.predict.hardware import Hardware
 from meshwright.predict.kernels import GraphCost, Kernel
-from meshwright.predict.memory import Memory, MemoryTracker, Setting
+from meshwright.predict.memory import Memory, MemoryTracker, Setting, offloaded_state
 from meshwright.program import program as code
 from meshwright.program.program import Program
 from meshwright.runtime.buckets import Bucket
 
 STAGES = "stages"
 """The name that stands in for a mesh axis where data is sent between pipeline stages."""
+_HOST = "offloading"
+"""The name that stands in for a mesh axis where data is copied to the host and back."""
 _NOTHING = Memory()
 
 
@@ -49,6 +51,7 @@ class Timeline:
 
     Attributes:
         busy: Seconds of computing, the update included.
+        on_host: The most bytes that a GPU has offloaded.
         sent: Bytes, by mesh axis.
         waiting: Seconds for which exchanges hold up the rank, by mesh axis.
     """
@@ -57,6 +60,7 @@ class Timeline:
     seconds: float = 0.0
     busy: float = 0.0
     peak: Memory = _NOTHING
+    on_host: int = 0
     spans: list[Span] = field(default_factory=list)
     sent: Counter[str] = field(default_factory=Counter)
     waiting: dict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -155,6 +159,10 @@ class _Walker:
                 self._work(self._term_seconds(instruction, found))
             elif isinstance(instruction, code.Start):
                 tickets[micro, instruction.writes[0]] = self._start(instruction)
+            elif isinstance(instruction, code.Offload | code.Prefetch):
+                tickets[micro, instruction.writes[0]] = self._copy(
+                    type(instruction).__name__, found
+                )
             elif isinstance(instruction, code.Wait):
                 ticket = tickets.pop((micro, instruction.reads[0]))
                 if ticket.meetings:
@@ -176,13 +184,31 @@ class _Walker:
                 self._await(sums.get(instruction.bucket))
                 sums[instruction.bucket] = self._start(instruction)
             elif isinstance(instruction, code.Update):
-                self._work(update_seconds(self._hardware, self._buckets, self._setting))
+                self._update()
             elif isinstance(instruction, code.Refresh) and not overlaps:
                 self._await(self._start(instruction))
             self.done += 1
         self._leave()
         self.timeline.seconds = self._now
         self.timeline.peak = max((span.fullest for span in self.timeline.spans), key=sum)
+        if overlaps:
+            state = offloaded_state(self._buckets, self._setting)
+            self.timeline.on_host = state + self._tracker.most_on_host
+
+    def _update(self) -> None:
+        seconds = update_seconds(self._hardware, self._buckets, self._setting)
+        state = offloaded_state(self._buckets, self._setting)
+        end = self._now + float(durations.with_offloaded_state(self._hardware, seconds, state))
+        self._work(seconds)
+        self._await(_Ticket(_HOST, end))
+
+    def _copy(self, direction: str, size: int) -> _Ticket:
+        start = max(self._free[direction], self._now)
+        self._free[direction] = start + durations.offload_seconds(self._hardware, size)
+        ticket = _Ticket(_HOST, self._free[direction])
+        if self._hardware.device == "cpu":
+            self._await(ticket)
+        return ticket
 
     def _enter(self, block: str, micro: int | None) -> None:
         if self._span is None or (self._span.block, self._span.micro) != (block, micro):

@@ -113,6 +113,16 @@ class Dispatch(Start):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Offload(Instruction):
+    """Begin to copy activations to the host. Its `Wait` writes one slot that stands for them all."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Prefetch(Instruction):
+    """Begin to bring offloaded activations back. Its `Wait` writes them to their former slots."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Wait(Instruction):
     """Read a ticket, and write what arrived."""
 

@@ -8,6 +8,7 @@ from torch import Tensor, optim
 
 from meshwright import _torch
 from meshwright.runtime.fused_adam import fused
+from meshwright.runtime.offloaded_state import OffloadedState
 from meshwright.runtime.optimizer_kinds import PER_TENSOR, parameters_of, steps_as, takes_shards
 from meshwright.runtime.optimizer_state import OptimizerState
 from meshwright.runtime.owned_updates import OwnedUpdates
@@ -31,14 +32,21 @@ class BoundOptimizer:
         parameters: Mapping[str, Tensor],
         handles: Mapping[str, Tensor],
         whole: Collection[str],
+        offloads: bool,
     ) -> None:
         self.optimizer, self.is_foreign = optimizer, not takes_shards(optimizer)
         self._store, self._parameters, self._handles = access.store, parameters, handles
         self._whole = whole
-        self._state = OptimizerState(access, parameters, handles, whole)
+        self._offloaded = OffloadedState(optimizer, access.transport.device) if offloads else None
+        self._state = OptimizerState(access, parameters, handles, whole, self.wait_for_state)
         is_per_tensor = steps_as(optimizer, PER_TENSOR)
         self._owned = OwnedUpdates(access.store, optimizer, handles) if is_per_tensor else None
         self._for_owners: dict[str, Tensor | None] = {}
+
+    def wait_for_state(self) -> None:
+        """Before the host reads or writes it."""
+        if self._offloaded is not None:
+            self._offloaded.wait()
 
     def holding(self, names: Iterable[str]) -> list[str]:
         """Those of the names whose parameters are in its groups now."""
@@ -56,6 +64,9 @@ class BoundOptimizer:
                 hook = on_shares(lambda *_: owned.step(self._for_owners))
                 handle = stack.enter_context(self.optimizer.register_step_post_hook(hook))
                 _torch.step_hooks(self.optimizer)[1].move_to_end(handle.id, last=False)
+            if (offloaded := self._offloaded) is not None:
+                hook = on_shares(lambda *_: offloaded.step())
+                stack.enter_context(self.optimizer.register_step_pre_hook(hook))
             stack.enter_context(around_own_step(self.optimizer, own_step))
             self.optimizer.step()
 
@@ -85,6 +96,8 @@ class BoundOptimizer:
         is_seen = self._state.take(optimizer.state)
         optimizer.state = self._state.of_shares  # type: ignore[assignment]
         try:
+            if self._offloaded is not None:
+                self._offloaded.take_in()
             with self._holding(swaps):
                 yield
         finally:

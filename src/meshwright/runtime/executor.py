@@ -97,6 +97,10 @@ class Executor:
                 return [start(self._transport, instruction.collective.to, *read)]
             case code.Start():
                 return [self._start(instruction, read)]
+            case code.Offload():
+                return [store.offloader.offload(read)]
+            case code.Prefetch():
+                return [store.offloader.prefetch(*read)]
             case code.Wait():
                 return read[0]()
             case code.Select():

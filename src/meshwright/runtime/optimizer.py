@@ -13,6 +13,7 @@ from meshwright.comm.transport import digest
 from meshwright.errors import UnsupportedError, warn
 from meshwright.runtime.bound_optimizer import BoundOptimizer
 from meshwright.runtime.clipping import clip_factor, local_norm, norm_over_ranks
+from meshwright.runtime.offloaded_state import load_past_the_device
 from meshwright.runtime.optimizer_kinds import AnyOptimizer, each_of
 from meshwright.runtime.parameters import Gradient
 from meshwright.runtime.step_hooks import has_users_code
@@ -51,7 +52,7 @@ class Updater:
         self.handles: dict[str, nn.Parameter] = {}
         self.whole: set[str] = set()
         self._bound: list[BoundOptimizer] = []
-        self.clip_limit = strategy.clip_grad_norm
+        self.clip_limit, self.offloads = strategy.clip_grad_norm, strategy.offload_optimizer
         self._scaling = strategy.precision == "fp16"
         self.loss_scale = strategy.loss_scale if self._scaling else 1.0
         self.good_steps, self._is_finite = 0, False
@@ -88,7 +89,7 @@ class Updater:
         """Make the handles, and cut up the state that the optimizers already have."""
         self.parameters, store = parameters, self.store
         self._bound = [
-            BoundOptimizer(each, self.access, parameters, self.handles, self.whole)
+            BoundOptimizer(each, self.access, parameters, self.handles, self.whole, self.offloads)
             for each in each_of(self.optimizer)
         ]
         states = self.optimizer.state if self.optimizer is not None else {}
@@ -111,8 +112,17 @@ class Updater:
         """Inside, the optimizers hold the handles and their state. Every rank enters this."""
         with ExitStack() as stack:
             for bound in self._bound:
+                bound.wait_for_state()
                 stack.enter_context(bound.on_shares())
             yield
+
+    def load_state(self, saved: dict[str, Any]) -> None:
+        """The optimizer's `load_state_dict`, inside `on_shares`."""
+        assert self.optimizer is not None
+        if self.offloads:
+            load_past_the_device(self.optimizer, saved)
+        else:
+            self.optimizer.load_state_dict(saved)
 
     def condition(self) -> str:
         """What must be alike on all ranks before a step, beside the batch and the model."""

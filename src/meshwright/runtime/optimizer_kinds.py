@@ -158,7 +158,7 @@ def states_per_weight(optimizer: AnyOptimizer | None) -> float:
     return round(sum(state.nbytes for state in states) / weight.nbytes) + extra
 
 
-def check_optimizer(optimizer: AnyOptimizer | None, sharding_stage: int) -> None:
+def check_optimizer(optimizer: AnyOptimizer | None, sharding_stage: int, offloads: bool) -> None:
     for each in each_of(optimizer):
         name = type(each).__name__
         closure = inspect.signature(type(each).step).parameters.get("closure")
@@ -166,6 +166,11 @@ def check_optimizer(optimizer: AnyOptimizer | None, sharding_stage: int) -> None
             raise UnsupportedError(
                 f"{name} needs a closure, to evaluate the loss again within a step. "
                 "Use an optimizer that does not, such as AdamW."
+            )
+        if offloads and not steps_as(each, ELEMENTWISE):
+            raise UnsupportedError(
+                f"offload_optimizer updates a piece of a tensor at a time, which {name} cannot do. "
+                f"Leave it out, or use one of {', '.join(kind.__name__ for kind in ELEMENTWISE)}."
             )
         if sharding_stage and not takes_shards(each):
             raise UnsupportedError(

@@ -1,7 +1,7 @@
 """`optimizer.state` as the user's code sees it: by its own parameters, in global shapes."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +22,10 @@ def _key(parameter: Any) -> Any:
 
 
 class _Sharded(NamedTuple):
-    """Stands for an entry that is laid out like its parameter."""
+    """Stands for an entry that is laid out like its parameter. Only the host's is given a device."""
 
     dtype: torch.dtype
+    device: str | None
 
 
 class OptimizerState(MutableMapping[Any, dict[str, Any]]):
@@ -41,7 +42,9 @@ class OptimizerState(MutableMapping[Any, dict[str, Any]]):
         parameters: Mapping[str, Tensor],
         handles: Mapping[str, Tensor],
         whole: Collection[str],
+        before_reading: Callable[[], None],
     ) -> None:
+        self._before_reading = before_reading
         self._access, self._store = access, access.store
         self._parameters, self._handles, self.whole = parameters, handles, whole
         self.of_shares: States = defaultdict(dict)
@@ -92,13 +95,16 @@ class OptimizerState(MutableMapping[Any, dict[str, Any]]):
 
     def show(self) -> None:
         """Bring what the user sees up to date. Every rank calls this."""
+        self._before_reading()
         outlines = self._outlines()
         for name, parameter in self._parameters.items():
             handle, shown = self._handles[name], self._shown.get(parameter, {})
             own = self.of_shares.get(handle, {})
             if not (handle.numel() or self._is_whole(name)):
                 own = {
-                    key: handle.new_empty(handle.shape, dtype=entry.dtype)
+                    key: torch.empty(
+                        handle.shape, dtype=entry.dtype, device=entry.device or handle.device
+                    )
                     if isinstance(entry, _Sharded)
                     else entry
                     for key, entry in outlines.get(name, {}).items()
@@ -128,7 +134,7 @@ class OptimizerState(MutableMapping[Any, dict[str, Any]]):
 
         def outline(name: str, key: str, entry: Any) -> Any:
             if self._is_sharded(name, key, entry):
-                return _Sharded(entry.dtype)
+                return _Sharded(entry.dtype, "cpu" if entry.is_cpu else None)
             return entry.to("cpu", copy=True) if isinstance(entry, Tensor) else entry
 
         own = {

@@ -14,6 +14,7 @@ from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Region, Split, extent
 from meshwright.planner.decisions import ParameterPlan
 from meshwright.runtime.buckets import Bucket, Sharding, make_bucket, peer_axes
+from meshwright.runtime.offloaded_activations import ActivationOffloader
 from meshwright.runtime.storage import Storage
 from meshwright.runtime.zero import to_refresh
 
@@ -26,6 +27,7 @@ class Store:
     mesh, of which ZeRO leaves it a flat stretch. Optimizer state and gradients follow the share.
 
     Attributes:
+        offloader: Keeps the pinned memory for activations, which all of a run's Programs share.
         shown_gradients: The parameters that have a `grad`, each with it once it has been asked for.
         is_adding_up: The user's code runs between a backward pass and the sums over the ranks.
     """
@@ -42,6 +44,7 @@ class Store:
         self.storage_of = {name: s for s in self.storages for name in s.bucket.members}
         self._everywhere = Layout.replicated(Mesh.of({"all": transport.world_size}))
         self._scattering: list[Storage] = []
+        self.offloader = ActivationOffloader(transport.device)
         self._is_last_batch, self.is_adding_up = True, False
         self._postponed: dict[str, set[int]] = {"scatter": set(), "reduce": set()}
         self._summed_terms: list[tuple[str, Tensor]] = []
@@ -109,7 +112,7 @@ class Store:
     def local(self, name: str, share: Tensor) -> Tensor:
         """This rank's shard on the mesh, from ZeRO's shares of it. Every rank calls this."""
         storage = self.storage_of[name]
-        bucket, local = storage.bucket, share.detach()
+        bucket, local = storage.bucket, share.detach().to(self.transport.device)
         if bucket.stage:
             shape = bucket.members[name].shape
             ranges = (

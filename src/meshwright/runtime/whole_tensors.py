@@ -118,12 +118,13 @@ class TensorMemory:
         if self.is_local:
             return self.share.data
         self.access.agree(f"read {self.label}")
-        return self.access.store.whole(self.name, self.share).data
+        return self.access.store.whole(self.name, self.share).to(self.share.device).data
 
     def write(self, whole: Tensor) -> None:
         """Rank 0's numbers count, so that replicas stay equal whatever each rank has drawn."""
         self.note_write()
         self.access.agree(f"write to {self.label}")
+        whole = whole.to(self.access.transport.device)  # an offloaded state is on the host
         self.access.transport.broadcast(whole)
         if whole.data_ptr() != self.share.data_ptr():
             self.access.store.fill_from_whole(self.name, self.share, whole)
@@ -150,6 +151,9 @@ class TensorMemory:
         """The vector norm of a finite, positive order. Each rank sends one number."""
         self.access.agree(f"take the norm of {self.label}")
         own = torch.linalg.vector_norm(self.share, order, dtype=dtype)
+        own = own.to(self.access.transport.device)
         counts = self.access.store.storage_of[self.name].bucket.counts
         counted = own.double() if counts else torch.zeros_like(own, dtype=torch.float64)
-        return norm_over_ranks(counted, self.access.transport, order).to(own.dtype)
+        return norm_over_ranks(counted, self.access.transport, order).to(
+            self.share.device, own.dtype
+        )

@@ -64,6 +64,7 @@ def test_what_a_file_leaves_out_has_paddlenlps_default(load):
 
 
 PIPELINE = {"pipeline_parallel_degree": 2, "to_static": 1, "virtual_pp_degree": 3}
+OFFLOADED = {"offload_optimizer": True}
 
 
 @pytest.mark.parametrize(
@@ -76,7 +77,14 @@ PIPELINE = {"pipeline_parallel_degree": 2, "to_static": 1, "virtual_pp_degree": 
             {"bf16": "y", "fp16_opt_level": "o2", "amp_custom_black_list": ["reduce_sum", "sin"]},
             {"precision": "bf16", "high_precision_ops": ("sum", "sin")},
         ),
-        ({"sharding": "stage2 offload"}, {"sharding_stage": 2}),
+        ({"sharding": "stage2 offload"}, {"sharding_stage": 2} | OFFLOADED),
+        ({"sharding": "stage2", "offload_optimizer": True}, {"sharding_stage": 2} | OFFLOADED),
+        ({"offload_optim": True}, OFFLOADED),
+        ({"tensorwise_offload_optimizer": 1}, OFFLOADED),
+        (
+            {"recompute": 1, "offload_recompute_inputs": 1, "to_static": 1},
+            {"recompute": "full", "offload_activations": True},
+        ),
         ({"sharding": "stage3", "sharding_parallel_degree": 1}, {}),
         (
             {"sharding": "stage1", "sharding_parallel_degree": 4},
@@ -128,7 +136,7 @@ def test_a_run_keeps_its_global_batch_on_fewer_devices(load):
         ({"bf16": 1, "scale_loss": 1024}, "scale_loss"),
         (PIPELINE, "virtual_pp_degree"),
         (PIPELINE | {"to_static": 0, "pipeline_schedule_mode": "ZBVPP"}, "pipeline_schedule_mode"),
-        ({"sharding": "offload"}, "offload"),
+        ({"recompute": 1, "offload_recompute_inputs": 1}, "offload_recompute_inputs"),
         ({"tensor_parallel_config": "enable_anything"}, "enable_anything"),
         ({"sharding": "stage1", "sharding_parallel_config": "enable_overlap"}, "enable_overlap"),
     ],

@@ -254,7 +254,7 @@ class Saver:
                 tensor.detach().copy_(read.pop(name))
             put_buffers(spec, sorted(changed), others)
             if self._optimizer is not None and optimizer_state is not None:
-                self._optimizer.load_state_dict(optimizer_state)
+                self._updater.load_state(optimizer_state)
         for name in () if self._weights_only else COUNTERS:
             setattr(self._updater, name, rest["counters"][name])
         if rest.get("kernel", [])[:-1] == self._machine():  # only then can the bits be the same
@@ -314,7 +314,7 @@ class Saver:
         if (own := self._groups()) is None:
             return None
         numbers = {name: i for i, name in enumerate(n for g in own for n in g["params"])}
-        states = {}
+        states, device = {}, "cpu" if self._updater.offloads else None
         for name, outline in rest["state"].items():
             handle = self._updater.handles[name]
             if not handle.numel():
@@ -323,7 +323,7 @@ class Saver:
             for key in (key for key, item in outline.items() if item == TENSOR):
                 shape, dtype = reader.types[stored := f"optimizer.{name}.{key}"]
                 if self._follows_share(name, key, shape == self._spec.shapes[name]):
-                    state[key] = torch.empty_like(handle, dtype=dtype)
+                    state[key] = torch.empty_like(handle, dtype=dtype, device=device)
                     targets[stored] = self._boxes(name, state[key])
                 else:
                     state[key] = torch.empty(shape, dtype=dtype, device="cpu")

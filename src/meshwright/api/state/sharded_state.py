@@ -144,7 +144,7 @@ def _restore(spec: Specification, updater: Updater, state: Mapping[str, Any]) ->
                 tree_map_only(Tensor, Tensor.cpu, saved["state"])
             ):
                 saved["state"] = theirs | saved["state"]
-        spec.optimizer.load_state_dict(saved)
+        updater.load_state(saved)
     for name, tensor in tensors.items():
         tensor.copy_(state["model"][name].reshape(tensor.shape))
     for name in COUNTERS:

@@ -105,6 +105,9 @@ class PaddleKeys(BaseModel):
 
     recompute: bool = False
     recompute_granularity: Annotated[Literal["full", "full_attn", "core_attn"], AnyCase] = "full"
+    offload_recompute_inputs: bool = False
+    offload_optim: bool = False
+    tensorwise_offload_optimizer: bool = False
 
     output_dir: Annotated[Name | None, Becomes("out")] = None
     overwrite_output_dir: Annotated[bool, Becomes("overwrite")] = False

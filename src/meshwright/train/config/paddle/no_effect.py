@@ -48,8 +48,6 @@ def without_effect(keys: PaddleKeys, config: RunConfig) -> dict[str, str]:
     found = {key: mark.reason for key, field in declared for mark in marks_of(field, Ignored)}
     found |= {key: reason for key, holds, reason in _conditions(keys, config) if holds}
     found = {key: reason for key, reason in found.items() if key in keys.model_fields_set}
-    if "offload" in keys.sharding:
-        found["offload"] = "nothing is offloaded, as in PaddleNLP"
     return found | dict(_tokens(keys, config))
 
 
@@ -83,6 +81,11 @@ def _conditions(keys: PaddleKeys, config: RunConfig) -> Iterator[tuple[str, bool
     for key in "pipeline_schedule_mode", "virtual_pp_degree":
         yield key, config.parallel.mesh.get("pp", 1) == 1, "there is no pipeline"
     yield "recompute_granularity", strategy.recompute == "none", "recompute is off"
+    yield (
+        "offload_recompute_inputs",
+        keys.offload_recompute_inputs and not strategy.offload_activations,
+        "it needs recompute and to_static",
+    )
     yield "eval_steps", not config.evaluation.do_eval, "do_eval is false"
     yield (
         "per_device_eval_batch_size",

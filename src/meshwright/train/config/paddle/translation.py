@@ -112,6 +112,10 @@ def refinements(keys: PaddleKeys, given: Collection[str], ours: Mapping[str, Any
         found["loss_scale"] = keys.scale_loss
     if str(ours.get("sharding_stage", 0)) != "0" and keys.sharding_parallel_degree > 1:
         found["sharding_degree"] = keys.sharding_parallel_degree
+    if keys.offload_optim or keys.tensorwise_offload_optimizer or "offload" in keys.sharding:
+        found["offload_optimizer"] = True
+    if keys.offload_recompute_inputs and keys.recompute and ours.get("mode") != "dynamic":
+        found["offload_activations"] = True
     mode = keys.pipeline_schedule_mode
     if "schedule" not in ours:
         found["schedule"] = _SCHEDULES.get(mode, "1f1b")
