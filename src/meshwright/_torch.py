@@ -146,6 +146,14 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message.encode()[-250:].decode(errors="ignore"))
 
 
+def scaled_mm(
+    a: torch.Tensor, b: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor
+) -> torch.Tensor:
+    """With scales for the rows of `a` and the columns of `b`. Inductor lowers this form in every
+    release that we support, and the public `scaled_mm` is newer."""
+    return torch._scaled_mm(a, b, rows, columns, out_dtype=torch.bfloat16)
+
+
 def nccl_flight_record() -> bytes:
     """This rank's last collectives, as `torchfrtrace` reads them."""
     return torch._C._distributed_c10d._dump_nccl_trace()  # type: ignore[attr-defined]

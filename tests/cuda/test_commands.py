@@ -62,3 +62,18 @@ def test_samples_are_those_of_the_cpu(tmp_path):
 
     on_cpu = images("cpu")
     assert abs(images("cuda") - on_cpu).max() <= 1 < on_cpu.std()
+
+
+@pytest.mark.slow
+def test_fp8_and_offloading_are_verified_and_benchmarked(tiny_folder):
+    options = ("--model", tiny_folder, *SMALL, *ON_CUDA, "--precision", "fp8", "--json")
+    result = run(
+        "verify", *options, "--offload-optimizer", "--offload-activations", gpus=visible(1)
+    )
+    assert result.returncode == 0 and json.loads(result.stdout)["same"], result.stderr
+    result = run("bench", *options, gpus=visible(1))
+    assert result.returncode == 0, result.stdout + result.stderr
+    answer = json.loads(result.stdout)
+    (lane,) = answer["lanes"].values()
+    assert answer["same_loss"] and {"static", "eager"} <= lane["contenders"].keys()
+    assert any("runs in bf16" in note for note in answer["notes"])

@@ -33,6 +33,12 @@ def test_a_fault_is_traced_to_its_tensor(name, precision, monkeypatch):
     assert found.layout and found.tensor.startswith(found.module)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a_missing_all_reduce", "a_norm_weight_that_is_not_synchronised"])
+def test_fp8_does_not_hide_a_fault(name, monkeypatch):
+    test_a_fault_is_traced_to_its_tensor(name, "fp8", monkeypatch)
+
+
 @PRECISIONS
 def test_a_wrong_gradient_placement_in_a_users_local_map(workers, precision):
     """The user sums the result and calls it replicated, so the input's gradient is not summed."""

@@ -25,10 +25,23 @@ OPTIMIZERS = (
     "seed", [pytest.param(seed, marks=[pytest.mark.sweep] * (seed > 0)) for seed in range(50)]
 )
 def test_a_right_run_raises_no_alarm(seed, record_property):
+    assert_no_alarm(seed, ("fp32", "bf16", "fp32", "bf16", "fp16")[seed % 5], record_property)
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore:on CPUs, the copies")
+@pytest.mark.parametrize("seed", range(8))
+def test_nor_does_one_in_fp8_that_offloads(seed, record_property):
+    assert_no_alarm(seed, "fp8", record_property)
+
+
+def assert_no_alarm(seed, precision, record_property):
     rng, kind = random.Random(seed), MODELS[seed % len(MODELS)]
-    sizes, precision = rng.choice(MESHES), ("fp32", "bf16", "fp32", "bf16", "fp16")[seed % 5]
+    sizes, in_fp8 = rng.choice(MESHES), precision == "fp8"
     strategy = mw.Strategy(
         precision=precision,
+        offload_optimizer=in_fp8,
+        offload_activations=in_fp8,
         autocast=precision != "fp32" and rng.random() < 0.3,
         micro_batches=rng.choice((1, 1, 2)),
         sharding_stage=rng.randrange(4),
@@ -47,6 +60,6 @@ def test_a_right_run_raises_no_alarm(seed, record_property):
     torch.manual_seed(seed)
     optimizer = rng.choice(OPTIMIZERS)
     report = mw.verify(make_model, optimizer, batches, sizes, strategy=strategy, **options)
-    assert report.same and len(report.runs) == 2, report
+    assert report.same and len(report.runs) == 2 - in_fp8, report
     closest = max((c for run in report.runs for c in run.worst.values()), key=lambda c: c.ratio)
     record_property("closest", f"{precision} {kind} {closest.ratio:.2f} {closest}")

@@ -1,4 +1,4 @@
-"""What a run says of its precision: that its device lacks it, or that it is slower than it seems."""
+"""What a run says of its precision: that its device lacks it, or that it could be faster."""
 
 import torch
 

@@ -72,6 +72,9 @@ def _stock(
             strategy, schedule="1f1b", virtual_stages=1, pipeline_cuts=()
         )
         notes.append("Stock PyTorch's pipeline is 1F1B, with one stage on each rank.")
+    if strategy.precision == "fp8":
+        strategy = dataclasses.replace(strategy, precision="bf16")
+        notes.append("Stock PyTorch has no training in fp8, and runs in bf16.")
     check_supported(case.make_model(), batch := case.batches[0], config.parallel.mesh, strategy)
     fused = partial(make_optimizer, config=config, fused=True)
     case = dataclasses.replace(case, strategy=strategy, make_optimizer=fused)

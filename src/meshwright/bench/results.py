@@ -14,7 +14,7 @@ FORMAT, VERSION = "meshwright-benchmark", 1
 OURS, STOCK, SILENT = ("static", "dynamic"), ("compiled", "eager"), "silent"
 CONTENDERS = (*OURS, *STOCK, SILENT)
 
-_LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2, "fp16": 2e-2}
+_LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2, "fp16": 2e-2, "fp8": 5e-2}
 
 
 @dataclass(frozen=True)

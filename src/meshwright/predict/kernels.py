@@ -24,8 +24,10 @@ Strides = tuple[int, ...] | None
 
 _META = torch.device("meta")
 _GATHERING = ("lookup", "index", "index_select", "gather")
-_INLINED = (*_GATHERING, "pad", "cat", "join", "take", "filled", "bits", "uniform", "normal")
-_INLINED += ("fp8_scales", "to_fp8")
+_INLINED = (
+    *(*_GATHERING, "pad", "cat", "join", "take", "filled", "bits", "uniform", "normal"),
+    *("fp8_scales", "to_fp8"),
+)
 _REDUCING = (
     *("sum", "amax", "amin", "_softmax", "_safe_softmax", "_softmax_backward_data"),
     *("native_layer_norm", "native_layer_norm_backward"),

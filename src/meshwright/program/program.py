@@ -114,7 +114,7 @@ class Dispatch(Start):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Offload(Instruction):
-    """Begin to copy activations to the host. Its `Wait` writes one slot that stands for them all."""
+    """Begin to copy activations to the host. Its `Wait` writes one slot for them all."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,4 +1,4 @@
-"""Carries out `Offload` and `Prefetch`: activations go to the host's pinned memory, and come back."""
+"""Carries out `Offload` and `Prefetch`: activations go to pinned memory, and come back."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ class ActivationOffloader:
     """Tensors keep their strides, and those that share memory travel once and share it again.
 
     Pinned buffers are used again in the order of the device's work. Torch's allocator would wait
-    until the device has done that work, and so pin more for each micro-batch that the host is ahead.
+    until that work is done, and so pin more for each micro-batch that the host is ahead.
     """
 
     def __init__(self, device: torch.device) -> None:

@@ -61,7 +61,7 @@ class OffloadedState:
 
     @torch.no_grad()
     def step(self) -> None:
-        """Update the weights that have a gradient, and take that away, so that `step` skips them."""
+        """Update the weights that have a gradient, and drop that, so that `step` skips them."""
         pieces = list(self._pieces())
         arriving, leaving = [self._fetch(piece) for piece in pieces[:1]], list[Copy]()
         for number, piece in enumerate(pieces):

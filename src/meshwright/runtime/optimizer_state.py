@@ -22,7 +22,7 @@ def _key(parameter: Any) -> Any:
 
 
 class _Sharded(NamedTuple):
-    """Stands for an entry that is laid out like its parameter. Only the host's is given a device."""
+    """Stands for an entry that is laid out like its parameter. `device` is "cpu" or None."""
 
     dtype: torch.dtype
     device: str | None

@@ -148,4 +148,6 @@ class _Comparison:
             yield (
                 f"Rounding alone moves the gradients so far that over {_BLUNT:.0%} is tolerated, "
                 "so a fault could hide in them."
+                + " Verify the same layout in bf16 too."
+                * (self._case.strategy.precision == "fp8")
             )

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from meshwright import _torch
 from meshwright.backends.cuda import attention
 from meshwright.backends.interface import Backend
 
@@ -48,7 +49,7 @@ class CudaBackend(Backend):
             a, b = _padded(a, 0, deeper), _padded(b, more_columns, deeper)
             b_scales = F.pad(b_scales, (0, 0, 0, more_columns))
         scales = a_scales.contiguous(), b_scales.reshape(1, -1).contiguous()
-        result = torch.ops.aten._scaled_mm(a, b.T, *scales, out_dtype=torch.bfloat16)
+        result = _torch.scaled_mm(a, b.T, *scales)
         return result[:, :columns].contiguous() if more_columns else result
 
     def lacks_for_fp8(self, device: torch.device) -> str:
