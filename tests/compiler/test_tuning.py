@@ -77,6 +77,15 @@ def test_a_compiled_run_keeps_less_and_repeats_no_product(as_if_compiled):
     assert less[0] < 0.7 * plain[0] and less[1] == plain[1]
 
 
+def test_selective_recomputation_keeps_no_more_than_none_outside_the_blocks(as_if_compiled):
+    options = {"look": kept_bytes, "compile": True, "precision": "bf16"}
+    none, selective = (
+        on_mesh(mw.init_mesh(), tiny_model, BATCHES[:1], recompute=how, **options).seen
+        for how in ("none", "selective")
+    )
+    assert selective <= none
+
+
 def test_each_linear_weights_gradient_is_multiplied_into_its_bucket():
     def look(run):
         steps = (step.instruction for step in program(run).steps)

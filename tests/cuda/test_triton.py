@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 from support.compare import check, on_mesh, on_one_device
 from support.diffusion import DIFFUSION, latent_batch, tiny_dit
+from support.fp8 import assert_exactly_fp8
 from support.zoo import tiny_model, token_batch
 
 from meshwright.backends.cuda.backend import CudaBackend
@@ -72,12 +73,17 @@ def test_chunks_of_logits_and_tiles_of_attention_compile(kernels, monkeypatch):
     assert any("1030" in source for source in kernels)
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_the_kernels_of_a_step_in_bf16_compile_for_sm_90(model, kernels):
+def test_compiled_products_in_fp8_have_the_bits_of_one_cpu(kernels):
+    assert_exactly_fp8({"tp": 2}, {"compile": True}, device="cuda")
+    assert any("fp8e4nv" in source for source in kernels)
+
+
+@pytest.mark.parametrize(("model", "precision"), [*((m, "bf16") for m in MODELS), ("llama", "fp8")])
+def test_the_kernels_of_a_step_compile_for_sm_90(model, precision, kernels):
     make_model, batch, options = MODELS[model]
 
     def script(mesh):
-        return on_mesh(mesh, make_model, [batch], compile=True, precision="bf16", **options)
+        return on_mesh(mesh, make_model, [batch], compile=True, precision=precision, **options)
 
     (record,) = simulate({"dp": 1}, script, device="cuda")
     plain = on_one_device(make_model, [batch], **options)

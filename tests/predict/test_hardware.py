@@ -13,7 +13,8 @@ BASED = 'version = 1\nbase = "h100-80gb"\n'
 
 def test_a_file_of_version_1_opens_whole():
     hardware = named(FIXTURE)
-    assert hardware.model_fields_set == set(type(hardware).model_fields)
+    added_since = {"fp8_tflops", "fp8_efficiency", "to_host_gb_per_second"}
+    assert hardware.model_fields_set == set(type(hardware).model_fields) - added_since
     assert (hardware.name, hardware.devices_per_host, hardware.tflops) == ("pcie", 4, 756)
 
 

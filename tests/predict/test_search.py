@@ -71,6 +71,21 @@ def test_it_is_as_fast_as_any_usual_layout_that_fits(tmp_path):
     assert "Layout 2: It" in str(found)
 
 
+def test_of_equally_fast_layouts_it_takes_the_one_with_more_room(tmp_path):
+    path = cluster(tmp_path, 8)
+    free = ("inside_host_gb_per_second", "memory_gb_per_second")
+    lines = [*(f"{key} = 1e9" for key in free), "inside_host_microseconds = 0"]
+    path.write_text("\n".join([path.read_text(), *lines, "kernel_microseconds = 0"]))
+    found = search(2, path, dp=2, recompute="none", micro_batches=1)
+    best, *others = found.predictions
+    assert best.strategy.sharding_stage > 0 and others
+    assert all(
+        other.step_seconds == pytest.approx(best.step_seconds, rel=0.005) for other in others
+    )
+    assert min(p.peak_memory_bytes for p in others) > best.peak_memory_bytes - 0.01 * 8 * 2**30
+    assert re.search(r"It is as fast, and takes [\d.]+ .iB more memory", str(found))
+
+
 def test_it_keeps_what_is_fixed():
     found = search(8, "a100-80gb", mp=2, recompute="full", schedule="gpipe", precision="bf16")
     for each in found.predictions:

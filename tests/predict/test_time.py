@@ -1,5 +1,6 @@
 """The clock, on hardware so simple that the right answer is known."""
 
+import dataclasses
 from functools import cache
 
 import pytest
@@ -9,6 +10,7 @@ from support.zoo import tiny_model, token_batch
 import meshwright as mw
 from meshwright.api.preview import Predictor
 from meshwright.api.specification import Specification
+from meshwright.errors import UnsupportedError
 from meshwright.layout.mesh import Mesh
 from meshwright.predict.durations import exchange_seconds
 from meshwright.predict.hardware import Hardware
@@ -82,6 +84,38 @@ def test_a_gpu_hides_the_gradients_traffic_and_a_cpu_does_not():
     assert gpu.traffic["dp"] == pytest.approx(BLOCKS * block, rel=0.01)
     assert gpu.times["waiting on dp"] == pytest.approx(PRODUCT, rel=0.02)  # the last bucket's
     assert cpu.times["waiting on dp"] == pytest.approx(BLOCKS * PRODUCT, rel=0.02)
+
+
+def test_fp8_speeds_up_two_products_of_three_on_hardware_that_has_it():
+    strategy = mw.Strategy(precision="fp8")
+    spec = Specification(
+        Mlp(blocks=BLOCKS, width=WIDTH), None, mse, None, strategy, trains_all=True
+    )
+    own = Predictor.of(spec, vectors(1, ROWS, WIDTH)[0])
+    preview = own.preview(Mesh.of({"dp": 1}), strategy)
+    hardware = ONLY_PRODUCTS.model_copy(update={"fp8_tflops": 2e-6, "fp8_efficiency": 1})
+    in_fp8 = 2 * (2 * BLOCKS - 1) - 1  # not the last layer's two, nor the batch's gradient
+    expected = WHOLE - in_fp8 * PRODUCT / 2
+    assert own.predict(preview, hardware).step_seconds == pytest.approx(expected, rel=1e-3)
+    with pytest.raises(UnsupportedError, match="the hardware ideal has no fp8_tflops"):
+        own.predict(preview, ONLY_PRODUCTS)
+
+
+def test_offloading_costs_the_copies_that_no_work_hides():
+    def waiting(seconds_for_a_block, **options):
+        strategy = mw.Strategy(**options)
+        own = dataclasses.replace(predictor(), spec=predictor().spec.with_strategy(strategy, False))
+        preview = own.preview(Mesh.of({"dp": 1}), strategy)
+        link = {"to_host_gb_per_second": saved / seconds_for_a_block / 1e9}
+        found = own.predict(preview, ONLY_PRODUCTS.model_copy(update=link))
+        return found.times.get("waiting on offloading", 0)
+
+    saved = 4 * ROWS * 3 * WIDTH  # a block's input, and that of its GELU
+    assert waiting(PRODUCT, offload_activations=True) == 0
+    slow = waiting(10 * PRODUCT, offload_activations=True)
+    assert 0.7 < slow / ((BLOCKS - 2) * (20 - 6) * PRODUCT) < 1.3
+    state = 8 * BLOCKS * (4 * WIDTH**2 + 3 * WIDTH)
+    assert waiting(1, offload_optimizer=True) == pytest.approx(state / saved, rel=0.01)
 
 
 def test_a_group_that_leaves_its_host_has_the_cards_of_its_ranks():

@@ -63,7 +63,7 @@ def _after_passes(
     """The order of the passes is this function."""
     placed = with_row_loops(placed, backend_of(device))
     placed = passes.recompute(placed, strategy.recompute)
-    if strategy.compile and strategy.recompute == "none":
+    if strategy.compile:
         placed = passes.keep_less(placed)
     if strategy.precision == "fp8":
         placed = with_fp8_products(placed, fp8_weights(captured))

@@ -11,6 +11,9 @@ from meshwright.predict.memory import Memory
 from meshwright.predict.timeline import STAGES, Timeline
 from meshwright.strategy import SEARCHED, Strategy
 
+AS_FAST = 0.005
+"""Steps that differ by less than this share count as equally long."""
+
 
 @dataclass(frozen=True, eq=False)
 class Prediction:

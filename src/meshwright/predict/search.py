@@ -10,7 +10,7 @@ from meshwright.layout.mesh import format_sizes
 from meshwright.predict.block_costs import BlockCosts
 from meshwright.predict.candidates import Candidate, SearchSpace
 from meshwright.predict.estimate import Estimate, estimate
-from meshwright.predict.prediction import Prediction
+from meshwright.predict.prediction import AS_FAST, Prediction
 from meshwright.predict.text import comparison
 from meshwright.strategy import Strategy
 
@@ -18,8 +18,8 @@ Predict = Callable[[Mapping[str, int], Strategy], Prediction]
 
 _SHOWN = 4
 _MOST_TRIES = 12
-_TIE = 1.002
-"""A layout that comes later among the candidates must be this much faster."""
+_ROOM = 0.01
+"""Among equally fast layouts, a less simple one must leave this share of a device more free."""
 _PROMISE = 1.1
 """A estimate that is this much faster than all finalists is worth one more."""
 _HOPEFUL = 1.1
@@ -113,7 +113,7 @@ class Searcher:
                 # The best of a few meshes first, since those differ most.
                 meshes = {layout.sizes for layout in fitting}
                 others = [c for c in hopeful if c.sizes not in meshes and len(found) < _SHOWN - 1]
-                layout = _fastest(others or hopeful, lambda c: estimates[c].seconds)
+                layout = self._best(others or hopeful, lambda c: (estimates[c].seconds, memory(c)))
             elif left and not (found and min(map(memory, left)) > _HOPEFUL * self._usable):
                 layout = min(left, key=lambda c: (memory(c), estimates[c].seconds))
                 if found and memory(layout) >= min(p.peak_memory_bytes for p in found.values()):
@@ -126,10 +126,22 @@ class Searcher:
 
         ranked, fitting = [], [c for c in estimates if c in found and found[c].fits]
         while fitting:
-            ranked.append(_fastest(fitting, lambda layout: found[layout].step_seconds))
+            ranked.append(
+                self._best(fitting, lambda c: (found[c].step_seconds, found[c].peak_memory_bytes))
+            )
             fitting.remove(ranked[-1])
         large = (prediction for prediction in found.values() if not prediction.fits)
         return [*map(found.__getitem__, ranked), *sorted(large, key=lambda p: p.peak_memory_bytes)]
+
+    def _best(
+        self, layouts: list[Candidate], cost: Callable[[Candidate], tuple[float, float]]
+    ) -> Candidate:
+        """By seconds, then by bytes, and then by simplicity, which is the order of the list."""
+        costs = {layout: cost(layout) for layout in layouts}
+        slowest = min(seconds for seconds, _ in costs.values()) * (1 + AS_FAST)
+        sizes = {layout: size for layout, (seconds, size) in costs.items() if seconds <= slowest}
+        largest = min(sizes.values()) + _ROOM * self._usable
+        return next(layout for layout, size in sizes.items() if size <= largest)
 
     def _no_layout(self, devices: int) -> str:
         space = self._space
@@ -183,8 +195,3 @@ def _kinds(layout: Candidate) -> list[tuple[object, ...]]:
     """Ever wider classes of layouts whose estimates err alike."""
     rough = (layout.schedule, layout.recompute)
     return [(*rough, *layout.sizes, layout.sharding_stage), rough]
-
-
-def _fastest(layouts: list[Candidate], seconds: Callable[[Candidate], float]) -> Candidate:
-    least = min(map(seconds, layouts))
-    return next(layout for layout in layouts if seconds(layout) <= least * _TIE)

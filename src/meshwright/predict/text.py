@@ -6,7 +6,7 @@ from typing import NamedTuple
 from meshwright.ir.text import format_bytes, format_table
 from meshwright.layout.mesh import format_sizes
 from meshwright.predict.memory import Memory
-from meshwright.predict.prediction import Prediction
+from meshwright.predict.prediction import AS_FAST, Prediction
 
 
 class Length(NamedTuple):
@@ -77,8 +77,10 @@ def why_it_lost(loser: Prediction, winner: Prediction) -> str:
     if not loser.fits:
         return f"It {loser.shortfall()}."
     slower = loser.step_seconds / winner.step_seconds - 1
-    if slower < 0.005:
-        return "It is as fast, and no simpler."
+    if slower <= AS_FAST:
+        larger = loser.peak_memory_bytes - winner.peak_memory_bytes
+        cause = f"takes {format_bytes(larger)} more memory" if larger > 0 else "no simpler"
+        return f"It is as fast, and {cause}."
     more = {part: seconds - winner.times.get(part, 0) for part, seconds in loser.times.items()}
     part = max(more, key=more.__getitem__)
     cause = part.replace("idle", "idle in the pipeline")
