@@ -20,6 +20,7 @@ from meshwright.ir import fp8
 from meshwright.job.simulator import simulate
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED
+from meshwright.program.program import Accumulate, Start, Wait
 from meshwright.verification.fp8_reference import Fp8Products
 
 FP8 = mw.Strategy(precision="fp8", compile=False)
@@ -90,6 +91,23 @@ def test_a_block_rounds_its_input_once_and_its_weights_gradients_are_not_rounded
     assert counts["forward", fp8.TO_FP8] == 7 + 4
     lefts = (getattr(step.instruction, "left", None) for step in program.steps)
     assert [left.dtype for left in lefts if left] == [torch.bfloat16] * 8
+
+
+def test_weights_gradients_still_run_beside_the_large_collectives():
+    def overlapped(strategy):
+        model, mesh = tiny_model(num_hidden_layers=1), Mesh.of({"tp": 2})
+        (program,) = preview(model, token_batch(2, 8), mesh, strategy=strategy).programs
+        found, sent = set(), 0
+        for _, instruction, _ in program.steps:
+            if isinstance(instruction, Start | Wait):
+                is_sum = isinstance(instruction, Start) and instruction.dtype == torch.bfloat16
+                sent = instruction.bytes_sent(0) if is_sum else 0
+            elif isinstance(instruction, Accumulate) and sent:
+                found.add(instruction.parameter)
+        return found
+
+    in_bf16 = overlapped(mw.Strategy(precision="bf16", compile=False))
+    assert overlapped(FP8) >= in_bf16 and len(in_bf16) >= 5
 
 
 @pytest.mark.slow

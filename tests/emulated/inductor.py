@@ -74,6 +74,18 @@ def _reduce_in_pairs(self, operands):
     return list(map(self.to_tensor, arrays, types))
 
 
+def _rounding_to_nearest_even(convert):
+    """The interpreter's own conversion to fp8 rounds ties up, and loses a carry."""
+
+    def converted(numbers, source, target, rounding):
+        if not (source.is_fp32() and target.is_fp8e4nv()):
+            return convert(numbers, source, target, rounding)
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            return torch.tensor(numbers).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    return converted
+
+
 def install():
     interprets = os.environ.setdefault("TRITON_INTERPRET", "1") == "1"
     import triton
@@ -86,11 +98,13 @@ def install():
     )
     if not interprets:
         return
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import GridExecutor, ReduceOps
 
     # The interpreter would copy each tensor to the host and back, and it is there already.
     GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
     GridExecutor._restore_args_dev = lambda *_: None
+    interpreter._convert_float = _rounding_to_nearest_even(interpreter._convert_float)
     ReduceOps.generic_reduce = _reduce_in_pairs
     for name in dir(libdevice):
         if not name.startswith("_") and hasattr(torch, _NAMES.get(name, name)):

@@ -6,7 +6,7 @@ matrix work that it does not need runs before it is awaited:
     dx = mm(dy, w); start all_reduce(dx); dw = mm(dy, x); wait
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from meshwright.compiler.redistributions import EXCHANGES, LOOP, Placed
@@ -68,9 +68,11 @@ def rounds(nodes: Sequence[Node], lazy: LazyViews) -> list[Round]:
     needed: dict[Value, int] = {}
     urgent: set[tuple[Value, int]] = set()
     feeding: set[Node] = set()
+    brief = _brief_rounds(when)
     for node in reversed(nodes):
         if node.call.op not in EXCHANGES:
-            when[node] = min((needed[v] for v in node.outputs if v in needed), default=when[node])
+            unread = when[node] + (when[node] in brief)
+            when[node] = min((needed[v] for v in node.outputs if v in needed), default=unread)
         if node.call.op in EXCHANGES or any((v, when[node]) in urgent for v in node.outputs):
             feeding.add(node)
         for value in lazy.roots(node):
@@ -89,6 +91,16 @@ def rounds(nodes: Sequence[Node], lazy: LazyViews) -> list[Round]:
         before = tuple(node for node in work if node in feeding or not during)
         found.append(Round(before, exchanges, during))
     return found
+
+
+def _brief_rounds(when: Mapping[Node, int]) -> set[int]:
+    """Those that exchange one number a row, as fp8's scales do, just before one that sends more.
+
+    Work that nothing waits for, such as a weight's gradient, should run beside the latter.
+    """
+    exchanges = [node for node in when if node.call.op in EXCHANGES]
+    long = {when[node] for node in exchanges if node.inputs[0].shape[-1:] != (1,)}
+    return {when[node] for node in exchanges if when[node] + 1 in long} - long
 
 
 def _is_matrix_work(node: Node) -> bool:
