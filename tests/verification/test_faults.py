@@ -36,7 +36,10 @@ def test_a_fault_is_traced_to_its_tensor(name, precision, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["a_missing_all_reduce", "a_norm_weight_that_is_not_synchronised"])
 def test_fp8_does_not_hide_a_fault(name, monkeypatch):
-    test_a_fault_is_traced_to_its_tensor(name, "fp8", monkeypatch)
+    arguments, wanted = FAULTS[name](monkeypatch)
+    arguments["strategy"] = mw.Strategy(precision="fp8", **arguments["strategy"])
+    found = mw.verify(make_optimizer=adamw, **arguments).first_difference
+    assert (found.step, found.kind, found.tensor) == wanted[:3]
 
 
 @PRECISIONS
