@@ -9,6 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from uuid import uuid4
 
 import torch
 import torch.utils.checkpoint
@@ -234,9 +235,8 @@ def compile_for_symbols(
     hints: Sequence[float],
     make_inputs: Callable[[Sequence[Any]], Sequence[torch.Tensor]],
     options: dict[str, Any],
-    path: Path,
-) -> str:
-    """Save Inductor's code for `function(*symbols, *inputs)`. Gives its conditions, for `holds`.
+) -> tuple[Any, str]:
+    """Inductor's code for `function(*symbols, *inputs)`, and its conditions, for `holds`.
 
     The symbol for a float is a 0-dim float64 tensor on the CPU. `torch.compile` would choose the
     symbols itself, and check the conditions in every call.
@@ -262,24 +262,32 @@ def compile_for_symbols(
         module = make_fx(function)(*args)
     # With a tag of its own, the code never comes from a cache, which might not tell its conditions.
     with (
-        torch.compiler.config.patch(cache_key_tag=str(path)),  # type: ignore[attr-defined]
+        torch.compiler.config.patch(cache_key_tag=uuid4().hex),  # type: ignore[attr-defined]
         without_tiled_outer_fusion(),
         tracing(TracingContext(mode)),
     ):
-        standalone_compile(
+        code = standalone_compile(
             module,
             args,
             dynamic_shapes="from_tracing_context",
             options={"config_patches": options},
             aot=True,
-        ).save(path=str(path))
-    return shapes.produce_guards_expression([s for s in symbols if not torch.is_tensor(s)]) or ""
+        )
+    sizes = [each for each in symbols if not torch.is_tensor(each)]
+    return code, shapes.produce_guards_expression(sizes) or ""
+
+
+@cache
+def _shape_environment() -> Any:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return ShapeEnv()
 
 
 def holds(conditions: str, sizes: Sequence[int]) -> bool:
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    return not conditions or bool(ShapeEnv().evaluate_guards_expression(conditions, sizes))
+    return not conditions or bool(
+        _shape_environment().evaluate_guards_expression(conditions, sizes)
+    )
 
 
 def load_compiled(path: Path) -> Callable[..., Any]:

@@ -14,10 +14,12 @@ from transformers.integrations import moe
 
 import meshwright as mw
 from meshwright.api.preview import preview
+from meshwright.backends.cpu.backend import CpuBackend
 from meshwright.errors import ShardingError
 from meshwright.ir.experts import routed_mm
 from meshwright.job.simulator import simulate
 from meshwright.layout.mesh import Mesh
+from meshwright.program import program as code
 from meshwright.program.traffic import Traffic
 from meshwright.runtime import inductor
 
@@ -130,6 +132,64 @@ def test_rows_travel_twice_in_each_pass_however_much_lies_between(monkeypatch):
     assert sent.count(("forward", rows)) == 2 and sent.count(("backward", rows)) <= 3
 
 
+def operations(run):
+    computes = (step.instruction for step in run._engine.compiled()[1].steps)
+    return [n.call.name for c in computes if isinstance(c, code.Compute) for n in c.graph.nodes]
+
+
+@pytest.mark.parametrize("sizes", [{"dp": 1}, {"ep": 2}])
+def test_a_layer_sorts_its_rows_once_for_both_passes(sizes):
+    names = check(sizes, experts, BATCHES[:1], look=operations, recompute="full")[0].seen
+    assert names.count("sort_by_expert") == 2 and "routed_mm" not in names
+    assert "grouped_outer" not in names  # It writes straight into the bucket.
+
+
+@pytest.mark.parametrize("count", [4, 7])
+def test_one_part_of_the_experts_works_while_the_rows_of_another_travel(monkeypatch, count):
+    monkeypatch.setattr(CpuBackend, "dispatch_parts", 2)
+
+    def hidden(run):
+        under_way, found = {}, []
+        for _, each, _ in run._engine.compiled()[1].steps:
+            nodes = each.graph.nodes if isinstance(each, code.Compute) else ()
+            if isinstance(each, code.Dispatch):
+                under_way[each.writes] = False
+            elif getattr(each, "grouped", 0) or any(n.call.name == "grouped_mm" for n in nodes):
+                under_way = dict.fromkeys(under_way, True)
+            elif isinstance(each, code.Wait) and each.reads in under_way:
+                found.append(under_way.pop(each.reads))
+        return found
+
+    make_model = partial(experts, num_hidden_layers=1, num_local_experts=count)
+    seen = check({"ep": 2}, make_model, [token_batch(4, 2), BATCHES[1]], look=hidden)[0].seen
+    assert seen == [False, True, True, False, False, True, True, True]
+
+
+class Mixing(nn.Module):
+    """It has as many rows as features, so only an operation's rule tells the two apart."""
+
+    def __init__(self, between):
+        super().__init__()
+        torch.manual_seed(0)
+        self.up, self.down = (nn.Parameter(torch.randn(4, 6, 6) / 3) for _ in range(2))
+        self.scale, self.between = nn.Parameter(torch.randn(6)), between
+
+    def forward(self, x, y):
+        ids = y.argmax(1) - 1  # -1 and 4 name no expert.
+        return routed_mm(self.between(routed_mm(x, self.up, ids), self.scale), self.down, ids)
+
+
+@pytest.mark.parametrize("sizes", [{"dp": 1}, {"ep": 2}])
+def test_work_that_mixes_the_rows_between_two_products_sees_them_unsorted(sizes):
+    def between(h, scale):
+        picked = h[torch.tensor([3, 3, 0, 5, 1, 2])]
+        return (
+            h * scale + h * scale[:, None] + h.T + h.cumsum(0) + h.softmax(0) + picked + h.flip(0)
+        )
+
+    check(sizes, partial(Mixing, between), vectors(2, 6), loss_fn=mse)
+
+
 @pytest.mark.parametrize("count", [1, pytest.param(2, marks=SLOW)])
 @pytest.mark.filterwarnings("error:.*couples the rows")
 def test_the_balance_loss_is_that_of_the_whole_batch(count):
@@ -138,8 +198,14 @@ def test_the_balance_loss_is_that_of_the_whole_batch(count):
 
 
 @SLOW
-def test_compiled_on_real_processes(workers):
-    check({"ep": 2}, experts, [BATCHES[0], token_batch(seed=2)], workers, compile=True)
+@pytest.mark.parametrize("axis", ["dp", "ep"])
+def test_compiled_on_real_processes(workers, axis):
+    def look(run):
+        return len(run._engine.compiler._for_any_rows)
+
+    batches = [BATCHES[0], token_batch(seed=2), token_batch(4, 9, seed=3)]
+    records = check({axis: 2}, experts, batches, workers, look=look, compile=True)
+    assert records[0].seen == (2 if axis == "ep" else 0)  # One for each pass, whatever the loads.
 
 
 @SLOW

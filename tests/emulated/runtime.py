@@ -140,6 +140,7 @@ def install():
     count = loader.visible_devices()
     _device.start(count, _on_host_wait)
     importlib.import_module("emulated.attention")
+    importlib.import_module("emulated.grouped")
     kernels.install()
     nccl.install()
     # As CUDA does, it reads the environment when it is first asked, and never again.

@@ -217,7 +217,8 @@ class StaticEngine(Engine):
         if compiler.compiles and entry.number >= _PROGRAMS_THAT_WAIT:
             if entry.generation != background.generation:
                 blocks = sorted({"", *(node.origin.block for node in entry.captured.nodes)})
-                entry.executor.functions = background.functions(program, blocks)
+                routed = {e: compiler.function(e.graph) for e in program.computes() if e.graph.rows}
+                entry.executor.functions = background.functions(program, blocks) | routed
         elif entry.generation is None:
             entry.executor.functions = compiler.functions(program)
             for graph in filter(is_worth_compiling, program.graphs() if compiler.compiles else ()):

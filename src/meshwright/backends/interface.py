@@ -22,6 +22,8 @@ class Backend(ABC):
         chunk_rows: How many rows of logits exist at a time. Each chunk reads the head's weight and
             adds to its gradient, so fewer rows would be bound by memory.
         tile_rows: How many of those the loss takes at a time, to stay in a cache. None is all.
+        dispatch_parts: In how many parts rows travel to their experts, so that one part is
+            computed while the next is under way.
     """
 
     process_group: ClassVar[str]
@@ -32,6 +34,7 @@ class Backend(ABC):
     masked_rows: ClassVar[int]
     chunk_rows: ClassVar[int]
     tile_rows: ClassVar[int | None] = None
+    dispatch_parts: ClassVar[int] = 1
     inductor_options: ClassVar[dict[str, Any]] = {}
 
     @abstractmethod
@@ -53,6 +56,10 @@ class Backend(ABC):
     def lacks_for_fp8(self, device: torch.device) -> str:
         """What `scaled_mm` needs, and this device does not have."""
         return ""
+
+    def has_grouped_kernel(self, groups: int, *operands: Tensor) -> bool:
+        """Whether torch's `grouped_mm` takes these in one launch, with no wait of the host."""
+        return False
 
     def matmul_kernel(self, dtype: torch.dtype) -> str:
         """The name, in `backends.matmul`, of the fastest kernel here for a run of that type."""

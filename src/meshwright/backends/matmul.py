@@ -96,6 +96,8 @@ def replacement(kernel: str, name: str, dtype: torch.dtype, target: Any) -> Any:
     """What to call in place of `target`, the operation of that name on operands of that type."""
     if name == "mm" and serves(kernel, dtype):
         return _bound(product, kernel)
+    if name.startswith("grouped_") and serves(kernel, dtype):
+        return _with_kernel(target, kernel)
     widens = name in ("bmm", "attention", "attention_backward") and dtype in HALF_TYPES
     return _bound(in_fp32, target) if widens and serves(kernel, dtype) else target
 
@@ -108,6 +110,14 @@ def _bound(function: Callable[..., Any], first: Any) -> Callable[..., Any]:
         return function(first, *args, **kwargs)
 
     return bound
+
+
+@cache
+def _with_kernel(function: Callable[..., Any], kernel: str) -> Callable[..., Any]:
+    def with_kernel(*args: Any) -> Any:
+        return function(*args, kernel=kernel)
+
+    return with_kernel
 
 
 @cache

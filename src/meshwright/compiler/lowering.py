@@ -8,8 +8,6 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
-import torch
-
 from meshwright.comm.redistribute import Move, move
 from meshwright.comm.transport import Collective
 from meshwright.compiler.loop_lowering import LoopLowering
@@ -22,11 +20,13 @@ from meshwright.compiler.redistributions import (
     ROUTE,
     UNPACK,
     Placed,
+    RowsSent,
     hop_of,
 )
 from meshwright.compiler.segments import LazyViews, Round
 from meshwright.compiler.weight_gradients import Term, term_of
-from meshwright.ir.call import DEVICE, EXPAND, FIRST, RESHAPE, Call, Operand, TensorType
+from meshwright.ir.call import DEVICE, EXPAND, FIRST, PERMUTE, RESHAPE, Call, Operand, TensorType
+from meshwright.ir.experts import SORT
 from meshwright.ir.kernels import PIN, PIN_GRADIENT, SELECT
 from meshwright.ir.local_function import LOCAL_MAP
 from meshwright.ir.node import Node, Value, needed_for, producers
@@ -114,8 +114,8 @@ class Lowering:
     def region(self, value: Value) -> Region:
         layout = self.shared.placed.layouts[value]
         region = self._narrowed(layout, value).region(value.shape, self.rank)
-        if value in self.shared.placed.routed:
-            return ((0, self.even_load(value)),), *region[1:]
+        if sent := self.shared.placed.routed.get(value):
+            return ((0, -(-self.even_load(value) // sent.parts)),), *region[1:]
         return region
 
     def even_load(self, value: Value) -> int:
@@ -177,29 +177,31 @@ class Lowering:
         return start, Wait(reads=start.writes, writes=arrived)
 
     def _start_rows(self, node: Node) -> tuple[Start, Wait]:
-        value, axis = node.inputs[0], node.call.args[1]
+        value, (axis, parts, *part) = node.inputs[0], node.call.args[1:]
         mesh = self.shared.placed.layouts[value].mesh
-        group, kind = mesh.group(self.rank, axis), Dispatch
-        shape = (-(-self.even_load(value) // len(group)), *extent(self.region(value))[1:])
-        own: dict[str, Any] = {"back": node.call.op == COMBINE, "dtype": value.type.dtype}
+        group = mesh.group(self.rank, axis)
+        kind: type[Start]
+        own: dict[str, Any] = {}
         if node.call.op == ROUTE:
-            split, experts = node.call.args[2:]
-            held = (cuts.held(split.cut, experts, place) for place in range(len(group)))
-            owners = {e: place for place, runs in enumerate(held) for r in runs for e in range(*r)}
-            own = {"owners": tuple(owners[e] for e in range(experts)), "dtype": torch.int64}
-            kind, shape = Route, (1,)  # type: ignore[assignment]
+            kind, shape = Route, (parts, *node.outputs[1].shape)
+        else:
+            rows = -(-self.even_load(value) // (len(group) * parts))
+            kind, shape = Dispatch, (rows, *extent(self.region(value))[1:])
+            own = {"back": node.call.op == COMBINE, "part": part[0], "parts": parts}
         shapes = (shape,) * len(group)
         start = kind(
             reads=tuple(slot for operand in node.inputs for slot in self.read(operand)),
             writes=self.shared.fresh(),
             collective=Collective("all_to_all", group, group, shapes, shapes),
+            dtype=value.type.dtype,
             axis=mesh.names[axis],
             origin=node.origin,
             phase=node.phase,
             **own,
         )
-        self.slots[node.outputs[0]] = self.shared.fresh()
-        return start, Wait(reads=start.writes, writes=self.slots[node.outputs[0]])
+        arrived = self.shared.fresh(len(node.outputs))
+        self.slots.update((value, (slot,)) for value, slot in zip(node.outputs, arrived))
+        return start, Wait(reads=start.writes, writes=arrived)
 
     def pass_on(self, node: Node) -> None:
         """An exchange in which this rank keeps what it has, or has no part."""
@@ -213,15 +215,19 @@ class Lowering:
                 self._select(node)
             else:
                 work.append(node)
-        routed = self.shared.placed.routed
-        for (loops, varies), run in groupby(
-            work, lambda node: (node.call.op == LOOP, not routed.isdisjoint(node.inputs))
+        routed, varying = self.shared.placed.routed.keys(), set[Value]()
+        for node in work:  # A transposed gradient of the experts stays with its product.
+            is_view = node.call.op in (PERMUTE, PIN_GRADIENT) and node.inputs[0] in varying
+            if is_view or not routed.isdisjoint(node.inputs):
+                varying.update(node.outputs)
+        for (loops, _), run in groupby(
+            work, lambda n: (n.call.op == LOOP, n.outputs[0] in varying)
         ):
             if loops:
                 for node in run:
                     LoopLowering(self, node, name).emit()
             else:
-                _Segment(self, list(run), varies).emit(name)
+                _Segment(self, list(run)).emit(name)
 
     def _rows(self, part: Value, whole: Value) -> tuple[Region, ...]:
         """Where each micro-batch's part lies in this rank's piece of the whole."""
@@ -272,8 +278,9 @@ def _positions(
 class _Segment:
     """Builds one local graph. A global value has several local ones only as a hop's pieces."""
 
-    def __init__(self, owner: Lowering, nodes: Sequence[Node], varies: bool) -> None:
-        self.owner, self.shared, self.members, self.varies = owner, owner.shared, nodes, varies
+    def __init__(self, owner: Lowering, nodes: Sequence[Node]) -> None:
+        self.owner, self.shared, self.members = owner, owner.shared, nodes
+        self.sent: dict[Value, RowsSent] = {}
         self.local: dict[Value, list[Value]] = {}
         self.inputs: dict[Value, int] = {}
         self.nodes: list[Node] = []
@@ -302,7 +309,10 @@ class _Segment:
             value for node in self.nodes if node.call.op == LOCAL_MAP for value in node.outputs
         ]
         if nodes := needed_for([*made, *theirs], self.nodes):
-            graph = LocalGraph(tuple(self.inputs), tuple(nodes), tuple(made), self.varies)
+            kinds = [*dict.fromkeys(self.sent.values())]
+            rows = tuple(kinds.index(self.sent[v]) if v in self.sent else None for v in self.inputs)
+            ends = tuple(self.inputs), tuple(nodes), tuple(made)
+            graph = LocalGraph(*ends, varies=bool(kinds), rows=rows if kinds else ())
             graph = shared.graphs.setdefault(graph.key, graph)
             reads, writes = tuple(self.inputs.values()), tuple(slots[value] for value in made)
             owner.out.append(Compute(block=name, graph=graph, reads=reads, writes=writes))
@@ -339,6 +349,8 @@ class _Segment:
                 shapes = [extent(self.owner.region(value))] if shapes is None else shapes
                 self.local[value] = [Value(TensorType(s, value.type.dtype)) for s in shapes]
                 self.inputs.update(zip(self.local[value], self.owner.read(value), strict=True))
+                if value in self.shared.placed.routed:
+                    self.sent[self.local[value][0]] = self.shared.placed.routed[value]
         return self.local[value]
 
     def _add(self, node: Node, call: Call, inputs: Sequence[Value]) -> list[Value]:
@@ -355,7 +367,9 @@ class _Segment:
         regions = (tuple(map(self.owner.region, side)) for side in (node.inputs, node.outputs))
         call = (local_call if node.call.op == LOCAL_MAP else _local_call)(node.call, *regions)
         routed = self.shared.placed.routed
-        if node.outputs[0] in routed and call.op in (RESHAPE, EXPAND):
+        if call.op == SORT:
+            call = replace(call, args=(FIRST, call.args[1].groups(self.owner.rank), call.args[2]))
+        elif node.outputs[0] in routed and call.op in (RESHAPE, EXPAND):
             call = replace(call, args=(FIRST, (-1, *call.args[1][1:])))
         elif node.outputs[0] in routed and call.op == "mw.filled":
             like = next(i for i, value in enumerate(node.inputs) if value in routed)

@@ -69,7 +69,7 @@ def _after_passes(
         placed = with_fp8_products(placed, fp8_weights(captured))
     if stages > 1 and schedules.splits_backward(strategy):
         placed = passes.defer_weight_gradients(placed)
-    return with_dispatch(placed)
+    return with_dispatch(placed, backend_of(device).dispatch_parts)
 
 
 def _place(node: Node) -> Place:

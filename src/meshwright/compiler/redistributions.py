@@ -4,7 +4,9 @@ A hop that communicates becomes three nodes: `pack` cuts out the pieces, `exchan
 `unpack` joins them. Pack and unpack are compiled together with the computation beside them.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from meshwright.ir import call as calls
 from meshwright.ir.graph import Graph, Input, Output
@@ -23,6 +25,13 @@ EXCHANGES = (EXCHANGE, ROUTE, DISPATCH, COMBINE)
 LOOP = "rows.loop"
 
 
+class RowsSent(NamedTuple):
+    """The rows that come to a rank for one of the `parts` of its experts, which `ends` counts."""
+
+    ends: Value
+    parts: int
+
+
 @dataclass(frozen=True, eq=False)
 class Placed:
     """A graph whose values have layouts. It is still the same for all ranks.
@@ -35,7 +44,7 @@ class Placed:
     outputs: tuple[Output, ...]
     layouts: dict[Value, Layout]
     micro_batches: int
-    routed: frozenset[Value] = frozenset()
+    routed: Mapping[Value, RowsSent] = field(default_factory=dict)
 
 
 def hop_of(node: Node) -> Hop:

@@ -9,9 +9,10 @@ matrix work that it does not need runs before it is awaited:
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from meshwright.compiler.redistributions import EXCHANGES, LOOP, Placed
+from meshwright.compiler.redistributions import COMBINE, EXCHANGES, LOOP, Placed
 from meshwright.ir.call import FULL, VIEWS
 from meshwright.ir.fp8 import SCALED_MM
+from meshwright.ir.experts import GROUPED_MM, GROUPED_OUTER
 from meshwright.ir.kernels import COLLECT, SELECT
 from meshwright.ir.node import Node, Value, consumers
 from meshwright.rules.table import rule_or_whole
@@ -63,6 +64,7 @@ def rounds(nodes: Sequence[Node], lazy: LazyViews) -> list[Round]:
     when: dict[Node, int] = {}
     for node in nodes:
         when[node] = max((ready.get(value, 0) for value in lazy.roots(node)), default=0)
+        when[node] += _follows_the_parts(node)
         ready.update(dict.fromkeys(node.outputs, when[node] + (node.call.op in EXCHANGES)))
     # Other work runs as late as it can, which keeps it in one graph with what reads it.
     needed: dict[Value, int] = {}
@@ -70,7 +72,8 @@ def rounds(nodes: Sequence[Node], lazy: LazyViews) -> list[Round]:
     feeding: set[Node] = set()
     brief = _brief_rounds(when)
     for node in reversed(nodes):
-        if node.call.op not in EXCHANGES:
+        is_one_part = node.call.op == GROUPED_MM and node.call.args[4] > 1
+        if node.call.op not in EXCHANGES and not is_one_part:
             unread = when[node] + (when[node] in brief)
             when[node] = min((needed[v] for v in node.outputs if v in needed), default=unread)
         if node.call.op in EXCHANGES or any((v, when[node]) in urgent for v in node.outputs):
@@ -103,5 +106,12 @@ def _brief_rounds(when: Mapping[Node, int]) -> set[int]:
     return {when[node] for node in exchanges if when[node] + 1 in long} - long
 
 
+def _follows_the_parts(node: Node) -> bool:
+    """A part of the experts works while the next one's rows come, and is sent back after that."""
+    if node.call.op == COMBINE:
+        return node.call.args[2] > 1 and node.call.args[3] == 0
+    return node.call.op == GROUPED_OUTER and len(node.inputs) > 3
+
+
 def _is_matrix_work(node: Node) -> bool:
-    return node.call.op == SCALED_MM or rule_or_whole(node.call).heavy
+    return node.call.op in (SCALED_MM, GROUPED_MM, GROUPED_OUTER) or rule_or_whole(node.call).heavy

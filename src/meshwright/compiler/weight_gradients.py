@@ -8,7 +8,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from meshwright.ir import call as calls
-from meshwright.ir.call import PERMUTE, VIEWS, Call
+from meshwright.ir.call import PERMUTE, VIEWS, Call, TensorType
+from meshwright.ir.experts import GROUPED_OUTER
 from meshwright.ir.node import Node, Value
 
 
@@ -33,9 +34,15 @@ def term_of(
     node = producer.get(gradient)
     if node is not None and gradient not in shared and node.call.name == "lookup_backward":
         return Term(node.inputs, {"lookup": node.call})
-    value, transposed = gradient, False
+    value, dims = gradient, tuple(range(len(gradient.shape)))
     while (node := producer.get(value)) and value not in shared and node.call.op == PERMUTE:
-        value, transposed = node.inputs[0], transposed ^ (tuple(node.call.args[1]) == (1, 0))
+        value, dims = node.inputs[0], tuple(node.call.args[1][dim] for dim in dims)
+    transposed = dims != tuple(sorted(dims))
+    if node is not None and value not in shared and node.call.op == GROUPED_OUTER and not dims[0]:
+        lefts, rights = (node.inputs[side::3] for side in (transposed, not transposed))
+        operands = tuple(v for each in zip(lefts, rights, node.inputs[2::3]) for v in each)
+        shape = (gradient.shape[1], sum(each.shape[0] for each in lefts))
+        return Term(operands, {"grouped": True, "left": TensorType(shape, gradient.type.dtype)})
     if node is None or value in shared or node.call.name != "mm":
         return None
     left, right = (_factor(operand, producer, transposed) for operand in node.inputs)

@@ -11,10 +11,10 @@ KEPT_BY_SELECTIVE_RECOMPUTE = {"mm", "routed_mm", "topk", "attention", "convolut
 
 def multiply_adds(name: str, inputs: Sequence[Shape], result: Shape) -> int:
     """Of the products in an operation. Attention counts as unmasked."""
-    if name in ("mm", "bmm", "scaled_mm", "routed_mm"):
+    if name in ("mm", "bmm", "scaled_mm", "routed_mm", "grouped_mm"):
         return math.prod(result) * inputs[0][-1]
-    if name == "routed_outer":
-        return math.prod(inputs[0]) * result[-1]
+    if name in ("routed_outer", "grouped_outer"):
+        return sum(map(math.prod, inputs[::3])) * result[-1]
     if name == "attention":
         return 2 * math.prod(result) * inputs[1][2]
     if name == "attention_backward":  # it computes the scores again

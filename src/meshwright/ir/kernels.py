@@ -75,7 +75,8 @@ def filled(fills: Sequence[tuple[Shape, torch.dtype, float]], device: torch.devi
 
 def filled_rows(like: Tensor, fills: Sequence[tuple[Shape, torch.dtype, float]]) -> Any:
     """With as many rows as `like` has."""
-    return filled([((len(like), *shape[1:]), *rest) for shape, *rest in fills], like.device)  # type: ignore[misc]
+    rows = like.shape[0]
+    return filled([((rows, *shape[1:]), dtype, fill) for shape, dtype, fill in fills], like.device)
 
 
 def take(tensor: Tensor, region: Region) -> Tensor:
@@ -162,6 +163,9 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "mw.lookup_backward": lookup_backward,
     experts.ROUTED_MM: routed_mm,
     experts.ROUTED_OUTER: routed_outer,
+    experts.SORT: experts.sort_by_expert,
+    experts.GROUPED_MM: experts.grouped_mm,
+    experts.GROUPED_OUTER: experts.grouped_outer,
     chunks.COUNTED: chunks.counted_rows,
     chunks.PUT_BACK: chunks.put_rows_back,
     chunks.PADDED: chunks.padded_rows,

@@ -190,9 +190,8 @@ def _factors(program: Program) -> dict[str, dict[int, int]]:
             slots = zip((*instruction.reads, *instruction.writes), (*graph.inputs, *graph.outputs))
             sizes.update((slot, value.type.bytes) for slot, value in slots)
         elif isinstance(instruction, Accumulate) and instruction.left:
-            found[block].update(
-                (s, sizes.get(s, instruction.left.bytes)) for s in instruction.reads
-            )
+            factors = (*instruction.reads[::3], *instruction.reads[1::3])  # not the groups' ends
+            found[block].update((s, sizes.get(s, instruction.left.bytes)) for s in factors)
     return found
 
 

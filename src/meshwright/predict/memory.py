@@ -219,8 +219,11 @@ class MemoryTracker:
     def _arrivals(self, start: code.Start, read: list[_Tensor]) -> list[_Tensor]:
         collective, width = start.collective, start.dtype.itemsize
         arrivals = [self._new(math.prod(shape) * width) for shape in collective.received]
-        if isinstance(start, code.Dispatch):
-            arrivals = [self._new(sum(map(math.prod, collective.received)) * width)]
+        if isinstance(start, code.Dispatch) and start.back and start.part:
+            arrivals = [read[2]]
+        elif isinstance(start, code.Dispatch | code.Route):
+            parts = start.parts if isinstance(start, code.Dispatch) and start.back else 1
+            arrivals = [self._new(sum(map(math.prod, collective.received)) * width * parts)]
         elif collective.kind == "all_gather" and self._setting.device == "cpu":
             arrivals[collective.sources.index(self._rank)] = read[0]
         self._note()
@@ -242,6 +245,8 @@ class MemoryTracker:
         if instruction.lookup is not None:
             terms = instruction.lookup.inputs[0].numel * master
             self._note(terms + (wanted != master) * elements * (master + compute))
+        elif instruction.grouped:
+            self._note((self._setting.device != "cpu") * elements * compute)
         elif instruction.left and self._setting.widens and compute == 2:
             rows, depth = instruction.left.shape
             factors = depth * (rows + elements // rows)

@@ -243,7 +243,8 @@ class _Walker:
         shape = bucket.members[instruction.parameter].shape
         master, compute = (math.prod(shape) * dtype.itemsize for dtype in bucket.types[:2])
         kept = compute if self._tracker.is_narrow(bucket) and not adds else master
-        seconds = 0.0
+        seconds, on_cpu = 0.0, self._hardware.device == "cpu"
+        is_direct = instruction.views or (instruction.grouped and on_cpu)
         if instruction.left:
             seconds = durations.kernel_seconds(self._hardware, _product(instruction.left, shape))
         if instruction.lookup is not None:
@@ -251,7 +252,7 @@ class _Walker:
             seconds = durations.memory_seconds(
                 self._hardware, whole + 5 * instruction.lookup.inputs[0].bytes
             )
-        elif not instruction.views or (kept != compute and self._hardware.device == "cpu"):
+        elif not is_direct or (kept != compute and on_cpu):
             seconds += durations.memory_seconds(self._hardware, compute + kept * (1 + adds))
         self._known[instruction, adds] = seconds
         return seconds
@@ -311,5 +312,5 @@ class _Walker:
 
 def _product(left: TensorType, shape: tuple[int, ...]) -> Kernel:
     depth, width = left.shape[1], left.dtype.itemsize
-    moved = (depth * sum(shape) + math.prod(shape)) * width
-    return Kernel("matrix", moved, 2 * depth * math.prod(shape), width == 2)
+    moved = (depth * sum(shape[-2:]) + math.prod(shape)) * width
+    return Kernel("matrix", moved, 2 * depth * math.prod(shape[-2:]), width == 2)

@@ -27,12 +27,14 @@ class LocalGraph:
 
     In one that `varies`, the number of rows depends on the batch. They are those sent to this
     rank's experts, and its types have their mean; or those counted in a chunk, and it has the most.
+    In the former, `rows` has for each input None, or a number that those with equal rows share.
     """
 
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     varies: bool = False
+    rows: tuple[int | None, ...] = ()
 
     @cached_property
     def key(self) -> tuple[Any, ...]:
@@ -40,7 +42,7 @@ class LocalGraph:
         order = {v: i for i, v in enumerate(v for node in self.nodes for v in node.outputs)}
         types = tuple(value.type for value in self.inputs)
         results = tuple(map(order.get, self.outputs))
-        return types, structure(self.nodes, self.inputs), results, self.varies
+        return types, structure(self.nodes, self.inputs), results, self.rows or self.varies
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -100,16 +102,20 @@ class Start(Communicate):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Route(Start):
-    """Begin to tell each rank how many rows it will get. `owners` has each expert's rank."""
-
-    owners: tuple[int, ...]
+    """Begin to tell each rank how many rows it will get for each of its experts."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Dispatch(Start):
-    """Begin to send rows along a route, or `back`. The collective has the sizes of an even load."""
+    """Begin to send rows along a route, or `back`. The collective has the sizes of an even load.
+
+    They are the rows for one of the `parts` of each rank's experts. Those that come back join the
+    earlier parts, which are read third.
+    """
 
     back: bool
+    part: int
+    parts: int
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -157,13 +163,15 @@ class Accumulate(Instruction):
 
     With `views`, the term is the product of two matrices: those views of the two tensors read.
     `left` is the type of the first. With `lookup`, it is that call's result for the two: the
-    gradient of an embedding, of which only the rows that were looked up are added.
+    gradient of an embedding, of which only the rows that were looked up are added. If it is
+    `grouped`, the term is `ir.experts.grouped_outer` of the tensors read.
     """
 
     parameter: str
     views: tuple[tuple[Call, ...], ...] = ()
     left: TensorType | None = None
     lookup: Call | None = None
+    grouped: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

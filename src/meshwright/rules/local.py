@@ -52,6 +52,8 @@ def local_call(call: Call, inputs: Sequence[Region], outputs: Sequence[Region]) 
         args[2] = inputs[0][0]
     elif call.name == "lookup_backward":
         args[2] = outputs[0][0]
+    elif call.name == "grouped_outer":
+        args[1] = local.outputs[0].shape[0]
     elif isinstance(rule, Routed):
         args[3] = (*inputs, *outputs)[rule.experts][0]
     elif call.name.startswith("attention") and args[-2]:

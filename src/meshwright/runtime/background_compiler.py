@@ -107,7 +107,7 @@ class BackgroundCompiler:
         """The best that all ranks have for now. `blocks` has the blocks of the whole graph."""
         plain = {graph: self._interpreted(graph) for graph in program.graphs()}
         best, lacking = dict(plain), set()
-        for graph in (g for g in plain if is_worth_compiling(g) and _is_portable(g)):
+        for graph in (g for g in plain if is_worth_compiling(g) and _is_portable(g) and not g.rows):
             key, numbers = self.sample(graph)
             found = (version.bound(graph, numbers) for version in self._form(key).versions)
             if compiled := next(filter(None, found), None):

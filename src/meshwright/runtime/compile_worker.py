@@ -87,7 +87,9 @@ def compile_job(job: Job, device: torch.device) -> None:
     hints = [numbers[position] for position in formulas.free]
     # Part of the conditions, as a killed process or a full disk leaves, would admit wrong sizes.
     unfinished = job.path.with_suffix(".part")
-    unfinished.write_text(_torch.compile_for_symbols(function, hints, inputs, options, job.path))
+    code, conditions = _torch.compile_for_symbols(function, hints, inputs, options)
+    code.save(path=str(job.path))
+    unfinished.write_text(conditions)
     unfinished.rename(job.conditions)
 
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from meshwright._torch import without_autocast
-from meshwright.comm import all_to_all
 from meshwright.ir.call import Call
 from meshwright.layout import pieces
 from meshwright.program import program as code
 from meshwright.program.deadlock import check_no_deadlock, summarise
 from meshwright.program.program import Program
+from meshwright.runtime import all_to_all
 from meshwright.runtime.inductor import Compiler, Function
 from meshwright.runtime.store import Store
 
@@ -88,13 +88,15 @@ class Executor:
                 store.storage_of[name].accumulate_product(name, self._compiler.kernel, *factors)
             case code.Accumulate(parameter=name, lookup=lookup) if lookup is not None:
                 store.storage_of[name].accumulate_rows(name, lookup, *read)
+            case code.Accumulate(parameter=name, grouped=True):
+                store.storage_of[name].accumulate_groups(name, self._compiler.kernel, read)
             case code.Accumulate():
                 store.storage_of[instruction.parameter].accumulate(instruction.parameter, *read)
-            case code.Route(collective=counts, owners=owners):
-                return [all_to_all.start_route(self._transport, counts, owners, *read)]
+            case code.Route(collective=counts):
+                return [all_to_all.start_route(self._transport, counts, *read)]
             case code.Dispatch():
                 start = all_to_all.start_combine if instruction.back else all_to_all.start_dispatch
-                return [start(self._transport, instruction.collective.to, *read)]
+                return [start(self._transport, instruction.collective.to, instruction.part, *read)]
             case code.Start():
                 return [self._start(instruction, read)]
             case code.Offload():

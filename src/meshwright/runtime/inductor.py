@@ -3,7 +3,8 @@
 import operator
 import sysconfig
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from meshwright._torch import FakeTensorMode, has_cpp_compiler, inductor_compile
+from meshwright._torch import (
+    FakeTensorMode,
+    compile_for_symbols,
+    has_cpp_compiler,
+    holds,
+    inductor_compile,
+)
 from meshwright.backends.registry import backend_of
 from meshwright.errors import MeshwrightError
 from meshwright.ir.call import VIEWS, tensors_in
@@ -23,6 +30,7 @@ from meshwright.program.program import Compute, LocalGraph, Program
 Function = Callable[..., Sequence[Tensor]]
 Strides = tuple[int, ...] | None
 """None for those of a contiguous tensor."""
+_NEVER_FUSED = ("mm", "bmm", "take", "grouped_mm", "grouped_outer", "sort_by_expert")
 
 
 class Compiler:
@@ -32,6 +40,7 @@ class Compiler:
         self._device, self.compiles = device, compile
         self._versions: dict[Hashable, dict[Hashable, Function]] = defaultdict(dict)
         self._results: dict[Hashable, list[Strides]] = {}
+        self._for_any_rows: dict[Hashable, tuple[Function, str]] = {}
         self.compilations = 0
         self.kernel = "aten"
 
@@ -39,6 +48,8 @@ class Compiler:
         if not self.compiles or not is_worth_compiling(graph):
             interpret = interpreted(graph, self._device)
             return lambda *tensors: interpret(self.kernel, *tensors)
+        if graph.rows:
+            return self._on_routed_rows(graph)
         versions: dict[Hashable, Function] = {}
 
         def call(*tensors: Tensor) -> Sequence[Tensor]:
@@ -51,13 +62,51 @@ class Compiler:
 
         return call
 
+    def _on_routed_rows(self, graph: LocalGraph) -> Function:
+        """The numbers of rows are symbols, so this code also serves batches of other shapes."""
+        interpret, firsts = interpreted(graph, self._device), _first_of_each_kind(graph)
+        symbolic = cache(lambda kernel: self._symbolic(graph))
+
+        def call(*tensors: Tensor) -> Sequence[Tensor]:
+            (code, conditions), rows = symbolic(self.kernel), [len(tensors[at]) for at in firsts]
+            if min(rows) < 2 or not holds(conditions, rows):
+                return interpret(self.kernel, *tensors)
+            dense = (t.clone() if t.data_ptr() % 16 else t for t in map(Tensor.contiguous, tensors))
+            return code(*rows, *dense)
+
+        return call
+
+    def _symbolic(self, graph: LocalGraph) -> tuple[Function, str]:
+        def shapes(rows: Sequence[Any]) -> list[tuple[Any, ...]]:
+            pairs = zip(graph.inputs, graph.rows)
+            return [v.shape if n is None else (rows[n], *v.shape[1:]) for v, n in pairs]
+
+        def inputs(rows: Sequence[Any]) -> list[Tensor]:
+            pairs = zip(shapes(rows), graph.inputs)
+            return [torch.empty(s, dtype=v.type.dtype, device=self._device) for s, v in pairs]
+
+        hints = [max(graph.inputs[at].shape[0], 2) for at in _first_of_each_kind(graph)]
+        calls = [(node.call.op, node.call.args, node.call.kwargs) for node in graph.nodes]
+        types, wiring, *ends = graph.key
+        form = shapes([-1] * len(hints)), [t.dtype for t in types], [reads for _, reads in wiring]
+        if (key := repr((self.kernel, form, calls, ends))) not in self._for_any_rows:
+            self.compilations += 1
+            module, options = self._module(graph), backend_of(self._device.type).inductor_options
+            with _advice_on_failure():
+                self._for_any_rows[key] = compile_for_symbols(
+                    lambda *args: module(*args[len(hints) :]), hints, inputs, dict(options)
+                )
+        return self._for_any_rows[key]
+
     def functions(self, program: Program) -> dict[Compute, Function]:
         by_graph = {graph: self.function(graph) for graph in program.graphs()}
         return {compute: by_graph[compute.graph] for compute in program.computes()}
 
     def prepare(self, graph: LocalGraph, strides: Sequence[Strides]) -> list[Strides]:
         """Compile a graph for inputs with these strides. Gives those of its results."""
-        if _runs_as_it_is(graph):
+        if graph.rows and is_worth_compiling(graph):
+            self._symbolic(graph)
+        if graph.rows or _runs_as_it_is(graph):
             return [None] * len(graph.outputs)
         key = (graph, self.kernel, *strides)
         if key not in self._results:
@@ -74,9 +123,9 @@ class Compiler:
         if key not in versions:
             self.compilations += 1
             options = dict(backend_of(self._device.type).inductor_options)
-            versions[key] = _compiled(
-                self._module(graph), self._blank_inputs(graph, strides), options
-            )
+            module, inputs = self._module(graph), self._blank_inputs(graph, strides)
+            with _advice_on_failure():
+                versions[key] = inductor_compile(module, inputs, options)
         return versions[key]
 
     def _blank_inputs(self, graph: LocalGraph, strides: Sequence[Strides]) -> list[Tensor]:
@@ -114,11 +163,14 @@ def what_compiling_lacks(device_type: str) -> str:
     return backend_of(device_type).lacks_for_compiling()
 
 
-def _compiled(
-    module: fx.GraphModule, tensors: Sequence[Tensor], options: dict[str, Any]
-) -> Function:
+def _first_of_each_kind(graph: LocalGraph) -> list[int]:
+    return [graph.rows.index(kind) for kind in range(len({*graph.rows} - {None}))]
+
+
+@contextmanager
+def _advice_on_failure() -> Iterator[None]:
     try:
-        return inductor_compile(module, tensors, options)
+        yield
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise MeshwrightError(
@@ -162,8 +214,10 @@ def _strides_of(tensor: Tensor) -> Strides:
 
 
 def _runs_as_it_is(graph: LocalGraph) -> bool:
-    """Compiled code is for one shape, and the user's own code is left alone."""
-    return graph.varies or any(node.call.op == LOCAL_MAP for node in graph.nodes)
+    """A loop's graphs of any size have nothing to fuse, and the user's own code is left alone."""
+    return (graph.varies and not graph.rows) or any(
+        node.call.op == LOCAL_MAP for node in graph.nodes
+    )
 
 
 def is_worth_compiling(graph: LocalGraph) -> bool:
@@ -171,7 +225,7 @@ def is_worth_compiling(graph: LocalGraph) -> bool:
     if _runs_as_it_is(graph):
         return False
     work = [node for node in graph.nodes if node.call.op not in VIEWS]
-    fusible = [node for node in work if node.call.name not in ("mm", "bmm", "take")]
+    fusible = [node for node in work if node.call.name not in _NEVER_FUSED]
     touched = (value.type.numel for node in fusible for value in (*node.inputs, *node.outputs))
     return len(fusible) > 1 and max(touched) > 1
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from meshwright.backends.matmul import add_into, product_into
 from meshwright.comm.transport import Transport, Wait
 from meshwright.ir.call import Call
+from meshwright.ir.experts import grouped_outer_into
 from meshwright.ir.kernels import add_rows
 from meshwright.runtime.buckets import Bucket
 
@@ -126,6 +127,10 @@ class Storage:
     def accumulate_product(self, name: str, kernel: str, left: Tensor, right: Tensor) -> None:
         total, add = self._place_for(name, left.dtype)
         product_into(kernel, total, left, right, add)
+
+    def accumulate_groups(self, name: str, kernel: str, operands: list[Tensor]) -> None:
+        total, add = self._place_for(name, operands[0].dtype)
+        grouped_outer_into(kernel, total, operands, add)
 
     def accumulate_rows(self, name: str, lookup: Call, gradient: Tensor, ids: Tensor) -> None:
         total, add = self._place_for(name, gradient.dtype)

@@ -28,6 +28,7 @@ class CudaBackend(Backend):
     row_alignment = 8
     masked_rows = 1024
     chunk_rows = 4096
+    dispatch_parts = 2
     fill_elements = 1 << 24  # few kernels
     # Left to time its kernels, each GPU would pick its own order for a sum. Replicas would then
     # differ in their bits, and so could a run and its resumption.
@@ -56,6 +57,16 @@ class CudaBackend(Backend):
         major, minor = torch.cuda.get_device_capability(device)
         has = f"the {torch.cuda.get_device_name(device)} has {major}.{minor}"
         return f"compute capability 8.9 or higher, and {has}" if (major, minor) < (8, 9) else ""
+
+    def has_grouped_kernel(self, groups: int, *operands: Tensor) -> bool:
+        def fits(t: Tensor) -> bool:
+            is_dense = t.is_contiguous() or (t.ndim == 3 and t.mT.is_contiguous())
+            widths = (size % 8 for size in t.shape[1:])
+            is_aligned = not t.data_ptr() % 16 and not any(widths)
+            return t.dtype == torch.bfloat16 and t.numel() > 0 and is_dense and is_aligned
+
+        is_recent = torch.cuda.get_device_capability(operands[0].device)[0] in (9, 10)
+        return is_recent and 0 < groups < 1024 and all(map(fits, operands))
 
     def lacks_for_compiling(self) -> str:
         return "Triton" if importlib.util.find_spec("triton") is None else ""

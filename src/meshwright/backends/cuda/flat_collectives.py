@@ -53,7 +53,8 @@ def start(
         arrived = rows.unbind()
     else:
         going, coming = ordered([*tensors]), list(map(math.prod, shapes))
-        flat, sizes = own.new_empty(sum(coming)), [piece.numel() for piece in going]
+        flat = _joined([*into]) if into is not None and in_order else own.new_empty(sum(coming))
+        sizes = [piece.numel() for piece in going]
         work = dist.all_to_all_single(flat, _joined(going), coming, sizes, group, async_op=True)
         arrived = flat.split(coming)
     pieces = dict(zip(members, map(_piece, arrived, shapes)))
