@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from meshwright.errors import InputError
 from meshwright.limits import MOST, check_limit
 
-Schedule = Literal["1f1b", "gpipe", "interleaved", "zero_bubble", "zbv"]
+Schedule = Literal["auto", "1f1b", "gpipe", "interleaved", "zero_bubble", "zbv"]
 Recompute = Literal["none", "selective", "full"]
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 
@@ -106,17 +106,18 @@ class Strategy:
         decides_numbers=False,
     )
     schedule: Schedule = _option(
-        "1f1b",
+        "auto",
         _one_of(Schedule),
-        "The order of a pipeline's work: 1f1b, gpipe, interleaved, zero_bubble or zbv.",
+        "The order of a pipeline's work: 1f1b, gpipe, interleaved, zero_bubble or zbv. With auto, "
+        "it is the one that is predicted to be fastest.",
         decides_numbers=False,
         searched=True,
         per_mesh=True,
     )
-    virtual_stages: int = _option(
-        1,
-        _COUNT,
-        "Stages on each pipeline rank.",
+    virtual_stages: int | None = _option(
+        None,
+        _Values(lambda count: count is None or _is_count(count), _COUNT.description),
+        "Stages on each pipeline rank. The default is 2 for zbv, and 1 for another named schedule.",
         decides_numbers=False,
         searched=True,
         per_mesh=True,
@@ -203,10 +204,14 @@ class Strategy:
                 object.__setattr__(self, name, tuple(value))
         self._check_combinations()
 
+    @property
+    def stages_per_rank(self) -> int:
+        return self.virtual_stages or (2 if self.schedule == "zbv" else 1)
+
     def _check_combinations(self) -> None:
         if self.sharding_degree not in (None, 1) and not self.sharding_stage:
             raise InputError("sharding_degree needs a sharding_stage. Give that 1, 2 or 3.")
-        if self.schedule == "zbv" and self.virtual_stages != 2:
+        if self.schedule == "zbv" and self.stages_per_rank != 2:
             raise InputError(
                 f'the schedule "zbv" has two stages on each rank, but virtual_stages is '
                 f"{self.virtual_stages}. Give virtual_stages=2."

@@ -32,6 +32,7 @@ from meshwright.errors import InputError, MeshwrightError
 from meshwright.planner.plan import Plan
 from meshwright.program.traffic import Traffic
 from meshwright.runtime.optimizer import Updater
+from meshwright.strategy import Strategy
 
 _THOROUGH_CALLS = 3
 
@@ -267,6 +268,11 @@ class DistModel:
             raise InputError(f"{mode} mode needs {needs}. Give them when the run is made.")
         self._mode = mode
         return self
+
+    @property
+    def strategy(self) -> Strategy:
+        """The one that was given, with the pipeline's schedule that has been chosen."""
+        return self._spec.strategy
 
     @property
     def grad_norm(self) -> Tensor | None:

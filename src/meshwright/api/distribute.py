@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from meshwright.api import planning
+from meshwright.api import planning, schedule_choice
 from meshwright.api.call import MODES, Mode
 from meshwright.api.call_agreement import Agreement, with_spread_masks, with_unpadded
 from meshwright.api.dist_model import DistModel
@@ -157,6 +157,17 @@ def start_run(
         call, step = trace_together(spec, call, mesh, traces, transport)
     with transport.failing_together():
         sources = starting_values(spec, weights, seed, transport.device)
+    machine = described or memory_here(len(mesh.ranks), transport.device)
+    if spec.strategy.schedule == "auto" and mesh.sizes.get("pp", 1) > 1:
+        chosen = spec.strategy
+        with transport.failing_together():
+            if dynamic and given is not None and mesh.names[0] == "pp" and not spec.marks:
+                chosen = schedule_choice.options(chosen, mesh, dynamic, given)[0]
+            elif not dynamic and not transport.rank:
+                predictor = Predictor(spec, step.captured.graph, call.batch.rows)
+                usual = machine if call.mode == "train" else None
+                chosen = predictor.scheduled(mesh, chosen, given, usual)
+        spec.strategy = transport.broadcast_object(chosen)
     if dynamic:
         plan, captured = plan_dynamically(spec, mesh, call, given, transport)
     else:
@@ -181,7 +192,6 @@ def start_run(
     updater = Updater(
         store, spec.optimizer, spec.strategy, seed, choose_kernel(spec.strategy, transport)
     )
-    machine = described or memory_here(len(mesh.ranks), transport.device)
     if dynamic:
         room = room_to_stay_unsharded(spec, call, captured, plan, sharding, machine, transport)
         binding = ModelBinding(spec, updater, sources)

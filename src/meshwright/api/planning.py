@@ -190,12 +190,20 @@ def arranged(
     return Prepared(captured, graph, len(meshes), (graph,))
 
 
+def _is_marked(graph: Graph) -> bool:
+    pins = (mesh_of_mark(node.call) for node in graph.nodes)
+    return any(pins) or any(i.mark for i in graph.inputs if i.kind == "parameter")
+
+
+def is_cut_by_cost(graph: Graph, mesh: Mesh) -> bool:
+    """Whether there is a pipeline whose stages no marks decide."""
+    return mesh.names[:1] == ("pp",) and mesh.shape[0] > 1 and not _is_marked(graph)
+
+
 def _in_stages(
     graph: Graph, mesh: Mesh, spec: Specification, fixed: Mapping[str, ParameterPlan]
 ) -> tuple[Sequence[Mesh], Graph]:
-    strategy = spec.strategy
-    pins = (mesh_of_mark(node.call) for node in graph.nodes)
-    marked = any(pins) or any(i.mark for i in graph.inputs if i.kind == "parameter")
+    strategy, marked = spec.strategy, _is_marked(graph)
     layers = parameter_meshes.layers(mesh) if mesh.names[:1] == ("pp",) else []
     if not marked and mesh.names != ("all",):
         # Where a batch happens to lie does not decide where an unmarked model runs.
@@ -206,7 +214,10 @@ def _in_stages(
         graph = replace(graph, inputs=tuple(inputs))
     if layers and not marked:
         meshes = [layers[owner] for owner in schedules.stage_owners(strategy, len(layers))]
-        stages = partition_stages(graph, meshes, strategy.pipeline_cuts, fixed, spec.is_static)
+        is_timed = len(meshes) > len(layers) and not fixed
+        length = schedules.step_length(strategy, len(layers)) if is_timed else None
+        cuts = strategy.pipeline_cuts
+        stages = partition_stages(graph, meshes, cuts, fixed, spec.is_static, length)
         graph = staged(graph, meshes, stages, by_position=True, stored=fixed)
         if len(layers) > 1 and not fixed:
             warn_of_undivided_weights(graph)
@@ -226,7 +237,7 @@ def _in_stages(
     if strategy.pipeline_cuts:
         raise ShardingError("the marks decide the stages of this model. Leave out pipeline_cuts.")
     if len(meshes) > 1 and (
-        strategy.virtual_stages > 1 or strategy.schedule not in ("1f1b", "gpipe")
+        strategy.stages_per_rank > 1 or strategy.schedule not in ("auto", "1f1b", "gpipe")
     ):
         schedules.check_micro_batches(strategy, len(distinct))
         found, wanted = (
@@ -236,7 +247,7 @@ def _in_stages(
         if found != wanted:
             raise ShardingError(
                 f"the marks visit their meshes in the order {found}, and the schedule "
-                f'"{strategy.schedule}" with virtual_stages={strategy.virtual_stages} needs '
+                f'"{strategy.schedule}" with virtual_stages={strategy.stages_per_rank} needs '
                 f'{wanted}. Mark it so, or give schedule="1f1b" and virtual_stages=1.'
             )
     return meshes, staged(graph, meshes, stages, by_position=False, stored=fixed)

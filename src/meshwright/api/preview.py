@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from meshwright.api import planning
+from meshwright.api import planning, schedule_choice
 from meshwright.api.specification import ForwardFunction, LossFunction, Specification
 from meshwright.backends.matmul import serves
 from meshwright.backends.registry import backend_of
@@ -20,6 +20,7 @@ from meshwright.errors import CaptureError, UnsupportedError
 from meshwright.ir.graph import Graph
 from meshwright.layout.mesh import Mesh
 from meshwright.planner.plan import Plan, model_flops
+from meshwright.predict.calibration import with_usual_speeds
 from meshwright.predict.hardware import LOCAL, Hardware
 from meshwright.predict.memory import Setting, has_room
 from meshwright.predict.prediction import Prediction
@@ -87,6 +88,22 @@ class Predictor:
     def setting(self, hardware: Hardware) -> Setting:
         return setting_of(self.spec, self.as_run(self.spec.strategy), hardware)
 
+    def scheduled(
+        self, mesh: Mesh, strategy: Strategy, known: Plan | None, hardware: Hardware | None
+    ) -> Strategy:
+        """With the schedule "auto" replaced. With no `hardware`, it is the plainest that serves."""
+        if strategy.schedule != "auto" or not planning.is_cut_by_cost(self.captured, mesh):
+            return strategy
+        choices = schedule_choice.options(strategy, mesh, self.is_dynamic, known)
+        if hardware is None or self.is_dynamic:
+            return choices[0]
+        usual = with_usual_speeds(hardware) if hardware.name == LOCAL else hardware
+
+        def predict(choice: Strategy) -> Prediction:
+            return self.predict(self.preview(mesh, choice, known, usual), usual)
+
+        return schedule_choice.fastest(choices, self.captured, mesh, predict)
+
     def preview(
         self,
         mesh: Mesh,
@@ -98,6 +115,7 @@ class Predictor:
         """With no `hardware`, these are the Programs that take the least memory on `device`."""
         sharding = Sharding.of(strategy)
         check_layout(mesh, strategy, self.is_dynamic)
+        strategy = self.scheduled(mesh, strategy, known, hardware)
         spec = self.spec.with_strategy(self.as_run(strategy), self.is_dynamic)
         fixed = known.parameters if known else {}
         prepared = planning.arranged(spec, mesh, self.captured, self.rows, fixed)

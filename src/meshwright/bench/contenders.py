@@ -17,6 +17,8 @@ from meshwright.comm.transport import Collective, Pieces, Transport, Wait
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.manual.run import check_supported
 from meshwright.planner.plan import Plan
+from meshwright.program.schedules import is_plain
+from meshwright.strategy import Strategy
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.tasks.base import Batch, TrainingTask
 from meshwright.train.trainer.optimizer import make_optimizer
@@ -25,6 +27,7 @@ from meshwright.verification.from_config import case_of
 from meshwright.verification.parallel_runs import distribute_case, manual_run
 
 T = TypeVar("T")
+Setting = Callable[[], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Contender:
     batch: Batch
     plan: Plan | None = None
     notes: Sequence[str] = ()
-    setting: Callable[[], AbstractContextManager[Any]] = nullcontext
+    setting: Setting = nullcontext
 
     def step(self) -> float:
         """Take a step, wait for the device to finish it, and return the loss."""
@@ -60,14 +63,20 @@ def build_contender(
     if name == SILENT:
         name, mesh = "static", ProcessMesh.of(mesh.grid, _Silent(mesh.transport))
     run, _ = distribute_case(case, mesh, name)
-    return Contender(run, batch, run.plan)
+    notes = []
+    if not is_plain(run.strategy) and config.strategy.schedule == "auto" and name == "static":
+        chosen = (
+            f"{run.strategy.schedule}, with {run.strategy.stages_per_rank} stage(s) on each rank"
+        )
+        notes.append(f"Static mode has chosen the schedule {chosen}. Stock PyTorch's is 1F1B.")
+    return Contender(run, batch, run.plan, notes)
 
 
 def _stock(
     compiled: bool, case: Case, config: RunConfig, mesh: ProcessMesh, same_kernel: bool | None
 ) -> Contender:
     strategy, notes = dataclasses.replace(config.strategy, compile=compiled), []
-    if "pp" in config.parallel.mesh and (strategy.schedule, strategy.virtual_stages) != ("1f1b", 1):
+    if "pp" in config.parallel.mesh and not is_plain(strategy):
         strategy = dataclasses.replace(
             strategy, schedule="1f1b", virtual_stages=1, pipeline_cuts=()
         )
@@ -79,18 +88,21 @@ def _stock(
     fused = partial(make_optimizer, config=config, fused=True)
     case = dataclasses.replace(case, strategy=strategy, make_optimizer=fused)
     run = manual_run(case, mesh, mesh.device)
-
-    kernel = choose_kernel(strategy, mesh.transport)
     is_lent = strategy.precision != "fp32" if same_kernel is None else same_kernel
+    about_kernels, setting = lent_kernels(strategy, mesh, is_lent)
+    return Contender(run, batch, None, [*notes, *about_kernels], setting)
+
+
+def lent_kernels(strategy: Strategy, mesh: ProcessMesh, is_lent: bool) -> tuple[list[str], Setting]:
+    """A note on the matrix kernels, and what stock PyTorch takes its steps in."""
+    kernel, notes = choose_kernel(strategy, mesh.transport), []
     if kernel != "aten":
         other = (
             "So is stock PyTorch's, for this benchmark" if is_lent else "Stock PyTorch has its own"
         )
         notes.append(f'Our matrix kernel on this processor is "{kernel}". {other}.')
-    setting = (
-        partial(with_our_kernels, kernel) if is_lent and mesh.device.type == "cpu" else nullcontext
-    )
-    return Contender(run, batch, None, notes, setting)
+    lends = is_lent and mesh.device.type == "cpu"
+    return notes, partial(with_our_kernels, kernel) if lends else nullcontext
 
 
 class _Silent(Transport):

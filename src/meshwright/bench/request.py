@@ -1,11 +1,12 @@
 """What `meshwright bench` is asked for. This module does not load torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from meshwright.bench.results import CONTENDERS
+from meshwright.bench.results import CONTENDERS, SILENT
+from meshwright.errors import InputError
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.config_loader import load_run_config, only_steps, typed_keys
 
@@ -30,6 +31,10 @@ LANES: Mapping[str, tuple[str, dict[str, Any]]] = {
 }
 """The mesh axis that takes all ranks, and what the lane needs of the strategy."""
 
+WORKLOADS = ("logits", "labels", "documents", "window", "experts")
+WORKLOAD_SIZES = ("seq_len", "hidden_size")
+"""The keys that resize a workload."""
+
 _STEPS = 15
 
 
@@ -41,6 +46,8 @@ class BenchRequest:
         steps: Timed steps of each contender.
         contenders: For each, whether it was asked for by name.
         same_kernel: Stock PyTorch gets our matrix kernel, where that is not its own.
+        given: The keys that the user has given, in a file or as flags.
+        workloads: They run in place of the lanes.
     """
 
     config: RunConfig
@@ -48,6 +55,20 @@ class BenchRequest:
     lanes: tuple[str, ...]
     contenders: Mapping[str, bool]
     same_kernel: bool | None = None
+    given: frozenset[str] = frozenset()
+    workloads: tuple[str, ...] = ()
+
+    def with_workloads(self, workloads: tuple[str, ...]) -> "BenchRequest":
+        """They run on one device, unless a mesh is given."""
+        taken = {*WORKLOAD_SIZES, *vars(self.config.strategy), "mesh", "steps", "device", "mode"}
+        for key in sorted(self.given - taken):
+            raise InputError(f"a workload has its own model and batch. Leave out {key}.")
+        if self.contenders.get(SILENT):
+            raise InputError(f'a workload has no contender "{SILENT}". Leave it out.')
+        unasked = {SILENT} if "mode" in self.given else {SILENT, "dynamic"}
+        names = {name: asked for name, asked in self.contenders.items() if asked or name not in unasked}
+        config = self.config if "mesh" in self.given else self.config.replace(mesh={"dp": 1})
+        return replace(self, config=config, contenders=names, workloads=workloads)
 
     def configs(self) -> dict[str, RunConfig]:
         """The config of each lane. One rank has nothing to divide, and so has a single lane."""
@@ -62,7 +83,8 @@ class BenchRequest:
 def load_request(
     file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str]
 ) -> BenchRequest:
-    named = typed_keys(flags, assignments) & {"model", "model_name_or_path", "config_file"}
+    given = frozenset(typed_keys(flags, assignments)) | ({"the config file"} if file else set())
+    named = given & {"model", "model_name_or_path", "config_file"}
     config = load_run_config(file, flags if file or named else {**LLAMA, **flags}, assignments)
     config, typed = only_steps(config, "bench"), config.typed
     config = config.without({"data": "bench trains on one random batch"})
@@ -75,4 +97,4 @@ def load_request(
     if not config.strategy.compile:
         del contenders["compiled"]
     steps = config.training.steps if typed & {"steps", "max_steps"} else _STEPS
-    return BenchRequest(config, steps, () if has_layout else tuple(LANES), contenders)
+    return BenchRequest(config, steps, () if has_layout else tuple(LANES), contenders, given=given)

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,7 @@ class Timing:
     seconds: list[float] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
     peak_memory_bytes: int | None = None
+    added_memory_bytes: int | None = None
     collectives: int = 0
     collective_bytes: int = 0
 
@@ -50,13 +51,21 @@ class Timing:
 
 @dataclass(frozen=True)
 class Lane:
-    """`ideal_seconds` is a step's model FLOPs at the devices' peak."""
+    """One layout, or one variant of a workload.
+
+    Attributes:
+        ideal_seconds: A step's model FLOPs at the devices' peak.
+        baseline: The lane with whose times these are compared.
+        logits_bytes: A rank's share of the logits, with which a step's memory is compared.
+    """
 
     name: str
     mesh: Mapping[str, int]
     tokens: int
     ideal_seconds: float | None
     timings: Mapping[str, Timing]
+    baseline: str | None = None
+    logits_bytes: int | None = None
 
     @property
     def peer(self) -> str | None:
@@ -102,7 +111,7 @@ _COLUMNS = {
 @dataclass(frozen=True)
 class Results:
     model: str
-    parameters: int
+    parameters: int | None
     precision: str
     hardware: str
     lanes: Sequence[Lane]
@@ -111,6 +120,24 @@ class Results:
     @property
     def same_loss(self) -> bool:
         return all(lane.loss_gap() <= _LOSS_TOLERANCE[self.precision] for lane in self.lanes)
+
+    def figures(self, lane: Lane, name: str) -> dict[str, Any]:
+        found, timing = lane.figures(name), lane.timings[name]
+        for other in (other for other in self.lanes if other.name == lane.baseline):
+            found["time_over_baseline"] = timing.median / other.timings[name].median
+        if lane.logits_bytes and timing.added_memory_bytes:
+            found["added_memory_over_logits"] = timing.added_memory_bytes / lane.logits_bytes
+        return found
+
+    def _savings(self) -> Iterator[str]:
+        for lane in self.lanes:
+            for key, what in (
+                ("time_over_baseline", f'the time over that of "{lane.baseline}"'),
+                ("added_memory_over_logits", "the memory that a step adds, over that of the logits,"),
+            ):
+                found = ((name, self.figures(lane, name).get(key)) for name in lane.timings)
+                if ratios := ", ".join(f"{name} {ratio:.2f}" for name, ratio in found if ratio):
+                    yield f"{lane.name}: {what} is {ratios}"
 
     def __str__(self) -> str:
         rows = [["lane", "", *_COLUMNS]]
@@ -121,17 +148,14 @@ class Results:
                 label = f"stock, {name}" if name in STOCK else name
                 rows.append(["" if number else title, label, *figures])
         widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = [
-            f"{self.model}, {self.parameters:,} parameters, {self.precision}",
-            self.hardware,
-            "",
-        ]
+        size = f" {self.parameters:,} parameters," if self.parameters else ""
+        lines = [f"{self.model},{size} {self.precision}", self.hardware, ""]
         for row in rows:
             cells = [*map(str.ljust, row[:2], widths), *map(str.rjust, row[2:], widths[2:])]
             lines.append("  ".join(cells).rstrip())
         gap = max(lane.loss_gap() for lane in self.lanes)
         verdict = "agree" if self.same_loss else "DO NOT AGREE: run `meshwright verify`. They do"
-        notes = [f"note: {note}" for note in self.notes]
+        notes = [*self._savings(), *(f"note: {note}" for note in self.notes)]
         return "\n".join([*lines, "", *notes, f"the losses {verdict} to within {gap:.1e}"])
 
     def to_json(self) -> str:
@@ -140,7 +164,7 @@ class Results:
                 "mesh": dict(lane.mesh),
                 "peer": lane.peer,
                 "loss_gap": lane.loss_gap(),
-                "contenders": {name: lane.figures(name) for name in lane.timings},
+                "contenders": {name: self.figures(lane, name) for name in lane.timings},
             }
             for lane in self.lanes
         }

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from meshwright.bench.request import LANES, BenchRequest, load_request
+from meshwright.bench.request import LANES, WORKLOADS, BenchRequest, load_request
 from meshwright.bench.results import CONTENDERS, BenchProgress, Results
 from meshwright.cli.display import WarningLines, is_main, on_main, stdout_to_stderr
 from meshwright.cli.options import AsJson, Devices, parse_names, with_run_options
@@ -27,6 +27,13 @@ def _bench(
     contenders: Annotated[
         str | None, typer.Option(metavar="NAME,...", help=f"Of {', '.join(CONTENDERS)}.")
     ] = None,
+    workloads: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME,...",
+            help=f"In place of the lanes, steps with needless work: all, or {', '.join(WORKLOADS)}.",
+        ),
+    ] = None,
     same_kernel: Annotated[
         bool | None,
         typer.Option(
@@ -42,7 +49,12 @@ def _bench(
     if contenders is not None:
         names = dict.fromkeys(parse_names(contenders, "contender", CONTENDERS), True)
         request = dataclasses.replace(request, contenders=names)
-    if request.lanes and request.config.typed & {"mesh", "sharding_stage"}:
+    if workloads is not None:
+        if lanes is not None or (devices is not None and "mesh" not in request.given):
+            raise InputError("workloads run on one device or on --mesh. Leave out --lanes and --devices.")
+        chosen = parse_names(workloads, "workload", ("all", *WORKLOADS))
+        request = request.with_workloads(WORKLOADS if "all" in chosen else chosen)
+    elif request.lanes and request.config.typed & {"mesh", "sharding_stage"}:
         raise InputError("a lane has its own mesh and sharding_stage. Give those, or --lanes.")
     place, warn = RankInfo.from_environment(), WarningLines()
 

@@ -40,12 +40,12 @@ class Grouping(NamedTuple):
     size: int
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         ranks = 1 if self.axis is None else self.layout.mesh.shape[self.axis]
         return self.parts * ranks * (self.size + 1)
 
     def groups(self, rank: int) -> tuple[int, ...]:
-        """The argument of `sort_by_expert`. Rows with no expert on these ranks stay where they are."""
+        """For `sort_by_expert`. Rows with no expert on these ranks stay where they are."""
         ranks = (rank,) if self.axis is None else self.layout.mesh.group(rank, self.axis)
         found = [ranks.index(rank) * (self.size + 1) + self.size] * (self.shape[0] + 1)
         for place, owner in enumerate(ranks):
@@ -140,8 +140,8 @@ class _Router:
             return value
 
         order, inverse = (self._like(ids, torch.int64) for _ in range(2))
-        ends = small(grouping.count)
-        self._add(product, SORT, (FIRST, grouping, grouping.count), [ids], (order, inverse, ends))
+        ends = small(grouping.total)
+        self._add(product, SORT, (FIRST, grouping, grouping.total), [ids], (order, inverse, ends))
         if axis is None:
             return _Routing(grouping, order, inverse, (ends,), None)
         route, *own = small(), *(small(grouping.size + 1) for _ in range(parts))

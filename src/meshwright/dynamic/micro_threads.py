@@ -9,7 +9,7 @@ skips through the turns of other stages, which is what lets the stages work at t
 import contextvars
 import heapq
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -31,20 +31,12 @@ DIFFERENT_PATHS = (
 @lru_cache(maxsize=16)
 def timetable(strategy: Strategy, stages: int) -> Mapping[Action, int]:
     """When each stage's forward and backward pass of each micro-batch begins."""
-    if stages % strategy.virtual_stages:  # marks have decided the stages
+    if stages % strategy.stages_per_rank:  # marks have decided the stages
         strategy = replace(strategy, virtual_stages=1)
-
-    def needs(action: Action) -> Iterator[Action]:
-        if action.phase == "forward" and action.stage:
-            yield action._replace(stage=action.stage - 1)
-        elif action.phase == "backward" and action.stage == stages - 1:
-            yield action._replace(phase="forward")
-        elif action.phase == "backward":
-            yield action._replace(stage=action.stage + 1)
 
     lanes = schedules.lanes(strategy, stages)
     passes = [[action for action in lane if action.phase != "weight gradient"] for lane in lanes]
-    return schedules.timeline(passes, needs)
+    return schedules.timeline(passes, partial(schedules.chain_needs, stages))
 
 
 class _Cancelled(BaseException):

@@ -6,7 +6,7 @@ products, of rows that are sorted by expert once for all the products of a layer
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ ROUTED_MM, ROUTED_OUTER = "mw.routed_mm", "mw.routed_outer"
 SORT, GROUPED_MM, GROUPED_OUTER = "mw.sort_by_expert", "mw.grouped_mm", "mw.grouped_outer"
 
 
-@lru_cache(maxsize=64)
+@cache
 def _table(groups: tuple[int, ...], device: torch.device) -> Tensor:
     return upload(torch.tensor(groups, dtype=torch.int32, device="cpu"), device)
 

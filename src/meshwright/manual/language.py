@@ -97,7 +97,7 @@ class LanguageFamily(Family):
             num_key_value_heads=config.num_key_value_heads,
             intermediate_size=config.intermediate_size,
         )
-        count = axes.pp * strategy.virtual_stages if axes.pp > 1 else 1
+        count = axes.pp * strategy.stages_per_rank if axes.pp > 1 else 1
         depth = len(model.model.layers)
         if count > depth:
             raise UnsupportedError(

@@ -25,13 +25,17 @@ _MANY_STAGES: dict[str, Any] = {
 }
 
 
+def _schedule_of(strategy: Strategy) -> str:
+    return "1f1b" if strategy.schedule == "auto" else strategy.schedule
+
+
 def check_schedule(axes: Axes, strategy: Strategy) -> None:
-    name, count, pp = strategy.schedule, strategy.micro_batches, axes.pp
+    name, count, pp = _schedule_of(strategy), strategy.micro_batches, axes.pp
     splits_backward = name in ("zero_bubble", "zbv")
     rounds = max(1, count // pp)
     for fails, reason in (
         (
-            name in _ONE_STAGE and strategy.virtual_stages > 1,
+            name in _ONE_STAGE and strategy.stages_per_rank > 1,
             'has one stage on each rank. Leave virtual_stages out, or give "interleaved"',
         ),
         (
@@ -65,7 +69,7 @@ def own_stages(rank: int, pp: int, strategy: Strategy) -> list[int]:
         return [0]
     if strategy.schedule == "zbv":
         return [rank, 2 * pp - 1 - rank]
-    return [rank + turn * pp for turn in range(strategy.virtual_stages)]
+    return [rank + turn * pp for turn in range(strategy.stages_per_rank)]
 
 
 class Pipeline:
@@ -82,7 +86,7 @@ class Pipeline:
         shape, device = family.hidden_shape(*tokens.shape), tokens.device
         hidden = torch.empty(shape, dtype=read_dtype(strategy), device=device, requires_grad=True)
         loss = torch.empty((), device=device, requires_grad=True)
-        count = mesh.size() * strategy.virtual_stages
+        count = mesh.size() * strategy.stages_per_rank
         stages = [
             pipelining.PipelineStage(
                 part.module,
@@ -95,7 +99,7 @@ class Pipeline:
             )
             for part in parts
         ]
-        name = strategy.schedule
+        name = _schedule_of(strategy)
         self._schedule = (_ONE_STAGE | _MANY_STAGES)[name](
             stages[0] if name in _ONE_STAGE else stages,
             strategy.micro_batches,

@@ -1,8 +1,9 @@
 """Cutting a model into pipeline stages of about equal work, or where `pipeline_cuts` says."""
 
 import difflib
-from collections.abc import Mapping, Sequence
-from itertools import accumulate, groupby
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import accumulate, groupby, product
 
 import numpy as np
 
@@ -19,6 +20,10 @@ from meshwright.rules.table import rule_or_whole
 
 _WORTH_A_CUT = 1.05
 """How much faster the slowest rank must get."""
+_WORTH_A_MOVE = 1.005
+
+StepLength = Callable[[Sequence[float]], float]
+"""How long a step takes, given the work of each stage."""
 
 
 def partition_stages(
@@ -27,14 +32,15 @@ def partition_stages(
     starts: Sequence[str],
     stored: Mapping[str, ParameterPlan],
     is_static: bool,
+    length: StepLength | None = None,
 ) -> dict[Node, int]:
     """The stage of each working node.
 
     `starts` are the modules that the user wants to begin the later stages. Once parameters are
     `stored`, they decide. In static mode, branches lie side by side, or else a block is cut where
-    that evens out the stages.
+    that evens out the stages. Where a rank has several stages, `length` says which cuts are best.
     """
-    runs, stages = runs_of(graph, starts), len(meshes)
+    runs = runs_of(graph, starts)
     branched = side_by_side(graph, runs, lambda run: work_of([run])[0]) if is_static else None
     runs, cuts_blocks = branched or runs, is_static and not branched and not starts
     if stored:
@@ -43,20 +49,64 @@ def partition_stages(
     elif starts:
         assigned = at_named_starts(runs, starts)
     else:
-        if stages > (limit := most_stages(runs)):
-            raise ShardingError(
-                f"the pipeline has {stages} stages (pp times virtual_stages), but the model has "
-                f"only {limit} blocks to divide among them. Make that product at most {limit}."
-            )
-        options: list[tuple[float, list[list[Node]], list[int]]] = []
-        for each in (runs, _halves(runs)) if cuts_blocks else (runs,):
-            work = work_of(each)
-            assigned = balanced(work, stages)
-            slowest = np.bincount([meshes.index(meshes[stage]) for stage in assigned], work).max()
-            options.append((slowest * (_WORTH_A_CUT if options else 1), each, assigned))
-        _, runs, assigned = min(options, key=lambda option: option[0])
+        runs, assigned, _ = _by_cost(graph, runs, meshes, cuts_blocks, length)
     found = {node: stage for run, stage in zip(runs, assigned) for node in run}
     return never_backwards(graph, found) if branched else found
+
+
+def cut_work(
+    graph: Graph, owners: Sequence[int], starts: Sequence[str], length: StepLength
+) -> list[float]:
+    """The work of each stage, about as `partition_stages` would cut them in static mode."""
+    runs = runs_of(graph, starts)
+    if starts:
+        return np.bincount(at_named_starts(runs, starts), work_of(runs, graph)).tolist()
+    is_timed = len(owners) > len(set(owners))
+    return _by_cost(graph, runs, owners, True, length if is_timed else None)[2]
+
+
+def _by_cost(
+    graph: Graph,
+    runs: list[list[Node]],
+    owners: Sequence[Hashable],
+    cuts_blocks: bool,
+    length: StepLength | None,
+) -> tuple[list[list[Node]], list[int], list[float]]:
+    """The runs or their halves, the stage of each, and the work of each stage."""
+    if (stages := len(owners)) > (limit := most_stages(runs)):
+        raise ShardingError(
+            f"the pipeline has {stages} stages (pp times virtual_stages), but the model has "
+            f"only {limit} blocks to divide among them. Make that product at most {limit}."
+        )
+    options: list[tuple[float, list[list[Node]], list[int], list[float]]] = []
+    for each in (runs, _halves(runs)) if cuts_blocks else (runs,):
+        work = work_of(each, graph)
+        assigned = balanced(work, stages)
+        if length is not None:
+            assigned = _shifted(assigned, work, length)
+        totals = np.bincount(assigned, work).tolist()
+        slowest = (
+            length(totals) if length else np.bincount([*map(owners.index, owners)], totals).max()
+        )
+        options.append((slowest * (_WORTH_A_CUT if options else 1), each, assigned, totals))
+    return min(options, key=lambda option: option[0])[1:]
+
+
+def _shifted(assigned: list[int], work: list[float], length: StepLength) -> list[int]:
+    """Move neighbouring cuts by one run, for as long as that shortens the step."""
+    total, stages = np.cumsum([0, *work]), assigned[-1] + 1
+    edges = np.searchsorted(assigned, range(stages + 1))
+    best = length(np.diff(total[edges]).tolist())
+    spans = [(a, b) for a in range(1, stages) for b in {a + 1, a + 2, stages} if b <= stages]
+    while True:
+        moves = [edges.copy() for _ in range(2 * len(spans))]
+        for move, ((first, stop), by) in zip(moves, product(spans, (-1, 1))):
+            move[first:stop] += by
+        moves = [move for move in moves if np.diff(move).min() > 0]
+        lengths = [length(np.diff(total[move]).tolist()) for move in moves]
+        if min(lengths, default=best) * _WORTH_A_MOVE >= best:
+            return np.repeat(range(stages), np.diff(edges)).tolist()
+        best, edges = min(lengths), moves[lengths.index(min(lengths))]
 
 
 def warn_of_undivided_weights(graph: Graph) -> None:
@@ -166,14 +216,34 @@ def _as_stored(
     return assigned[1:]
 
 
-def work_of(runs: list[list[Node]]) -> list[float]:
-    return [float(sum(map(_work, run))) for run in runs]
+def work_of(runs: list[list[Node]], graph: Graph | None = None) -> list[float]:
+    """Of the forward pass. With the `graph`, a frozen module counts for less than a trained one."""
+    passes: dict[bool, Counter[tuple[str, int]]] = {False: Counter(), True: Counter()}
+    for node in graph.nodes if graph else ():
+        passes[node.phase == "backward"][node.origin.block, node.origin.position] += _products(node)
+
+    def share(node: Node) -> float:
+        place = node.origin.block, node.origin.position
+        if graph and place not in passes[True]:
+            return 1 / 3
+        return (
+            min((1 + passes[True][place] / passes[False][place]) / 3, 1)
+            if passes[False][place]
+            else 1
+        )
+
+    return [float(sum(_work(node) * share(node) for node in run)) for run in runs]
+
+
+def _products(node: Node) -> int:
+    shapes = [tensor.shape for tensor in node.call.inputs]
+    return multiply_adds(node.call.name, shapes, node.call.outputs[0].shape)
 
 
 def _work(node: Node) -> int:
     """Multiply-adds, with each element that is written counted as 32 of them."""
     call, result = node.call, node.call.outputs[0]
-    products = multiply_adds(call.name, [tensor.shape for tensor in call.inputs], result.shape)
+    products = _products(node)
     is_causal = call.name == "attention" and call.args[-2]
     return products // (2 if is_causal else 1) + result.numel * (0 if call.op in VIEWS else 32)
 

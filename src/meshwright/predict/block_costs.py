@@ -86,7 +86,7 @@ class BlockCosts:
         runs = stage_partition.runs_of(graph, starts)
         self._named = stage_partition.at_named_starts(runs, starts) if starts else None
         self.most_stages = len(starts) + 1 if starts else stage_partition.most_stages(runs)
-        self._work = stage_partition.work_of(runs)
+        self._work = stage_partition.work_of(runs, graph)
         blocks = [run[0].origin.block for run in runs]
         totals = defaultdict[str, float](float)
         for block, work in zip(blocks, self._work):

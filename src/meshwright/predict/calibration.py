@@ -34,6 +34,11 @@ UNMEASURED_GB_PER_SECOND = 25
 
 Work = Callable[[], object]
 
+_USUAL_CORE = {
+    **dict.fromkeys(("tflops", "fp32_tflops"), 0.1),
+    **dict.fromkeys(("memory_gb_per_second", "inside_host_gb_per_second"), 10),
+    **dict.fromkeys(("kernel_microseconds", "inside_host_microseconds"), 30),
+}
 _SECONDS = 2
 _KEPT_SECONDS = 3600
 """A measurement is kept so that `plan` and `train` agree, but not so long that a bad one lasts."""
@@ -47,10 +52,18 @@ def local_memory(device: torch.device, ranks: int) -> int:
 
 
 def with_local_memory(device: torch.device, ranks: int) -> Hardware:
-    """Enough to tell whether a run fits, with nothing measured. Its speeds mean nothing."""
+    """This machine's memory, and the usual speeds of its kind of device. Nothing is measured."""
     size = local_memory(device, ranks) / 2**30
     changes = {"name": LOCAL, "device": device.type, "memory_gib": size}
-    return BUILT_IN["h100-80gb"].model_copy(update=changes)
+    return with_usual_speeds(BUILT_IN["h100-80gb"].model_copy(update=changes))
+
+
+def with_usual_speeds(hardware: Hardware) -> Hardware:
+    """For choices that must come out alike in every run, which measurements would not."""
+    kept = {name: getattr(hardware, name) for name in ("name", "device", "memory_gib")}
+    speeds = {"between_hosts_gb_per_second": UNMEASURED_GB_PER_SECOND}
+    own = _USUAL_CORE if hardware.device == "cpu" else {}
+    return BUILT_IN["h100-80gb"].model_copy(update=kept | speeds | own)
 
 
 def local(device: torch.device, ranks: int, kernels: Callable[[torch.dtype], str]) -> Hardware:

@@ -11,10 +11,7 @@ from meshwright.limits import MOST
 from meshwright.program import schedules
 from meshwright.strategy import SEARCHED, Strategy
 
-_PIPELINES = (
-    *(("1f1b", 1), ("zero_bubble", 1), ("interleaved", 2), ("zero_bubble", 2), ("zbv", 2)),
-    ("interleaved", 4),
-)
+_BESIDE_THE_SCHEDULE = [field for field in SEARCHED if field not in ("schedule", "virtual_stages")]
 _SHORTEST_PIECE, _LONG_PIECE = 2048, 8192
 """The fewest tokens of a sequence on each rank of `cp`: inside a host, and across hosts."""
 
@@ -36,7 +33,10 @@ class Candidate(NamedTuple):
         return self[: len(AXES)]
 
     def strategy(self, base: Strategy) -> Strategy:
-        return replace(base, **{field: getattr(self, field) for field in SEARCHED})
+        chosen = replace(base, **{field: getattr(self, field) for field in _BESIDE_THE_SCHEDULE})
+        if self.pp == 1:
+            return chosen
+        return schedules.with_schedule(chosen, self.schedule, self.virtual_stages)
 
     def mesh(self) -> dict[str, int]:
         return {axis: size for axis, size in zip(AXES, self.sizes) if size > 1} or {"dp": 1}
@@ -108,20 +108,18 @@ class SearchSpace:
         sizes |= {size for size in _divisors(share) if size <= 8 or share // size <= 8}
         return sorted({min(math.ceil(share / size), MOST["micro_batches"]) for size in sizes})
 
-    def _pipelines(self, pp: int) -> list[tuple[str, int]]:
+    def _pipelines(self, pp: int) -> list[tuple[Any, int]]:
         own = self.strategy
+        named = "1f1b" if own.schedule == "auto" else own.schedule, own.stages_per_rank
         if pp == 1:
-            is_wanted = own.pipeline_cuts or (own.schedule, own.virtual_stages) != ("1f1b", 1)
-            return (
-                [] if is_wanted and "pp" not in self.axes else [(own.schedule, own.virtual_stages)]
-            )
-        options = list(_PIPELINES)
-        if "virtual_stages" in self.fixed:
+            is_wanted = own.pipeline_cuts or not schedules.is_plain(own)
+            return [] if is_wanted and "pp" not in self.axes else [named]
+        options = list(schedules.WORTH_TRYING)
+        if "virtual_stages" in self.fixed and own.virtual_stages:
             names = (name for name, v in options if (v > 1) == (own.virtual_stages > 1))
             options = [(name, own.virtual_stages) for name in names]
-        if "schedule" in self.fixed:
-            options = [option for option in options if option[0] == own.schedule]
-            options = options or [(own.schedule, own.virtual_stages)]
+        if "schedule" in self.fixed and own.schedule != "auto":
+            options = [option for option in options if option[0] == own.schedule] or [named]
         return [
             (name, virtual)
             for name, virtual in dict.fromkeys(options)

@@ -82,7 +82,11 @@ def has_room(
     tracker = MemoryTracker(program, buckets, setting)
     for step in program.steps:
         tracker.follow(step)
-    return tracker.take_fullest().total <= _COMFORTABLE * hardware.usable_bytes
+    return is_comfortable(tracker.take_fullest().total, hardware)
+
+
+def is_comfortable(peak: int, hardware: Hardware) -> bool:
+    return peak <= _COMFORTABLE * hardware.usable_bytes
 
 
 class _Buffer:

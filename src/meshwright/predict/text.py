@@ -69,7 +69,7 @@ def table(
 
 def _schedule(prediction: Prediction) -> str:
     strategy = prediction.strategy
-    stages = f" x {strategy.virtual_stages}" * (strategy.virtual_stages > 1)
+    stages = f" x {strategy.stages_per_rank}" * (strategy.stages_per_rank > 1)
     return f"{strategy.schedule}{stages}" if prediction.timelines[1:] else ""
 
 

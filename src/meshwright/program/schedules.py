@@ -1,19 +1,25 @@
 """Pipeline schedules: the order of each rank's work, and one timeline for all ranks."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from meshwright._torch import pipeline_order
 from meshwright.errors import DeadlockError, InputError
 from meshwright.ir.node import Phase
-from meshwright.strategy import Strategy
+from meshwright.strategy import Schedule, Strategy
 
 _TORCH_SCHEDULES = {
     "interleaved": "ScheduleInterleaved1F1B",
     "zero_bubble": "ScheduleInterleavedZeroBubble",
     "zbv": "ScheduleZBVZeroBubble",
 }
+WORTH_TRYING: tuple[tuple[Schedule, int], ...] = (
+    *(("1f1b", 1), ("zero_bubble", 1), ("interleaved", 2), ("zero_bubble", 2), ("zbv", 2)),
+    ("interleaved", 4),
+)
+"""Schedules, each with its stages for each rank. The simpler ones come first."""
 SPLITTING = ("zero_bubble", "zbv")
 _PHASES: dict[str, tuple[Phase, ...]] = {
     "F": ("forward",),
@@ -36,9 +42,21 @@ def splits_backward(strategy: Strategy) -> bool:
     return strategy.schedule in SPLITTING
 
 
+def is_plain(strategy: Strategy) -> bool:
+    """Whether it is 1F1B with one stage on each rank, which "auto" is where nothing chooses."""
+    return strategy.schedule in ("auto", "1f1b") and strategy.stages_per_rank == 1
+
+
+def with_schedule(strategy: Strategy, schedule: Schedule, virtual_stages: int) -> Strategy:
+    is_implied = virtual_stages == 1 and strategy.virtual_stages is None
+    return replace(
+        strategy, schedule=schedule, virtual_stages=None if is_implied else virtual_stages
+    )
+
+
 def stage_owners(strategy: Strategy, ranks: int) -> list[int]:
     """The pipeline rank of each stage."""
-    return owners(strategy.schedule, strategy.virtual_stages, ranks)
+    return owners(strategy.schedule, strategy.stages_per_rank, ranks)
 
 
 def owners(schedule: str, virtual_stages: int, ranks: int) -> list[int]:
@@ -69,7 +87,7 @@ def lanes(strategy: Strategy, stages: int) -> list[list[Action]]:
     """Lists of actions that run one after another. Every action is in one of them."""
     count = strategy.micro_batches
     if stages > 1 and strategy.schedule in _TORCH_SCHEDULES:
-        per_rank = strategy.virtual_stages
+        per_rank = strategy.stages_per_rank
         name = _TORCH_SCHEDULES[strategy.schedule]
         actions = pipeline_order(name, stages // per_rank, per_rank, count)
     else:
@@ -115,3 +133,44 @@ def timeline(
             stuck = [lane[position] for position, lane in zip(done, lanes) if position < len(lane)]
             raise DeadlockError(f"the schedule cannot go on past {stuck}.")
     return begins
+
+
+def chain_needs(stages: int, action: Action) -> list[Action]:
+    """What an action waits for, if each stage hands on to the next alone."""
+    if action.phase == "forward":
+        return [action._replace(stage=action.stage - 1)] if action.stage else []
+    if action.phase == "weight gradient":
+        return [action._replace(phase="backward")]
+    is_last = action.stage == stages - 1
+    return [
+        action._replace(phase="forward") if is_last else action._replace(stage=action.stage + 1)
+    ]
+
+
+def step_length(strategy: Strategy, ranks: int) -> Callable[[Sequence[float]], float]:
+    """How long a step takes, as a function of each stage's work for one micro-batch.
+
+    A third of that is the forward pass, and another third the weights' gradients. Past a few
+    rounds of micro-batches, each further one adds the work of the busiest rank.
+    """
+    owner, played = stage_owners(strategy, ranks), min(strategy.micro_batches, 4 * ranks)
+    needs = partial(chain_needs, len(owner))
+    ticks = timeline(lanes(replace(strategy, micro_batches=played), len(owner)), needs)
+    numbers = {action: n for n, action in enumerate(sorted(ticks, key=ticks.__getitem__))}
+    actions = [(a.stage, [numbers[other] for other in needs(a)]) for a in numbers]
+    shares = {"forward": 1, "backward": 1, "weight gradient": 1}
+    if not splits_backward(strategy):
+        shares |= {"backward": 2, "weight gradient": 0}
+    thirds = [shares[action.phase] / 3 for action in numbers]
+
+    def length(work: Sequence[float]) -> float:
+        clocks, loads, ends = [0.0] * ranks, [0.0] * ranks, list[float]()
+        for (stage, earlier), share in zip(actions, thirds):
+            start = max([clocks[owner[stage]], *(ends[number] for number in earlier)])
+            ends.append(start + work[stage] * share)
+            clocks[owner[stage]] = ends[-1]
+        for stage, rank in enumerate(owner):
+            loads[rank] += work[stage]
+        return max(clocks) + (strategy.micro_batches - played) * max(loads)
+
+    return length

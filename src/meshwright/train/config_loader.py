@@ -136,7 +136,11 @@ def load_evaluation_config(
 
 def as_toml(config: RunConfig) -> str:
     """A file that `load_run_config` reads as this config. It leaves out the defaults."""
-    values = {k: v for k, v in config.values().items() if k in SEARCHED or v != config.default(k)}
+    values = {
+        key: value
+        for key, value in config.values().items()
+        if value != config.default(key) or (key in SEARCHED and value is not None)
+    }
     values["mesh"] = format_sizes(config.parallel.mesh)
     if values.get("epochs", 1) is None:  # Without its steps, the task would take one epoch.
         values["steps"] = config.training.steps
@@ -243,7 +247,10 @@ class _Merger:
         # A PaddleNLP config and an earlier run have these fields for their own mesh.
         of_mesh = dict.fromkeys((*SEARCHED, *fields_where("per_mesh")))
         dropped = {k: strategy.pop(k, None) for k in of_mesh if k not in self.written}
-        keys = (k for k, value in dropped.items() if value not in (None, [], getattr(Strategy, k)))
+        plain = vars(Strategy(schedule="1f1b", virtual_stages=1))
+        keys = (
+            k for k, v in dropped.items() if v not in (None, [], getattr(Strategy, k), plain[k])
+        )
         degrees = (key for key in MESH_KEYS if getattr(self._paddle(), key) > 1)
         return {
             **dict.fromkeys(degrees, "--mesh auto chooses the sizes. To keep one: auto,tp=N"),

@@ -1,8 +1,8 @@
 """A `Case` is what is verified: everything that decides a run, but for its mesh and its mode."""
 
 import random
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ class Case:
         before_update: Sets the hyperparameters of an update, which counts from 1.
         make_whole: The model with its starting weights, where `make_model` is not to give them.
         accumulate: Cuts a step's batch into those that the parallel runs accumulate.
+        as_asked: What `strategy` had, where it now has the schedule that static mode chose for a
+            larger model. The `plan` is then for static mode alone.
     """
 
     make_model: Callable[[], nn.Module]
@@ -41,6 +43,12 @@ class Case:
     before_update: Callable[[Any, int], object] = lambda optimizer, update: None
     make_whole: Callable[[], nn.Module] | None = None
     accumulate: Callable[[Any], Sequence[Any]] | None = None
+    as_asked: Mapping[str, Any] | None = None
+
+    def outside_static_mode(self) -> "Case":
+        if self.as_asked is None:
+            return self
+        return replace(self, strategy=replace(self.strategy, **self.as_asked), plan=None)
 
     @property
     def functions(self) -> tuple[object, ...]:

@@ -92,6 +92,7 @@ def _case(request: VerifyRequest, original: RunConfig) -> tuple[Case, list[str]]
         case_of(task, config, batches),
         strategy=measuring_norm(config.strategy),
         plan=Plan.from_json(request.plan) if request.plan else None,
+        as_asked=request.as_asked,
         make_whole=task.whole_model if task.weights else None,
     )
     return case, notes

@@ -59,6 +59,7 @@ def start_parallel_run(name: str, case: Case, mesh: ProcessMesh) -> ParallelRun:
 
 def distribute_case(case: Case, mesh: ProcessMesh, mode: str) -> tuple[DistModel, Optimizers]:
     """Build the case's model and optimizer anew, and put them on the mesh."""
+    case = case if mode == "static" else case.outside_static_mode()
     case.seed_generators()
     model = case.make_model()
     for tensor in (*model.parameters(), *model.buffers()):
@@ -83,6 +84,7 @@ def distribute_case(case: Case, mesh: ProcessMesh, mode: str) -> tuple[DistModel
 
 def manual_run(case: Case, mesh: ProcessMesh, device: torch.device) -> Any:
     """The case in stock PyTorch. Each rank first builds the whole model, on `device`."""
+    case = case.outside_static_mode()
     from meshwright.manual.run import ManualRun, check_supported  # This loads transformers.
 
     batch, sizes = case.batches[0], mesh.grid.sizes

@@ -31,6 +31,7 @@ class VerifyRequest:
         out: Where the report goes. That of a config file is for training.
         shrink, simulate: None leaves it to the size of the model, and of the mesh.
         plan: As JSON, for a model that was shrunk.
+        as_asked: As for `Case`.
     """
 
     config: RunConfig
@@ -41,6 +42,7 @@ class VerifyRequest:
     simulate: bool | None = None
     plan: str | None = None
     notes: tuple[str, ...] = ()
+    as_asked: Mapping[str, Any] | None = None
 
     @classmethod
     def of(

@@ -14,7 +14,7 @@ from meshwright.planner.plan import Plan
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.tasks.base import TrainingTask, count_parameters
 from meshwright.train.tasks.registry import open_task
-from meshwright.train.tools.planning import plan_of
+from meshwright.train.tools.planning import plan_of, scheduled
 from meshwright.verification.request import VerifyRequest
 
 _JUDGE_BYTES, _REPLICA_BYTES = 80, 24
@@ -37,11 +37,14 @@ def shrunk(request: VerifyRequest, device: torch.device) -> VerifyRequest:
         too_slow = (
             6 * parameters * tokens * request.config.training.batch_size > _FLOPS[device.type]
         )
-        smaller = _with_smaller_batch(request, task) if too_slow else request
-        return request if smaller is request else _planned_alike(smaller, request.config)
+        if not too_slow or _with_smaller_batch(request, task) is request:
+            return request
+        request = _scheduled_alike(request)
+        return _planned_alike(_with_smaller_batch(request, task), request.config)
 
+    request = _scheduled_alike(request)
     config, strategy = request.config, request.config.strategy
-    stages = config.parallel.mesh.get("pp", 1) * strategy.virtual_stages
+    stages = config.parallel.mesh.get("pp", 1) * strategy.stages_per_rank
     shallow, narrow = task.smaller(max(2, stages), config.parallel.mesh.get("tp", 1))
     changes = {"pretrained": False, "pipeline_cuts": ()}
     full_width = config.replace(**changes | shallow)
@@ -57,6 +60,23 @@ def shrunk(request: VerifyRequest, device: torch.device) -> VerifyRequest:
     if is_large or strategy.micro_batches > 2 * stages:
         request = _with_smaller_batch(request, task)
     return _planned_alike(request, full_width)
+
+
+def _scheduled_alike(request: VerifyRequest) -> VerifyRequest:
+    """Static mode would choose another schedule for a small step than for the real one."""
+    asked = request.config.strategy
+    chooses = asked.schedule == "auto" and request.config.parallel.mesh.get("pp", 1) > 1
+    if not chooses or "static" not in request.runs:
+        return request
+    try:
+        chosen = scheduled(request.config.replace(mode="static"))
+    except InputError:  # Static mode's own run will say why.
+        return request
+    if chosen.schedule == "1f1b":
+        return request
+    note = f'Static mode has the schedule "{chosen.schedule}", which it chooses at full size.'
+    as_asked = {"schedule": asked.schedule, "virtual_stages": asked.virtual_stages}
+    return dataclasses.replace(request.with_config(note, strategy=chosen), as_asked=as_asked)
 
 
 def _with_smaller_batch(request: VerifyRequest, task: TrainingTask) -> VerifyRequest:

@@ -5,8 +5,9 @@ from datetime import timedelta
 from typing import Any
 
 from meshwright.api.preview import Predictor, Preview, check_layout
-from meshwright.api.search import best_layout, measured
+from meshwright.api.search import best_layout, measured, memory_here
 from meshwright.api.specification import Specification
+from meshwright.job.process_groups import local_device
 from meshwright.job.process_transport import join_job
 from meshwright.layout.mesh import Mesh
 from meshwright.planner.plan import Plan
@@ -14,6 +15,7 @@ from meshwright.predict.hardware import named
 from meshwright.predict.prediction import Prediction
 from meshwright.predict.search import Search
 from meshwright.predict.text import Length
+from meshwright.strategy import Strategy
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.launch.watchdog import long_timeout
 from meshwright.train.tasks.base import TrainingTask, Workload, count_parameters
@@ -43,6 +45,14 @@ def plan_of(config: RunConfig, known: Plan | None = None) -> Plan:
     """The plan of a resolved config. It keeps the placements of a `known` plan."""
     *_, predictor = _task_and_predictor(config, reads_data=known is None)
     return predictor.preview(Mesh.of(config.parallel.mesh), config.strategy, known).plan
+
+
+def scheduled(config: RunConfig) -> Strategy:
+    """Its strategy, with the pipeline's schedule that a run would choose."""
+    *_, predictor = _task_and_predictor(config)
+    parallel = config.parallel
+    hardware = named(parallel.hardware) or memory_here(parallel.world_size, local_device())
+    return predictor.scheduled(Mesh.of(config.parallel.mesh), config.strategy, None, hardware)
 
 
 def plan_run(config: RunConfig) -> PlannedRun:

@@ -117,7 +117,7 @@ def refinements(keys: PaddleKeys, given: Collection[str], ours: Mapping[str, Any
     if keys.offload_recompute_inputs and keys.recompute and ours.get("mode") != "dynamic":
         found["offload_activations"] = True
     mode = keys.pipeline_schedule_mode
-    if "schedule" not in ours:
+    if "schedule" not in ours and "pipeline_schedule_mode" in given:
         found["schedule"] = _SCHEDULES.get(mode, "1f1b")
         if ours.get("mode") == "dynamic" and mode.startswith("zb"):
             found["schedule"] = "interleaved" if mode == "zbvpp" else "1f1b"
