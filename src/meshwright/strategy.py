@@ -192,6 +192,12 @@ class Strategy:
         "Compile the local graphs with Inductor. `False` runs them operation by operation.",
         decides_numbers=False,
     )
+    cuda_graphs: bool = _option(
+        False,
+        _SWITCH,
+        "Replay the passes of a repeated step as one CUDA graph, so that the host keeps up.",
+        decides_numbers=False,
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):

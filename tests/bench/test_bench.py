@@ -6,6 +6,7 @@ import pytest
 import torch
 from cli.harness import run
 
+import meshwright as mw
 from meshwright.backends import matmul
 from meshwright.bench import measuring
 from meshwright.bench.request import load_request
@@ -29,6 +30,29 @@ def test_the_contenders_take_turns_and_reach_one_loss(tiny_folder):
         assert weights <= figures["collective_bytes"] < 1.1 * weights
         assert figures["peak_memory_bytes"] >= 4 * weights
     assert found["eager"]["speed_over_peer"] == 1 and found["silent"]["collectives"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", ["dp=1", "dp=2"])
+def test_a_workload_is_compared_with_its_baseline_and_with_stock_pytorch(mesh):
+    sizes = ("--seq-len", 32, "--set", "hidden_size=64", "--steps", 2, "--no-compile")
+    result = run("bench", "--workloads", "labels,experts", "--mesh", mesh, *sizes, "--json")
+    answer = json.loads(result.stdout)
+    assert answer["same_loss"] and list(answer["lanes"]) == [
+        "all labels",
+        "ignored labels",
+        "experts",
+    ]
+    counted, ignored, _ = (lane["contenders"] for lane in answer["lanes"].values())
+    assert list(ignored) == ["static", "eager"]
+    ratio = ignored["static"]["step_seconds"] / counted["static"]["step_seconds"]
+    assert ignored["static"]["time_over_baseline"] == pytest.approx(ratio)
+
+
+def test_a_workload_refuses_the_keys_that_it_would_not_use():
+    assert load_request(None, {"seq_len": 64}, ()).with_workloads(("window",)).given == {"seq_len"}
+    with pytest.raises(mw.InputError, match="Leave out batch_size"):
+        load_request(None, {"batch_size": 2}, ()).with_workloads(("window",))
 
 
 def test_lanes_and_what_the_user_fixed():

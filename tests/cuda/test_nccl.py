@@ -25,6 +25,8 @@ BATCHES = [token_batch(7, 16, seed, ragged=True) for seed in range(2)]
 mixtral = partial(tiny_model, "mixtral", num_local_experts=4)
 tied = partial(tiny_model, tie_word_embeddings=True)
 deep = partial(tiny_model, num_hidden_layers=4)
+one_layer = partial(tiny_model, num_hidden_layers=1)
+REPEATED = [token_batch(4, 8, seed, padded=True, ragged=True) for seed in range(5)]
 INTERLEAVED = {"schedule": "interleaved", "virtual_stages": 2, "micro_batches": 2}
 LAYOUTS = {
     "dp x tp, ZeRO-3": ({"dp": 2, "tp": 2}, tiny_model, {"sharding_stage": 3, "compile": COMPILED}),
@@ -42,6 +44,23 @@ def train(layout):
     mesh = mw.init_mesh(**sizes)
     assert mesh.device.type == "cuda" and torch.distributed.get_backend() == "nccl"
     return on_mesh(mesh, make_model, BATCHES, **options)
+
+
+def replayed(stage):
+    mesh, options = mw.init_mesh(dp=2, tp=2), {"micro_batches": 2, "compile": COMPILED}
+
+    def has_a_graph(run):
+        return run._engine._replay._recording is not None
+
+    return on_mesh(
+        mesh,
+        one_layer,
+        REPEATED,
+        look=has_a_graph,
+        sharding_stage=stage,
+        cuda_graphs=True,
+        **options,
+    )
 
 
 def resume(folder):
@@ -84,6 +103,7 @@ def outcome():
         cases = {
             "routes": lambda: check_random_routes(join_job(), 60),
             **{layout: partial(train, layout) for layout in LAYOUTS},
+            **{f"graph {stage}": partial(replayed, stage) for stage in (1, 3)},
             "resume": partial(resume, Path(name) / "checkpoint"),
             "otherwise": one_rank_calls_otherwise,
             **({"stall": partial(stall, Path(name))} if COMPILED else {}),
@@ -105,6 +125,13 @@ def test_any_layout_reaches_any_other(outcome):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_trains_as_one_cpu_does(outcome, layout):
     assert_same_run(outcome(layout), on_one_device(LAYOUTS[layout][1], BATCHES))
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_cuda_graph_with_collectives_trains_as_one_cpu_does(outcome, stage):
+    records = outcome(f"graph {stage}")
+    assert all(record.seen for record in records)
+    assert_same_run(records, on_one_device(one_layer, REPEATED))
 
 
 def test_a_checkpoint_resumes_on_another_mesh(outcome):

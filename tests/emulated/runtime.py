@@ -143,6 +143,7 @@ def install():
     importlib.import_module("emulated.grouped")
     kernels.install()
     nccl.install()
+    importlib.import_module("emulated.graphs").install()
     # As CUDA does, it reads the environment when it is first asked, and never again.
     device_count = functools.cache(lambda: min(count, loader.visible_devices()))
     bindings = {

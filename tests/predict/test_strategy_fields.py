@@ -30,7 +30,10 @@ PREDICTED = {
     "compile": ({}, False),
 }
 """For each field, the keys under which it matters, and a value of it."""
-COSTS_NOTHING = {"loss_scale": "every value is one multiplication"}
+COSTS_NOTHING = {
+    "loss_scale": "every value is one multiplication",
+    "cuda_graphs": "the prediction takes it that the host keeps up",
+}
 
 
 def test_every_field_is_accounted_for():

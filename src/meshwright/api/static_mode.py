@@ -49,6 +49,7 @@ from meshwright.predict.memory import has_room
 from meshwright.program.program import Port, Program
 from meshwright.program.traffic import Traffic
 from meshwright.runtime.background_compiler import BackgroundCompiler
+from meshwright.runtime.cuda_graphs import GraphReplay
 from meshwright.runtime.executor import Executor
 from meshwright.runtime.inductor import Compiler, compile_ahead, is_worth_compiling
 from meshwright.runtime.optimizer import Updater
@@ -151,6 +152,7 @@ class StaticEngine(Engine):
         compiles = spec.strategy.compile and self._transport.compiles
         self.compiler = Compiler(self._transport.device, compiles)
         self._background, self._plans = BackgroundCompiler(self._transport), KnownPlans()
+        self._replay = GraphReplay(self._store)
         self.captures = self._departures = self._nodes = 0
         self._entries: dict[tuple[object, ...], _Entry] = {}
 
@@ -286,9 +288,13 @@ class StaticEngine(Engine):
         pieces = [
             part.in_layout(port.layout, transport) for port, part in zip(program.inputs, parts)
         ]
-        found = entry.executor.run(
-            {port.slot: t for port, t in zip(program.inputs, pieces) if port.slot is not None}
-        )
+        inputs = {port.slot: t for port, t in zip(program.inputs, pieces) if port.slot is not None}
+        if self._spec.strategy.cuda_graphs and mode == "train":
+            is_whole_step = turn.number == 0 and turn.is_last
+            version = entry.generation, self.compiler.kernel
+            found = self._replay.run(entry.executor, inputs, version, is_whole_step)
+        else:
+            found = entry.executor.run(inputs)
         end_call()
         return found
 

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 class Backend(ABC):
@@ -68,6 +70,10 @@ class Backend(ABC):
     def lacks_for_compiling(self) -> str:
         """What Inductor needs for this kind of device alone, and this host does not have."""
         return ""
+
+    def record(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
+        """What launches the kernels of `work` again, and its results, which only that fills."""
+        raise NotImplementedError
 
     def generators(self, device: torch.device) -> list[torch.Generator]:
         """Those that torch's own random operations draw from."""

@@ -75,7 +75,7 @@ def build_contender(
 def _stock(
     compiled: bool, case: Case, config: RunConfig, mesh: ProcessMesh, same_kernel: bool | None
 ) -> Contender:
-    strategy, notes = dataclasses.replace(config.strategy, compile=compiled), []
+    strategy, notes = dataclasses.replace(config.strategy, compile=compiled, cuda_graphs=False), []
     if "pp" in config.parallel.mesh and not is_plain(strategy):
         strategy = dataclasses.replace(
             strategy, schedule="1f1b", virtual_stages=1, pipeline_cuts=()

@@ -66,7 +66,9 @@ class BenchRequest:
         if self.contenders.get(SILENT):
             raise InputError(f'a workload has no contender "{SILENT}". Leave it out.')
         unasked = {SILENT} if "mode" in self.given else {SILENT, "dynamic"}
-        names = {name: asked for name, asked in self.contenders.items() if asked or name not in unasked}
+        names = {
+            name: asked for name, asked in self.contenders.items() if asked or name not in unasked
+        }
         config = self.config if "mesh" in self.given else self.config.replace(mesh={"dp": 1})
         return replace(self, config=config, contenders=names, workloads=workloads)
 

@@ -133,7 +133,10 @@ class Results:
         for lane in self.lanes:
             for key, what in (
                 ("time_over_baseline", f'the time over that of "{lane.baseline}"'),
-                ("added_memory_over_logits", "the memory that a step adds, over that of the logits,"),
+                (
+                    "added_memory_over_logits",
+                    "the memory that a step adds, over that of the logits,",
+                ),
             ):
                 found = ((name, self.figures(lane, name).get(key)) for name in lane.timings)
                 if ratios := ", ".join(f"{name} {ratio:.2f}" for name, ratio in found if ratio):

@@ -74,7 +74,9 @@ def _lane(
     report: Callable[[Any], None],
 ) -> Lane:
     mesh, task = init_mesh(**config.parallel.mesh), open_task(config)
-    build = partial(build_contender, task=task, config=config, mesh=mesh, same_kernel=request.same_kernel)
+    build = partial(
+        build_contender, task=task, config=config, mesh=mesh, same_kernel=request.same_kernel
+    )
     tokens = config.training.batch_size * task.sample_tokens
     return _race({lane: (build, tokens)}, config, mesh, request, notes, report)[0]
 
@@ -85,9 +87,16 @@ def _workload(
     config, mesh = request.config, init_mesh(**request.config.parallel.mesh)
     sizes = (config.values()[key] if key in request.given else None for key in WORKLOAD_SIZES)
     found, ranks = variants(workload, *sizes), config.parallel.mesh.get("dp", 1)
-    options: dict[str, Any] = {"strategy": config.strategy, "mesh": mesh, "same_kernel": request.same_kernel}
+    options: dict[str, Any] = {
+        "strategy": config.strategy,
+        "mesh": mesh,
+        "same_kernel": request.same_kernel,
+    }
     entries = {
-        each.name: (partial(build_variant, variant=each, **options), each.rows * each.length * ranks)
+        each.name: (
+            partial(build_variant, variant=each, **options),
+            each.rows * each.length * ranks,
+        )
         for each in found
     }
     first, *others = _race(entries, config, mesh, request, notes, report)

@@ -138,7 +138,7 @@ def build_variant(
             model, optimizer, batch, mesh, forward_fn=_loss, strategy=strategy, mode=name
         )
         return Contender(run, batch, run.plan)
-    others = changed_fields(strategy).keys() - {"precision", "compile"}
+    others = changed_fields(strategy).keys() - {"precision", "compile", "cuda_graphs"}
     if ranks < mesh.transport.world_size or others or strategy.precision not in ("fp32", "bf16"):
         raise UnsupportedError("it has these workloads for plain `dp` alone, in fp32 or bf16.")
     own = {key: t.chunk(ranks)[mesh.transport.rank].to(mesh.device) for key, t in batch.items()}

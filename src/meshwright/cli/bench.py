@@ -31,7 +31,7 @@ def _bench(
         str | None,
         typer.Option(
             metavar="NAME,...",
-            help=f"In place of the lanes, steps with needless work: all, or {', '.join(WORKLOADS)}.",
+            help=f"Steps with needless work, in place of lanes: all, or {', '.join(WORKLOADS)}.",
         ),
     ] = None,
     same_kernel: Annotated[
@@ -51,7 +51,9 @@ def _bench(
         request = dataclasses.replace(request, contenders=names)
     if workloads is not None:
         if lanes is not None or (devices is not None and "mesh" not in request.given):
-            raise InputError("workloads run on one device or on --mesh. Leave out --lanes and --devices.")
+            raise InputError(
+                "workloads run on one device or on --mesh. Leave out --lanes and --devices."
+            )
         chosen = parse_names(workloads, "workload", ("all", *WORKLOADS))
         request = request.with_workloads(WORKLOADS if "all" in chosen else chosen)
     elif request.lanes and request.config.typed & {"mesh", "sharding_stage"}:

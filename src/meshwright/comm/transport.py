@@ -100,12 +100,14 @@ class Transport(ABC):
     Attributes:
         runs_in_background: An exchange costs the rank no time until it is awaited, and may still
             be under way when the program ends. That is so with NCCL, and not between CPUs.
+        is_recordable: Its exchanges can be part of a CUDA graph.
     """
 
     rank: int
     world_size: int
     device: torch.device
     compiles = runs_in_background = True
+    is_recordable = False
     _observers: tuple[Callable[[Collective, torch.dtype], None], ...] = ()
 
     @abstractmethod

@@ -42,6 +42,7 @@ class ProcessTransport(Transport):
         self.world_size = dist.get_world_size() if joined else 1
         self.device = device
         self.native = self.runs_in_background = backend_of(device.type).is_asynchronous
+        self.is_recordable = self.native
         everyone = tuple(range(self.world_size))
         self._opened: set[Ranks] = {everyone}
         self._groups: dict[Communicator, Any] = {everyone: dist.group.WORLD} if joined else {}

@@ -38,7 +38,10 @@ class Gradient(NamedTuple):
             )
         shown = self.access.store.shown_gradients
         if self.name in shown and shown[self.name] is None:
-            shown[self.name] = self._stored(self.access.store.gradient(self.name))
+            share = self.access.store.gradient(self.name)
+            with torch.inference_mode(False):
+                share = share.clone() if self.access.store.reuses_gradients else share
+            shown[self.name] = self._stored(share)
         return shown.get(self.name)
 
     def _stored(self, share: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ parameter has more than one 16-bit term, the terms stay in 16 bits if the transp
 them in fp32.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -99,6 +101,15 @@ class Storage:
         self._sums = self._shard_sums = None
         self._written.clear()
         self._scattered = False
+
+    def gradient_buffers(self) -> dict[str, Any]:
+        """What a step's passes have left, once all their sums are finished."""
+        names = ("_sums", "_shard_sums", "_scattered")
+        return {name: vars(self)[name] for name in names} | {"_written": {*self._written}}
+
+    def take_gradient_buffers(self, buffers: dict[str, Any]) -> None:
+        """After a replay of those passes has filled the same memory."""
+        vars(self).update(buffers, _written={*buffers["_written"]})
 
     def _buffer(self, wide: bool) -> Tensor:
         if self._sums is None:

@@ -30,6 +30,7 @@ class Store:
         offloader: Keeps the pinned memory for activations, which all of a run's Programs share.
         shown_gradients: The parameters that have a `grad`, each with it once it has been asked for.
         is_adding_up: The user's code runs between a backward pass and the sums over the ranks.
+        reuses_gradients: The next step may write its gradients over this one's.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Store:
         self._scattering: list[Storage] = []
         self.offloader = ActivationOffloader(transport.device)
         self._is_last_batch, self.is_adding_up = True, False
+        self.reuses_gradients = False
         self._postponed: dict[str, set[int]] = {"scatter": set(), "reduce": set()}
         self._summed_terms: list[tuple[str, Tensor]] = []
         self.shown_gradients: dict[str, Tensor | None] = {}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from meshwright import _torch
 from meshwright.backends.cuda import attention
-from meshwright.backends.interface import Backend
+from meshwright.backends.interface import Backend, T
 
 _FP8_TILE = 16
 """Both sides of the right factor of a product in fp8 must be multiples of this."""
@@ -70,6 +70,13 @@ class CudaBackend(Backend):
 
     def lacks_for_compiling(self) -> str:
         return "Triton" if importlib.util.find_spec("triton") is None else ""
+
+    def record(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
+        graph = torch.cuda.CUDAGraph()
+        # Other threads go on using the device, to save a checkpoint or to watch NCCL.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            results = work()
+        return graph.replay, results
 
     def generators(self, device: torch.device) -> list[torch.Generator]:
         return [torch.default_generator, torch.cuda.default_generators[device.index]]
