@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from meshwright.compiler.redistributions import COMBINE, EXCHANGES, LOOP, Placed
 from meshwright.ir.call import FULL, VIEWS
-from meshwright.ir.fp8 import SCALED_MM
 from meshwright.ir.experts import GROUPED_MM, GROUPED_OUTER
+from meshwright.ir.fp8 import SCALED_MM
 from meshwright.ir.kernels import COLLECT, SELECT
 from meshwright.ir.node import Node, Value, consumers
 from meshwright.rules.table import rule_or_whole

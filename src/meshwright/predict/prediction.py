@@ -98,6 +98,7 @@ class Prediction:
         return {
             "mesh": dict(self.mesh),
             **{key: getattr(self.strategy, key) for key in SEARCHED},
+            "virtual_stages": self.strategy.stages_per_rank,
             "fits": self.fits,
             "peak_memory_bytes": self.peak_memory_bytes,
             "memory_bytes": self.memory._asdict(),
@@ -110,6 +111,7 @@ class Prediction:
 
 
 def layout_flags(mesh: Mapping[str, int], strategy: Strategy) -> str:
-    chosen = (key for key in SEARCHED if getattr(strategy, key) != getattr(Strategy, key))
+    implied = vars(Strategy()) | {"virtual_stages": 1}
+    chosen = (key for key in SEARCHED if getattr(strategy, key) not in (implied[key], None))
     flags = (f"--{key.replace('_', '-')} {getattr(strategy, key)}" for key in chosen)
     return " ".join((f"--mesh {format_sizes(mesh)}", *flags))

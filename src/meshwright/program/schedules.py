@@ -48,10 +48,7 @@ def is_plain(strategy: Strategy) -> bool:
 
 
 def with_schedule(strategy: Strategy, schedule: Schedule, virtual_stages: int) -> Strategy:
-    is_implied = virtual_stages == 1 and strategy.virtual_stages is None
-    return replace(
-        strategy, schedule=schedule, virtual_stages=None if is_implied else virtual_stages
-    )
+    return replace(strategy, schedule=schedule, virtual_stages=virtual_stages)
 
 
 def stage_owners(strategy: Strategy, ranks: int) -> list[int]:

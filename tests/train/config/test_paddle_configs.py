@@ -102,7 +102,7 @@ OFFLOADED = {"offload_optimizer": True}
     ],
 )
 def test_keys_become_the_strategy(load, keys, strategy):
-    defaults = {"clip_grad_norm": 1, "sequence_parallel": False}
+    defaults = {"schedule": "1f1b", "clip_grad_norm": 1, "sequence_parallel": False}
     assert load(keys).strategy == Strategy(**defaults | strategy)
 
 
