@@ -22,22 +22,24 @@ def known_as(ends: Tensor, numbers: list[int]) -> Tensor:
     return ends
 
 
-def _groups(ends: Tensor, count: int) -> Iterator[slice]:
+def _groups(ends: Tensor, count: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The tensors' rows for each of `count` groups, and then the rest."""
     if not hasattr(ends, _ON_HOST):
         known_as(ends, ends.tolist())
     stops = getattr(ends, _ON_HOST)[:count]
-    return map(slice, [0, *stops], stops)
+    return zip(*(tensor.tensor_split(stops) for tensor in tensors))
 
 
 def product(kernel: str, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """A grouped kernel leaves the rows with no matrix unwritten, so the caller clears them."""
     if backend_of(x.device.type).has_grouped_kernel(len(matrices), x, matrices):
         return F.grouped_mm(x, matrices, offs=ends[: len(matrices)])
-    result, done = x.new_empty(len(x), matrices.shape[2]), 0
-    for matrix, rows in zip(matrices, _groups(ends, len(matrices))):
-        if (done := rows.stop) > rows.start:
-            product_into(kernel, result[rows], x[rows], matrix, add=False)
-    result[done:] = 0
+    result = x.new_empty(len(x), matrices.shape[2])
+    *groups, (_, rest) = _groups(ends, len(matrices), x, result)
+    for matrix, (rows, total) in zip(matrices, groups):
+        if rows.shape[0]:
+            product_into(kernel, total, rows, matrix, add=False)
+    rest.zero_()
     return result
 
 
@@ -49,8 +51,8 @@ def outer_into(kernel: str, totals: Tensor, x: Tensor, y: Tensor, ends: Tensor, 
         terms = F.grouped_mm(x.T, y, offs=ends).masked_fill_(is_empty[:, None, None], 0)
         (add_into if add else Tensor.copy_)(totals, terms)
         return
-    for total, rows in zip(totals, _groups(ends, len(totals))):
-        if rows.stop > rows.start:
-            product_into(kernel, total, x[rows].T, y[rows], add)
+    for total, (left, right) in zip(totals, _groups(ends, len(totals), x, y)):
+        if left.shape[0]:
+            product_into(kernel, total, left.T, right, add)
         elif not add:
             total.zero_()

@@ -59,7 +59,7 @@ def test_what_a_file_leaves_out_has_paddlenlps_default(load):
         config.checkpoint.keep_checkpoints,
         config.data.split,
     ) == (500, 0, (949, 50, 1))
-    assert config.strategy == Strategy(clip_grad_norm=1, sequence_parallel=False)
+    assert config.strategy == Strategy(schedule="1f1b", clip_grad_norm=1, sequence_parallel=False)
     assert config.no_effect == {}
 
 
