@@ -13,7 +13,8 @@ demo: $(READY)
 
 # It installs nothing: PYTHON is one that has torch for CUDA and our other dependencies.
 gpu:
-	$(PYTHON) benchmarks/gpu.py $(or $(REPORT),runs/gpu.md) $(if $(MODEL),--model $(MODEL))
+	$(PYTHON) benchmarks/gpu.py $(or $(REPORT),runs/gpu.md) $(if $(MODEL),--model $(MODEL)) \
+		$(if $(PARTS),--parts $(PARTS))
 
 evidence: $(READY)
 	$(BIN)/python benchmarks/evidence.py runs/evidence

@@ -1,10 +1,10 @@
 """Everything that needs a real GPU, in one run that goes on past failures and writes one report.
 
-    python benchmarks/gpu.py REPORT.md [--model FOLDER]
+    python benchmarks/gpu.py REPORT.md [--model FOLDER] [--parts checks,qwen2.5-1.5b,...]
 
-It installs nothing and needs no network. The checks run side by side, and then the race has the
+It installs nothing and needs no network. The checks run side by side, and then each race has the
 GPU to itself. `--model` is a pretrained model for `train`, in place of a small fresh Llama. On the
-emulated device this is a rehearsal: nothing is compiled, and the race is a toy.
+emulated device this is a rehearsal: nothing is compiled, and the races are toys.
 """
 
 import argparse
@@ -15,16 +15,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).parents[1]
-CHECKS_END, RACE_END = 320, 460
-"""Seconds from the start. A rehearsal has five times as long."""
+CHECKS_END, RACE_END, RECIPE_END = 320, 460, 560
+"""Seconds from the start of a part. A rehearsal has five times as long."""
+LEAD_OVER_STOCK, LOSS_TOLERANCE = 1.15, 2e-2
 SMALL_LLAMA = (
     "--model llama2-7b --set hidden_size=256 --set intermediate_size=704 --set vocab_size=512 "
     "--set num_hidden_layers=2 --set num_attention_heads=4"
@@ -39,6 +40,28 @@ versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
 text = f"{gpus}; {versions}, Python {platform.python_version()}"
 print(json.dumps({"emulated": "emulated.runtime" in sys.modules, "text": text}))
 """
+
+
+class Recipe(NamedTuple):
+    """A run config in `recipes/`, and the tokens a second that `source` gives for one H100."""
+
+    config: str
+    source: str
+    published: int
+    precision: str = "bf16"
+
+
+RECIPES = {
+    "qwen2.5-1.5b": Recipe("qwen2.5-1.5b.toml", "LLMQ", 59_200),
+    "qwen2.5-1.5b-fp8": Recipe("qwen2.5-1.5b.toml", "LLMQ", 73_000, "fp8"),
+    "qwen2.5-7b-lora": Recipe("qwen2.5-7b-lora.toml", "NeMo Automodel", 14_110),
+}
+PARTS = ("checks", *RECIPES)
+SHRUNK = (
+    "--set hidden_size=64 --set intermediate_size=128 --set num_hidden_layers=2 --set "
+    "num_attention_heads=4 --set num_key_value_heads=2 --set vocab_size=1024 --seq-len 32 "
+    "--batch-size 4 --micro-batches 2"
+)
 
 
 class FailedError(Exception):
@@ -131,6 +154,40 @@ def race(is_rehearsal: bool, check: Check) -> str:
     return "\n".join(lines[next(n for n, line in enumerate(lines) if " parameters, " in line) :])
 
 
+def race_recipe(recipe: Recipe, is_rehearsal: bool, check: Check) -> str:
+    """Each contender has a process of its own, since two would not fit on the GPU together.
+
+    Stock PyTorch runs in bf16. It is a failure if the losses differ, and none if we are slow.
+    """
+
+    def timed(contender: str, precision: str) -> dict[str, Any]:
+        options = ["--contenders", contender, "--precision", precision, "--steps", 4, "--json"]
+        config = Path("benchmarks", "recipes", recipe.config)
+        text = check.meshwright("bench", config, *options, *SHRUNK.split() * is_rehearsal)
+        results, _ = json.JSONDecoder().raw_decode(text, ("\n" + text).index("\n{\n"))
+        return results["lanes"]["as given"]["contenders"][contender]
+
+    ours = timed("static", recipe.precision)
+    speed, gib = ours["tokens_per_second"], ours["peak_memory_bytes"] / 2**30
+    found = f"{speed:,.0f} tokens/s in {gib:.1f} GiB"
+    if not is_rehearsal:
+        found += (
+            f", {speed / recipe.published:.2f} of {recipe.source}'s {recipe.published:,} on an H100"
+        )
+    try:
+        stock = timed("eager" if is_rehearsal else "compiled", "bf16")
+    except FailedError as error:
+        raise FailedError(f"{found}. Stock PyTorch: {error}") from None
+    gaps = [abs(a - b) / b for a, b in zip(ours["losses"], stock["losses"], strict=True)]
+    found += (
+        f". That is {speed / stock['tokens_per_second']:.2f} of stock PyTorch's speed, where the "
+        f"aim is {LEAD_OVER_STOCK}. The losses differ by {max(gaps):.1e}"
+    )
+    if not all(gap < LOSS_TOLERANCE for gap in gaps):
+        raise FailedError(found)
+    return found
+
+
 class Result(NamedTuple):
     name: str
     passed: bool
@@ -163,30 +220,41 @@ def report(title: str, results: list[Result]) -> str:
     return "\n\n".join([f"# {title}", table, *details]) + "\n"
 
 
+def results_of(part: str, model: str | None, rehearses: bool) -> Iterator[Result]:
+    began = time.monotonic()
+    ends = [began + end * (5 if rehearses else 1) for end in (CHECKS_END, RACE_END, RECIPE_END)]
+    if part in RECIPES:
+        yield attempt(part, partial(race_recipe, RECIPES[part], rehearses), ends[2], not rehearses)
+        return
+    checks = {
+        "CUDA tests, with several ranks and NCCL": tests,
+        "verify in fp32": partial(verify, "fp32"),
+        "verify in bf16": partial(verify, "bf16"),
+        "train and resume": partial(train, model),
+    }
+    with ThreadPoolExecutor(len(checks)) as pool:
+        yield from pool.map(lambda c: attempt(*c, ends[0], not rehearses), checks.items())
+    yield attempt("race", partial(race, rehearses), ends[1], not rehearses)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("report", type=Path)
     parser.add_argument("--model")
+    parser.add_argument("--parts", type=lambda names: names.split(","), default=PARTS)
     arguments = parser.parse_args()
-    began = time.monotonic()
-    results = [attempt("machine", describe, began + CHECKS_END, False)]
-    title = "No GPU, or a missing package"
-    if results[0].passed:
-        machine = json.loads(results[0].found)
-        rehearses = machine["emulated"]
-        title = machine["text"] + " (a rehearsal on the emulated device)" * rehearses
-        checks = {
-            "CUDA tests, with several ranks and NCCL": tests,
-            "verify in fp32": partial(verify, "fp32"),
-            "verify in bf16": partial(verify, "bf16"),
-            "train and resume": partial(train, arguments.model),
-        }
-        limits = [began + end * (5 if rehearses else 1) for end in (CHECKS_END, RACE_END)]
-        with ThreadPoolExecutor(len(checks)) as pool:
-            results += pool.map(lambda c: attempt(*c, limits[0], not rehearses), checks.items())
-        results.append(attempt("race", partial(race, rehearses), limits[1], not rehearses))
+    for part in (part for part in arguments.parts if part not in PARTS):
+        parser.error(f"there is no part {part!r}. Give some of {','.join(PARTS)}")
     arguments.report.parent.mkdir(parents=True, exist_ok=True)
-    arguments.report.write_text(report(title, results))
+    results = [attempt("machine", describe, time.monotonic() + CHECKS_END, False)]
+    if not results[0].passed:
+        arguments.report.write_text(report("No GPU, or a missing package", results))
+    for part in arguments.parts if results[0].passed else ():
+        machine = json.loads(results[0].found)
+        title = machine["text"] + " (a rehearsal on the emulated device)" * machine["emulated"]
+        for result in results_of(part, arguments.model, machine["emulated"]):
+            results.append(result)
+            arguments.report.write_text(report(title, results))
     print(f"the report is {arguments.report}")
     sys.exit(not all(result.passed for result in results))
 

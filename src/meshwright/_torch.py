@@ -69,6 +69,10 @@ is_all_true = torch._is_all_true
 """How torch's own Python code, its distributions above all, validates a tensor."""
 
 
+preferred_attention_kernel = torch._fused_sdp_choice
+"""The kernel that torch's own attention would take. Public functions say only which can serve."""
+
+
 def gradient_hooks(leaf: torch.Tensor) -> tuple[Any, Any]:
     """The hooks that run before and after a gradient is accumulated. Torch only lets us add one."""
     before, after = leaf._backward_hooks, leaf._post_accumulate_grad_hooks

@@ -18,6 +18,7 @@ from meshwright.limits import MOST, check_limit
 
 Schedule = Literal["auto", "1f1b", "gpipe", "interleaved", "zero_bubble", "zbv"]
 Recompute = Literal["none", "selective", "full"]
+ContextExchange = Literal["auto", "all_gather", "all_to_all"]
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 
 
@@ -104,6 +105,14 @@ class Strategy:
         "Split norms and residuals along the sequence over `tp`. The default leaves it to the "
         "planner.",
         decides_numbers=False,
+    )
+    context_exchange: ContextExchange = _option(
+        "auto",
+        _one_of(ContextExchange),
+        "How attention communicates over `cp`: all_gather of keys and values in blocks, all_to_all "
+        "over heads, or auto for the one that is predicted faster.",
+        decides_numbers=False,
+        per_mesh=True,
     )
     schedule: Schedule = _option(
         "auto",

@@ -1,21 +1,34 @@
 """Masks as formulas, and attention in the tiles that they leave visible."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support.compare import assert_same_run, check, on_mesh, on_one_device
 from support.graphs import Applied, check_capture
-from support.zoo import VOCABULARY, tiny_model
+from support.masks import (
+    DOCUMENTS,
+    ENDS,
+    KEY,
+    LENGTH,
+    LOWEST,
+    MASKS,
+    NO_INTERVALS,
+    PACKED,
+    QUERY,
+    packed_batch,
+    same_document,
+    without_cache,
+)
+from support.zoo import tiny_model
 
 import meshwright as mw
+from meshwright.api.preview import preview
 from meshwright.backends.cpu.backend import CpuBackend
 from meshwright.ir import masks
+from meshwright.layout.mesh import Mesh
 
-LENGTH = 48
-QUERY, KEY = torch.arange(LENGTH)[:, None], torch.arange(LENGTH)
-DOCUMENTS = torch.tensor([[0] * 20 + [1] * 3 + [2] * 19 + [3, 4, 5, 6, 7, 8], [0] * 9 + [1] * 39])
-ENDS = torch.tensor([LENGTH, 17]).view(2, 1, 1, 1)
-LOWEST = torch.finfo(torch.float32).min
 SLOW = pytest.mark.slow
 
 
@@ -42,37 +55,6 @@ def scores(monkeypatch):
 
     monkeypatch.setattr(CpuBackend, "attention", counting)
     return found
-
-
-def same_document(documents):
-    return documents[:, None, :, None] == documents[:, None, None, :]
-
-
-# Each is made of (query, key, documents, ends), and leaves at most that share of the scores.
-MASKS = {
-    "documents": (lambda q, k, d, e: (k <= q) & same_document(d), 0.3),
-    "documents both ways": (lambda q, k, d, e: same_document(d), 0.55),
-    "window": (lambda q, k, d, e: (k <= q) & (q - k < 5), 0.25),
-    "window both ways": (lambda q, k, d, e: (q - k).abs() < 4, 0.25),
-    "right padding": (lambda q, k, d, e: (k <= q) & (k < e), 0.45),
-    "left padding": (lambda q, k, d, e: (k <= q) & (k >= LENGTH - e), 0.3),
-    "padded keys": (lambda q, k, d, e: k < e, 0.7),
-    "prefix": (lambda q, k, d, e: (k <= q) | (k < e // 4), 0.6),
-    "holes": (lambda q, k, d, e: (k <= q) & (k % 3 != 1), 0.6),
-    "first keys and a window": (lambda q, k, d, e: (k <= q) & ((k < 2) | (q - k < 5)), 0.6),
-    "a window for each head": (
-        lambda q, k, d, e: (k <= q) & (q - k < torch.arange(2, 6).view(4, 1, 1)),
-        0.25,
-    ),
-    "dense": (lambda q, k, d, e: same_document(d).int().flip(0) > 0, 0.55),
-    "nothing": (lambda q, k, d, e: k > q + e + LENGTH, 0),
-    "minus infinity": (lambda q, k, d, e: torch.where((k <= q) & (k < e), 0, -torch.inf), 0.45),
-    "slopes": (lambda q, k, d, e: torch.where(same_document(d), (k - q) / 9, LOWEST), 0.55),
-    "rows of the lowest number": (
-        lambda q, k, d, e: ((k > q) | (k < LENGTH - e)).float() * LOWEST,
-        0.7,
-    ),
-}
 
 
 def attending(make_mask):
@@ -118,6 +100,70 @@ def test_the_band_holds_every_visible_key(make_mask, band):
     assert {n.call.args[-3][1] for n in graph.nodes if "attention" in n.call.name} == {band}
 
 
+@pytest.mark.parametrize("name", MASKS)
+def test_spans_are_found_by_search_where_each_query_sees_an_interval(name, monkeypatch):
+    def noting(factors, formula):
+        found.append((search(factors, formula), masks.evaluated(formula, factors)))
+        return found[-1][0]
+
+    found, search = [], masks.spans_by_search
+    monkeypatch.setattr(masks, "spans_by_search", noting)
+    check_capture(attending(MASKS[name][0]))
+    spans, mask = found[-1]
+    assert masks.are_known(spans) == (name not in NO_INTERVALS)
+    assert name in NO_INTERVALS or torch.equal(
+        (spans[..., :1] <= KEY) & (spans[..., 1:2] > KEY), mask
+    )
+
+
+def test_the_search_is_right_or_gives_up_for_any_formula():
+    def drawn(depth):
+        """Adds the steps of a test, and gives its number."""
+        if depth:
+            args = [drawn(depth - 1) for _ in range(2 - (rng.random() < 0.2))]
+            name = rng.choice(["and", "and", "or"]) if len(args) == 2 else "not"
+            steps.append((f"aten.logical_{name}.default", args, {}))
+        elif rng.random() < 0.2:
+            return [rng.choice([4, 5])]
+        else:
+            args, form = rng.sample([[rng.choice([0, 1])], [rng.choice([2, 3])]], 2), "Tensor"
+            if rng.random() < 0.3:
+                steps.append((f"aten.{rng.choice(['add', 'sub'])}.Tensor", args, {}))
+                steps.extend([("aten.abs.default", [[5 + len(steps)]], {})] * rng.randrange(2))
+                args, form = [[5 + len(steps)], rng.randrange(-1, 4)], "Scalar"
+            steps.append(
+                (f"aten.{rng.choice(['le', 'lt', 'ge', 'gt', 'eq', 'ne'])}.{form}", args, {})
+            )
+        return [5 + len(steps)]
+
+    rng, known, at = random.Random(0), 0, torch.arange(6)
+    torch.manual_seed(0)
+    for _ in range(600):
+        steps, documents = [], (torch.rand(2, 1, 1, 6) < 0.3).cumsum(3)
+        positions = at - ((documents.diff(prepend=documents[..., :1]) > 0) * at).cummax(3).values
+        kept = (at >= torch.randint(3, (2, 1, 1, 1))) & (at < torch.randint(7, (2, 1, 1, 1)))
+        factors = [documents, positions, documents.mT, positions.mT, kept, kept.mT]
+        drawn(rng.randrange(1, 3))
+        spans = masks.spans_by_search(factors, formula := masks.formula_of(steps))
+        if masks.are_known(spans):
+            known += 1
+            mask = masks.evaluated(formula, factors).expand(2, 1, 6, 6)
+            assert torch.equal((spans[..., :1] <= at) & (at < spans[..., 1:2]), mask), formula
+    assert known > 120
+
+
+def test_a_causal_mask_of_a_million_tokens_is_never_made():
+    def function(q):
+        at = torch.arange(q.shape[2])
+        return F.scaled_dot_product_attention(q, q, q, at <= at[:, None]).sum()
+
+    model = torch.nn.Linear(1, 2)
+    batch = torch.zeros(1, 1, 1 << 20, 1)
+    found = preview(model, batch, Mesh.of({"dp": 1}), forward_fn=lambda m, x: function(m(x)))
+    calls = [node.call for graph in found.programs[0].graphs() for node in graph.nodes]
+    assert {call.args[-3:-1] for call in calls if "attention" in call.name} == {(None, True)}
+
+
 def test_narrower_values_run_fused():
     torch.manual_seed(0)
     tensors = (torch.randn(2, 3, LENGTH, width) for width in (8, 8, 5))
@@ -125,20 +171,6 @@ def test_narrower_values_run_fused():
         Applied(lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), *tensors)
     )
     assert not any(v.shape[-2:] == (LENGTH, LENGTH) for n in graph.nodes for v in n.outputs)
-
-
-def packed_batch(lengths):
-    generator = torch.Generator().manual_seed(len(lengths[0]))
-    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in lengths])
-    ids = torch.randint(VOCABULARY, positions.shape, generator=generator)
-    return {"input_ids": ids, "position_ids": positions, "labels": ids}
-
-
-PACKED = [packed_batch([(9, 14, 1, 1, 1), (26,)]), packed_batch([(3, 23), (5, 5, 15, 1)])]
-
-
-def without_cache(model, batch):
-    return model(**batch, use_cache=False)
 
 
 @pytest.mark.parametrize(

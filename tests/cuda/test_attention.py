@@ -4,18 +4,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.compare import distance
+from support.cuda import attention_kernels
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from meshwright._torch import TorchDispatchMode
 from meshwright.ir import attention
 
 pytestmark = pytest.mark.cuda
 
 # The kernel expected, the type, the width of a head, the KV heads of 4, and the mask.
 PATHS = [
+    ("cudnn", torch.bfloat16, 128, 2, "causal"),
+    ("cudnn", torch.float16, 64, 4, None),
     ("flash", torch.bfloat16, 64, 4, "causal"),
     ("flash", torch.float16, 64, 2, None),
     ("flash", torch.bfloat16, 128, 1, "causal"),
+    ("efficient", torch.bfloat16, 64, 2, "causal"),
     ("efficient", torch.float32, 64, 4, None),
     ("efficient", torch.float32, 32, 2, "causal"),
     ("efficient", torch.float32, 32, 4, "padding"),
@@ -25,16 +28,7 @@ PATHS = [
     ("unfused", torch.float64, 16, 4, "padding"),
 ]
 LENGTH = 37  # no multiple of any kernel's tile
-
-
-class Kernels(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.used = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.used += [kind for kind in ("flash", "efficient") if kind in str(func)]
-        return func(*args, **(kwargs or {}))
+ALLOWED = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 
 
 def mask_of(kind, dtype):
@@ -71,14 +65,25 @@ def test_attention_is_exact_to_the_precision_of_its_type(
         for heads in (4, 4, kv_heads, kv_heads)
     )
     mask, causal = mask_of(masked, dtype), masked == "causal"
-    with Kernels() as kernels:
+    allowed = [ALLOWED.get(kernel, SDPBackend.EFFICIENT_ATTENTION), SDPBackend.MATH]
+    with attention_kernels() as used, sdpa_kernel(allowed, set_priority=True):
         saved = attention.forward(q, k, v, mask, causal, 0.2)
         saved = [x.contiguous() if moved else x for x in saved]
         found = saved[0], *attention.backward(gradient, q, k, v, *saved, mask, causal, 0.2)
-    assert kernels.used == ([] if kernel == "unfused" else [kernel] * 2)
+    assert used == (set() if kernel == "unfused" else {kernel})
 
     exact = in_double_precision((q, k, v), gradient, mask, causal)
     tolerance = max(2 * torch.finfo(dtype).eps, 1e-5 if dtype == torch.float32 else 1e-12)
     for actual, wanted in zip(found, exact, strict=True):
         assert (actual.shape, actual.dtype) == (wanted.shape, dtype)
         assert distance(actual, wanted) <= tolerance * wanted.norm().item()
+
+
+@pytest.mark.parametrize(("width", "keys"), [(64, 128), (128, 128), (256, 128), (64, 1)])
+def test_the_kernel_is_the_one_that_torch_prefers(width, keys):
+    q, k = (torch.randn(2, 4, n, width, device="cuda").bfloat16() for n in (128, keys))
+    preferred = SDPBackend(torch._fused_sdp_choice(q.detach().requires_grad_(), k, k))
+    with attention_kernels() as used:
+        saved = attention.forward(q, k, k, None, False, 0.2)
+        attention.backward(q, q, k, k, *saved, None, False, 0.2)
+    assert used == {preferred.name.partition("_")[0].lower()}

@@ -23,6 +23,7 @@ DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop"), 0.1)
 gpt2 = partial(tiny_model, "gpt2", pad_token_id=None, **DROPOUT)
 CASES = {
     "one device": ({"dp": 1}, tiny_model, {"precision": "bf16"}),
+    "cp, bf16": ({"cp": 2}, partial(tiny_model, num_key_value_heads=1), {"precision": "bf16"}),
     "dropout": ({"dp": 1}, gpt2, {}),
     "dp x tp, ZeRO-3": ({"dp": 2, "tp": 2}, tiny_model, {"sharding_stage": 3}),
     "pp x cp, ZeRO-1": ({"pp": 2, "cp": 2}, tiny_model, {"sharding_stage": 1, "micro_batches": 2}),

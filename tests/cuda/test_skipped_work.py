@@ -1,4 +1,4 @@
-"""Chunks of logits and tiles of attention on CUDA, where shapes alone must decide them."""
+"""Chunks of logits and tiles of attention on CUDA, whose host cannot wait to choose them."""
 
 from functools import partial
 
@@ -40,14 +40,15 @@ def test_the_run_is_that_of_one_device(sizes, rows):
     assert records[0].seen == rows
 
 
-def test_attention_reads_only_the_keys_near_its_window(monkeypatch):
+def test_with_no_batch_on_the_host_attention_still_reads_only_the_keys_near_its_window(monkeypatch):
     def noting(self, q, k, *rest):
         tiles.append((q.shape[2], k.shape[2]))
         return kernel(self, q, k, *rest)
 
     tiles, kernel = [], CudaBackend.attention
     monkeypatch.setattr(CudaBackend, "attention", noting)
-    simulate({"dp": 1}, lambda mesh: on_mesh(mesh, MISTRAL, BATCHES[:1]), device="cuda")
+    batch = {name: tensor.cuda() for name, tensor in BATCHES[0].items()}
+    simulate({"dp": 1}, lambda mesh: on_mesh(mesh, MISTRAL, [batch]), device="cuda")
     assert tiles == [(TILE, TILE)] + [(TILE, TILE + WINDOW - 1)] * 3
 
 

@@ -10,6 +10,7 @@ import pytest
 from support.compare import check, on_mesh, on_one_device
 from support.diffusion import DIFFUSION, latent_batch, tiny_dit
 from support.fp8 import assert_exactly_fp8
+from support.masks import PACKED
 from support.zoo import tiny_model, token_batch
 
 from meshwright.backends.cuda.backend import CudaBackend
@@ -71,6 +72,18 @@ def test_chunks_of_logits_and_tiles_of_attention_compile(kernels, monkeypatch):
     make_model = partial(tiny_model, num_hidden_layers=1, vocab_size=1030)
     check({"dp": 1}, make_model, [token_batch(2, 9, padded=True)], device="cuda", compile=True)
     assert any("1030" in source for source in kernels)
+
+
+def test_the_spans_of_a_mask_enter_compiled_code_from_the_host(kernels, monkeypatch):
+    def script(mesh):
+        return on_mesh(mesh, make_model, PACKED, compile=True, precision="bf16", micro_batches=2)
+
+    calls, kernel = [], CudaBackend.varlen_attention
+    monkeypatch.setattr(CudaBackend, "varlen_attention", lambda *a: calls.append(a) or kernel(*a))
+    make_model = partial(tiny_model, num_hidden_layers=1, use_cache=False)
+    (record,) = simulate({"dp": 1}, script, device="cuda")
+    assert record.losses == pytest.approx(on_one_device(make_model, PACKED).losses, rel=2**-6)
+    assert len(calls) == 4 and kernels
 
 
 def test_compiled_products_in_fp8_have_the_bits_of_one_cpu(kernels):

@@ -16,6 +16,7 @@ PREDICTED = {
     "sharding_stage": ({}, 3),
     "sharding_degree": ({"mesh": "dp=4", "sharding_stage": 3}, 2),
     "sequence_parallel": ({"mesh": "tp=2", "sequence_parallel": False}, True),
+    "context_exchange": ({"mesh": "cp=2", "context_exchange": "all_gather"}, "all_to_all"),
     "schedule": (PIPELINE, "gpipe"),
     "virtual_stages": (PIPELINE | {"schedule": "interleaved"}, 2),
     "pipeline_cuts": (PIPELINE, "model.layers.1"),

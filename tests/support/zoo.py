@@ -55,6 +55,12 @@ def tiny_model(architecture="llama", seed=0, **changes):
     return built(tiny_config(architecture, **changes), seed)
 
 
+def tiny_gpt_oss(**changes):
+    """It has attention sinks, and a window in its first layer."""
+    sizes = {"num_local_experts": 2, "num_experts_per_tok": 1, "intermediate_size": 16}
+    return tiny_model("gpt_oss", sliding_window=7, use_cache=False, **sizes | changes)
+
+
 _DEPTHS = {
     2: "decoder_layers encoder_layers num_layers num_decoder_layers num_encoder_layers "
     "attn_layer_period",

@@ -21,7 +21,16 @@ from meshwright.errors import BatchError
 from meshwright.ir.call import TensorType
 from meshwright.layout import pieces
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import REPLICATED, Layout, Shape
+from meshwright.layout.placement import (
+    REPLICATED,
+    Layout,
+    Pending,
+    Region,
+    Shape,
+    extent,
+    whole,
+    within,
+)
 from meshwright.planner.axis import DATA_AXES
 from meshwright.runtime.stored_tensors import StoredTensor
 
@@ -57,6 +66,14 @@ class Part(Leaf):
     @property
     def mark(self) -> Layout | None:
         return self.layout if self.marked else None
+
+    def on_host(self, region: Region, rank: int) -> Tensor | None:
+        """Those elements, if this rank has them all in the host's memory."""
+        held = whole(self.shape) if self.layout is None else self.layout.region(self.shape, rank)
+        is_partial = self.layout is not None and self.layout.axes(Pending)
+        if is_partial or not self.local.is_cpu or extent(within(region, held)) != extent(region):
+            return None
+        return pieces.take(self.local, within(region, held))
 
     def in_layout(self, layout: Layout, transport: Transport) -> Tensor:
         """This rank's piece, on its device. Every rank calls this."""

@@ -49,6 +49,8 @@ from meshwright.planner.planning import (
 from meshwright.planner.stage_partition import partition_stages, warn_of_undivided_weights
 from meshwright.planner.stages import by_marks, staged
 from meshwright.planner.two_passes import in_two_passes
+from meshwright.predict.context_exchange import faster_exchange
+from meshwright.predict.hardware import Hardware
 from meshwright.program import schedules
 from meshwright.runtime.buckets import Bucket, Sharding, make_buckets
 from meshwright.strategy import Strategy, changed_fields
@@ -265,14 +267,19 @@ def plan_for(spec: Specification, mesh: Mesh, graph: Graph, known: Plan | None) 
 
 
 def partitioner_for(
-    spec: Specification, prepared: Prepared, plans: Sequence[Plan], device: str
+    spec: Specification,
+    prepared: Prepared,
+    plans: Sequence[Plan],
+    device: str,
+    hardware: Hardware | None,
 ) -> Partitioner:
     """`plans` has one for each pass."""
-    last = None
+    last, strategy = None, spec.strategy
+    if strategy.context_exchange == "auto" and hardware is not None:
+        faster = faster_exchange(prepared.passes[-1], plans[-1], hardware)
+        strategy = replace(strategy, context_exchange=faster)
     for graph, plan in zip(prepared.passes, plans, strict=True):
-        last = Partitioner(
-            graph, plan, prepared.stages, spec.strategy, device, prepared.captured, last
-        )
+        last = Partitioner(graph, plan, prepared.stages, strategy, device, prepared.captured, last)
     assert last is not None
     return last
 

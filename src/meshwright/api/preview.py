@@ -122,7 +122,7 @@ class Predictor:
         plan = planning.plan_for(spec, mesh, prepared.graph, known)
         plans = [planning.plan_for(spec, mesh, graph, plan) for graph in prepared.passes]
         device = hardware.device if hardware else device
-        partitioner = planning.partitioner_for(spec, prepared, plans, device)
+        partitioner = planning.partitioner_for(spec, prepared, plans, device, hardware)
         meshes = {node.mesh for node in prepared.graph.nodes if node.mesh is not None}
         firsts = sorted({mesh.ranks[0]: mesh.ranks for mesh in meshes}.items())
 

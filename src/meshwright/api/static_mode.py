@@ -29,6 +29,7 @@ from meshwright.api.planning import (
     trace_example,
 )
 from meshwright.api.preview import may_stay_unsharded, setting_of
+from meshwright.api.program_inputs import given_ports, local_inputs
 from meshwright.api.specification import Specification
 from meshwright.backends.registry import backend_of
 from meshwright.capture.capture import TracedStep
@@ -139,7 +140,7 @@ class _LastCall(NamedTuple):
 
 
 class StaticEngine(Engine):
-    """Of `hardware`, only the memory counts."""
+    """`hardware` decides whether ZeRO stays unsharded, and how attention runs under `cp`."""
 
     def __init__(
         self, spec: Specification, plan: Plan, updater: Updater, hardware: Hardware, traces: Traces
@@ -168,7 +169,7 @@ class StaticEngine(Engine):
         unsharded = may_stay_unsharded(spec.strategy, self._store.sharding, self._plan.mesh)
         plans = list(map(self._plan_of, prepared.passes))
         with transport.failing_together():
-            partitioner = partitioner_for(spec, prepared, plans, transport.device.type)
+            partitioner = partitioner_for(spec, prepared, plans, transport.device.type, hardware)
             program = partitioner.program(buckets, transport.rank, unsharded)
             if unsharded:
                 setting = setting_of(spec, spec.strategy, hardware)
@@ -285,10 +286,7 @@ class StaticEngine(Engine):
         self._choose_code(entry)
         is_changing = self.compiler.compiles and self.captures > _PROGRAMS_THAT_WAIT
         end_call = self._background.begin_call() if is_changing else lambda: None
-        pieces = [
-            part.in_layout(port.layout, transport) for port, part in zip(program.inputs, parts)
-        ]
-        inputs = {port.slot: t for port, t in zip(program.inputs, pieces) if port.slot is not None}
+        inputs = local_inputs(program, parts, transport)
         if self._spec.strategy.cuda_graphs and mode == "train":
             is_whole_step = turn.number == 0 and turn.is_last
             version = entry.generation, self.compiler.kernel
@@ -315,7 +313,7 @@ class StaticEngine(Engine):
             is_given = port.kind in ("batch", "scalar") and port.name in parts
             return parts[port.name] if is_given else Part.of(step.inputs[port.name])
 
-        inputs = list(map(source, program.inputs))
+        inputs = list(map(source, given_ports(program)))
         self._last = None  # Its batch makes room for this one's activations.
         tensors, used = self._execute(call.mode, call.turn, entry, inputs)
         self._last = _LastCall(

@@ -2,12 +2,32 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 T = TypeVar("T")
+
+
+class Sequences(NamedTuple):
+    """One call of attention with variable lengths. Its tensors are on the device.
+
+    Attributes:
+        queries: Which tokens the sequences are made of. None is all of them, in their order.
+        query_edges: Where each sequence begins among those, and where the last one ends.
+        is_causal: The last query sees up to the last key, and each earlier one a key less.
+        window: A query sees only so many of those keys, the last ones.
+    """
+
+    queries: Tensor | None
+    query_edges: Tensor
+    most_queries: int
+    keys: Tensor | None
+    key_edges: Tensor
+    most_keys: int
+    is_causal: bool
+    window: int | None
 
 
 class Backend(ABC):
@@ -46,6 +66,18 @@ class Backend(ABC):
     @abstractmethod
     def attention_backward(self, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
         """As `ir.attention.backward`, with the same bias."""
+
+    def takes_varlen(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
+        """Whether the next two methods have a kernel for the tokens of these tensors."""
+        return False
+
+    def varlen_attention(self, *args: Any) -> tuple[Tensor, Tensor]:
+        """Takes q, k and v as `(tokens, heads, width)`, their `Sequences`, and the scale."""
+        raise NotImplementedError
+
+    def varlen_attention_backward(self, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """Takes the gradient before q, k and v, and the forward pass's results after them."""
+        raise NotImplementedError
 
     @abstractmethod
     def add_rows(self, total: Tensor, positions: Tensor, rows: Tensor) -> None:

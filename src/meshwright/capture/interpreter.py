@@ -114,6 +114,7 @@ class Interpreter:
         # Autograd's nodes refer back to this, in a cycle that Python's collector cannot see.
         for tensors in self._objects, self._inputs, self._with_history:
             tensors.clear()
+        self._functions.sinks.forget_tensors()
 
     def _main(self) -> None:
         torch.set_autocast_cache_enabled(False)
@@ -289,6 +290,7 @@ class Interpreter:
         for tensor, hook in hooks:
             if tensor.requires_grad:
                 tensor.register_hook(hook)
+        self._functions.sinks.refuse_late_hooks()
         self._origins.in_backward = True
         if loss.requires_grad and trained:
             scale = self._input(LOSS_SCALE, TensorSpec("scalar", TensorType((), loss.dtype)))

@@ -24,7 +24,7 @@ from meshwright.rules.table import is_elementwise
 _MOST_STEPS = 32
 
 
-class _Formula(NamedTuple):
+class Formula(NamedTuple):
     text: str
     factors: tuple[Value, ...]
 
@@ -32,14 +32,14 @@ class _Formula(NamedTuple):
 def with_mask_formulas(graph: Graph) -> Graph:
     producer = producers(graph.nodes)
     position = {node: number for number, node in enumerate(graph.nodes)}
-    spans: dict[_Formula, Value] = {}
+    spans: dict[Formula, Value] = {}
     following: dict[Node | None, list[Node]] = {}
     rewritten: dict[Node, Node] = {}
     for node in graph.nodes:
         call = node.call
         if call.op not in ("mw.attention", "mw.attention_backward") or call.args[-3] is None:
             continue
-        formula = _formula(node.inputs[-1], producer)
+        formula = formula_of_mask(node.inputs[-1], producer)
         shape = torch.broadcast_shapes((1, 1, 1, 1), *(x.shape for x in formula.factors))
         if shape[3] <= 1 or 0 in shape:
             continue
@@ -62,7 +62,7 @@ def with_mask_formulas(graph: Graph) -> Graph:
     return graph.rebuilt(nodes)
 
 
-def _spans(formula: _Formula, shape: tuple[int, ...], beside: Node | None) -> Node:
+def _spans(formula: Formula, shape: tuple[int, ...], beside: Node | None) -> Node:
     factors, result = formula.factors, TensorType((*shape[:3], 3), torch.int32)
     args = (tuple(map(Operand, range(len(factors)))), formula.text)
     call = Call(masks.SPANS, args, {}, tuple(x.type for x in factors), (result,))
@@ -88,7 +88,7 @@ def _is_step(node: Node) -> bool:
     return is_plain and is_elementwise(call) and _is_square(node.outputs[0])
 
 
-def _formula(mask: Value, producer: Mapping[Value, Node]) -> _Formula:
+def formula_of_mask(mask: Value, producer: Mapping[Value, Node]) -> Formula:
     def source(value: Value) -> Value:
         while value in producer and _only_broadcasts(producer[value]):
             value = producer[value].inputs[0]
@@ -109,7 +109,7 @@ def _formula(mask: Value, producer: Mapping[Value, Node]) -> _Formula:
 
     visit(mask := source(mask), 0)
     if len(steps) > _MOST_STEPS or any(map(_is_square, factors)):
-        return _Formula(masks.formula_of([]), (mask,))
+        return Formula(masks.formula_of([]), (mask,))
     numbers = {value: number for number, value in enumerate((*factors, *steps))}
 
     def argument(node: Node, item: Any) -> Any:
@@ -119,4 +119,4 @@ def _formula(mask: Value, producer: Mapping[Value, Node]) -> _Formula:
         (node.call.op, [argument(node, item) for item in node.call.args], dict(node.call.kwargs))
         for node in steps.values()
     ]
-    return _Formula(masks.formula_of(listed), tuple(factors))
+    return Formula(masks.formula_of(listed), tuple(factors))

@@ -10,10 +10,12 @@ from typing import Any
 
 from meshwright.comm.redistribute import Move, move
 from meshwright.comm.transport import Collective
+from meshwright.compiler.block_lowering import BlockLowering
 from meshwright.compiler.loop_lowering import LoopLowering
 from meshwright.compiler.redistributions import (
     COMBINE,
     EXCHANGE,
+    IN_BLOCKS,
     LOOP,
     PACK,
     RELOCATE,
@@ -49,6 +51,11 @@ from meshwright.program.program import (
 from meshwright.rules.local import local_call
 
 _MERGE_BYTES = 1 << 16
+_WRITTEN_OUT: dict[str, type[LoopLowering | BlockLowering]] = {
+    LOOP: LoopLowering,
+    **dict.fromkeys(IN_BLOCKS.values(), BlockLowering),
+}
+"""The nodes that become many instructions, with exchanges among them."""
 
 
 class Uses:
@@ -220,12 +227,12 @@ class Lowering:
             is_view = node.call.op in (PERMUTE, PIN_GRADIENT) and node.inputs[0] in varying
             if is_view or not routed.isdisjoint(node.inputs):
                 varying.update(node.outputs)
-        for (loops, _), run in groupby(
-            work, lambda n: (n.call.op == LOOP, n.outputs[0] in varying)
+        for (writer, _), run in groupby(
+            work, lambda n: (_WRITTEN_OUT.get(n.call.op), n.outputs[0] in varying)
         ):
-            if loops:
+            if writer:
                 for node in run:
-                    LoopLowering(self, node, name).emit()
+                    writer(self, node, name).emit()
             else:
                 _Segment(self, list(run)).emit(name)
 
@@ -312,7 +319,9 @@ class _Segment:
             kinds = [*dict.fromkeys(self.sent.values())]
             rows = tuple(kinds.index(self.sent[v]) if v in self.sent else None for v in self.inputs)
             ends = tuple(self.inputs), tuple(nodes), tuple(made)
-            graph = LocalGraph(*ends, varies=bool(kinds), rows=rows if kinds else ())
+            hosted = {self.local[v][0] for v in shared.placed.on_host if v in self.local}
+            on_host = tuple(n for n, value in enumerate(self.inputs) if value in hosted)
+            graph = LocalGraph(*ends, bool(kinds), rows if kinds else (), on_host)
             graph = shared.graphs.setdefault(graph.key, graph)
             reads, writes = tuple(self.inputs.values()), tuple(slots[value] for value in made)
             owner.out.append(Compute(block=name, graph=graph, reads=reads, writes=writes))

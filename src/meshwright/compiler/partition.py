@@ -12,12 +12,15 @@ from typing import Any
 
 from meshwright.backends.registry import backend_of
 from meshwright.compiler import passes
+from meshwright.compiler.context import key_axes, over_heads, with_key_blocks
 from meshwright.compiler.expert_dispatch import with_dispatch
 from meshwright.compiler.fp8_products import fp8_weights, with_fp8_products
+from meshwright.compiler.host_masks import HostMask, host_input, with_host_masks
 from meshwright.compiler.lowering import Lowering, Shared, Uses
 from meshwright.compiler.offloading import check_has_blocks, with_offloading
 from meshwright.compiler.redistributions import (
     EXCHANGE,
+    IN_BLOCKS,
     ROUTE,
     Placed,
     hop_of,
@@ -69,7 +72,7 @@ def _after_passes(
         placed = with_fp8_products(placed, fp8_weights(captured))
     if stages > 1 and schedules.splits_backward(strategy):
         placed = passes.defer_weight_gradients(placed)
-    return with_dispatch(placed, backend_of(device).dispatch_parts)
+    return with_dispatch(with_key_blocks(placed), backend_of(device).dispatch_parts)
 
 
 def _place(node: Node) -> Place:
@@ -100,13 +103,19 @@ class Partitioner:
         after: "Partitioner | None" = None,
     ) -> None:
         self._after = after
+        if strategy.context_exchange == "all_to_all":
+            plan = over_heads(graph, plan)
         self._offloads = strategy.offload_activations and any(
             output.kind == "gradient" for output in graph.outputs
         )
         if self._offloads:
             check_has_blocks(captured)
         placed = with_layouts(graph, plan)
-        self.placed = placed = _after_passes(placed, captured, stages, strategy, device)
+        placed = _after_passes(placed, captured, stages, strategy, device)
+        self.host_masks: dict[str, HostMask] = {}
+        if backend_of(device).is_asynchronous:
+            placed, self.host_masks = with_host_masks(placed)
+        self.placed = placed
         self.uses, self._meshes = Uses(placed), {node.mesh for node in graph.nodes}
         where: dict[Value, Place] = {v: _place(n) for n in placed.nodes for v in n.outputs}
         self.work: dict[Place, list[Node]] = {}
@@ -199,6 +208,9 @@ def _axes_in_use(placed: Placed) -> Iterator[tuple[Mesh, int]]:
             yield placed.layouts[node.inputs[0]].mesh, node.call.args[1]
         elif node.call.op == EXCHANGE and (axis := hop_of(node).axis) is not None:
             yield hop_of(node).source.mesh, axis
+        elif node.call.op in IN_BLOCKS.values():
+            layouts = [placed.layouts[value] for value in node.inputs]
+            yield from ((layouts[0].mesh, axis) for axis in key_axes(node.call, layouts))
 
 
 def _like_micro_batches(placed: Placed) -> list[int]:
@@ -241,10 +253,13 @@ class _Builder:
                 assert not self.placed.layouts[source.value].axes(Split)
                 self.shared.slots[source.value] = (computed[source.name],)
             elif source.kind != "parameter":
-                layout, slot = self.placed.layouts[source.value], None
+                layout, slot, recipe = self.placed.layouts[source.value], None, None
                 if self.rank in layout.mesh:
                     (slot,) = self.shared.slots[source.value] = self.shared.fresh()
-                ports.append(Port(source.kind, source.name, source.value.type, layout, slot))
+                if self.rank in layout.mesh and source.kind == "host":
+                    recipe = host_input(self.common.host_masks[source.name], self.placed, self.rank)
+                port = Port(source.kind, source.name, source.value.type, layout, slot, recipe)
+                ports.append(port)
         return tuple(ports)
 
     def output_ports(self) -> tuple[Port, ...]:
@@ -254,7 +269,7 @@ class _Builder:
                 o.name,
                 o.value.type,
                 self.placed.layouts[o.value],
-                *self.shared.slots[o.value],
+                self.shared.slots[o.value][0],
             )
             for o in self.placed.outputs
             if o.kind != "gradient"

@@ -23,6 +23,8 @@ PACK, EXCHANGE, UNPACK, RELOCATE = "hop.pack", "hop.exchange", "hop.unpack", "ho
 ROUTE, DISPATCH, COMBINE = "rows.route", "rows.dispatch", "rows.combine"
 EXCHANGES = (EXCHANGE, ROUTE, DISPATCH, COMBINE)
 LOOP = "rows.loop"
+IN_BLOCKS = {"mw.attention": "keys.attention", "mw.attention_backward": "keys.attention_backward"}
+"""What attention becomes where a rank holds only some of its keys."""
 
 
 class RowsSent(NamedTuple):
@@ -36,7 +38,8 @@ class RowsSent(NamedTuple):
 class Placed:
     """A graph whose values have layouts. It is still the same for all ranks.
 
-    A rank's rows of the `routed` values are those that were sent to its experts.
+    A rank's rows of the `routed` values are those that were sent to its experts. The values
+    `on_host` are in the host's memory, whatever the device.
     """
 
     inputs: tuple[Input, ...]
@@ -45,6 +48,7 @@ class Placed:
     layouts: dict[Value, Layout]
     micro_batches: int
     routed: Mapping[Value, RowsSent] = field(default_factory=dict)
+    on_host: frozenset[Value] = frozenset()
 
 
 def hop_of(node: Node) -> Hop:

@@ -9,7 +9,7 @@ matrix work that it does not need runs before it is awaited:
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from meshwright.compiler.redistributions import COMBINE, EXCHANGES, LOOP, Placed
+from meshwright.compiler.redistributions import COMBINE, EXCHANGES, IN_BLOCKS, LOOP, Placed
 from meshwright.ir.call import FULL, VIEWS
 from meshwright.ir.experts import GROUPED_MM, GROUPED_OUTER
 from meshwright.ir.fp8 import SCALED_MM
@@ -17,7 +17,7 @@ from meshwright.ir.kernels import COLLECT, SELECT
 from meshwright.ir.node import Node, Value, consumers
 from meshwright.rules.table import rule_or_whole
 
-_INSTRUCTIONS = (*EXCHANGES, SELECT, COLLECT, LOOP)
+_INSTRUCTIONS = (*EXCHANGES, SELECT, COLLECT, LOOP, *IN_BLOCKS.values())
 """Nodes that become instructions of their own, outside any local graph."""
 
 

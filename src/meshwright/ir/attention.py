@@ -7,18 +7,25 @@ Where the queries are some of a causal sequence's rows, `causal` has their posit
 mask is a tensor, or `(formula, band, spans, *factors)` as `ir/masks.py` describes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from meshwright.backends.interface import Sequences
 from meshwright.backends.registry import backend_of
-from meshwright.ir import masks
+from meshwright.ir import masks, varlen
+from meshwright.ir.mask_sequences import sequences_in
 from meshwright.layout.cuts import Runs
 
 Mask = Tensor | tuple[Any, ...] | None
+Corner = Sequence[int]
+"""The row and the column of a mask at which a part of the scores begins."""
+_SEQUENCES = WeakIdKeyDictionary()
+"""For the spans of each mask that is in use."""
 
 
 def forward(
@@ -28,7 +35,7 @@ def forward(
         return _forward_in_runs(q, k, v, causal, scale)
     if isinstance(mask, tuple):
         formula, band, spans, *factors = mask
-        if can_skip(band, q.shape[2], q.device.type):
+        if _can_skip(band, spans, q):
             return _forward_in_tiles(q, k, v, spans, factors, formula, scale, *band or ())
         mask = masks.evaluated(formula, factors)
     q, k, v = map(_dense_rows, (q, k, v))
@@ -50,13 +57,27 @@ def backward(
         return _backward_in_runs(grad, q, k, v, out, lse, causal, scale)
     if isinstance(mask, tuple):
         formula, band, spans, *factors = mask
-        if can_skip(band, q.shape[2], q.device.type):
+        if _can_skip(band, spans, q):
             return _backward_in_tiles(
                 grad, q, k, v, out, lse, spans, factors, formula, scale, *band or ()
             )
         mask = masks.evaluated(formula, factors)
     operands = *map(_dense_rows, (grad, q, k, v, out)), lse, _bias(mask, q)
     return backend_of(q.device.type).attention_backward(*operands, causal, scale)
+
+
+def forward_in_part(
+    q: Tensor, k: Tensor, v: Tensor, corner: Corner, mask: Any, _: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Some queries with some keys. A query that sees none of them gets a log-sum-exp of -inf."""
+    formula, _, spans, *factors = mask
+    return _forward_in_tiles(q, k, v, spans, factors, formula, scale, corner=corner)
+
+
+def backward_in_part(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The terms of the gradients that come from those scores."""
+    *tensors, corner, (formula, _, spans, *factors), _, scale = args
+    return _backward_in_tiles(*tensors, spans, factors, formula, scale, corner=corner)
 
 
 def _heads_inside_rows(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -69,17 +90,39 @@ def _blank_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return _heads_inside_rows(q), q.new_empty(q.shape[:3], dtype=wide)
 
 
-def can_skip(band: masks.Band | None, length: int, device: str) -> bool:
-    """Whether attention with a mask's formula runs in tiles, and not on all scores at once."""
-    backend = backend_of(device)
-    return not backend.is_asynchronous or (band is not None and length >= 2 * backend.masked_rows)
+def _can_skip(band: masks.Band | None, spans: Tensor, q: Tensor) -> bool:
+    """Whether attention with a mask's formula runs in pieces, and not on all scores at once."""
+    is_long = q.shape[2] >= 2 * backend_of(q.device.type).masked_rows
+    return spans.is_cpu or (band is not None and is_long)
 
 
-def _visible(spans: Tensor, band: masks.Band, q: Tensor, k: Tensor) -> list[masks.Tile]:
-    backend = backend_of(q.device.type)
-    if backend.is_asynchronous:
-        return masks.tiles_in_band(band, q.shape[2], backend.masked_rows)
-    return masks.tiles_in_spans(spans, q.shape[2], k.shape[2], backend.masked_rows)
+def _visible(
+    spans: Tensor, band: masks.Band, corner: Corner | None, q: Tensor, k: Tensor
+) -> list[masks.Tile]:
+    backend, length, keys = backend_of(q.device.type), q.shape[2], k.shape[2]
+    is_launch_bound = backend.is_asynchronous and length < 2 * backend.masked_rows
+    if is_launch_bound or not masks.are_known(spans):
+        return masks.tiles_in_band(band, length, backend.masked_rows, keys)
+    own = masks.spans_within(spans.numpy(), *_part(corner, q, k))
+    return masks.tiles_in_spans(own, length, keys, backend.masked_rows)
+
+
+def _sequences(
+    spans: Tensor, corner: Corner | None, q: Tensor, k: Tensor, v: Tensor
+) -> list[Sequences] | None:
+    """Where a kernel for variable lengths can take the place of tiles. All layers share them."""
+    if not (backend_of(q.device.type).takes_varlen(q, k, v) and masks.are_known(spans)):
+        return None
+    known, shape = _SEQUENCES.setdefault(spans, {}), (len(q), q.shape[2], k.shape[2])
+    if (key := (*shape, *(corner or ()))) not in known:
+        own = masks.spans_within(spans.numpy(), *_part(corner, q, k))
+        known[key] = sequences_in(own, shape, q.device)
+    return known[key]
+
+
+def _part(corner: Corner | None, q: Tensor, k: Tensor) -> tuple[slice, slice]:
+    row, key = corner or (0, 0)
+    return slice(row, row + q.shape[2]), slice(key, key + k.shape[2])
 
 
 def _masking(tile: masks.Tile, formula: str, factors: list[Tensor]) -> tuple[Tensor | None, bool]:
@@ -99,13 +142,20 @@ def _forward_in_tiles(
     scale: float,
     before: int | None = None,
     after: int | None = None,
+    corner: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Scores outside the tiles are never computed. A query that sees no key gives zeros."""
-    out, lse = (x.zero_() for x in _blank_results(q))
-    for tile in _visible(spans, (before, after), q, k):
+    unseen = -torch.inf if corner else 0
+    if calls := _sequences(spans, corner, q, k, v):
+        return varlen.forward(_dense_rows(q), _dense_rows(k), _dense_rows(v), calls, scale, unseen)
+    out, lse = map(Tensor.fill_, _blank_results(q), (0, unseen))
+    factors = masks.part_of(factors, slice(None), *_part(corner, q, k))
+    for tile in _visible(spans, (before, after), corner, q, k) if calls is None else ():
         rows, keys = ((tile.batch, slice(None), at) for at in (tile.rows, tile.keys))
-        masking = _masking(tile, formula, factors)
-        out[rows], lse[rows] = forward(q[rows], k[keys], v[keys], *masking, scale)
+        mask, causal = _masking(tile, formula, factors)
+        out[rows], lse[rows] = forward(q[rows], k[keys], v[keys], mask, causal, scale)
+        if corner and mask is not None and mask.dtype == torch.bool:
+            lse[rows].masked_fill_(~mask.any(-1), -torch.inf)
     return out, lse
 
 
@@ -123,10 +173,14 @@ def _backward_in_tiles(
     scale: float,
     before: int | None = None,
     after: int | None = None,
+    corner: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if calls := _sequences(spans, corner, q, k, v):
+        return varlen.backward([*map(_dense_rows, (grad, q, k, v, out)), lse], calls, scale)
     dq = _heads_inside_rows(q).zero_()
     dk, dv = (_heads_inside_rows(x, lse.dtype).zero_() for x in (k, v))
-    for tile in _visible(spans, (before, after), q, k):
+    factors = masks.part_of(factors, slice(None), *_part(corner, q, k))
+    for tile in _visible(spans, (before, after), corner, q, k) if calls is None else ():
         rows, keys = ((tile.batch, slice(None), at) for at in (tile.rows, tile.keys))
         operands = grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows]
         dq[rows], of_keys, of_values = backward(*operands, *_masking(tile, formula, factors), scale)

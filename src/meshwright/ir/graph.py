@@ -15,7 +15,7 @@ from meshwright.ir.text import format_nodes
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout
 
-InputKind = Literal["parameter", "buffer", "batch", "scalar", "constant", "random"]
+InputKind = Literal["parameter", "buffer", "batch", "scalar", "constant", "random", "host"]
 OutputKind = Literal["result", "gradient", "update", "check"]
 
 

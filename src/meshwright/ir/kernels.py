@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright.backends.registry import backend_of
-from meshwright.ir import attention, chunks, experts, fp8, local_function, masks
+from meshwright.ir import attention, chunks, experts, fp8, key_blocks, local_function, masks
 from meshwright.layout import cuts, pieces, random
 from meshwright.layout.cuts import Runs
 from meshwright.layout.placement import Region, Shape
@@ -158,7 +158,12 @@ PIN_GRADIENT = "mw.pin_gradient"
 KERNELS: dict[str, Callable[..., Any]] = {
     "mw.attention": attention.forward,
     "mw.attention_backward": attention.backward,
+    key_blocks.ATTENTION: attention.forward_in_part,
+    key_blocks.ATTENTION_BACKWARD: attention.backward_in_part,
+    key_blocks.FOLD: key_blocks.fold,
+    key_blocks.FOLDED: key_blocks.folded,
     masks.SPANS: masks.spans,
+    masks.SPANS_BY_SEARCH: masks.spans_by_search,
     "mw.lookup": lookup,
     "mw.lookup_backward": lookup_backward,
     experts.ROUTED_MM: routed_mm,

@@ -4,7 +4,7 @@ A mask such as `(key <= query) & (document[key] == document[query])` is elementw
 *factors*, which broadcast against the scores. So any tile of it can be computed alone. Its *spans*
 say for each query where the visible keys begin and end, and how many of those are unmasked. They
 are found once, and every layer picks its tiles by them. A host that does not wait for its device
-cannot read them, and picks tiles by the mask's *band*, which follows from shapes alone.
+works them out itself. Where it cannot, it goes by the mask's *band*, which follows from shapes.
 """
 
 import json
@@ -18,8 +18,11 @@ import torch
 from torch import Tensor
 
 from meshwright.backends.registry import backend_of
+from meshwright.ir.mask_intervals import intervals
 
-SPANS = "mw.mask_spans"
+SPANS, SPANS_BY_SEARCH = "mw.mask_spans", "mw.mask_spans_by_search"
+UNKNOWN = -1
+"""Fills the spans that the host could not work out."""
 
 Band = tuple[int | None, int | None]
 """How far before and after its query a visible key can lie, in any batch. None is any distance."""
@@ -57,6 +60,14 @@ def evaluated(formula: str, factors: Sequence[Tensor]) -> Tensor:
     return known[-1][(None,) * (4 - known[-1].ndim)]
 
 
+def is_boolean(formula: str, types: Sequence[torch.dtype]) -> bool:
+    """Of the mask whose factors have these types. Any other is a bias."""
+    return (
+        evaluated(formula, [torch.ones(1, dtype=t, device="cpu") for t in types]).dtype
+        == torch.bool
+    )
+
+
 def part_of(factors: Sequence[Tensor], batch: slice, rows: slice, keys: slice) -> list[Tensor]:
     """The factors of one tile."""
     places = (batch, slice(None), rows, keys)
@@ -77,8 +88,25 @@ def spans(factors: Sequence[Tensor], formula: str) -> Tensor:
     return _spans(list(factors), formula)
 
 
+def spans_by_search(factors: Sequence[Tensor], formula: str) -> Tensor:
+    """Without making the mask, and so `UNKNOWN` unless each query sees one interval of keys."""
+    steps = [(op.split(".")[1], args) for op, args, _ in json.loads(formula)]
+    has_options = any(options for *_, options in _steps(formula))
+    if has_options or (found := intervals(steps, factors)) is None:
+        return factors[0].new_full(_spans_shape(factors), UNKNOWN, dtype=torch.int32)
+    first, stop = found
+    return torch.from_numpy(np.concatenate([first, stop, stop - first], -1) * (first < stop)).int()
+
+
+def are_known(spans: Tensor) -> bool:
+    """To the host."""
+    return spans.is_cpu and spans.numpy()[0, 0, 0, 0] != UNKNOWN
+
+
 @torch.library.custom_op("meshwright::mask_spans", mutates_args=())
 def _spans(factors: list[Tensor], formula: str) -> Tensor:
+    if are_known(searched := spans_by_search(factors, formula)):
+        return searched
     found = np.empty(_spans_shape(factors), np.int32)
     batch, heads, length, _ = found.shape
     keys = max(x.shape[-1] for x in factors if x.ndim)
@@ -116,20 +144,29 @@ def _evenly(start: int, stop: int, fewest: int) -> Iterator[tuple[int, int]]:
     return pairwise(start + (stop - start) * n // count for n in range(count + 1))
 
 
-def tiles_in_band(band: Band, length: int, tile_rows: int) -> list[Tile]:
-    before, after = (length if reach is None else reach for reach in band)
+def tiles_in_band(band: Band, length: int, tile_rows: int, keys: int = 0) -> list[Tile]:
+    keys = keys or length
+    before, after = (max(length, keys) if reach is None else reach for reach in band)
     return [
-        Tile(slice(None), slice(a, b), slice(max(a - before, 0), min(b + after, length)), "masked")
+        Tile(slice(None), slice(a, b), slice(max(a - before, 0), min(b + after, keys)), "masked")
         for a, b in _evenly(0, length, tile_rows)
     ]
 
 
-def tiles_in_spans(spans: Tensor, length: int, keys: int, tile_rows: int) -> list[Tile]:
+def spans_within(spans: np.ndarray, rows: slice, keys: slice) -> np.ndarray:
+    """Those of a part of the mask. Where a span has masked keys, none counts as clear."""
+    first, stop, clear = np.moveaxis(spans[:, :, rows] if spans.shape[2] > 1 else spans, -1, 0)
+    is_clear = clear == stop - first
+    first, stop = (np.clip(edge, keys.start, keys.stop) - keys.start for edge in (first, stop))
+    return np.stack([first, stop, (stop - first) * is_clear], -1) * (first < stop)[..., None]
+
+
+def tiles_in_spans(spans: np.ndarray, length: int, keys: int, tile_rows: int) -> list[Tile]:
     """Each of the `length` queries is in one tile, or in none if it sees no key."""
     everything = slice(None)
     if length * keys <= _FEW_SCORES:
         return [Tile(everything, slice(0, length), slice(0, keys), "masked")]
-    first, stop, clear = np.broadcast_to(spans.numpy(), (*spans.shape[:2], length, 3)).T
+    first, stop, clear = np.broadcast_to(spans, (*spans.shape[:2], length, 3)).T
     first, stop = np.where(stop > 0, first, keys).min(1), stop.max(1)  # over the heads
     is_clear = (clear == (stop - first)[:, None]).all(1)
     rows = list(zip(first.T, stop.T, is_clear.T))

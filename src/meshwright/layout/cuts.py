@@ -29,8 +29,11 @@ def chunked(size: int, ranks: int) -> Cut:
 
 
 def striped(size: int, ranks: int) -> Cut:
-    """Short stretches dealt round, so that each rank has early indices and late ones alike."""
-    piece = -(-size // (ranks * _ROUNDS))
+    """Short stretches dealt round, so that each rank has early indices and late ones alike.
+
+    A round is at most half as long as a rank's share, since attention gathers whole rounds.
+    """
+    piece = -(-size // (ranks * max(_ROUNDS, 2 * ranks)))
     rounds, rest = divmod(size, piece * ranks)
     return shortest(((piece * ranks, piece),) * rounds + (chunked(rest, ranks) if rest else ()))
 

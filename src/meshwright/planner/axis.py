@@ -23,7 +23,7 @@ from meshwright.planner.candidates import Seed, Spread
 from meshwright.planner.costs import AxisCosts
 from meshwright.planner.problem import Problem, Unit
 from meshwright.planner.solver import solve
-from meshwright.rules.rule import Choice, Routed
+from meshwright.rules.rule import Attending, Choice, Routed
 
 EXPERT_AXIS, CONTEXT_AXIS = "ep", "cp"
 DATA_AXES = ("dp", EXPERT_AXIS)
@@ -218,6 +218,8 @@ class AxisPlanner:
             elif unit.rule is not None:
                 if isinstance(unit.rule, Routed) and self.name == EXPERT_AXIS:
                     offered[unit] += list(unit.rule.dispatching(offered[unit]))
+                if isinstance(unit.rule, Attending) and self.divides_sequences:
+                    offered[unit] = [*unit.rule.with_split_keys(offered[unit])] or offered[unit]
                 offered[unit].insert(0, unit.rule.whole())
             else:
                 offered[unit][:0] = [Choice((g,), (REPLICATED,)) for g in (REPLICATED, SUMMED)]

@@ -20,7 +20,7 @@ from meshwright.planner.axis import pinned_layouts
 from meshwright.planner.decisions import OperationPlan
 from meshwright.planner.plan import Plan
 from meshwright.planner.planning import fits
-from meshwright.rules.rule import Choice, Routed
+from meshwright.rules.rule import Attending, Choice, Routed
 from meshwright.rules.table import rule_or_whole
 
 _KEPT = 16
@@ -102,6 +102,8 @@ class _Node:
         ]
         if isinstance(self.rule, Routed):
             found += self.rule.dispatching([*found])
+        if isinstance(self.rule, Attending):
+            found += self.rule.with_split_keys([*found])
         if pinned := pinned_layouts(self.call, self.mesh):
             found = [Choice(*(tuple(at.placements[axis] for at in side) for side in pinned))]
         for choice in found:

@@ -27,7 +27,9 @@ def kernel_seconds(hardware: Hardware, kernel: Kernel) -> float:
     if kernel.kind == "matrix":
         return seconds + kernel.flops / (peak * hardware.matrix_efficiency)
     low, wide = hardware.attention_efficiency, hardware.fp32_attention_efficiency
-    flops = kernel.flops * visible_share(kernel.keys, hardware.device, kernel.band)
+    flops = kernel.flops * visible_share(
+        kernel.keys, hardware.device, kernel.band, kernel.is_16_bit
+    )
     return seconds + flops / (peak * (low if kernel.is_16_bit else wide))
 
 
@@ -43,11 +45,15 @@ def _fp8_rate(hardware: Hardware) -> float:
     return hardware.fp8_tflops * 1e12 * hardware.fp8_efficiency
 
 
-def visible_share(keys: int, device: str, band: Band | None = None) -> float:
+def visible_share(
+    keys: int, device: str, band: Band | None = None, is_16_bit: bool = False
+) -> float:
     """What a mask hides by the batch's data, such as other documents, counts as visible."""
-    if band is None or (band == (None, 0) and device == "cpu"):
+    is_varlen = device == "cuda" and is_16_bit
+    if band is None or (band == (None, 0) and (device == "cpu" or is_varlen)):
         return min((keys + _ATTENTION_TILE[device]) / (2 * keys), 1) if keys else 1
-    tiles = tiles_in_band(band, keys, backend_of(device).masked_rows)
+    rows = _ATTENTION_TILE[device] if is_varlen else backend_of(device).masked_rows
+    tiles = tiles_in_band(band, keys, rows)
     return sum((t.rows.stop - t.rows.start) * (t.keys.stop - t.keys.start) for t in tiles) / keys**2
 
 

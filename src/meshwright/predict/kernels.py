@@ -209,6 +209,7 @@ def _peak(
         done = [b for b in (*reads, *made) if b in sizes and b not in leaving and last[b] is node]
         now += sum(sizes[buffer] for buffer in made)
         in_place = compiled and is_free(node) and any(sizes[b] == sizes[made[0]] for b in done)
+        in_place = in_place or node.call.name.endswith("_")
         scratch = _widened_bytes(node.call) if widens else 0
         peak = max(peak, now + scratch - in_place * sizes[made[0]])
         now -= sum(sizes[buffer] for buffer in done)

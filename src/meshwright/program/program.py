@@ -28,6 +28,7 @@ class LocalGraph:
     In one that `varies`, the number of rows depends on the batch. They are those sent to this
     rank's experts, and its types have their mean; or those counted in a chunk, and it has the most.
     In the former, `rows` has for each input None, or a number that those with equal rows share.
+    `on_host` numbers the inputs that are in the host's memory, whatever the device.
     """
 
     inputs: tuple[Value, ...]
@@ -35,6 +36,12 @@ class LocalGraph:
     outputs: tuple[Value, ...]
     varies: bool = False
     rows: tuple[int | None, ...] = ()
+    on_host: tuple[int, ...] = ()
+
+    def devices(self, device: torch.device) -> list[torch.device]:
+        """Where each input is, on a rank that computes on `device`."""
+        host = torch.device("cpu")
+        return [host if n in self.on_host else device for n in range(len(self.inputs))]
 
     @cached_property
     def key(self) -> tuple[Any, ...]:
@@ -42,7 +49,8 @@ class LocalGraph:
         order = {v: i for i, v in enumerate(v for node in self.nodes for v in node.outputs)}
         types = tuple(value.type for value in self.inputs)
         results = tuple(map(order.get, self.outputs))
-        return types, structure(self.nodes, self.inputs), results, self.rows or self.varies
+        wiring = structure(self.nodes, self.inputs)
+        return types, wiring, results, self.rows or self.varies, self.on_host
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -219,6 +227,13 @@ class Step(NamedTuple):
     frees: Slots = ()
 
 
+class HostInput(NamedTuple):
+    """How the host computes an input, from a region of each of some others, by kind and name."""
+
+    graph: LocalGraph
+    sources: tuple[tuple[str, str, Region], ...]
+
+
 class Port(NamedTuple):
     """An input or output of the graph. `slot` is None on a rank that has no part in it."""
 
@@ -227,6 +242,7 @@ class Port(NamedTuple):
     type: TensorType
     layout: Layout
     slot: int | None
+    on_host: HostInput | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -164,6 +164,29 @@ class Routed(Factors):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Attending(Factors):
+    """Attention. The axis that splits the queries may split the keys alike, which then travel.
+
+    Attributes:
+        keys: The tensors that are keys, values or their gradients. With none, they cannot travel.
+    """
+
+    keys: tuple[int, ...]
+
+    def with_split_keys(self, choices: Iterable[Choice]) -> Iterator[Choice]:
+        """From the choices that split the queries' rows."""
+        for choice in choices if self.keys else ():
+            placed = (*choice.inputs, *choice.outputs)
+            if isinstance(rows := placed[0], Split) and rows.dim == 2:
+                yield self._choice([rows if i in self.keys else p for i, p in enumerate(placed)])
+
+    def admits(self, choice: Choice) -> bool:
+        rows = choice.inputs[0]
+        by_rows = filter(None, [self.following(0, rows)] if isinstance(rows, Split) else [])
+        return super().admits(choice) or choice in self.with_split_keys(by_rows)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Reshape(Rule):
     """A split is kept where the same elements, counted flat, are a split of the other shape."""
 

@@ -13,7 +13,7 @@ from meshwright.ir.call import Call, Operand
 from meshwright.rules.images import IMAGES
 from meshwright.rules.linalg import LINALG
 from meshwright.rules.notation import Maker, along, broadcast, einsum, reducing
-from meshwright.rules.rule import Dim, Factors, Reshape, Routed, Rule, Windows
+from meshwright.rules.rule import Attending, Dim, Factors, Reshape, Routed, Rule, Windows
 
 _FIRST, _EITHER = ((0,),), ((0,), (1,))
 
@@ -108,8 +108,12 @@ def _attention(call: Call) -> Rule:
     kv: list[Dim] = ["batch", "kv", None, None]
     mask = [q[4 - len(tensor.shape) :] for tensor in call.inputs[6 if backward else 3 :]]
     dims = [q, q, kv, kv, q, q[:3], *mask, q, kv, kv] if backward else [q, kv, kv, *mask, q, q[:3]]
+    is_square = len({call.inputs[backward + i].shape[2] for i in range(2)}) == 1
+    travel = is_square and isinstance(call.args[-3], tuple | None)
+    keys = tuple(tensor for tensor, own in enumerate(dims) if own is kv and travel)
     # Under a causal mask, later rows are more work.
-    return Factors(call=call, dims=dims, heavy=True, discouraged="row" if call.args[-2] else None)
+    discouraged = "row" if call.args[-2] else None
+    return Attending(call=call, dims=dims, heavy=True, discouraged=discouraged, keys=keys)
 
 
 def _layer_norm(call: Call) -> Rule:

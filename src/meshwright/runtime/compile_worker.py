@@ -67,8 +67,10 @@ def compile_job(job: Job, device: torch.device) -> None:
 
     def inputs(symbols: Sequence[Any]) -> list[Tensor]:
         return [
-            torch.empty_strided(shape, strides_in(order, shape), dtype=v.type.dtype, device=device)
-            for v, shape, order in zip(graph.inputs, sized(symbols)[0], job.orders)
+            torch.empty_strided(shape, strides_in(order, shape), dtype=v.type.dtype, device=own)
+            for v, shape, order, own in zip(
+                graph.inputs, sized(symbols)[0], job.orders, graph.devices(device)
+            )
         ]
 
     def function(*args: Any) -> list[Tensor]:

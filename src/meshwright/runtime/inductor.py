@@ -130,11 +130,12 @@ class Compiler:
 
     def _blank_inputs(self, graph: LocalGraph, strides: Sequence[Strides]) -> list[Tensor]:
         """Inductor must not see which inputs are views of one buffer, or where in it they lie."""
+        types, devices = (value.type for value in graph.inputs), graph.devices(self._device)
         return [
-            torch.empty(shape, dtype=dtype, device=self._device)
+            torch.empty(shape, dtype=dtype, device=device)
             if own is None
-            else torch.empty_strided(shape, own, dtype=dtype, device=self._device)
-            for (shape, dtype), own in zip((value.type for value in graph.inputs), strides)
+            else torch.empty_strided(shape, own, dtype=dtype, device=device)
+            for (shape, dtype), own, device in zip(types, strides, devices)
         ]
 
     def _module(self, graph: LocalGraph) -> fx.GraphModule:

@@ -44,12 +44,12 @@ def with_numbers(graph: LocalGraph, new: Callable[[Any], Any]) -> tuple[list[Any
 def form_and_numbers(graph: LocalGraph) -> tuple[Hashable, Numbers]:
     numbers: list[Any] = []
     shapes, calls = with_numbers(graph, lambda number: numbers.append(number) or type(number))  # type: ignore[func-returns-value]
-    _, wiring, results, _ = graph.key
+    _, wiring, results, *_ = graph.key
     dtypes = [value.type.dtype for value in graph.inputs]
     described = [
         (call.op, call.args, call.kwargs, reads) for call, (_, reads) in zip(calls, wiring)
     ]
-    return repr((shapes, dtypes, described, results)), tuple(numbers)
+    return repr((shapes, dtypes, described, results, graph.on_host)), tuple(numbers)
 
 
 class Formula(NamedTuple):

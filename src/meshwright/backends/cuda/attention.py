@@ -1,8 +1,12 @@
-"""Attention on a GPU: by flash attention, else by the memory-efficient kernel, else unfused."""
+"""Attention on a GPU: cuDNN or flash attention, else the memory-efficient kernel, else unfused."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from meshwright.backends.cuda import fused_attention
 
 aten = torch.ops.aten
 
@@ -10,8 +14,63 @@ aten = torch.ops.aten
 def forward(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
-    if _flash_fits(q, k, bias, causal):
-        return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
+    if bias is None and _may_be_fastest(q):
+        return _unbiased(q, k, v, causal, scale)
+    return _general(q, k, v, bias, causal, scale)
+
+
+def backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *tensors, bias, causal, scale = args
+    if bias is None and _may_be_fastest(tensors[1]):
+        return _unbiased_backward(*tensors, causal, scale)
+    return _general_backward(*args)
+
+
+def _may_be_fastest(q: Tensor) -> bool:
+    return q.dtype in (torch.bfloat16, torch.float16) and q.shape[3] % 8 == 0
+
+
+# To the compiler these two are opaque, so the kernel is chosen when there are real tensors.
+@torch.library.custom_op("meshwright::cuda_attention", mutates_args=())
+def _unbiased(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    out, lse = fused_attention.forward(q, k, v, causal, scale) or _general(
+        q, k, v, None, causal, scale
+    )
+    return _heads_inside_rows(out), lse.contiguous()
+
+
+@torch.library.custom_op("meshwright::cuda_attention_backward", mutates_args=())
+def _unbiased_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    tensors = grad, q, k, v, out, lse
+    found = fused_attention.backward(*tensors, causal, scale)
+    dq, dk, dv = map(_heads_inside_rows, found or _general_backward(*tensors, None, causal, scale))
+    return dq, dk, dv
+
+
+def _heads_inside_rows(tensor: Tensor) -> Tensor:
+    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _blank(like: Tensor) -> Tensor:
+    return _heads_inside_rows(torch.empty_like(like))
+
+
+_unbiased.register_fake(lambda q, *_: (_blank(q), q.new_empty(q.shape[:3], dtype=torch.float32)))
+_unbiased_backward.register_fake(lambda grad, *rest: tuple(map(_blank, rest[:3])))
+
+
+def _general(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
     if not _efficient_fits(q):
         return unfused_forward(q, k, v, bias, causal, scale)
     out, lse, *_ = aten._scaled_dot_product_efficient_attention(
@@ -20,7 +79,7 @@ def forward(
     return out, lse[..., : q.shape[2]]
 
 
-def backward(
+def _general_backward(
     grad: Tensor,
     q: Tensor,
     k: Tensor,
@@ -31,19 +90,12 @@ def backward(
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    # Without dropout, the kernels never read their random state.
-    if _flash_fits(q, k, bias, causal):
-        seed, offset = (q.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ()))
-        lengths = (None, None, q.shape[2], k.shape[2])
-        return aten._scaled_dot_product_flash_attention_backward(
-            grad, q, k, v, out, lse.contiguous(), *lengths, 0.0, causal, seed, offset, scale=scale
-        )
     if not _efficient_fits(q):
         return unfused_backward(grad, q, k, v, out, lse, bias, causal, scale)
-    unused = q.new_empty((), dtype=torch.int64)
+    unused = q.new_empty((), dtype=torch.int64)  # the random state, which only dropout reads
     lse = F.pad(lse, (0, -q.shape[2] % 32), value=torch.inf).contiguous()
     # The kernel takes for granted that `out` lies as its forward left it: heads inside rows.
-    grad, out = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (grad, out))
+    grad, out = map(_heads_inside_rows, (grad, out))
     operands = (grad, q, _repeat(k, q), _repeat(v, q), _aligned_bias(bias, q, k), out, lse)
     dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
         *operands, unused, unused, 0.0, [True, True, True, False], causal, scale=scale
@@ -93,31 +145,11 @@ def _scores(q: Tensor, k: Tensor, bias: Tensor | None, causal: bool, scale: floa
     return scores if bias is None else scores + bias
 
 
-def _flash_fits(q: Tensor, k: Tensor, bias: Tensor | None, causal: bool) -> bool:
-    # Flash attention aligns a causal mask to the lower right, and torch to the upper left.
-    return (
-        bias is None
-        and q.dtype in (torch.bfloat16, torch.float16)
-        and q.shape[3] % 8 == 0
-        and _is_ampere_or_later(q)
-        and q.shape[3] <= (256 if _capability(q) in ((8, 0), (9, 0)) else 192)
-        and (not causal or q.shape[2] == k.shape[2])
-    )
-
-
 def _efficient_fits(q: Tensor) -> bool:
     has_kernel = q.dtype in (torch.float32, torch.float16) or (
-        q.dtype == torch.bfloat16 and _is_ampere_or_later(q)
+        q.dtype == torch.bfloat16 and torch.cuda.get_device_capability(q.device) >= (8, 0)
     )
     return has_kernel and q.shape[3] % 8 == 0
-
-
-def _is_ampere_or_later(q: Tensor) -> bool:
-    return _capability(q) >= (8, 0)
-
-
-def _capability(q: Tensor) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(q.device)
 
 
 def _aligned_bias(bias: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.backends.cuda import attention
+from meshwright.backends.cuda import attention, fused_attention
 from meshwright.backends.interface import Backend, T
 
 _FP8_TILE = 16
@@ -39,6 +39,15 @@ class CudaBackend(Backend):
 
     def attention_backward(self, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
         return attention.backward(*args)
+
+    def takes_varlen(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
+        return fused_attention.takes_varlen(q, k, v)
+
+    def varlen_attention(self, *args: Any) -> tuple[Tensor, Tensor]:
+        return fused_attention.varlen_forward(*args)
+
+    def varlen_attention_backward(self, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+        return fused_attention.varlen_backward(*args)
 
     def add_rows(self, total: Tensor, positions: Tensor, rows: Tensor) -> None:
         total.index_put_((positions,), rows, accumulate=True)

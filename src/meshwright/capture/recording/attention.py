@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from meshwright._torch import outside_dispatch_modes
+from meshwright.capture.mask_formulas import formula_of_mask
 from meshwright.capture.recording.constants import compact
 from meshwright.capture.recording.recorder import Recorder
 from meshwright.ir import call as calls
+from meshwright.ir import masks
 from meshwright.ir.call import CAST, EXPAND, RESHAPE, TensorType
 from meshwright.ir.graph import Graph
 from meshwright.ir.node import Node, Value, consumers, producers
@@ -34,10 +36,25 @@ class RecordedAttention(Emitter):
     def as_causal_flag(self, mask: Tensor, lengths: tuple[int, ...]) -> bool | None:
         key = (self._recorder.value_of(mask), lengths)
         if key not in self._folded:
-            numbers = self._recorder.known(key[0])
-            with outside_dispatch_modes():
-                self._folded[key] = None if numbers is None else _classify(numbers, lengths)
+            is_known = self._recorder.known.has(key[0])
+            self._folded[key] = self._fold(*key) if is_known else None
         return self._folded[key]
+
+    def _fold(self, mask: Value, lengths: tuple[int, ...]) -> bool | None:
+        """By its spans if it can, since the mask of 131,072 tokens would take 16 GiB."""
+        known, formula = self._recorder.known, formula_of_mask(mask, self._recorder.tape.producer)
+        factors: list[Any] = list(map(known, formula.factors))
+        with outside_dispatch_modes():
+            spans = masks.spans_by_search(factors, formula.text)
+            if masks.are_known(spans) and max(x.shape[-1:] for x in factors) == lengths[1:]:
+                first, stop = spans[..., 0], spans[..., 1]
+                rows = torch.arange(1, lengths[0] + 1, device="cpu").clamp(max=lengths[1])
+                if first.any() or (stop == lengths[1]).all():
+                    return None if first.any() else False
+                return bool((stop == rows).all()) or None
+        numbers: Any = known(mask)
+        with outside_dispatch_modes():
+            return _classify(numbers, lengths)
 
 
 def _classify(mask: Tensor, lengths: tuple[int, ...]) -> bool | None:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from meshwright._torch import is_all_true, patched, without_override_check
 from meshwright.capture.recording.attention import RecordedAttention
 from meshwright.capture.recording.recorder import Recorder
+from meshwright.capture.recording.sinks import Sinks
 from meshwright.capture.recording.strideless import STRIDELESS
 from meshwright.ir.ctc import ctc_loss
 from meshwright.rules.decompositions.attention import attention
@@ -23,8 +24,10 @@ _OPENED = {F.multi_head_attention_forward: without_override_check(F.multi_head_a
 class Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
+        emitter = RecordedAttention(recorder)
+        self.sinks = Sinks(recorder, emitter)
         self._replaced: dict[Any, Callable[..., Any]] = {
-            F.scaled_dot_product_attention: partial(attention, RecordedAttention(recorder)),
+            F.scaled_dot_product_attention: partial(attention, emitter),
             Tensor.data.__set__: recorder.set_data,  # type: ignore[attr-defined]
             **STRIDELESS,
             torch.lstm: _lstm,
@@ -39,7 +42,7 @@ class Functions(TorchFunctionMode):
         if func in _OPENED:
             with self:
                 return _OPENED[func](*args, **kwargs)
-        return self._replaced.get(func, func)(*args, **kwargs)
+        return self.sinks.call(self._replaced.get(func, func), args, kwargs)
 
 
 def _validate(recorder: Recorder, valid: Tensor) -> Tensor:

@@ -49,30 +49,62 @@ def attention(
             "attention with dropout runs unfused, because fused kernels draw masks that "
             "depend on the mesh. Set the attention dropout to 0 to save time and memory."
         )
-    fused = (
-        not dropout_p
-        and not (mask is not None and (mask.requires_grad or is_causal))
+    with torch.autocast(device, enabled=False):
+        is_plain = not dropout_p and not (mask is not None and is_causal)
+        if emitter is None or not (is_plain and _is_fusible(q, k, v, mask, enable_gqa)):
+            return _unfused(q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
+        return _fused(emitter, q, k, v, mask, bool(is_causal), scale, None)
+
+
+def with_sinks(
+    emitter: Emitter,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    sinks: Tensor,
+) -> Tensor | None:
+    """Each query has one more score, its sink, which has no value. None if it cannot be fused."""
+    if not _is_fusible(q, k, v, mask, False):
+        return None
+    with torch.autocast(q.device.type, enabled=False):
+        return _fused(emitter, q, k, v, mask, False, scale, sinks)
+
+
+def _is_fusible(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool) -> bool:
+    return (
+        not (mask is not None and mask.requires_grad)
         and q.ndim == k.ndim == 4
         and k.shape[:3] == v.shape[:-1]
         and v.shape[3] <= k.shape[3]
         and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
         and q.dtype == k.dtype == v.dtype
-        and (q.shape[1] == k.shape[1] or (enable_gqa and q.shape[1] % k.shape[1] == 0))
+        and (q.shape[1] == k.shape[1] or (grouped and q.shape[1] % k.shape[1] == 0))
     )
-    with torch.autocast(device, enabled=False):
-        if emitter is None or not fused:
-            return _unfused(q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
-        if mask is not None:
-            scores = (*q.shape[:3], k.shape[2])
-            mask.expand(scores)  # torch words the error if it does not fit
-            mask = mask.view(*[1] * (4 - mask.ndim), *mask.shape)
-            if (flag := emitter.as_causal_flag(mask, scores[2:])) is not None:
-                mask, is_causal = None, flag
-        width = v.shape[3]
-        if width == k.shape[3]:
-            return _Attention.apply(emitter, q, k, v, mask, bool(is_causal), scale)
-        v = F.pad(v, (0, k.shape[3] - width))  # The fastest kernels have one width for both.
-        return _Attention.apply(emitter, q, k, v, mask, bool(is_causal), scale)[..., :width]
+
+
+def _fused(
+    emitter: Emitter,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    sinks: Tensor | None,
+) -> Tensor:
+    if mask is not None:
+        scores = (*q.shape[:3], k.shape[2])
+        mask.expand(scores)  # torch words the error if it does not fit
+        mask = mask.view(*[1] * (4 - mask.ndim), *mask.shape)
+        if (flag := emitter.as_causal_flag(mask, scores[2:])) is not None:
+            mask, causal = None, flag
+    width = v.shape[3]
+    if width == k.shape[3]:
+        return _Attention.apply(emitter, sinks, q, k, v, mask, causal, scale)
+    v = F.pad(v, (0, k.shape[3] - width))  # The fastest kernels have one width for both.
+    return _Attention.apply(emitter, sinks, q, k, v, mask, causal, scale)[..., :width]
 
 
 def _unfused(
@@ -99,18 +131,27 @@ def _unfused(
 
 
 class _Attention(torch.autograd.Function):
+    """A sink only adds to the softmax's sum. The backward kernel just gets the new sum."""
+
     @staticmethod
-    def forward(ctx: Any, emitter: Emitter, *args: Any) -> Tensor:
+    def forward(ctx: Any, emitter: Emitter, sinks: Tensor | None, *args: Any) -> Tensor:
         ctx.emitter, (q, k, v, mask, *ctx.options) = emitter, args
         lse_type = TensorType(tuple(q.shape[:3]), torch.promote_types(q.dtype, torch.float32))
         out, lse = emitter.emit("mw.attention", args, [TensorType.of(q), lse_type])
-        ctx.save_for_backward(q, k, v, out, lse, mask)
+        if sinks is not None:
+            of_keys, lse = lse, torch.logaddexp(lse, sinks.to(lse.dtype))
+            out = (out * (of_keys - lse).exp().unsqueeze(3)).to(q.dtype)
+        ctx.save_for_backward(q, k, v, out, lse, mask, sinks)
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        found = _Backward.apply(ctx.emitter, *gradients, *ctx.saved_tensors, *ctx.options)
-        return None, *found, None, None, None
+        (grad,), (*saved, sinks), of_sinks = gradients, ctx.saved_tensors, None
+        found = _Backward.apply(ctx.emitter, grad, *saved, *ctx.options)
+        if ctx.needs_input_grad[1]:
+            out, lse = saved[3:5]
+            of_sinks = (-(grad.to(lse.dtype) * out).sum(3) * (sinks - lse).exp()).to(sinks.dtype)
+        return None, of_sinks, *found, None, None, None
 
 
 class _Backward(torch.autograd.Function):
