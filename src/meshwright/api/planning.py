@@ -49,8 +49,9 @@ from meshwright.planner.planning import (
 from meshwright.planner.stage_partition import partition_stages, warn_of_undivided_weights
 from meshwright.planner.stages import by_marks, staged
 from meshwright.planner.two_passes import in_two_passes
+from meshwright.predict.calibration import with_usual_speeds
 from meshwright.predict.context_exchange import faster_exchange
-from meshwright.predict.hardware import Hardware
+from meshwright.predict.hardware import LOCAL, Hardware
 from meshwright.program import schedules
 from meshwright.runtime.buckets import Bucket, Sharding, make_buckets
 from meshwright.strategy import Strategy, changed_fields
@@ -276,7 +277,8 @@ def partitioner_for(
     """`plans` has one for each pass."""
     last, strategy = None, spec.strategy
     if strategy.context_exchange == "auto" and hardware is not None:
-        faster = faster_exchange(prepared.passes[-1], plans[-1], hardware)
+        usual = with_usual_speeds(hardware) if hardware.name == LOCAL else hardware
+        faster = faster_exchange(prepared.passes[-1], plans[-1], usual)
         strategy = replace(strategy, context_exchange=faster)
     for graph, plan in zip(prepared.passes, plans, strict=True):
         last = Partitioner(graph, plan, prepared.stages, strategy, device, prepared.captured, last)

@@ -113,7 +113,8 @@ class Partitioner:
         placed = with_layouts(graph, plan)
         placed = _after_passes(placed, captured, stages, strategy, device)
         self.host_masks: dict[str, HostMask] = {}
-        if backend_of(device).is_asynchronous:
+        # A CUDA graph would replay the kernels that the host chose for an earlier batch.
+        if backend_of(device).is_asynchronous and not strategy.cuda_graphs:
             placed, self.host_masks = with_host_masks(placed)
         self.placed = placed
         self.uses, self._meshes = Uses(placed), {node.mesh for node in graph.nodes}
