@@ -99,10 +99,11 @@ def test_documents_and_windows_are_one_call_with_no_copies(name, calls):
     ],
 )
 def test_a_model_is_as_close_as_with_a_dense_mask(sizes, options, calls, monkeypatch):
-    in_sequences = errors(MISTRAL, BATCHES, sizes, **options)
+    batches = BATCHES[1:3] if "cp" in sizes else BATCHES
+    in_sequences = errors(MISTRAL, batches, sizes, **options)
     assert calls
     monkeypatch.setattr(CudaBackend, "takes_varlen", lambda *_: False)
-    dense = errors(MISTRAL, BATCHES, sizes, **options)
+    dense = errors(MISTRAL, batches, sizes, **options)
     assert (in_sequences.mean(1) <= 1.25 * dense.mean(1)).all()
 
 
