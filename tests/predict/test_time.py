@@ -4,6 +4,7 @@ import dataclasses
 from functools import cache
 
 import pytest
+import torch
 from support.small import Mlp, mse, vectors
 from support.zoo import tiny_model, token_batch
 
@@ -125,11 +126,12 @@ def test_a_group_that_leaves_its_host_has_the_cards_of_its_ranks():
     assert seconds == pytest.approx([1 / 400, 1 / 100, 1 / 25])
 
 
-def seconds_of(model, length, device):
-    spec = Specification(model, None, None, None, mw.Strategy(), trains_all=True)
+def seconds_of(model, batch, device, precision="fp32"):
+    """`batch` may be the length of one row."""
+    spec = Specification(model, None, None, None, mw.Strategy(precision=precision), trains_all=True)
     changes = {"device": device, "attention_efficiency": 1, "fp32_attention_efficiency": 1}
     own, hardware = (
-        Predictor.of(spec, token_batch(1, length)),
+        Predictor.of(spec, token_batch(1, batch) if isinstance(batch, int) else batch),
         ONLY_PRODUCTS.model_copy(update=changes),
     )
     preview = own.preview(Mesh.of({"dp": 1}), spec.strategy, hardware=hardware)
@@ -149,3 +151,21 @@ def test_attention_in_a_window_grows_with_the_length_alone(device):
     assert seconds_of(model, 6144, device) == pytest.approx(
         2 * seconds_of(model, 3072, device), rel=0.02
     )
+
+
+@pytest.mark.parametrize(("device", "skipped"), [("cpu", 0.7), ("cuda", 0)])
+def test_a_cpu_skips_the_head_for_ignored_labels(device, skipped):
+    model, batch = tiny_model(num_hidden_layers=1, vocab_size=3000), token_batch(1, 5000)
+    ignoring = batch | {"labels": batch["labels"].masked_fill(torch.arange(5000) % 10 < 7, -100)}
+    saved = seconds_of(model, batch, device) - seconds_of(model, ignoring, device)
+    head = 3 * 2 * 5000 * 64 * 3000 / 1e6
+    assert saved == pytest.approx(skipped * head, abs=1e-3 * head)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_packed_documents_take_as_long_as_rows_of_their_own(device):
+    model, rows = tiny_model(num_hidden_layers=1, use_cache=False), token_batch(4, 1024)
+    row = {name: tensor.view(1, -1) for name, tensor in rows.items()}
+    packed = row | {"position_ids": torch.arange(4096)[None] % 1024}
+    apart, whole, found = (seconds_of(model, b, device, "bf16") for b in (rows, row, packed))
+    assert found == pytest.approx(apart, rel=0.05) and whole > 2 * apart

@@ -24,6 +24,7 @@ from meshwright.predict.calibration import with_usual_speeds
 from meshwright.predict.hardware import LOCAL, Hardware
 from meshwright.predict.memory import Setting, has_room
 from meshwright.predict.prediction import Prediction
+from meshwright.predict.sparsity import Sparsity
 from meshwright.predict.timeline import RankProgram, walk
 from meshwright.program.program import Program
 from meshwright.program.traffic import Traffic
@@ -67,6 +68,7 @@ class Predictor:
     captured: Graph
     rows: int
     is_dynamic: bool = False
+    sparsity: Sparsity | None = None
 
     @classmethod
     def of(cls, spec: Specification, example_batch: Any, is_dynamic: bool = False) -> "Predictor":
@@ -80,13 +82,18 @@ class Predictor:
                 "a prediction needs a graph, also in dynamic mode. Give this model a mesh of your "
                 f"own choice, and train it. (For static mode: {error})"
             ) from error
-        return cls(spec, step.captured.graph, call.batch.rows, is_dynamic)
+        graph = step.captured.graph
+        # Dynamic mode skips nothing, and a batch on the meta device has no numbers to go by.
+        is_dense = is_dynamic or any(part.local.is_meta for part in call.batch.parts.values())
+        sparsity = None if is_dense else Sparsity(graph, call.numbers_of)
+        return cls(spec, graph, call.batch.rows, is_dynamic, sparsity)
 
     def as_run(self, strategy: Strategy) -> Strategy:
         return replace(strategy, compile=False) if self.is_dynamic else strategy
 
     def setting(self, hardware: Hardware) -> Setting:
-        return setting_of(self.spec, self.as_run(self.spec.strategy), hardware)
+        setting = setting_of(self.spec, self.as_run(self.spec.strategy), hardware)
+        return replace(setting, sparsity=self.sparsity)
 
     def scheduled(
         self, mesh: Mesh, strategy: Strategy, known: Plan | None, hardware: Hardware | None

@@ -96,10 +96,14 @@ class LoopLowering:
         totals = {step.result for step in self._steps if step.kind == "total"}
         for number in range(self._count):
             start, stop = (min(n * self._size, self._rows) for n in (number, number + 1))
+            first = len(self._owner.out)
             known = {key: self._chunk(table, order, start, stop) for key, table in tables.items()}
             self._flush(list(known.values()))
             known |= {(value, "whole"): local for value, local in whole.items()}
             self._body(known, stop - start, {self._root(v): g for v, g in gradients.items()})
+            if loop.guards and start < stop:
+                out, chunk = self._owner.out, (start / self._rows, stop / self._rows)
+                out[first:] = [replace(each, chunk=chunk) for each in out[first:]]
             for value, found in parts.items():
                 found.append(known[self._root(value), "rows"])
                 if self._root(value) in totals:

@@ -11,6 +11,7 @@ from meshwright.errors import UnsupportedError
 from meshwright.ir.masks import Band, tiles_in_band
 from meshwright.predict.hardware import Hardware
 from meshwright.predict.kernels import Kernel
+from meshwright.predict.sparsity import Sparsity
 
 _ATTENTION_TILE = {"cuda": 128, "cpu": 512}
 """A causal kernel skips whole tiles of keys."""
@@ -31,6 +32,14 @@ def kernel_seconds(hardware: Hardware, kernel: Kernel) -> float:
         kernel.keys, hardware.device, kernel.band, kernel.is_16_bit
     )
     return seconds + flops / (peak * (low if kernel.is_16_bit else wide))
+
+
+def without_hidden_keys(kernel: Kernel, sparsity: Sparsity | None, device: str) -> Kernel:
+    """A GPU skips what the batch hides only by its kernel for variable lengths, in 16 bits."""
+    if sparsity is None or not kernel.mask or not (device == "cpu" or kernel.is_16_bit):
+        return kernel
+    share = sparsity.visible(kernel.mask, _ATTENTION_TILE[device])
+    return kernel._replace(flops=round(kernel.flops * share))
 
 
 def _fp8_rate(hardware: Hardware) -> float:

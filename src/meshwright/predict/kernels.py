@@ -38,6 +38,7 @@ class Kernel(NamedTuple):
     """`keys` is the length of a causal attention's rows, of which it skips about half.
 
     With a `band`, they are the rows of a masked attention, which skips the tiles outside that.
+    `mask` is the formula of its mask.
     """
 
     kind: Literal["memory", "matrix", "fp8", "attention"]
@@ -46,6 +47,7 @@ class Kernel(NamedTuple):
     is_16_bit: bool = False
     keys: int = 0
     band: Band | None = None
+    mask: str = ""
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,9 @@ def kernel_of(call: Call, moved: int) -> Kernel:
     if not call.name.startswith("attention"):
         return Kernel("matrix", moved, flops, is_16_bit)
     keys = shapes[1 + (call.name != "attention")][2]
-    band = call.args[-3][1] if isinstance(call.args[-3], tuple) else None
-    return Kernel("attention", moved, flops, is_16_bit, keys if call.args[-2] or band else 0, band)
+    mask, band = call.args[-3][:2] if isinstance(call.args[-3], tuple) else ("", None)
+    keys = keys if call.args[-2] or band else 0
+    return Kernel("attention", moved, flops, is_16_bit, keys, band, mask)
 
 
 def graph_cost(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from meshwright.backends.registry import backend_of
 from meshwright.predict.hardware import Hardware
 from meshwright.predict.kernels import GraphCost, Strides, graph_cost, in_tiles
+from meshwright.predict.sparsity import Sparsity
 from meshwright.program import program as code
 from meshwright.program.program import Program, Step
 from meshwright.runtime.buckets import Bucket
@@ -38,6 +39,7 @@ class Setting:
     Attributes:
         states: How many tensors the optimizer keeps for each weight: 2 for Adam.
         offloaded: How many of those it keeps in the host's memory.
+        sparsity: What the batch lets a step skip, if that is known.
         widens: Whether 16-bit products are made from fp32 copies, as on some CPUs.
     """
 
@@ -47,6 +49,7 @@ class Setting:
     device: str
     widens: bool = False
     offloaded: float = 0
+    sparsity: Sparsity | None = None
 
     @property
     def update_passes(self) -> float:

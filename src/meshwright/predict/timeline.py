@@ -152,11 +152,11 @@ class _Walker:
                 self._enter("update", None)
             found = self._tracker.follow(step)
             if isinstance(instruction, code.Compute):
-                self._work(self._graph_seconds(found))
+                self._work(self._graph_seconds(found) * self._filled(instruction))
             elif isinstance(instruction, code.Load):
                 self._await(gathers.pop(self._tracker.bucket_of[instruction.parameter], None))
             elif isinstance(instruction, code.Accumulate):
-                self._work(self._term_seconds(instruction, found))
+                self._work(self._term_seconds(instruction, found) * self._filled(instruction))
             elif isinstance(instruction, code.Start):
                 tickets[micro, instruction.writes[0]] = self._start(instruction)
             elif isinstance(instruction, code.Offload | code.Prefetch):
@@ -230,9 +230,20 @@ class _Walker:
             self.timeline.waiting[ticket.axis] += ticket.end - self._now
             self._now = ticket.end
 
+    def _filled(self, instruction: code.Instruction) -> float:
+        """The share of its rows that count."""
+        if instruction.chunk is None or self._setting.sparsity is None:
+            return 1
+        start, stop = instruction.chunk
+        return min(max((self._setting.sparsity.counted - start) / (stop - start), 0), 1)
+
     def _graph_seconds(self, cost: GraphCost) -> float:
         if (seconds := self._known.get(id(cost))) is None:  # the tracker keeps it alive
-            seconds = sum(durations.kernel_seconds(self._hardware, k) for k in cost.kernels)
+            hardware, sparsity = self._hardware, self._setting.sparsity
+            kernels = (
+                durations.without_hidden_keys(k, sparsity, hardware.device) for k in cost.kernels
+            )
+            seconds = sum(durations.kernel_seconds(hardware, kernel) for kernel in kernels)
             self._known[id(cost)] = seconds
         return seconds
 

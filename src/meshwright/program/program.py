@@ -55,8 +55,12 @@ class LocalGraph:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Instruction:
+    """In a loop that skips ignored rows, `chunk` has the shares of the rows at which its chunk
+    begins and ends. The counted rows come first, so the work ends where they do."""
+
     reads: Slots = ()
     writes: Slots = ()
+    chunk: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -260,7 +260,9 @@ class Finetuning(LanguageTask):
         return Isolation(*json.loads(bytes(cached("packing", (model, longest, row), trial)[0])))
 
     def blank_batch(self, rows: int) -> Batch:
-        return self.random_batch(rows, 0)
+        """With no data to go by, every label counts."""
+        batch = self.random_batch(rows, 0)
+        return {**batch, "targets": batch["targets"].clamp(min=0)}
 
     def random_batch(self, rows: int, seed: int) -> Batch:
         """Examples of one length, whose second halves count."""
