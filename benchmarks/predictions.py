@@ -1,6 +1,6 @@
 """What `meshwright plan` predicts for 2 processes on this machine, beside what they measure.
 
-    python benchmarks/predictions.py
+    python benchmarks/predictions.py [MODEL ...]
 
 All runs of a model take turns in one job, and `local` is measured anew in each turn. Steps and
 predictions are medians over the turns, so a slow minute of a shared machine slows them all alike.
@@ -8,33 +8,33 @@ predictions are medians over the turns, so a slow minute of a shared machine slo
 
 import dataclasses
 import gc
+import json
 import os
+import runpy
 import statistics
+import sys
 import tempfile
 import time
-
-import torch
+from pathlib import Path
 
 from meshwright.api.search import measured
-from meshwright.backends.cpu.matmul_tuning import kernel_of_this_machine
 from meshwright.bench import measuring
 from meshwright.bench.contenders import build_contender
 from meshwright.bench.request import LLAMA
 from meshwright.ir.text import format_table
 from meshwright.job.process_mesh import init_mesh
-from meshwright.predict.memory import Setting
-from meshwright.predict.timeline import walk
+from meshwright.strategy import SEARCHED
 from meshwright.train.config_loader import load_run_config
 from meshwright.train.launch.processes import launch
 from meshwright.train.resolving import resolved
 from meshwright.train.tasks.registry import open_task
-from meshwright.train.tools.planning import plan_run
+from meshwright.train.tools.planning import plan_run, task_and_predictor
 
 DIT = {"model": "dit-s/2", "num_layers": 4, "batch_size": 4, "use_ema": False}
 BF16 = {"precision": "bf16"}
 AUTO = {"mesh": "auto"}
 MODELS = {
-    "Llama, bf16": (
+    "llama": (
         LLAMA | BF16,
         [
             AUTO,
@@ -47,7 +47,7 @@ MODELS = {
             {"mesh": "tp=2", "recompute": "full", "compile": False},
         ],
     ),
-    "DiT, fp32": (
+    "dit": (
         DIT,
         [
             AUTO,
@@ -57,6 +57,15 @@ MODELS = {
             {"mesh": "tp=2"},
             {"mesh": "pp=2", "micro_batches": 4, "schedule": "gpipe", "compile": False},
         ],
+    ),
+    "chats": (
+        {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "pretrained": False}
+        | {"num_hidden_layers": 2, "batch_size": 8, "data": "chats.jsonl"},
+        [AUTO, {"mesh": "dp=2"}, {"mesh": "tp=2"}],
+    ),
+    "options": (
+        LLAMA | {"mesh": "dp=2", "sharding_stage": 1},
+        [{"offload_optimizer": True, "offload_activations": True}, {"precision": "fp8"}],
     ),
 }
 TURNS = 9
@@ -71,7 +80,9 @@ class Measure:
         for config in self.configs:
             mesh = init_mesh(**config.parallel.mesh)
             before = measuring.resident_bytes(mesh.device)
-            contenders.append(build_contender("static", open_task(config), config, mesh, None))
+            contender = build_contender("static", task := open_task(config), config, mesh, None)
+            batch = task.workload().batch if config.data.path else contender.batch
+            contenders.append(dataclasses.replace(contender, batch=batch))
             for _ in range(2):
                 contenders[-1].step()
             contenders[-1].run._updater.store.begin_step()  # the last step's gradients go
@@ -96,28 +107,34 @@ class Measure:
             send([hardware, *zip(map(statistics.median, seconds), peaks)])
 
 
-def main():
+def write_chats(file):
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/python_chats.py"))
+    file.write_text("\n".join(map(json.dumps, example["conversations"](32))))
+    return file
+
+
+def main(names, folder):
     rows, errors, choices = [], [], []
-    for name, (model, layouts) in MODELS.items():
+    for name in names or MODELS:
+        model, layouts = MODELS[name]
+        if "data" in model:
+            model = model | {"data": write_chats(folder / model["data"])}
         found = [plan_run(resolved(load_run_config(None, model | own), 2)) for own in layouts]
-        results = []
-        launch(Measure([each.config for each in found]), 2, results.extend)
-        hardware, *results = results
+        messages = []  # the last one, after any warnings, has the results
+        launch(Measure([each.config for each in found]), 2, messages.append)
+        hardware, *results = messages[-1]
         for own, each, (seconds, peak) in zip(layouts, found, results):
-            best = each.search.predictions[0]
-            widens = "precision" in model and "widened" in kernel_of_this_machine(torch.bfloat16)
-            setting = Setting(best.strategy.compile, False, 2, "cpu", widens)
-            walks = (walk(each.layout.ranks, turn, setting) for turn in hardware)
-            turns = [dataclasses.replace(best, timelines=traces) for traces in walks]
+            *_, predictor = task_and_predictor(each.config)
+            turns = [predictor.predict(each.layout, turn) for turn in hardware]
             best = sorted(turns, key=lambda turn: turn.step_seconds)[TURNS // 2]
             errors.append((best.step_seconds / seconds - 1, best.peak_memory_bytes / peak - 1))
-            flags = (
-                best.flags() + " --no-compile" * ("compile" in own) + " (chosen)" * (own is AUTO)
-            )
+            others = (f" {key}={own[key]}" for key in own.keys() - {"mesh", *SEARCHED})
+            flags = best.flags() + "".join(sorted(others)) + " (chosen)" * (own is AUTO)
             cells = f"{seconds * 1e3:.0f}", f"{errors[-1][0]:+.0%}", f"{peak / 2**20:.0f}"
             rows.append([name, flags, *cells, f"{errors[-1][1]:+.1%}"])
-        slower = results[0][0] / min(seconds for seconds, _ in results) - 1
-        choices.append(f"{name}: the chosen layout is {slower:.1%} slower than the fastest")
+        if layouts[0] is AUTO:
+            slower = results[0][0] / min(seconds for seconds, _ in results) - 1
+            choices.append(f"{name}: the chosen layout is {slower:.1%} slower than the fastest")
     print(format_table(["model", "layout", "ms", "error", "MiB", "error"], rows))
     print(f"median error of the step: {statistics.median(abs(e) for e, _ in errors):.1%}")
     print(f"largest error of the memory: {max(abs(e) for _, e in errors):.1%}", *choices, sep="\n")
@@ -126,4 +143,5 @@ def main():
 if __name__ == "__main__":
     from predictions import main
 
-    main()
+    with tempfile.TemporaryDirectory() as temporary:
+        main(sys.argv[1:], Path(temporary))

@@ -43,7 +43,7 @@ class PlannedRun:
 
 def plan_of(config: RunConfig, known: Plan | None = None) -> Plan:
     """The plan of a resolved config. It keeps the placements of a `known` plan."""
-    *_, predictor = _task_and_predictor(config, reads_data=known is None)
+    *_, predictor = task_and_predictor(config, reads_data=known is None)
     return predictor.preview(Mesh.of(config.parallel.mesh), config.strategy, known).plan
 
 
@@ -71,7 +71,7 @@ def plan_run(config: RunConfig) -> PlannedRun:
 
 
 def _planned(config: RunConfig) -> PlannedRun:
-    task, work, predictor = _task_and_predictor(config)
+    task, work, predictor = task_and_predictor(config)
     devices = config.parallel.world_size
     hardware = named(config.parallel.hardware) or measured(devices)
     if config.auto is None:
@@ -102,7 +102,7 @@ def search_together(config: RunConfig, in_job: bool) -> tuple[RunConfig, str]:
     return config.replace(mesh=mesh, strategy=strategy, auto=None), flags
 
 
-def _task_and_predictor(
+def task_and_predictor(
     config: RunConfig, reads_data: bool = True
 ) -> tuple[TrainingTask, Workload, Predictor]:
     """A model that `verify` has shrunk may have too small a vocabulary to read the data."""
