@@ -77,3 +77,17 @@ def test_fp8_and_offloading_are_verified_and_benchmarked(tiny_folder):
     (lane,) = answer["lanes"].values()
     assert answer["same_loss"] and {"static", "eager"} <= lane["contenders"].keys()
     assert any("runs in bf16" in note for note in answer["notes"])
+
+
+@pytest.mark.slow
+def test_an_offloaded_run_resumes_on_another_mesh(tiny_folder, tmp_path):
+    plain = PlainRun(tiny_folder, steps=4, batch_size=4, seq_len=16, lr=0.003, clip=1.0)
+    train = ("train", *plain.arguments, *ON_CUDA, "--set", "peak_tflops=67", "--out", tmp_path)
+    first = run(*train, "--steps", 2, "--mesh", "dp=1", "--offload-optimizer", gpus=visible(1))
+    assert first.returncode == 0, first.stderr
+    layout = ("--mesh", f"dp={len(visible(2).split(','))}", "--sharding-stage", 3)
+    resumed = run(*train, *layout, "--offload-optimizer", "--offload-activations", gpus=visible(2))
+    assert resumed.returncode == 0 and "resumed after step 2" in resumed.stdout, resumed.stderr
+    metrics = read_metrics(tmp_path)
+    assert [line["loss"] for line in metrics] == pytest.approx(plain.losses, rel=1e-5)
+    assert [line["grad_norm"] for line in metrics] == pytest.approx(plain.norms, rel=1e-4)

@@ -160,6 +160,10 @@ class Searcher:
     def _nothing_fits(self, devices: int, smallest: Prediction) -> str:
         text = f"no layout fits {devices} devices. The smallest, {smallest.flags()}, "
         text += f"{smallest.shortfall()}."
+        strategy = self._space.strategy
+        is_offloading = strategy.offload_optimizer or strategy.offload_activations
+        if self._blocks.hardware.device != "cpu" and not is_offloading:
+            text += " With --offload-optimizer or --offload-activations, it would need less."
         for count in itertools.islice(self._enough(devices), 3):
             best = self._predictions(self._estimates(count), 1)[0]
             if best.fits:
