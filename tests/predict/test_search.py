@@ -209,6 +209,16 @@ def test_it_sends_tokens_where_the_experts_are_the_larger():
     assert found.mesh == {"ep": 2} and found.predictions[0].traffic["ep"] > 0
 
 
+@pytest.mark.slow
+def test_the_best_layout_with_ep_is_shown_even_where_it_loses(monkeypatch):
+    monkeypatch.setattr("meshwright.api.search._FINALISTS", (3, 3))
+    with torch.device("meta"):
+        model = tiny_model("mixtral", num_hidden_layers=4, num_local_experts=4)
+    found = mw.search(model, token_batch(64, 2048), 4, hardware="h100", precision="bf16")
+    assert ["ep" in each.mesh for each in found.predictions].count(True) >= 1
+    assert "ep" not in found.mesh
+
+
 def test_named_cuts_may_give_more_stages_than_there_are_blocks():
     cuts = ("blocks.0.down", "blocks.1", "blocks.1.down")
     found = mw.search(Mlp(), vectors()[0], 4, hardware="h100", loss_fn=mse, pipeline_cuts=cuts)

@@ -24,8 +24,10 @@ from meshwright.planner.micro_batches import (
 from meshwright.planner.plan import Plan
 from meshwright.planner.planning import PlanRequest, make_plan
 from meshwright.planner.stages import by_marks, staged
+from meshwright.predict import durations
 from meshwright.predict.folding import folded
 from meshwright.predict.hardware import Hardware
+from meshwright.predict.kernels import kernel_of
 from meshwright.predict.memory import Setting
 from meshwright.predict.timeline import RankProgram, Timeline, walk
 from meshwright.program.program import Accumulate, Compute, Program, Reduce
@@ -67,6 +69,7 @@ class BlockCosts:
         doubled_share: The share of the weights that has a master copy in another type.
         keys: For each run, the bytes of one row's keys and values.
         routed: For each run, the bytes of one row that go to experts.
+        expert_seconds: For each run, how long the experts' products take for one row.
     """
 
     def __init__(
@@ -104,6 +107,7 @@ class BlockCosts:
         self.routed = (
             np.array([sum(n.inputs[0].type.bytes for n in run[:1]) for run in routed]) / rows
         )
+        self.expert_seconds = np.array([sum(map(self._seconds, run)) for run in routed]) / rows
         self._sizes = {i.name: i.value.type.numel for i in graph.inputs if i.kind == "parameter"}
         self._twins = {name: _twin(name, stand_ins) for name in self._sizes}
         total = max(sum(self._sizes.values()), 1)
@@ -114,6 +118,9 @@ class BlockCosts:
         self.couples_rows = _couples_rows(self._short, rows)
         self.costs, self.stages = cache(self._costs), cache(self._stages)
         self._measured, self._planned = cache(self._measure), cache(self._plan)
+
+    def _seconds(self, product: Node) -> float:
+        return durations.kernel_seconds(self.hardware, kernel_of(product.call, 0))
 
     def _stages(self, count: int) -> np.ndarray:
         """The stage of each run."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from meshwright.backends.registry import backend_of
 from meshwright.predict import durations
 from meshwright.predict.block_costs import BlockCosts
 from meshwright.predict.candidates import Candidate
@@ -79,15 +80,42 @@ class _Estimator:
         if blocks.offloads:
             copy = durations.offload_seconds(self.hardware, self.on_ranks(self.costs.saved))
             forward, backward = (work + self.beside(work, copy) for work in (forward, backward))
-        return forward + gather + 2 * send, backward + 2 * gather + 3 * send
+        experts = self.on_ranks(blocks.expert_seconds) * self.rows / (cp * tp)
+        there_and_back = self.dispatching(2 * send, experts)
+        again = there_and_back * (self.layout.recompute == "full")
+        backward = backward + again + self.dispatching(2 * send, 2 * experts)
+        # `costs` has the passes over the weights of all experts, and over their gradients.
+        elsewhere = self.of_experts * (ep - 1) / self.hardware.bandwidth
+        forward -= elsewhere * self.compute
+        backward -= elsewhere * (self.compute + self.master * blocks.trained_share)
+        return forward + gather + there_and_back, backward + 2 * gather
+
+    def dispatching(self, traffic: Any, work: Any) -> Any:
+        """The seconds of the all-to-alls that the experts' `work` on other rows does not hide.
+
+        Of the first part's way there and the last one's way back, other work hides about half.
+        """
+        parts = backend_of(self.hardware.device).dispatch_parts
+        return traffic - np.minimum(traffic, work) * (parts > 1) * (1 - 1 / (2 * parts))
+
+    def sharing(self, kind: str, width: float) -> Any:
+        """ZeRO's exchange of `width` bytes for each weight.
+
+        The ranks that share an expert lie `ep` apart, so each host gives them fewer network cards.
+        """
+        _, _, ep, cp, tp = self.layout.sizes
+        span, of_experts = self.dp_sharers * ep * cp * tp, self.of_experts * (ep > 1)
+        dense = self.exchange(kind, (self.weights - of_experts) * width, self.sharers, span)
+        apart = self.exchange(kind, of_experts * width, max(self.sharers // ep, 1), span)
+        return dense + (of_experts > 0) * apart
 
     def times(self) -> tuple[np.ndarray, np.ndarray]:
         """The seconds that each micro-batch takes, and those that are spent once in a step."""
-        (_, dp, ep, cp, tp), sharers, zero = self.layout.sizes, self.sharers, self.zero
+        (_, dp, ep, cp, tp), zero = self.layout.sizes, self.zero
         inner, setting, sums = ep * cp * tp, self.blocks.setting, self.trained * self.master
-        span, shard = self.dp_sharers * inner, self.shard * self.blocks.trained_share * self.master
-        gather = self.exchange("all_gather", self.weights * self.compute, sharers, span)
-        scatter = self.exchange("reduce_scatter", sums, sharers, span)
+        shard = self.shard * self.blocks.trained_share * self.master
+        gather = self.sharing("all_gather", self.compute)
+        scatter = self.sharing("reduce_scatter", self.blocks.trained_share * self.master)
         if zero:
             reduce = self.exchange("all_reduce", shard, dp // self.dp_sharers, dp * inner)
         else:

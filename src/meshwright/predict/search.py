@@ -113,6 +113,9 @@ class Searcher:
                 # The best of a few meshes first, since those differ most.
                 meshes = {layout.sizes for layout in fitting}
                 others = [c for c in hopeful if c.sizes not in meshes and len(found) < _SHOWN - 1]
+                # Whether to send tokens to experts or weights to tokens is the hardest to estimate.
+                kinds = {layout.ep > 1 for layout in fitting}
+                others = [c for c in others if (c.ep > 1) not in kinds] or others
                 layout = self._best(others or hopeful, lambda c: (estimates[c].seconds, memory(c)))
             elif left and not (found and min(map(memory, left)) > _HOPEFUL * self._usable):
                 layout = min(left, key=lambda c: (memory(c), estimates[c].seconds))

@@ -49,7 +49,7 @@ def plan_of(config: RunConfig, known: Plan | None = None) -> Plan:
 
 def scheduled(config: RunConfig) -> Strategy:
     """Its strategy, with the pipeline's schedule that a run would choose."""
-    *_, predictor = _task_and_predictor(config)
+    *_, predictor = task_and_predictor(config)
     parallel = config.parallel
     hardware = named(parallel.hardware) or memory_here(parallel.world_size, local_device())
     return predictor.scheduled(Mesh.of(config.parallel.mesh), config.strategy, None, hardware)
