@@ -93,7 +93,9 @@ class Predictor:
 
     def setting(self, hardware: Hardware) -> Setting:
         setting = setting_of(self.spec, self.as_run(self.spec.strategy), hardware)
-        return replace(setting, sparsity=self.sparsity)
+        # A CUDA graph replays the same kernels for every batch.
+        is_replayed = self.spec.strategy.cuda_graphs and hardware.device == "cuda"
+        return setting if is_replayed else replace(setting, sparsity=self.sparsity)
 
     def scheduled(
         self, mesh: Mesh, strategy: Strategy, known: Plan | None, hardware: Hardware | None
@@ -107,7 +109,9 @@ class Predictor:
         usual = with_usual_speeds(hardware) if hardware.name == LOCAL else hardware
 
         def predict(choice: Strategy) -> Prediction:
-            return self.predict(self.preview(mesh, choice, known, usual), usual)
+            """By shapes alone, as a run's ranks do, none of which may have the whole batch."""
+            preview = self.preview(mesh, choice, known, usual)
+            return replace(self, sparsity=None).predict(preview, usual)
 
         return schedule_choice.fastest(choices, self.captured, mesh, predict)
 
