@@ -49,3 +49,5 @@ from .semi_auto.styles import SequenceParallelEnd as SequenceParallelEnd
 from .semi_auto.styles import SplitPoint as SplitPoint
 from .strategy import Strategy as Strategy
 from .verification.verify import verify as verify
+from .api.simulate import simulate as simulate
+from .semi_auto.local_layer import LocalLayer as LocalLayer

@@ -244,7 +244,7 @@ def test_an_optimizer_that_would_train_the_wrong_parameters_is_refused():
         refusal(lambda: mw.shard_optimizer(early), "[2, 3]", "after marking")
         refusal(lambda: mw.shard_optimizer(torch.optim.SGD(twice)), "[2, 3]", "marked twice")
         good = torch.optim.SGD(twice[:1])
-        refusal(lambda: mw.shard_optimizer(good, lambda *_: None), "ShardingStage1()")
+        refusal(lambda: mw.shard_optimizer(good, mw.ShardingStage1), "ShardingStage1()")
         refusal(lambda: mw.shard_optimizer(good, None, 0), "gradient_accumulation_steps")
         return refusal(lambda: mw.shard_optimizer(good, STAGES[1]), "[2, 3]", "no axis 'dp'")
 

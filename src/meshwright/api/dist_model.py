@@ -422,13 +422,18 @@ class DistModel:
         self._require_shards("be exported")
         self._binding.export(Path(dir))
 
-    def serial_main_program(self) -> str:
+    def serial_main_program(self, mode: Mode | None = None) -> str:
         """The one-device graph of the last call, or before that of the example batch."""
-        return str(self._engine.compiled()[0])
+        return str(self._compiled(mode)[0])
 
-    def dist_main_program(self) -> str:
-        """This rank's Program for the last call, with its local graphs."""
-        return str(self._engine.compiled()[1])
+    def dist_main_program(self, mode: Mode | None = None) -> str:
+        """This rank's Program for the last call, or the last in `mode`, with its local graphs."""
+        return str(self._compiled(mode)[1])
+
+    def _compiled(self, mode: Mode | None) -> tuple[object, object]:
+        if mode is not None and mode not in self._modes:
+            raise InputError(f"the run has no mode {mode!r}. Name one of {list(self._modes)}.")
+        return self._engine.compiled(mode)
 
     def collectives(self) -> Traffic:
         """This rank's collectives in the last call, with their bytes, modules and source lines."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from meshwright.api.call import RunCall
+from meshwright.api.call import Mode, RunCall
 from meshwright.capture.capture import TracedStep
 from meshwright.ir.graph import Graph
 from meshwright.program.program import Program
@@ -66,5 +66,5 @@ class Engine(Protocol):
     def traffic(self) -> Traffic:
         """This rank's collectives in the last call."""
 
-    def compiled(self) -> tuple[Graph, Program]:
+    def compiled(self, mode: Mode | None = None) -> tuple[Graph, Program]:
         """The graph of the last call, and this rank's Program for it."""

@@ -16,7 +16,7 @@ from meshwright.backends.registry import backend_of
 from meshwright.errors import CannotFitError, InputError, MeshwrightWarning, ShardingError, warn
 from meshwright.job.launcher import RankInfo
 from meshwright.job.process_groups import local_device
-from meshwright.job.process_transport import job_size, join_job
+from meshwright.job.current import current_size, current_transport
 from meshwright.layout.mesh import AXES, Mesh, searchable
 from meshwright.limits import check_limit
 from meshwright.planner.plan import Plan
@@ -62,9 +62,9 @@ def search(
         loss_fn: As for `distribute`, and so are `forward_fn` and `mode`.
         fixed: Sizes of mesh axes and fields of `Strategy`, such as `tp=8, precision="bf16"`.
     """
-    transport, found = join_job(), None
+    transport, found = current_transport(), None
     with transport.failing_together():
-        devices = max(job_size(), torch.cuda.device_count()) if devices is None else devices
+        devices = max(current_size(), torch.cuda.device_count()) if devices is None else devices
         if type(devices) is not int or devices < 1:
             raise InputError(f"devices is {devices!r}. Give a whole number from 1.")
         check_limit("devices", devices, "ranks")

@@ -16,7 +16,7 @@ from meshwright.comm.transport import Transport
 from meshwright.dynamic.tensors import MeshTensor, layout_of, local_in, shards_of, wrap
 from meshwright.errors import CheckpointError
 from meshwright.ir.call import TensorType
-from meshwright.job.process_transport import join_job
+from meshwright.job.current import current_transport
 from meshwright.layout.placement import Layout
 
 
@@ -116,7 +116,7 @@ def _outline(item: Any) -> Any:
 
 def _transport_of(state: Mapping[Any, Any]) -> Transport:
     marked = (tensor for _, tensor in _tensors(state) if isinstance(tensor, MeshTensor))
-    return next((shards_of(tensor).transport for tensor in marked), None) or join_job()
+    return next((shards_of(tensor).transport for tensor in marked), None) or current_transport()
 
 
 def _boxes(local: Tensor, tensor: Tensor, layout: Layout, transport: Transport) -> list[Box]:

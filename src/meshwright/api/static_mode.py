@@ -156,6 +156,7 @@ class StaticEngine(Engine):
         self._replay = GraphReplay(self._store)
         self.captures = self._departures = self._nodes = 0
         self._entries: dict[tuple[object, ...], _Entry] = {}
+        self._latest: dict[Mode, _Entry] = {}
 
     def _plan_of(self, graph: Graph) -> Plan:
         if (plan := self._plans.resized(graph)) is None:
@@ -186,7 +187,7 @@ class StaticEngine(Engine):
     def _install(self, call: RunCall, step: TracedStep, prepared: Prepared) -> None:
         executor = Executor(self._program(prepared), self._store, self.compiler)
         entry = _Entry(self.captures, prepared.captured, prepared.stages, executor)
-        self._entries[_key(call, step)] = entry
+        self._entries[_key(call, step)] = self._latest[call.mode] = entry
         self.captures += 1
         self._nodes += len(entry.captured.nodes)
         self._departures += step.departure is not None
@@ -213,6 +214,7 @@ class StaticEngine(Engine):
                     call, step, prepare_together(spec, plan.mesh, step, rows, plan, transport)
                 )
         self._entries[key] = self._entries.pop(key)  # the last used is the last to be dropped
+        self._latest[call.mode] = self._entries[key]
         return self._entries[key]
 
     def _choose_code(self, entry: _Entry) -> None:
@@ -235,8 +237,12 @@ class StaticEngine(Engine):
                     compile_ahead(program, compiler)
         entry.generation = background.generation
 
-    def compiled(self) -> tuple[Graph, Program]:
-        entry = next(reversed(self._entries.values()))
+    def compiled(self, mode: Mode | None = None) -> tuple[Graph, Program]:
+        entry = next(reversed(self._entries.values())) if mode is None else self._latest.get(mode)
+        if entry is None:
+            raise InputError(
+                f"the run has no Program for {mode} mode yet. Call run.{mode}(), and then the run."
+            )
         return entry.captured, entry.executor.program
 
     def traffic(self) -> Traffic:

@@ -14,7 +14,7 @@ from meshwright.api.distribute import start_run
 from meshwright.api.specification import Specification
 from meshwright.dynamic.tensors import MeshTensor, mesh_of
 from meshwright.errors import InputError
-from meshwright.job.process_transport import join_job
+from meshwright.job.current import current_transport
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED
 from meshwright.planner import parameter_meshes
@@ -64,7 +64,7 @@ def to_static(
 
     parameters = layer.parameters() if isinstance(layer, nn.Module) else ()
     known = next((mesh_of(p) for p in parameters if isinstance(p, MeshTensor)), get_mesh())
-    transport = join_job() if known is None else known.transport
+    transport = current_transport() if known is None else known.transport
     with transport.failing_together():
         spec = Specification(layer, optimizer, loss and _with_labels(loss), _with_inputs, strategy)
         marks = [part.mark for part in Batch.of(batch).parts.values() if part.mark is not None]

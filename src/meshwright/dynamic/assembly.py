@@ -14,6 +14,7 @@ from meshwright.dynamic.placements import (
     Placements,
     SegmentedShard,
     Shard,
+    has_order,
     padded,
     split_dim,
     to_layout,
@@ -74,10 +75,10 @@ class Assembly:
 
         ragged = None
         if any(layout.local_shape(shape, rank) != known[rank].shape for rank in mesh.ranks):
-            if any(isinstance(placement, SegmentedShard) for placement in wanted):
+            if any(isinstance(p, SegmentedShard) or has_order(p) for p in wanted):
                 raise ShardingError(
                     f"the pieces of {name} do not have the sizes that {list(wanted)} gives them. "
-                    "Give the segments that they have."
+                    "Give the segments that they have, as a SegmentedShard."
                 )
             ragged = {r: tuple(cuts.merged([span[r]]) for span in spans) for r in mesh.ranks}
         trained = any(sketch.requires_grad for sketch in known.values())

@@ -1,9 +1,10 @@
 """Translation between the placements that users write, such as `Shard(0)`, and our layouts."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import Partial, Placement, Replicate
+from torch.distributed.tensor import Shard as TorchShard
 
 from meshwright.errors import ShardingError
 from meshwright.layout import cuts
@@ -16,7 +17,58 @@ __all__ = ["Partial", "Replicate", "SegmentedShard", "Shard", "to_layout", "to_p
 Placements = Sequence[Placement]
 
 
-class SegmentedShard(Shard):
+if TYPE_CHECKING:
+    _TorchType = type
+else:
+    _TorchType = type(TorchShard)
+
+
+class _StandsForTorchShard(_TorchType):
+    """With no `shard_order`, `Shard(dim)` is torch's own object, which torch's tools can read."""
+
+    def __call__(cls, dim: int, shard_order: int | None = None) -> Any:
+        return TorchShard(dim) if shard_order is None else super().__call__(dim, shard_order)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, TorchShard)
+
+
+class Shard(TorchShard, metaclass=_StandsForTorchShard):
+    """The ranks along a mesh axis cut the dimension `dim`, as `torch.chunk` does.
+
+    Args:
+        dim: The dimension.
+        shard_order: Where several axes cut one dimension, the lowest number cuts first, and the
+            next one cuts each of its pieces. The default is the order of the mesh's axes.
+    """
+
+    def __init__(self, dim: int, shard_order: int | None = None) -> None:
+        super().__init__(dim)
+        self.shard_order = shard_order
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Shard and self.__reduce__() == other.__reduce__()
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((self.dim, self.shard_order))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shard, (self.dim, self.shard_order)
+
+    def __repr__(self) -> str:
+        return f"Shard(dim={self.dim}, shard_order={self.shard_order})"
+
+    __str__ = __repr__
+
+
+def has_order(placement: Placement) -> bool:
+    return type(placement) is Shard
+
+
+class SegmentedShard(TorchShard):
     """A dimension made of segments, end to end, that are each cut on their own.
 
     This is how a fused weight is split by head, and what reshaping an uneven shard gives.
@@ -51,24 +103,41 @@ class SegmentedShard(Shard):
 
 def to_layout(mesh: Mesh, placements: Placements, shape: Shape, name: str) -> Layout:
     """The layout of the tensor `name`. Mesh axes with no placement replicate it."""
-    wanted = tuple(
-        _wanted(placement, ranks, shape, name)
-        for placement, ranks in zip(padded(mesh, placements, name), mesh.shape)
-    )
+    given = padded(mesh, placements, name)
+    wanted = tuple(_wanted(p, ranks, shape, name) for p, ranks in zip(given, mesh.shape))
     if len({want for want in wanted if isinstance(want, Pending)}) > 1:
         raise ShardingError(
             f"{name} has the placements {list(placements)}, whose result depends on the order of "
             "the reductions. Use one kind of Partial."
         )
-    layout = Layout.chunked(mesh, shape, wanted)
+    layout = Layout.chunked(mesh, shape, wanted, _cutting_order(given, len(shape), name))
     layout.check(shape, name)
     return layout
+
+
+def _cutting_order(placements: Placements, ndim: int, name: str) -> list[int]:
+    """The mesh axes by their `shard_order`. Empty if none has one."""
+    if not any(map(has_order, placements)):
+        return []
+    orders = [getattr(placement, "shard_order", None) for placement in placements]
+    by_dim: dict[int, list[Any]] = {}
+    for placement, order in zip(placements, orders):
+        if isinstance(placement, TorchShard):
+            by_dim.setdefault(placement.dim % ndim, []).append(order)
+    for dim, own in by_dim.items():
+        are_distinct = all(isinstance(order, int) for order in own) and len(set(own)) == len(own)
+        if not are_distinct and any(order is not None for order in own):
+            raise ShardingError(
+                f"{name} has the placements {list(placements)}. Give each Shard of dimension "
+                f"{dim} another whole number as its shard_order, or give none of them one."
+            )
+    return sorted(range(len(placements)), key=lambda axis: orders[axis] or 0)
 
 
 def padded(mesh: Mesh, placements: Placements, name: str) -> tuple[Placement, ...]:
     """One placement for each axis of the mesh."""
     if not isinstance(placements, list | tuple) or not all(
-        type(placement) in (Shard, SegmentedShard, Replicate, Partial) for placement in placements
+        type(placement) in (TorchShard, Shard, SegmentedShard, Replicate, Partial) for placement in placements
     ):
         raise ShardingError(
             f"the placements of {name} are {placements!r}. Give a list with one of Shard(dim), "
@@ -83,7 +152,7 @@ def padded(mesh: Mesh, placements: Placements, name: str) -> tuple[Placement, ..
     return (*placements, *[Replicate()] * missing)
 
 
-def split_dim(placement: Shard, ndim: int, name: str) -> int:
+def split_dim(placement: TorchShard, ndim: int, name: str) -> int:
     """The dimension that a shard cuts, counted from the front."""
     if not -ndim <= placement.dim < ndim:
         remedy = f"Name a dimension from 0 to {ndim - 1}" if ndim else "Use Replicate()"
@@ -119,7 +188,7 @@ def to_placements(layout: Layout, shape: Shape) -> tuple[Placement, ...]:
         if isinstance(placement, Split):
             wanted[axis] = placement.dim
             if Layout.chunked(layout.mesh, shape, tuple(wanted)).placements[axis] == placement:
-                found.append(Shard(placement.dim))
+                found.append(TorchShard(placement.dim))
             else:
                 wanted[axis] = placement
                 found.append(SegmentedShard(placement.dim, placement.cut))

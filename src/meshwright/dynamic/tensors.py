@@ -16,7 +16,8 @@ from meshwright.dynamic.placements import Placements, SegmentedShard, to_placeme
 from meshwright.dynamic.shards import Piece, Shards, shares_memory
 from meshwright.errors import ShardingError, UnsupportedError
 from meshwright.job.process_mesh import ProcessMesh
-from meshwright.job.process_transport import ProcessTransport, join_job
+from meshwright.job.process_transport import ProcessTransport
+from meshwright.job.current import current_transport
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Shape
 from meshwright.runtime.stored_tensors import StoredTensor
@@ -174,7 +175,7 @@ def _unpickle(
     requires_grad: bool,
     parameter: bool,
 ) -> Tensor:
-    transport = join_job()
+    transport = current_transport()
     if (transport.rank, transport.world_size) != place:
         raise ShardingError(
             f"this file holds the piece of a tensor of shape {list(shape)} that rank {place[0]} of "

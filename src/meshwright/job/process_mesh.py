@@ -9,7 +9,8 @@ import torch
 
 from meshwright.comm.transport import Transport
 from meshwright.errors import MeshError, UnsupportedError
-from meshwright.job.process_transport import ProcessTransport, job_size, join_job
+from meshwright.job.process_transport import ProcessTransport
+from meshwright.job.current import current_size, current_transport
 from meshwright.job.unmarked import marks_are_off
 from meshwright.layout.mesh import Mesh, resolve_sizes
 
@@ -33,8 +34,8 @@ class ProcessMesh:
     transport: Transport
 
     def __init__(self, mesh: Any, dim_names: Sequence[str] | None = None) -> None:
-        self.grid = _checked_grid(mesh, dim_names, job_size())
-        self.transport = join_job()
+        self.grid = _checked_grid(mesh, dim_names, current_size())
+        self.transport = current_transport()
         self.open_groups()
 
     @classmethod
@@ -130,12 +131,22 @@ class ProcessMesh:
         return moved if index is None else moved[index]
 
     def __getitem__(self, index: Any) -> "ProcessMesh":
-        """A sub-mesh. An integer removes its axis, and a slice keeps it."""
+        """A sub-mesh. An integer removes its axis, and a slice keeps it.
+
+        The name of an axis gives the mesh along it through this rank.
+        """
+        if isinstance(index, str):
+            if (line := self.get_submesh_with_dim(index)) is None:
+                raise MeshError(
+                    f'rank {self.rank} is not in the mesh {self.grid}, so it has no ["{index}"] '
+                    "of it. Use get_submesh_with_dim, which gives None there."
+                )
+            return line
         keys = index if isinstance(index, tuple) else (index,)
         if len(keys) > self.ndim or not all(isinstance(k, int | np.integer | slice) for k in keys):
             raise MeshError(
                 f"cannot index the mesh {self.grid} with {index!r}. "
-                f"Give at most {self.ndim} integers or slices."
+                f"Give at most {self.ndim} integers or slices, or the name of an axis."
             )
         ranks = self.mesh[keys]
         dropped = [axis for axis, key in enumerate(keys) if not isinstance(key, slice)]
@@ -167,7 +178,7 @@ def init_mesh(**sizes: int) -> ProcessMesh:
     Each axis is optional, one size may be -1, and the sizes multiply to the number of ranks.
     `mp` is accepted for `tp`. With no launcher the job is this process alone.
     """
-    mesh = ProcessMesh.of(Mesh.of(resolve_sizes(sizes, job_size())), join_job())
+    mesh = ProcessMesh.of(Mesh.of(resolve_sizes(sizes, current_size())), current_transport())
     if not marks_are_off() and (found := mesh.transport.disagreement(str(mesh.grid))):
         raise MeshError(
             "rank 0 asks for the mesh {} and rank {} for {}. "

@@ -1,5 +1,6 @@
 """Placements and layouts: which part of a tensor each rank of a mesh holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal
@@ -80,20 +81,22 @@ class Layout:
         return cls(mesh, (REPLICATED,) * len(mesh.shape))
 
     @classmethod
-    def chunked(cls, mesh: Mesh, shape: Shape, wanted: tuple[int | Placement, ...]) -> "Layout":
+    def chunked(cls, mesh: Mesh, shape: Shape, wanted: tuple[int | Placement, ...], order: Sequence[int] = ()) -> "Layout":
         """A layout in which an integer stands for `torch.chunk` along that dimension.
 
         Where several axes cut one dimension, a later one cuts the pieces of the earlier ones,
-        as DTensor does.
+        as DTensor does. `order` lists all axes, from the first that cuts to the last.
         """
         lengths = [[size] for size in shape]
-        placements: list[Placement] = []
-        for ranks, want in zip(mesh.shape, wanted, strict=True):
+        axes = list(zip(mesh.shape, wanted, strict=True))
+        placements: list[Placement] = [REPLICATED] * len(axes)
+        for axis in order or range(len(axes)):
+            ranks, want = axes[axis]
             if not isinstance(want, int):
-                placements.append(want)
+                placements[axis] = want
                 continue
             cut = tuple(cuts.chunked(length, ranks)[0] for length in lengths[want])
-            placements.append(Split(want, cuts.shortest(cut)))
+            placements[axis] = Split(want, cuts.shortest(cut))
             lengths[want] = [
                 min(piece, length - start)
                 for length, piece in cut

@@ -59,9 +59,12 @@ def as_tree(batch: Any) -> Any:
 
 @dataclass(frozen=True)
 class Destinations:
-    """Where the items of a batch go. `seen` has each rank's `outline`, or None for no batch."""
+    """Where the items of a batch go. `seen` has each rank's `outline`, or None for no batch.
 
-    targets: Sequence[Destination]
+    Each of the `targets` is one destination for a whole item, or one for each of its tensors.
+    """
+
+    targets: Sequence[Sequence[Destination]]
     keys: Sequence[Any] | None
     dense: Sequence[Any]
 
@@ -126,13 +129,19 @@ class Destinations:
                 leaves, structure = _torch.tree_flatten(batch[key])
                 theirs = [_torch.tree_leaves(other[key]) for other in others]
                 name = f"item {key!r} of the batch"
-                found = [convert(name, targets[key], *row) for row in zip(leaves, *theirs)]
+                own = list(targets[key]) * (len(leaves) if len(targets[key]) == 1 else 1)
+                if len(own) != len(leaves):
+                    raise BatchError(
+                        f"{name} has {len(leaves)} parts, and there are {len(own)} meshes for it. "
+                        "Give one mesh for each, or one for the whole item."
+                    )
+                found = [convert(name, *row) for row in zip(own, leaves, *theirs)]
                 items[key] = structure.unflatten(found)
         if isinstance(batch, dict):
             return items
         return getattr(batch, "_make", type(batch))(items.values())
 
-    def _targets_of(self, keys: list[Any]) -> dict[Any, Destination]:
+    def _targets_of(self, keys: list[Any]) -> dict[Any, Sequence[Destination]]:
         by_position = dict(enumerate(self.keys or keys))
         dense = [key if key in keys else by_position.get(key, key) for key in self.dense]
         for key in (*(self.keys or ()), *dense):

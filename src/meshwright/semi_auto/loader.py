@@ -23,9 +23,9 @@ _LOADER_OPTIONS = (
 
 def shard_dataloader(
     dataloader: Iterable[Any],
-    meshes: ProcessMesh | Sequence[ProcessMesh],
+    meshes: ProcessMesh | Sequence[ProcessMesh | Sequence[ProcessMesh]],
     input_keys: Sequence[Any] | None = None,
-    shard_dims: str | int | Sequence[str | int | None] | None = None,
+    shard_dims: str | int | Sequence[Any] | None = None,
     is_dataset_splitted: bool = False,
     dense_tensor_idx: Sequence[Any] | None = None,
 ) -> "ShardedLoader":
@@ -33,7 +33,8 @@ def shard_dataloader(
 
     Args:
         dataloader: A `DataLoader`, or any iterable, of global batches.
-        meshes: One mesh for the whole batch, or one for each of its items.
+        meshes: One mesh for the whole batch, or one for each of its items. An item that is a list
+            may have a list, with a mesh for each of its tensors.
         input_keys: For batches that are dicts, the key that goes to each of the meshes.
         shard_dims: The mesh axis that shares out the rows, or one for each mesh. With None the
             batch is replicated.
@@ -41,7 +42,8 @@ def shard_dataloader(
         dense_tensor_idx: The positions or keys of items that stay plain tensors.
     """
     listed: list[Any] = list(meshes) if isinstance(meshes, list | tuple) else [meshes]
-    if not listed or not all(isinstance(mesh, ProcessMesh) for mesh in listed):
+    nested = list(map(_as_list, listed))
+    if not listed or not all(own and all(isinstance(m, ProcessMesh) for m in own) for own in nested):
         raise MeshError(f"meshes is {meshes!r}. Give a ProcessMesh, or a list of them.")
     dims: list[Any] = (
         list(shard_dims) if isinstance(shard_dims, list | tuple) else [shard_dims] * len(listed)
@@ -49,7 +51,7 @@ def shard_dataloader(
     for name, given in (("shard_dims", dims), ("input_keys", input_keys)):
         if given is not None and len(given) != len(listed) and (given is dims or len(listed) > 1):
             raise InputError(f"{name} is {given!r}, for {len(listed)} meshes. Give one for each.")
-    if is_dataset_splitted and None in dims:
+    if is_dataset_splitted and any(None in _as_list(dim) for dim in dims):
         raise InputError(
             "is_dataset_splitted needs shard_dims. Name the axis that splits the data."
         )
@@ -63,12 +65,24 @@ def shard_dataloader(
             "the loader has a DistributedSampler, so its batches are not the global ones. "
             "Remove the sampler, or pass is_dataset_splitted=True."
         )
-    targets = [
-        Destination(mesh, None if dim is None else mesh.axis_number(dim))
-        for mesh, dim in zip(listed, dims)
-    ]
+    targets = list(map(_target, nested, dims))
     destinations = Destinations(targets, input_keys, dense_tensor_idx or ())
     return ShardedLoader(dataloader, destinations, is_dataset_splitted)
+
+
+def _as_list(item: Any) -> list[Any]:
+    return list(item) if isinstance(item, list | tuple) else [item]
+
+
+def _target(meshes: list[ProcessMesh], dims: Any) -> list[Destination]:
+    """Of one item of the batch."""
+    axes = _as_list(dims) if isinstance(dims, list | tuple) else [dims] * len(meshes)
+    if len(axes) != len(meshes):
+        raise InputError(f"shard_dims has {dims!r} for {len(meshes)} meshes. Give one for each.")
+    return [
+        Destination(mesh, None if axis is None else mesh.axis_number(axis))
+        for mesh, axis in zip(meshes, axes)
+    ]
 
 
 def first_batch(loader: Iterable[Any]) -> Any:
@@ -86,7 +100,7 @@ class ShardedLoader:
 
     def __init__(self, source: Any, destinations: Destinations, already_split: bool) -> None:
         self._source, self._destinations, self._already_split = source, destinations, already_split
-        self._transport = destinations.targets[0].mesh.transport
+        self._transport = destinations.targets[0][0].mesh.transport
         self.position = Position(source)
         self._rows: _OwnRows | None = None
         if (
@@ -102,6 +116,10 @@ class ShardedLoader:
                 collate_fn=_Collate(source.collate_fn),
                 **{option: getattr(source, option) for option in _LOADER_OPTIONS},
             )
+
+    def __call__(self) -> Iterator[Any]:
+        """Paddle's loops write `for batch in loader():`."""
+        return iter(self)
 
     def __len__(self) -> int:
         return len(self._source)
@@ -168,8 +186,9 @@ class _OwnRows:
         self, source: Any, destinations: Destinations, position: Position, transport: Transport
     ) -> None:
         self._sampler, self.position, self._transport = source.batch_sampler, position, transport
+        targets = [target for of_item in destinations.targets for target in of_item]
         self._shares = [
-            {target.share(rank) for target in destinations.targets if rank in target.mesh}
+            {target.share(rank) for target in targets if rank in target.mesh}
             for rank in range(transport.world_size)
         ]
         sizes = {parts for shares in self._shares for _, parts in shares}

@@ -16,7 +16,7 @@ from meshwright.capture import marks as captured
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import lineage, lockstep, micro_batches, reshard
 from meshwright.dynamic.assembly import Assembly, PieceType
-from meshwright.dynamic.placements import Placements, SegmentedShard, Shard, to_layout
+from meshwright.dynamic.placements import Placements, SegmentedShard, Shard, has_order, to_layout
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, grid_of, layout_of, mesh_of, name_of, shards_of
 from meshwright.errors import ShardingError
@@ -51,6 +51,11 @@ def local_map(
     """
     name = getattr(func, "__name__", type(func).__name__)
     results, arguments = _one_for_each(out_placements), _one_for_each(in_placements or [])
+    if in_placements is None and any(has_order(p) for own in results for p in own or ()):
+        raise ShardingError(
+            f"out_placements of {name} has a shard_order. Give in_placements too, since an "
+            "argument with none arrives cut in the order of the mesh's axes."
+        )
 
     @wraps(func)
     def mapped(*args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ Any torch optimizer works on distributed parameters as it is, since it sees whol
 `shard_optimizer` adds are hooks around `step`.
 """
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +19,7 @@ from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, copy_in, layout_of, mesh_of, name_of, shards_of
 from meshwright.errors import InputError, ShardingError, UnsupportedError
 from meshwright.job.process_mesh import ProcessMesh
-from meshwright.job.process_transport import join_job
+from meshwright.job.current import current_transport
 from meshwright.job.unmarked import on_one_device
 from meshwright.layout.placement import Layout
 from meshwright.runtime.optimizer_kinds import AnyOptimizer, each_of
@@ -28,12 +29,13 @@ from meshwright.semi_auto.sharding_stages import ShardingStage1, share_out
 
 O = TypeVar("O", bound=Optimizer)  # noqa: E741
 S = TypeVar("S")
+ShardFn = Callable[[str, Tensor, Tensor], Tensor]
 _HOOKS = "_meshwright_hooks"
 
 
 @on_one_device()
 def shard_optimizer(
-    optimizer: O, shard_fn: ShardingStage1 | None = None, gradient_accumulation_steps: int = 1
+    optimizer: O, shard_fn: ShardingStage1 | ShardFn | None = None, gradient_accumulation_steps: int = 1
 ) -> O:
     """Prepare an optimizer for distributed parameters, in place. Every rank calls this.
 
@@ -43,7 +45,8 @@ def shard_optimizer(
 
     Args:
         optimizer: Any torch optimizer, built after the model was marked.
-        shard_fn: `ShardingStage1()`, `ShardingStage2()` or `ShardingStage3()`.
+        shard_fn: `ShardingStage1()`, `ShardingStage2()` or `ShardingStage3()`. Or a function
+            `shard_fn(name, parameter, state)`, which marks a state of its parameter's shape.
         gradient_accumulation_steps: How many backward passes precede a step. Any number may,
             whatever is given here: sums wait until `step`.
     """
@@ -51,10 +54,11 @@ def shard_optimizer(
         raise InputError(
             f"shard_optimizer got a {type(optimizer).__name__}. Give a torch optimizer."
         )
-    if not isinstance(shard_fn, ShardingStage1 | None):
+    is_function = callable(shard_fn) and not isinstance(shard_fn, type)
+    if not is_function and not isinstance(shard_fn, ShardingStage1 | None):
         raise UnsupportedError(
-            f"shard_fn is {shard_fn!r}. Give ShardingStage1(), ShardingStage2(), ShardingStage3() "
-            "or None."
+            f"shard_fn is {shard_fn!r}. Give ShardingStage1(), ShardingStage2(), ShardingStage3(), "
+            "a function of (name, parameter, state), or None."
         )
     if not isinstance(gradient_accumulation_steps, int) or gradient_accumulation_steps < 1:
         raise InputError(
@@ -69,13 +73,20 @@ def shard_optimizer(
                 f"the optimizer already has {hooks.sharding}, and cannot also have {shard_fn}. "
                 "Give it one stage."
             )
-        hooks.state_layouts, hooks.sharding = share_out(shard_fn, _parameters(optimizer)), shard_fn
+        if isinstance(shard_fn, ShardingStage1):
+            hooks.state_layouts = share_out(shard_fn, _parameters(optimizer))
+        hooks.sharding = shard_fn
     return optimizer
 
 
 def sharding_of(optimizer: AnyOptimizer | None) -> ShardingStage1 | None:
     """The stage that `shard_optimizer` was given. The optimizers of one run must agree."""
     found = {getattr(vars(each).get(_HOOKS), "sharding", None) for each in each_of(optimizer)}
+    if any(map(callable, found)):
+        raise UnsupportedError(
+            "a run lays out the optimizer's state itself, and cannot follow a function as "
+            "shard_fn. Give shard_optimizer a ShardingStage1(), or use your own training loop."
+        )
     if len(found) > 1:
         raise ShardingError("the optimizers have different sharding stages. Give all the same one.")
     return next(iter(found), None)
@@ -109,10 +120,11 @@ class _Hooks:
         parameters = _parameters(optimizer)
         _check_marks(parameters)
         marked = next((p for p in parameters if isinstance(p, MeshTensor)), None)
-        transport = join_job() if marked is None else shards_of(marked).transport
+        transport = current_transport() if marked is None else shards_of(marked).transport
         _copy_from_rank_0([p for p in parameters if not isinstance(p, MeshTensor)], transport)
         self._lockstep = lockstep.of(transport)
-        self.sharding: ShardingStage1 | None = None
+        self.sharding: ShardingStage1 | ShardFn | None = None
+        self._marks: dict[tuple[Tensor, str], tuple[Layout, ProcessMesh] | None] = {}
         self.state_layouts: dict[Tensor, tuple[Layout, ProcessMesh]] = {}
         self._whole: dict[Shards, Piece] = {}
         self._draws = RandomKeys(transport.broadcast_object(torch.initial_seed()))
@@ -149,17 +161,29 @@ class _Hooks:
     def _place_state(self, optimizer: Optimizer) -> None:
         """State that was loaded, or made from a plain parameter, may be in another layout."""
         for parameter in _parameters(optimizer):
-            if parameter in self.state_layouts:
-                layout, mesh = self.state_layouts[parameter]
-            elif isinstance(parameter, MeshTensor):
-                layout, mesh = layout_of(parameter).reduced(), mesh_of(parameter)
-            else:
-                continue
+            usual = self.state_layouts.get(parameter) or _place_of(parameter)
             state = optimizer.state.get(parameter, {})
             for name, item in state.items():
                 fits = isinstance(item, Tensor) and item.ndim and item.shape == parameter.shape
-                if fits and not (isinstance(item, MeshTensor) and layout_of(item) == layout):
+                if not fits or not (place := self._mark(name, parameter, item) or usual):
+                    continue
+                layout, mesh = place
+                if not (isinstance(item, MeshTensor) and layout_of(item) == layout):
                     state[name] = copy_in(item, layout, mesh.transport)
+
+    def _mark(
+        self, name: str, parameter: Tensor, state: Tensor
+    ) -> tuple[Layout, ProcessMesh] | None:
+        """Where the user's function puts a state. It is asked once for each."""
+        if callable(self.sharding) and (parameter, name) not in self._marks:
+            marked = self.sharding(name, parameter, state)
+            if not isinstance(marked, Tensor) or marked.shape != state.shape:
+                raise ShardingError(
+                    f'shard_fn gives {name_of(marked)} for the state "{name}" of '
+                    f"{name_of(parameter)}. Return the state, or shard_tensor of it."
+                )
+            self._marks[parameter, name] = _place_of(marked)
+        return self._marks.get((parameter, name))
 
     def _save(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         state["random"] = {"seed": self._draws.seed, "step": self._draws.step}
@@ -168,6 +192,12 @@ class _Hooks:
         if "random" in state:
             self._draws.seed = state["random"]["seed"]
             self._draws.begin(state["random"]["step"])
+
+
+def _place_of(tensor: Tensor) -> tuple[Layout, ProcessMesh] | None:
+    if not isinstance(tensor, MeshTensor):
+        return None
+    return layout_of(tensor).reduced(), mesh_of(tensor)
 
 
 def _check_marks(parameters: list[Tensor]) -> None:

@@ -14,7 +14,7 @@ from meshwright import _torch
 from meshwright.comm.transport import Collective, Transport
 from meshwright.introspection import callsite
 from meshwright.job.process_mesh import ProcessMesh
-from meshwright.job.process_transport import join_job
+from meshwright.job.current import current_transport
 from meshwright.layout.mesh import Mesh
 from meshwright.program.traffic import Exchange, Traffic
 
@@ -25,7 +25,7 @@ def record_collectives(mesh: ProcessMesh | None = None) -> Iterator[Traffic]:
 
     Recording does not communicate, so one rank alone may do it.
     """
-    transport, grid = (join_job(), None) if mesh is None else (mesh.transport, mesh.grid)
+    transport, grid = (current_transport(), None) if mesh is None else (mesh.transport, mesh.grid)
     with CollectiveLog(transport, grid).recording() as traffic:
         yield traffic
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.api.call import RunCall
+from meshwright.api.call import Mode, RunCall
 from meshwright.api.dynamic_mode.boundaries import boundaries_of, holding_to
 from meshwright.api.dynamic_mode.parameter_references import LentParameters, in_place_of
 from meshwright.api.dynamic_mode.planning import stage_meshes
@@ -78,7 +78,7 @@ class DynamicEngine(Engine):
     def traffic(self) -> Traffic:
         return self._traffic
 
-    def compiled(self) -> tuple[Graph, Program]:
+    def compiled(self, mode: Mode | None = None) -> tuple[Graph, Program]:
         raise UnsupportedError('a dynamic run has no Program. Give mode="static" to see one.')
 
     def trace(self, call: RunCall) -> TracedStep:
