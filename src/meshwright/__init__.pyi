@@ -3,6 +3,7 @@
 from .api.dist_model import DistModel as DistModel
 from .api.distribute import distribute as distribute
 from .api.search import search as search
+from .api.simulate import simulate as simulate
 from .api.state_dicts import load_state_dict as load_state_dict
 from .api.state_dicts import save_state_dict as save_state_dict
 from .api.to_static import to_static as to_static
@@ -28,6 +29,7 @@ from .semi_auto.draw_layout import draw_layout as draw_layout
 from .semi_auto.gradients import clip_grad_norm_ as clip_grad_norm_
 from .semi_auto.layers import shard_layer as shard_layer
 from .semi_auto.loader import shard_dataloader as shard_dataloader
+from .semi_auto.local_layer import LocalLayer as LocalLayer
 from .semi_auto.local_map import local_map as local_map
 from .semi_auto.optimizer import shard_optimizer as shard_optimizer
 from .semi_auto.optimizer import shard_scaler as shard_scaler
@@ -49,5 +51,3 @@ from .semi_auto.styles import SequenceParallelEnd as SequenceParallelEnd
 from .semi_auto.styles import SplitPoint as SplitPoint
 from .strategy import Strategy as Strategy
 from .verification.verify import verify as verify
-from .api.simulate import simulate as simulate
-from .semi_auto.local_layer import LocalLayer as LocalLayer

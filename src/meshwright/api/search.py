@@ -14,9 +14,9 @@ from meshwright.api.preview import Predictor, Preview
 from meshwright.api.specification import ForwardFunction, LossFunction, Specification
 from meshwright.backends.registry import backend_of
 from meshwright.errors import CannotFitError, InputError, MeshwrightWarning, ShardingError, warn
+from meshwright.job.current import current_size, current_transport
 from meshwright.job.launcher import RankInfo
 from meshwright.job.process_groups import local_device
-from meshwright.job.current import current_size, current_transport
 from meshwright.layout.mesh import AXES, Mesh, searchable
 from meshwright.limits import check_limit
 from meshwright.planner.plan import Plan

@@ -137,7 +137,8 @@ def _cutting_order(placements: Placements, ndim: int, name: str) -> list[int]:
 def padded(mesh: Mesh, placements: Placements, name: str) -> tuple[Placement, ...]:
     """One placement for each axis of the mesh."""
     if not isinstance(placements, list | tuple) or not all(
-        type(placement) in (TorchShard, Shard, SegmentedShard, Replicate, Partial) for placement in placements
+        type(placement) in (TorchShard, Shard, SegmentedShard, Replicate, Partial)
+        for placement in placements
     ):
         raise ShardingError(
             f"the placements of {name} are {placements!r}. Give a list with one of Shard(dim), "

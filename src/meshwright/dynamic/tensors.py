@@ -15,9 +15,9 @@ from meshwright.dynamic import lineage, whole
 from meshwright.dynamic.placements import Placements, SegmentedShard, to_placements
 from meshwright.dynamic.shards import Piece, Shards, shares_memory
 from meshwright.errors import ShardingError, UnsupportedError
+from meshwright.job.current import current_transport
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.process_transport import ProcessTransport
-from meshwright.job.current import current_transport
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Shape
 from meshwright.runtime.stored_tensors import StoredTensor

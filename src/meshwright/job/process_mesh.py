@@ -9,8 +9,8 @@ import torch
 
 from meshwright.comm.transport import Transport
 from meshwright.errors import MeshError, UnsupportedError
-from meshwright.job.process_transport import ProcessTransport
 from meshwright.job.current import current_size, current_transport
+from meshwright.job.process_transport import ProcessTransport
 from meshwright.job.unmarked import marks_are_off
 from meshwright.layout.mesh import Mesh, resolve_sizes
 

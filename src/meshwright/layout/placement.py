@@ -81,7 +81,13 @@ class Layout:
         return cls(mesh, (REPLICATED,) * len(mesh.shape))
 
     @classmethod
-    def chunked(cls, mesh: Mesh, shape: Shape, wanted: tuple[int | Placement, ...], order: Sequence[int] = ()) -> "Layout":
+    def chunked(
+        cls,
+        mesh: Mesh,
+        shape: Shape,
+        wanted: tuple[int | Placement, ...],
+        order: Sequence[int] = (),
+    ) -> "Layout":
         """A layout in which an integer stands for `torch.chunk` along that dimension.
 
         Where several axes cut one dimension, a later one cuts the pieces of the earlier ones,

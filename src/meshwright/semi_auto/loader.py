@@ -43,7 +43,9 @@ def shard_dataloader(
     """
     listed: list[Any] = list(meshes) if isinstance(meshes, list | tuple) else [meshes]
     nested = list(map(_as_list, listed))
-    if not listed or not all(own and all(isinstance(m, ProcessMesh) for m in own) for own in nested):
+    if not listed or not all(
+        own and all(isinstance(m, ProcessMesh) for m in own) for own in nested
+    ):
         raise MeshError(f"meshes is {meshes!r}. Give a ProcessMesh, or a list of them.")
     dims: list[Any] = (
         list(shard_dims) if isinstance(shard_dims, list | tuple) else [shard_dims] * len(listed)

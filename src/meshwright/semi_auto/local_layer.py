@@ -1,6 +1,7 @@
 """`LocalLayer`: `local_map` as the base class of a module."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,6 +15,12 @@ from meshwright.job.process_mesh import ProcessMesh
 from meshwright.semi_auto.local_map import local_map
 
 DistAttr = tuple[ProcessMesh, Placements]
+_inside: ContextVar[bool] = ContextVar("in a local layer", default=False)
+
+
+def in_local_layer() -> bool:
+    """Whether a `LocalLayer` is running, whose modules then hold pieces of their parameters."""
+    return _inside.get()
 
 
 class LocalLayer(nn.Module):
@@ -58,12 +65,14 @@ class LocalLayer(nn.Module):
 
         def on_pieces(pieces: list[Tensor], /, *args: Any, **kwargs: Any) -> Any:
             held = [(slot, slot.tensor) for tie in ties for slot in tie]
+            token = _inside.set(True)
             try:
                 for tie, piece in zip(ties, pieces):
                     for slot in tie:
                         slot.put(piece)
                 return forward(*args, **kwargs)
             finally:
+                _inside.reset(token)
                 for slot, tensor in held:
                     slot.put(tensor)
 

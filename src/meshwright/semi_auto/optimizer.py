@@ -18,8 +18,8 @@ from meshwright.dynamic.randomness import RandomKeys
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, copy_in, layout_of, mesh_of, name_of, shards_of
 from meshwright.errors import InputError, ShardingError, UnsupportedError
-from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.current import current_transport
+from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.unmarked import on_one_device
 from meshwright.layout.placement import Layout
 from meshwright.runtime.optimizer_kinds import AnyOptimizer, each_of
@@ -35,7 +35,9 @@ _HOOKS = "_meshwright_hooks"
 
 @on_one_device()
 def shard_optimizer(
-    optimizer: O, shard_fn: ShardingStage1 | ShardFn | None = None, gradient_accumulation_steps: int = 1
+    optimizer: O,
+    shard_fn: ShardingStage1 | ShardFn | None = None,
+    gradient_accumulation_steps: int = 1,
 ) -> O:
     """Prepare an optimizer for distributed parameters, in place. Every rank calls this.
 

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from meshwright import _torch
 from meshwright.comm.transport import Collective, Transport
 from meshwright.introspection import callsite
-from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.current import current_transport
+from meshwright.job.process_mesh import ProcessMesh
 from meshwright.layout.mesh import Mesh
 from meshwright.program.traffic import Exchange, Traffic
 

@@ -34,6 +34,7 @@ from meshwright.runtime.parameters import as_plain, bind, bind_view
 from meshwright.runtime.store import Source
 from meshwright.runtime.stored_tensors import StoredParameter, StoredTensor, memory_of
 from meshwright.runtime.whole_tensors import Access, TensorMemory
+from meshwright.semi_auto.local_layer import in_local_layer
 
 _GUARD = "_meshwright_guard"
 
@@ -48,7 +49,11 @@ class _Guard:
         self.access = access
 
     def __call__(self, *_: Any) -> None:
-        if self.access is not None and not self.access.in_step and not capturing():
+        if (
+            self.access is not None
+            and not self.access.in_step
+            and not (capturing() or in_local_layer())
+        ):
             raise MeshwrightError(
                 "this model belongs to a run, and holds only this rank's shards. Call the run, "
                 "or use the model inside `with run.gathered() as model:`."
