@@ -207,6 +207,12 @@ class Strategy:
         "Replay the passes of a repeated step as one CUDA graph, so that the host keeps up.",
         decides_numbers=False,
     )
+    bitwise: bool = _option(
+        False,
+        _SWITCH,
+        "Give the same bits whatever `dp`, `pp`, the schedule and the ZeRO stage are.",
+        decides_numbers=False,
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -236,6 +242,11 @@ class Strategy:
                 raise InputError(f'{name} needs a low precision. Give precision "bf16" or "fp16".')
         if self.loss_scale != Strategy.loss_scale and self.precision != "fp16":
             raise InputError('loss_scale is for precision="fp16" alone. Leave it out.')
+        if self.bitwise and self.cuda_graphs:
+            raise InputError(
+                "bitwise scales its sums anew in each step, and cuda_graphs would keep one scale. "
+                "Leave one of them out."
+            )
         if both := sorted({*self.high_precision_ops} & {*self.low_precision_ops}):
             raise InputError(
                 f"{both[0]} is in both high_precision_ops and low_precision_ops. Keep it in one."

@@ -315,6 +315,16 @@ class DistModel:
         """The last step's gradients after clipping, as whole CPU tensors, less the unused ones."""
         return self._updater.full_gradients()
 
+    def checksum(self, gradients: bool = False) -> str:
+        """Of the bits of the trained weights, or of the last step's gradients, on any layout."""
+        self._require_shards("give a checksum")
+        return self._updater.checksum(gradients)
+
+    @property
+    def bits_depend_on(self) -> dict[str, Any]:
+        """In a bitwise run, what must be alike for another run to have the same bits."""
+        return dict(self._updater.decide_bits)
+
     def local_shards(self) -> LocalShards:
         """This rank's weights and buffers as they are stored, with no collective and no copy."""
         store, spec, in_use = self._updater.store, self._spec, {}

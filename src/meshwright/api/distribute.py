@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from meshwright.api import planning, schedule_choice
+from meshwright.api import bitwise, planning, schedule_choice
 from meshwright.api.call import MODES, Mode
 from meshwright.api.call_agreement import Agreement, with_spread_masks, with_unpadded
 from meshwright.api.dist_model import DistModel
@@ -144,6 +144,9 @@ def start_run(
         check_optimizer(spec.optimizer, sharding.stage, spec.strategy.offload_optimizer)
         if given is not None:
             planning.check_given_plan(given, spec, mesh)
+        if spec.strategy.bitwise:
+            bitwise.check_model(spec, mesh, given)
+            backend_of(transport.device.type).make_repeatable()
         described = None if hardware is None else named(hardware)
         call = planning.example_call(spec, modes[0], example)
     seed = _agree_on_setup(spec, mesh, transport)
@@ -246,6 +249,8 @@ def _agree_on_setup(spec: Specification, mesh: Mesh, transport: Transport) -> in
 def choose_kernel(strategy: Strategy, transport: Transport) -> str:
     """How the run multiplies matrices. Rank 0 decides, so that all ranks round alike."""
     backend, dtype = backend_of(transport.device.type), LOW_TYPES.get(strategy.precision)
+    if strategy.bitwise:  # A measurement could come out otherwise in the next run.
+        return "widened" if dtype and transport.device.type == "cpu" else "aten"
     return transport.broadcast_object(
         "" if transport.rank else backend.matmul_kernel(dtype or torch.float32)
     )

@@ -17,6 +17,7 @@ from meshwright.capture.recording.recorder import Recorder
 from meshwright.capture.trie import Traces
 from meshwright.comm.transport import Transport
 from meshwright.compiler.partition import Partitioner
+from meshwright.compiler.whole_micro_batches import AXIS
 from meshwright.dynamic.randomness import host_generators
 from meshwright.errors import (
     CaptureError,
@@ -30,7 +31,9 @@ from meshwright.introspection.origins import repeated_modules
 from meshwright.introspection.python_state import leaving_no_trace
 from meshwright.ir.graph import Graph
 from meshwright.layout.mesh import Mesh
+from meshwright.layout.placement import REPLICATED
 from meshwright.planner import parameter_meshes
+from meshwright.planner.boundaries import with_fixed_boundaries
 from meshwright.planner.decisions import ParameterPlan
 from meshwright.planner.micro_batches import (
     MicroBatches,
@@ -178,17 +181,30 @@ def arranged(
 
     `fixed` are the parameters' plans, once they are stored.
     """
-    meshes, graph = _in_stages(captured, mesh, spec, fixed)
+    strategy = spec.strategy
+    if strategy.bitwise and (_is_marked(captured) or spec.loose or spec.data_axis != AXIS):
+        raise UnsupportedError(
+            "bitwise does not take a model with marks. Leave out one or the other."
+        )
+    graph = with_fixed_boundaries(captured) if strategy.bitwise else captured
+    meshes, graph = _in_stages(graph, mesh, spec, fixed)
     if len(mesh.ranks) > 1:
         warn_of_missing_rules(graph)
-    if spec.strategy.micro_batches > 1:
-        axes = data_axes(graph, spec.data_axis)
-        cut = rows, meshes[0], axes, spec.strategy.micro_batches
+    axes, count = data_axes(graph, spec.data_axis), strategy.micro_batches
+    if strategy.bitwise:
+        axes, count = axes - {AXIS}, count * mesh.sizes.get(AXIS, 1)
+    if count > 1:
+        cut = rows, meshes[0], axes, count
         try:
             graph = keeping_rows_together(graph, *cut)
         except RowsCoupledError as cause:
             if spec.is_static and (passes := in_two_passes(graph, MicroBatches.of(*cut))):
                 return Prepared(captured, graph, len(meshes), passes)
+            if strategy.bitwise:
+                raise UnsupportedError(
+                    f"{cause} couples the rows of a batch inside the network, so bitwise cannot "
+                    'divide them. Give micro_batches=1 and no "dp", or leave out bitwise.'
+                ) from None
             warn_of_coupled_rows(cause, "The batch runs as one micro-batch instead")
     return Prepared(captured, graph, len(meshes), (graph,))
 
@@ -220,7 +236,9 @@ def _in_stages(
         is_timed = len(meshes) > len(layers) and not fixed
         length = schedules.step_length(strategy, len(layers)) if is_timed else None
         cuts = strategy.pipeline_cuts
-        stages = partition_stages(graph, meshes, cuts, fixed, spec.is_static, length)
+        stages = partition_stages(
+            graph, meshes, cuts, fixed, spec.is_static, length, strategy.bitwise
+        )
         graph = staged(graph, meshes, stages, by_position=True, stored=fixed)
         if len(layers) > 1 and not fixed:
             warn_of_undivided_weights(graph)
@@ -258,12 +276,22 @@ def _in_stages(
 
 def plan_for(spec: Specification, mesh: Mesh, graph: Graph, known: Plan | None) -> Plan:
     """The plan of a graph. The parameters stay as `known` has them."""
-    if known is not None and fits(known, graph):
+    idle = AXIS if spec.strategy.bitwise else ""
+    if known is not None and fits(known, graph) and not _splits_along(known, idle):
         return known
     fixed = known.parameters if known is not None else {}
     wish = spec.strategy.sequence_parallel
-    return make_plan(
-        graph, PlanRequest(mesh, spec.shapes, spec.marks, fixed, wish, spec.loose, spec.data_axis)
+    request = PlanRequest(
+        mesh, spec.shapes, spec.marks, fixed, wish, spec.loose, spec.data_axis, idle
+    )
+    return make_plan(graph, request)
+
+
+def _splits_along(plan: Plan, axis: str) -> bool:
+    layouts = {at for operation in plan.operations for at in operation.outputs} if axis else set()
+    return any(
+        dict(zip(at.mesh.names, at.placements)).get(axis, REPLICATED) != REPLICATED
+        for at in layouts
     )
 
 

@@ -77,7 +77,7 @@ def fastest(
             schedules.step_length(strategy, ranks),
             schedules.stage_owners(strategy, ranks),
         )
-        return length(cut_work(graph, owners, strategy.pipeline_cuts, length))
+        return length(cut_work(graph, owners, strategy.pipeline_cuts, length, strategy.bitwise))
 
     with warnings.catch_warnings(action="ignore", category=MeshwrightWarning):
         lengths = _those_that_work(rough, choices)

@@ -5,6 +5,7 @@ is. Each new Graph gets its Program once, which is then replayed. One that diffe
 one only in its sizes takes over that one's Plan and its compiled code.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from torch import Tensor
 from meshwright import collector
 from meshwright._torch import assert_on_device
 from meshwright.api.batch import Part
+from meshwright.api.bitwise import refuse_accumulation, what_decides_bits
 from meshwright.api.call import Mode, RunCall, Turn
 from meshwright.api.call_agreement import Agreement, Gatherer, computes_otherwise, reads_otherwise
 from meshwright.api.engine import Engine, Outcome, Reading
@@ -153,13 +155,16 @@ class StaticEngine(Engine):
         compiles = spec.strategy.compile and self._transport.compiles
         self.compiler = Compiler(self._transport.device, compiles)
         self._background, self._plans = BackgroundCompiler(self._transport), KnownPlans()
+        self._programs_that_wait = math.inf if spec.strategy.bitwise else _PROGRAMS_THAT_WAIT
         self._replay = GraphReplay(self._store)
         self.captures = self._departures = self._nodes = 0
         self._entries: dict[tuple[object, ...], _Entry] = {}
         self._latest: dict[Mode, _Entry] = {}
 
     def _plan_of(self, graph: Graph) -> Plan:
-        if (plan := self._plans.resized(graph)) is None:
+        # A plan that is taken over depends on which shapes have come first.
+        is_anew = self._spec.strategy.bitwise and self.captures
+        if (plan := None if is_anew else self._plans.resized(graph)) is None:
             plan = plan_together(self._spec, self._plan.mesh, graph, self._plan, self._transport)
             self._plans.add(graph, plan)
         return plan
@@ -183,6 +188,10 @@ class StaticEngine(Engine):
         """The example, which the run's Plan is for."""
         self._plans.add(prepared.graph, self._plan)
         self._install(call, step, prepared)
+        if self._spec.strategy.bitwise:
+            example = prepared.passes[-1], call.batch.rows, self.compiled()[1]
+            found = what_decides_bits(self._spec, self._plan.mesh, *example, self._transport)
+            self._updater.decide_bits = found
 
     def _install(self, call: RunCall, step: TracedStep, prepared: Prepared) -> None:
         executor = Executor(self._program(prepared), self._store, self.compiler)
@@ -219,7 +228,7 @@ class StaticEngine(Engine):
 
     def _choose_code(self, entry: _Entry) -> None:
         program, compiler, background = entry.executor.program, self.compiler, self._background
-        if compiler.compiles and entry.number >= _PROGRAMS_THAT_WAIT:
+        if compiler.compiles and entry.number >= self._programs_that_wait:
             if entry.generation != background.generation:
                 blocks = sorted({"", *(node.origin.block for node in entry.captured.nodes)})
                 routed = {e: compiler.function(e.graph) for e in program.computes() if e.graph.rows}
@@ -266,6 +275,8 @@ class StaticEngine(Engine):
 
     def read(self, call: RunCall) -> Reading:
         trained, last = self._spec.trained(), self._last
+        if self._spec.strategy.bitwise and call.mode == "train" and not call.turn.is_last:
+            refuse_accumulation()
         step, nesting = self._read = trace_call(self._spec, call, self._traces)
         step, _ = self._read = call.turn.rewrite(step), nesting
         self._spec.refuse_unfrozen(self._spec.shapes.keys() - trained)
@@ -290,7 +301,7 @@ class StaticEngine(Engine):
         if mode == "train":
             self._store.begin_batch(turn.number == 0, turn.is_last)
         self._choose_code(entry)
-        is_changing = self.compiler.compiles and self.captures > _PROGRAMS_THAT_WAIT
+        is_changing = self.compiler.compiles and self.captures > self._programs_that_wait
         end_call = self._background.begin_call() if is_changing else lambda: None
         inputs = local_inputs(program, parts, transport)
         if self._spec.strategy.cuda_graphs and mode == "train":
@@ -328,6 +339,9 @@ class StaticEngine(Engine):
         outputs: dict[str, dict[str, Tensor]] = {"check": {}, "update": {}, "result": {}}
         try:
             confirm()
+            if self._spec.strategy.bitwise and call.mode == "train":
+                while not self._store.scale.holds(self._transport):
+                    tensors, used = self._execute(call.mode, call.turn, entry, inputs)
             for port, tensor in zip(program.outputs, tensors):
                 if port.kind == "check":
                     _check(tensor, port.name)

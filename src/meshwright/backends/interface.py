@@ -44,6 +44,7 @@ class Backend(ABC):
         chunk_rows: How many rows of logits exist at a time. Each chunk reads the head's weight and
             adds to its gradient, so fewer rows would be bound by memory.
         tile_rows: How many of those the loss takes at a time, to stay in a cache. None is all.
+        cached_elements: How many several elementwise passes should take at a time. None is all.
         dispatch_parts: In how many parts rows travel to their experts, so that one part is
             computed while the next is under way.
     """
@@ -56,6 +57,7 @@ class Backend(ABC):
     masked_rows: ClassVar[int]
     chunk_rows: ClassVar[int]
     tile_rows: ClassVar[int | None] = None
+    cached_elements: ClassVar[int | None] = None
     dispatch_parts: ClassVar[int] = 1
     inductor_options: ClassVar[dict[str, Any]] = {}
 
@@ -94,6 +96,10 @@ class Backend(ABC):
     def has_grouped_kernel(self, groups: int, *operands: Tensor) -> bool:
         """Whether torch's `grouped_mm` takes these in one launch, with no wait of the host."""
         return False
+
+    @abstractmethod
+    def make_repeatable(self) -> None:
+        """From now on, this process's kernels give the same bits for the same operands."""
 
     def matmul_kernel(self, dtype: torch.dtype) -> str:
         """The name, in `backends.matmul`, of the fastest kernel here for a run of that type."""

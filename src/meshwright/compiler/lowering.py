@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
@@ -79,7 +79,15 @@ class Uses:
 class Shared:
     """What a rank's instructions for all micro-batches have in common."""
 
-    def __init__(self, placed: Placed, uses: Uses, rank: int, numbers: Iterator[int]) -> None:
+    def __init__(
+        self,
+        placed: Placed,
+        uses: Uses,
+        rank: int,
+        numbers: Iterator[int],
+        fuses: Callable[[Node], bool],
+    ) -> None:
+        self.fuses = fuses
         self.placed, self.rank, self.lazy, self.readers = placed, rank, uses.lazy, uses.readers
         self.parameters, self.gradients, self.results = (
             uses.parameters,
@@ -321,7 +329,9 @@ class _Segment:
             ends = tuple(self.inputs), tuple(nodes), tuple(made)
             hosted = {self.local[v][0] for v in shared.placed.on_host if v in self.local}
             on_host = tuple(n for n, value in enumerate(self.inputs) if value in hosted)
-            graph = LocalGraph(*ends, bool(kinds), rows if kinds else (), on_host)
+            graph = LocalGraph(
+                *ends, bool(kinds), rows if kinds else (), on_host, shared.fuses(self.members[0])
+            )
             graph = shared.graphs.setdefault(graph.key, graph)
             reads, writes = tuple(self.inputs.values()), tuple(slots[value] for value in made)
             owner.out.append(Compute(block=name, graph=graph, reads=reads, writes=writes))

@@ -6,7 +6,7 @@ the pipeline's timeline, and each rank takes its part of that.
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,12 +30,14 @@ from meshwright.compiler.redistributions import (
 from meshwright.compiler.row_loops import with_row_loops
 from meshwright.compiler.segments import rounds
 from meshwright.compiler.weight_traffic import with_weight_traffic
+from meshwright.compiler.whole_micro_batches import AXIS, Portion, with_portion
 from meshwright.ir.graph import Graph, blocks_of
 from meshwright.ir.kernels import COLLECT
 from meshwright.ir.node import Node, Phase, Value
 from meshwright.layout import cuts
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Split
+from meshwright.planner.boundaries import has_blocks
 from meshwright.planner.plan import Plan
 from meshwright.program import schedules
 from meshwright.program.program import Collect, Instruction, Port, Program, Step, Wait
@@ -70,9 +72,19 @@ def _after_passes(
         placed = passes.keep_less(placed)
     if strategy.precision == "fp8":
         placed = with_fp8_products(placed, fp8_weights(captured))
+    if strategy.bitwise and strategy.compile:
+        placed = passes.weight_gradients_last(placed)
     if stages > 1 and schedules.splits_backward(strategy):
-        placed = passes.defer_weight_gradients(placed)
+        placed = passes.defer_weight_gradients(placed, strategy.bitwise and strategy.compile)
     return with_dispatch(with_key_blocks(placed), backend_of(device).dispatch_parts)
+
+
+def _fusion_rule(captured: Graph, strategy: Strategy) -> Callable[[Node], bool]:
+    """Which nodes may be compiled. In a bitwise run, those that no pipeline would cut apart."""
+    if not strategy.bitwise:
+        return lambda node: True
+    keeps_blocks_whole = has_blocks(captured)
+    return lambda node: keeps_blocks_whole and bool(node.origin.block)
 
 
 def _place(node: Node) -> Place:
@@ -110,7 +122,9 @@ class Partitioner:
         )
         if self._offloads:
             check_has_blocks(captured)
-        placed = with_layouts(graph, plan)
+        self._mesh, self._is_bitwise = plan.mesh, strategy.bitwise
+        self.fuses = _fusion_rule(captured, strategy)
+        placed = with_layouts(graph, plan, AXIS if strategy.bitwise else "")
         placed = _after_passes(placed, captured, stages, strategy, device)
         self.host_masks: dict[str, HostMask] = {}
         # A CUDA graph would replay the kernels that the host chose for an earlier batch.
@@ -139,6 +153,8 @@ class Partitioner:
         both = (*self.work.items(), *self.collects.items())
         self._places = {(here, node.mesh) for here, nodes in both for node in nodes}
         self._axes = frozenset(_axes_in_use(placed))
+        if strategy.bitwise and AXIS in plan.mesh.names:
+            self._axes |= {(plan.mesh, plan.mesh.names.index(AXIS))}
         self.models = _like_micro_batches(placed)
         self._begins = self._timeline(schedules.lanes(strategy, stages))
 
@@ -148,6 +164,13 @@ class Partitioner:
         kept = {port.slot for port in program.outputs}
         steps = with_offloading(program.steps, kept, slots) if self._offloads else program.steps
         return replace(program, steps=_with_frees(steps, kept))
+
+    def portion(self, rank: int) -> Portion:
+        """The micro-batches that a rank runs. Only in a bitwise run are they not all."""
+        count = self.placed.micro_batches
+        return (
+            Portion.of(count, self._mesh, rank) if self._is_bitwise else Portion(count, 0, (rank,))
+        )
 
     def _unfreed(
         self, buckets: Sequence[Bucket], rank: int, unsharded: bool, slots: Iterator[int]
@@ -160,11 +183,13 @@ class Partitioner:
         actions = [builder.steps(*event) for event in self._events(rank)]
         trained = frozenset(o.name for o in self.placed.outputs if o.kind == "gradient")
         steps = with_weight_traffic(actions, buckets, trained, self._meshes, unsharded)
+        if self._is_bitwise:
+            steps = with_portion(steps, builder.collects, builder.portion, slots)
         outputs, axes = builder.output_ports(), first.axes | self._axes
         return Program(rank, first.inputs + inputs, (*first.steps, *steps), outputs, axes)
 
     def _timeline(self, lanes: list[list[Action]]) -> dict[Action, int]:
-        count, known = self.placed.micro_batches, self._needs
+        count, known = self.portion(self._mesh.ranks[0]).size, self._needs
         lanes = [
             [t for t in lane if t[:2] in known and t.micro is not None and t.micro < count]
             for lane in lanes
@@ -241,7 +266,8 @@ class _Builder:
 
     def __init__(self, common: Partitioner, rank: int, slots: Iterator[int]) -> None:
         self.common, self.placed, self.rank = common, common.placed, rank
-        self.shared = Shared(common.placed, common.uses, rank, slots)
+        self.shared = Shared(common.placed, common.uses, rank, slots, common.fuses)
+        self.portion, self.collects = common.portion(rank), dict[Collect, Node]()
         self.lowerings = {m: Lowering(self.shared, m) for m in (None, *set(common.models))}
         self.bodies: dict[tuple[Lowering, Place], list[Instruction]] = {}
         self.links: dict[tuple[Lowering, Node], tuple[Instruction, ...]] = {}
@@ -277,7 +303,8 @@ class _Builder:
         )
 
     def steps(self, action: Action, link: Node | None, awaits: bool) -> list[Step]:
-        micro = action.micro if self.placed.micro_batches > 1 else None
+        is_whole = action.micro is None or self.placed.micro_batches == 1
+        micro = None if is_whole else self.portion.micro_batch(action.micro or 0)
         lowering = self.lowerings[None if micro is None else self.common.models[micro]]
         if link is None:
             return [Step(micro, each) for each in self._body(lowering, action[:2])]
@@ -288,9 +315,9 @@ class _Builder:
             work = self._mine(self.common.work.get(here, []))
             blocks = [(b.name, rounds(b.nodes, self.shared.lazy)) for b in blocks_of(work)]
             body = lowering.body(blocks)
-            body += [
-                lowering.collect(node) for node in self._mine(self.common.collects.get(here, []))
-            ]
+            for node in self._mine(self.common.collects.get(here, [])):
+                body.append(collect := lowering.collect(node))
+                self.collects[collect] = node
             self.bodies[lowering, here] = body
         return self.bodies[lowering, here]
 

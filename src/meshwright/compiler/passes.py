@@ -11,6 +11,7 @@ from meshwright.compiler.min_cut import cheapest_to_keep, compared_exactly, is_f
 from meshwright.compiler.redistributions import EXCHANGES, PACK, UNPACK, Placed, hop_of
 from meshwright.ir.call import VIEWS
 from meshwright.ir.flops import KEPT_BY_SELECTIVE_RECOMPUTE
+from meshwright.ir.graph import blocks_of
 from meshwright.ir.kernels import SELECT
 from meshwright.ir.node import Node, Value, needed_for, producers, run_order
 
@@ -132,17 +133,40 @@ def _regions(placed: Placed) -> dict[Node, Hashable]:
     return {node: (node.origin.position // length, node.stage) for node in forward}
 
 
-def defer_weight_gradients(placed: Placed) -> Placed:
+def weight_gradients_last(placed: Placed) -> Placed:
+    """Within each block, set apart the work that a zero-bubble schedule could put off.
+
+    It is then compiled by itself under every schedule, and so rounds alike.
+    """
+    backward = [node for node in placed.nodes if node.phase == "backward"]
+    place = {value: (node.origin.block, node.stage) for node in backward for value in node.outputs}
+    read = ((value, (n.origin.block, n.stage)) for n in backward for value in n.inputs)
+    urgent = set(needed_for((v for v, here in read if place.get(v, here) != here), backward))
+    nodes: list[Node] = []
+    for block in blocks_of(placed.nodes):
+        is_split = block.nodes[0].phase == "backward" and block.nodes[0].origin.block
+        late = {n: None for n in block.nodes if is_split and n not in urgent and not _receives(n)}
+        nodes += [node for node in block.nodes if node not in late]
+        nodes += [replace(n, origin=replace(n.origin, is_for_weights=True)) for n in late]
+    return replace(placed, nodes=tuple(nodes))
+
+
+def defer_weight_gradients(placed: Placed, keeps_blocks: bool) -> Placed:
     """Put off, to a phase of its own, the backward work that no other stage is waiting for.
 
     Before:  backward: dx = mm(dy, w); dw = mm(dy, x); send(dx)
     After:   backward: dx = mm(dy, w); send(dx)    weight gradient: dw = mm(dy, x)
+
+    With `keeps_blocks`, a block gives up only what `weight_gradients_last` has set apart.
     """
     stage = {value: node.stage for node in placed.nodes for value in node.outputs}
     backward = [node for node in placed.nodes if node.phase == "backward"]
     handed_on = [
         v for node in backward for v in node.inputs if stage.get(v, node.stage) != node.stage
     ]
+    if keeps_blocks:
+        kept = (n for n in backward if n.origin.block and not n.origin.is_for_weights)
+        handed_on += [value for node in kept for value in node.outputs]
     urgent = set(needed_for(handed_on, backward))
     nodes = (
         replace(node, phase="weight gradient")

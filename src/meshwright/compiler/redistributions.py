@@ -13,7 +13,7 @@ from meshwright.ir.graph import Graph, Input, Output
 from meshwright.ir.kernels import SELECT
 from meshwright.ir.node import Node, Origin, Value, run_order
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import Layout
+from meshwright.layout.placement import REPLICATED, Layout
 from meshwright.layout.routes import Hop, route
 from meshwright.planner import parameter_meshes
 from meshwright.planner.axis import CONTEXT_AXIS
@@ -60,13 +60,14 @@ def is_transfer(node: Node) -> bool:
     return node.call.op == EXCHANGE and hop_of(node).axis is None
 
 
-def with_layouts(graph: Graph, plan: Plan) -> Placed:
-    return _Placer(graph, plan).placed()
+def with_layouts(graph: Graph, plan: Plan, idle_axis: str = "") -> Placed:
+    """Along `idle_axis`, each rank's whole gradients are its terms of the sums."""
+    return _Placer(graph, plan, idle_axis).placed()
 
 
 class _Placer:
-    def __init__(self, graph: Graph, plan: Plan) -> None:
-        self.graph, self.plan = graph, plan
+    def __init__(self, graph: Graph, plan: Plan, idle_axis: str) -> None:
+        self.graph, self.plan, self.idle_axis = graph, plan, idle_axis
         self.layouts = {source.value: layout for source, layout in zip(graph.inputs, plan.inputs)}
         self.nodes: list[Node] = []
         self.producer: dict[Value, Node] = {}
@@ -105,6 +106,8 @@ class _Placer:
             wanted = parameter_meshes.seen_from(
                 self.plan.parameters[output.name].gradient, mesh, output.name
             )
+            if self.idle_axis in mesh.names:
+                wanted = wanted.along(mesh.names.index(self.idle_axis), REPLICATED)
             return self._as(value, wanted, maker)
         last = replace(maker, phase="after", origin=replace(maker.origin, block=""))
         value = self._as(value, self.layouts[value].reduced(), last)

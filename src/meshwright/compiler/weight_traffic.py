@@ -80,11 +80,11 @@ def _instruction(buckets: Sequence[Bucket], action: str, number: int) -> Instruc
     bucket = buckets[number]
     if action == "release":
         return Release(bucket=number)
-    master, compute, _ = bucket.types
+    sums, compute = bucket.sum_type, bucket.types.compute
     kind, collective, dtype, phase = {
         "gather": (Gather, bucket.gather, compute, "weights"),
-        "scatter": (Scatter, bucket.scatter, master, "gradients"),
-        "reduce": (Reduce, bucket.reduce, master, "gradients"),
+        "scatter": (Scatter, bucket.scatter, sums, "gradients"),
+        "reduce": (Reduce, bucket.reduce, sums, "gradients"),
         "refresh": (Refresh, bucket.gather, compute, "update"),
     }[action]
     ranks = (exchange := collective()).to

@@ -125,5 +125,14 @@ class Graph:
 
 
 def blocks_of(nodes: Iterable[Node]) -> tuple[Block, ...]:
-    runs = groupby(nodes, lambda node: (node.phase, node.origin.block, node.stage, node.mesh))
+    runs = groupby(
+        nodes,
+        lambda node: (
+            node.phase,
+            node.origin.block,
+            node.stage,
+            node.mesh,
+            node.origin.is_for_weights,
+        ),
+    )
     return tuple(Block(f"{phase} {name}".strip(), tuple(run)) for (phase, name, *_), run in runs)

@@ -30,7 +30,7 @@ def lookup(table: Tensor, ids: Tensor, rows: Runs) -> Tensor:
     return torch.where(found.unsqueeze(-1), torch.embedding(table, position), 0)
 
 
-def _row_terms(gradient: Tensor, ids: Tensor, rows: Runs, padding: int) -> tuple[Tensor, Tensor]:
+def row_terms(gradient: Tensor, ids: Tensor, rows: Runs, padding: int) -> tuple[Tensor, Tensor]:
     found, position = _local_rows(ids, rows)
     # Frequent ids sum thousands of terms, which bf16 would lose.
     terms = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
@@ -39,13 +39,13 @@ def _row_terms(gradient: Tensor, ids: Tensor, rows: Runs, padding: int) -> tuple
 
 def add_rows(total: Tensor, gradient: Tensor, ids: Tensor, rows: Runs, padding: int) -> None:
     """`total += lookup_backward(...)`, by the kernel that sums in a fixed order on its device."""
-    terms, position = _row_terms(gradient, ids, rows, padding)
+    terms, position = row_terms(gradient, ids, rows, padding)
     terms, position = terms.reshape(-1, total.shape[1]).to(total.dtype), position.reshape(-1)
     backend_of(total.device.type).add_rows(total, position, terms)
 
 
 def lookup_backward(gradient: Tensor, ids: Tensor, rows: Runs, padding: int) -> Tensor:
-    terms, position = _row_terms(gradient, ids, rows, padding)
+    terms, position = row_terms(gradient, ids, rows, padding)
     total = torch.ops.aten.embedding_dense_backward(terms, position, cuts.count(rows), -1, False)
     return total.to(gradient.dtype)
 

@@ -38,12 +38,14 @@ class Origin:
         source: The file and the line.
         block: The path of the repeated module around it; "" between blocks.
         position: How many times the forward pass had entered or left a module with weights.
+        is_for_weights: In a bitwise run, whether it serves only the gradients of weights.
     """
 
     module: str = ""
     source: str = ""
     block: str = ""
     position: int = 0
+    is_for_weights: bool = False
 
     def __str__(self) -> str:
         return " at ".join(filter(None, (self.module or "the model", self.source)))

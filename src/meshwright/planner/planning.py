@@ -30,6 +30,7 @@ class PlanRequest:
         fixed: Parameters that are already stored, and must stay as they are.
         loose: Marks whose placements hold, by the axes' names, on whichever mesh reads them.
         data_axis: The axis that ZeRO shards over, which has to carry the batch.
+        idle_axis: One that splits nothing, since its ranks each take whole micro-batches.
     """
 
     mesh: Mesh
@@ -39,6 +40,7 @@ class PlanRequest:
     sequence_parallel: bool | None = None
     loose: Mapping[str, Layout] = field(default_factory=dict)
     data_axis: str = "dp"
+    idle_axis: str = ""
 
 
 def make_plan(graph: Graph, request: PlanRequest) -> Plan:
@@ -137,8 +139,11 @@ class _Planner:
 
     def plan(self) -> Plan:
         graph, problem = self.graph, self.problem
-        batch_axes = data_axes(graph, self.request.data_axis)
-        if len(problem.units) > _MANY_UNITS and set(self.request.mesh.names) - batch_axes:
+        batch_axes = data_axes(graph, self.request.data_axis) - {self.request.idle_axis}
+        if len(problem.units) > _MANY_UNITS and set(self.request.mesh.names) - {
+            *DATA_AXES,
+            *batch_axes,
+        }:
             warn(
                 f"the planner has {len(problem.units):,} distinct operations to place, as a long "
                 "loop in a module gives. It may take several minutes. The plan is then cached."
@@ -150,7 +155,7 @@ class _Planner:
 
         axes = {axis: None for unit in problem.units.values() for axis in unit.mesh.sizes.items()}
         for name, ranks in sorted(axes, key=lambda axis: axis[0] not in batch_axes):
-            if ranks > 1:
+            if ranks > 1 and name != self.request.idle_axis:
                 wish = self.request.sequence_parallel
                 AxisPlanner(problem, name, ranks, batch_axes, wish, given).plan()
 
@@ -187,6 +192,8 @@ class _Planner:
         first = self.uses[name][0]
         stage = min(stages.get(use.value, 0) for use in self.uses[name])
         (gradient,), (stored,) = _layouts(self.problem.unit_of[first.value], first.mesh)
+        if gradient.mesh.sizes.get(request.idle_axis, 1) > 1:
+            gradient = gradient.along(gradient.mesh.names.index(request.idle_axis), SUMMED)
         if name in request.marks:
             reason, stored = "it is marked", request.marks[name]
             placements = zip(stored.placements, gradient.placements)

@@ -33,6 +33,7 @@ def partition_stages(
     stored: Mapping[str, ParameterPlan],
     is_static: bool,
     length: StepLength | None = None,
+    whole_blocks: bool = False,
 ) -> dict[Node, int]:
     """The stage of each working node.
 
@@ -42,12 +43,14 @@ def partition_stages(
     """
     runs = runs_of(graph, starts)
     branched = side_by_side(graph, runs, lambda run: work_of([run])[0]) if is_static else None
-    runs, cuts_blocks = branched or runs, is_static and not branched and not starts
+    runs, cuts_blocks = branched or runs, is_static and not (branched or starts or whole_blocks)
     if stored:
         runs = _halves(runs) if not branched and not starts else runs
         assigned = _as_stored(graph, runs, meshes, stored)
     elif starts:
         assigned = at_named_starts(runs, starts)
+        if whole_blocks:
+            _refuse_cuts_in_blocks(runs, assigned, starts)
     else:
         runs, assigned, _ = _by_cost(graph, runs, meshes, cuts_blocks, length)
     found = {node: stage for run, stage in zip(runs, assigned) for node in run}
@@ -55,14 +58,18 @@ def partition_stages(
 
 
 def cut_work(
-    graph: Graph, owners: Sequence[int], starts: Sequence[str], length: StepLength
+    graph: Graph,
+    owners: Sequence[int],
+    starts: Sequence[str],
+    length: StepLength,
+    whole_blocks: bool,
 ) -> list[float]:
     """The work of each stage, about as `partition_stages` would cut them in static mode."""
     runs = runs_of(graph, starts)
     if starts:
         return np.bincount(at_named_starts(runs, starts), work_of(runs, graph)).tolist()
     is_timed = len(owners) > len(set(owners))
-    return _by_cost(graph, runs, owners, True, length if is_timed else None)[2]
+    return _by_cost(graph, runs, owners, not whole_blocks, length if is_timed else None)[2]
 
 
 def _by_cost(
@@ -196,6 +203,17 @@ def at_named_starts(runs: list[list[Node]], starts: Sequence[str]) -> list[int]:
             )
         firsts.append(inside[0])
     return [sum(first <= i for first in firsts) - 1 for i in range(len(runs))]
+
+
+def _refuse_cuts_in_blocks(
+    runs: list[list[Node]], stages: list[int], starts: Sequence[str]
+) -> None:
+    for module, at in zip(starts, map(stages.index, range(1, len(starts) + 1))):
+        if (block := runs[at][0].origin.block) and block == runs[at - 1][-1].origin.block:
+            raise ShardingError(
+                f'pipeline_cuts names "{module}", which is inside a block, and with bitwise each '
+                f'block is compiled whole. Name "{block}".'
+            )
 
 
 def _as_stored(

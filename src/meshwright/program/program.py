@@ -29,6 +29,7 @@ class LocalGraph:
     rank's experts, and its types have their mean; or those counted in a chunk, and it has the most.
     In the former, `rows` has for each input None, or a number that those with equal rows share.
     `on_host` numbers the inputs that are in the host's memory, whatever the device.
+    One that is not `fusible` is never compiled, since another layout would cut it elsewhere.
     """
 
     inputs: tuple[Value, ...]
@@ -37,6 +38,7 @@ class LocalGraph:
     varies: bool = False
     rows: tuple[int | None, ...] = ()
     on_host: tuple[int, ...] = ()
+    fusible: bool = True
 
     def devices(self, device: torch.device) -> list[torch.device]:
         """Where each input is, on a rank that computes on `device`."""
@@ -50,7 +52,7 @@ class LocalGraph:
         types = tuple(value.type for value in self.inputs)
         results = tuple(map(order.get, self.outputs))
         wiring = structure(self.nodes, self.inputs)
-        return types, wiring, results, self.rows or self.varies, self.on_host
+        return types, wiring, results, (self.rows or self.varies, self.fusible), self.on_host
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -160,6 +162,18 @@ class Collect(Instruction):
     reduction: Reduction | None
     dim: int = 0
     rows: tuple[Region, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CollectApart(Collect):
+    """Write the part to its own place among zeros, if it `counts`. Terms get a row each."""
+
+    counts: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Share(Start):
+    """Begin to give every rank of `dp` the parts that the others have collected."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

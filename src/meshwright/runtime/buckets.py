@@ -14,6 +14,7 @@ from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Pending, Shape, Split
 from meshwright.planner.axis import CONTEXT_AXIS, EXPERT_AXIS
 from meshwright.planner.decisions import ParameterPlan
+from meshwright.runtime.exact_sums import ROW
 from meshwright.strategy import Strategy
 
 ALIGNMENT = 16
@@ -29,15 +30,19 @@ class ParameterTypes(NamedTuple):
 
 @dataclass(frozen=True)
 class Sharding:
-    """ZeRO. It shards over `degree` ranks of the data axis `axis`, and all of `ep` and `cp`."""
+    """ZeRO. It shards over `degree` ranks of the data axis `axis`, and all of `ep` and `cp`.
+
+    If it is `exact`, gradients are summed in fixed point.
+    """
 
     stage: int = 0
     degree: int | None = None
     axis: str = "dp"
+    exact: bool = False
 
     @classmethod
     def of(cls, strategy: Strategy, axis: str = "dp") -> "Sharding":
-        return cls(strategy.sharding_stage, strategy.sharding_degree, axis)
+        return cls(strategy.sharding_stage, strategy.sharding_degree, axis, strategy.bitwise)
 
 
 class Member(NamedTuple):
@@ -76,6 +81,11 @@ class Bucket:
     copies: tuple[int, ...]
     replicas: tuple[int, ...]
     counts: bool
+    exact: bool = False
+
+    @property
+    def sum_type(self) -> torch.dtype:
+        return torch.int64 if self.exact else self.types.master
 
     @property
     def mesh(self) -> Mesh:
@@ -181,17 +191,18 @@ def make_bucket(
         nothing = dict.fromkeys(plans, Member((0,), 0))
         alone = (rank,)
         return Bucket(label, rank, nothing, types, gradient, 0, 0, alone, alone, alone, False)
-    members, size = {}, 0
+    members, size, step = {}, 0, ROW if sharding.exact else ALIGNMENT
     for name, plan in plans.items():
         members[name] = Member(plan.stored.local_shape(plan.shape, rank), size)
-        size = _rounded_up(members[name].stop, ALIGNMENT)
+        size = _rounded_up(members[name].stop, step)
     mesh, axes = peer_axes(gradient, sharding)
     sharers, copies, replicas = (mesh.group(rank, *along) for along in axes)
-    shard_size = _rounded_up(size, ALIGNMENT * len(sharers)) // len(sharers)
+    shard_size = _rounded_up(size, step * len(sharers)) // len(sharers)
     stage = sharding.stage if len(sharers) > 1 else 0
     counts = gradient.reduced().is_first_replica(sharers[0])
+    peers = sharers, copies, replicas
     return Bucket(
-        label, rank, members, types, gradient, stage, shard_size, sharers, copies, replicas, counts
+        label, rank, members, types, gradient, stage, shard_size, *peers, counts, sharding.exact
     )
 
 

@@ -16,6 +16,7 @@ from meshwright.program.deadlock import check_no_deadlock, summarise
 from meshwright.program.program import Program
 from meshwright.runtime import all_to_all
 from meshwright.runtime.inductor import Compiler, Function
+from meshwright.runtime.ordered_sums import depends_on_order, start_ordered
 from meshwright.runtime.store import Store
 
 
@@ -108,6 +109,8 @@ class Executor:
             case code.Select():
                 part = pieces.take(read[0], instruction.rows[micro])
                 return [part.clone(memory_format=torch.contiguous_format)]
+            case code.CollectApart():
+                return [_kept_apart(instruction, micro, read[0], whole.get(instruction.writes[0]))]
             case code.Collect():
                 return [_collected(instruction, micro, read[0], whole.get(instruction.writes[0]))]
             case code.BucketExchange() | code.Release():
@@ -116,10 +119,17 @@ class Executor:
 
     def _start(self, instruction: code.Start, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
         collective, dtype, shapes = instruction.collective, instruction.dtype, instruction.merged
+        in_order = self._store.sharding.exact and depends_on_order(collective, dtype)
+        in_order = in_order and not isinstance(instruction, code.Share)
         if not shapes:
+            if in_order:
+                return start_ordered(self._transport, collective, tensors)
             return self._transport.start(collective, tensors, dtype)
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        wait = self._transport.start(collective, [flat], dtype, into=[flat])
+        if in_order:
+            wait = start_ordered(self._transport, collective, [flat])
+        else:
+            wait = self._transport.start(collective, [flat], dtype, into=[flat])
         sizes = list(map(math.prod, shapes))
         return lambda: [p.view(s).clone() for p, s in zip(wait()[0].split(sizes), shapes)]
 
@@ -161,3 +171,17 @@ def _collected(
     total = part.new_empty(instruction.shape) if so_far is None else so_far
     rows = pieces.indices(instruction.rows[micro][instruction.dim], part.device)
     return total.index_copy_(instruction.dim, rows, part)
+
+
+def _kept_apart(
+    instruction: code.CollectApart, micro: int, part: Tensor, so_far: Tensor | None
+) -> Tensor:
+    total = part.new_zeros(instruction.shape) if so_far is None else so_far
+    if not instruction.counts:
+        return total
+    if part.is_floating_point():
+        part = part + 0.0  # The other ranks' zeros will turn -0.0 into 0.0.
+    if instruction.reduction is None:
+        return _collected(instruction, micro, part, total)
+    total[micro] = part
+    return total

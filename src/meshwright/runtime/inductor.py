@@ -223,7 +223,7 @@ def _runs_as_it_is(graph: LocalGraph) -> bool:
 
 def is_worth_compiling(graph: LocalGraph) -> bool:
     """There must be something to fuse: two operations, not just views, products or scalars."""
-    if _runs_as_it_is(graph):
+    if _runs_as_it_is(graph) or not graph.fusible:
         return False
     work = [node for node in graph.nodes if node.call.op not in VIEWS]
     fusible = [node for node in work if node.call.name not in _NEVER_FUSED]

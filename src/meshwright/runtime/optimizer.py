@@ -13,6 +13,7 @@ from meshwright.comm.transport import digest
 from meshwright.errors import UnsupportedError, warn
 from meshwright.runtime.bound_optimizer import BoundOptimizer
 from meshwright.runtime.clipping import clip_factor, local_norm, norm_over_ranks
+from meshwright.runtime.exact_sums import exact_norm
 from meshwright.runtime.offloaded_state import load_past_the_device
 from meshwright.runtime.optimizer_kinds import AnyOptimizer, each_of
 from meshwright.runtime.parameters import Gradient
@@ -35,6 +36,7 @@ class Updater:
         updates: Optimizer steps so far. One that overflowed in fp16 is skipped.
         attempts: Steps so far, skipped ones included. With `seed`, it keys the random numbers.
         kernel: How matrices are multiplied, which decides how the run rounds.
+        decide_bits: In a bitwise run, all that its bits depend on.
         before_step: Is called when the gradients are clipped, and the optimizer has not seen them.
     """
 
@@ -59,6 +61,7 @@ class Updater:
         self.updates = self.attempts = 0
         self.grad_norm: Tensor | None = None
         self.before_step: Callable[[], None] = lambda: None
+        self.decide_bits: dict[str, Any] = {}
         self.last_used: Collection[str] = ()
         self._digests: dict[int, int] = {}
         self._updated: set[str] = set()
@@ -203,6 +206,16 @@ class Updater:
         names = (n for n in store.plans if n in self.last_used or n in store.shown_gradients)
         return {n: store.whole(n, Gradient(self.access, n).share()).cpu() for n in names}
 
+    def checksum(self, of_gradients: bool) -> str:
+        """Of the trained weights, or of the last step's gradients. Every rank calls this."""
+        store = self.store
+        self.access.agree("take a checksum")
+        if of_gradients:
+            names = (name for name in self.last_used if store.share(name).numel())
+            return store.checksum({name: Gradient(self.access, name).share() for name in names})
+        trained = (name for name, own in store.storage_of.items() if own.bucket.types.trained)
+        return store.checksum({name: store.share(name) for name in trained})
+
     def _end_users_code(self, action: str) -> None:
         """A hook may have begun an exchange on one rank alone."""
         if any(map(has_users_code, each_of(self.optimizer))):
@@ -237,7 +250,12 @@ class Updater:
             return True
         transport = self.store.transport
         counted = (flat for storage, flat in zip(storages, sums) if storage.bucket.counts)
-        norm = norm_over_ranks(local_norm(counted, transport.device), transport) / self.loss_scale
+        if self.store.sharding.exact:
+            norm = exact_norm(counted, transport) / self.loss_scale
+        else:
+            norm = (
+                norm_over_ranks(local_norm(counted, transport.device), transport) / self.loss_scale
+            )
         factor = torch.full_like(norm, 1 / self.loss_scale)
         if self.clip_limit is not None:
             wide = any(s.bucket.types.master == torch.float64 for s in self.store.storages)

@@ -113,12 +113,12 @@ class Storage:
 
     def _buffer(self, wide: bool) -> Tensor:
         if self._sums is None:
-            dtype = self.master.dtype if wide else self._narrow
+            dtype = self.bucket.sum_type if wide else self._narrow
             self._sums = self.master.new_empty(self.bucket.size, dtype=dtype)
             for gap in self.bucket.gaps:
                 self._sums[gap] = 0
         elif wide:
-            self._sums = self._sums.to(self.master.dtype)
+            self._sums = self._sums.to(self.bucket.sum_type)
         return self._sums
 
     def widen(self) -> None:
@@ -163,8 +163,8 @@ class Storage:
         self.finish_sums()
         bucket, buffer = self.bucket, self._complete_buffer()
         shards = buffer.view(len(bucket.sharers), bucket.shard_size)
-        wait = self._transport.start(bucket.scatter(), shards, self.master.dtype)
-        if bucket.stage == 1 and buffer.dtype == self.master.dtype:
+        wait = self._transport.start(bucket.scatter(), shards, bucket.sum_type)
+        if bucket.stage == 1 and buffer.dtype == bucket.sum_type:
             self._shard_sums = buffer[bucket.owned]
         else:
             self._sums, self._written = None, set()
@@ -183,9 +183,9 @@ class Storage:
     def reduce(self) -> None:
         """Begin to add up the copies of this rank's shard of the gradients."""
         self.finish_sums()
-        terms = sums = self.gradients() if self.bucket.stage else self._complete_buffer()
-        if terms.dtype != self.master.dtype:
-            sums = self._sums = torch.empty_like(terms, dtype=self.master.dtype)
+        terms = sums = self._summed() if self.bucket.stage else self._complete_buffer()
+        if terms.dtype != self.bucket.sum_type:
+            sums = self._sums = torch.empty_like(terms, dtype=self.bucket.sum_type)
         reduction = self.bucket.reduce()
         self._summing = self._transport.start(reduction, [terms], sums.dtype, into=[sums])
 
@@ -196,6 +196,9 @@ class Storage:
 
     def gradients(self) -> Tensor:
         """This rank's shard of the gradients, once every exchange that was begun has ended."""
+        return self._summed()
+
+    def _summed(self) -> Tensor:
         self.finish_sums()
         if not self.bucket.stage:
             return self._complete_buffer(wide=True)

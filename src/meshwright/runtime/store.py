@@ -8,12 +8,14 @@ from torch import Tensor
 
 from meshwright.backends.registry import backend_of
 from meshwright.comm.redistribute import redistribute
-from meshwright.comm.transport import Collective, Transport
+from meshwright.comm.transport import Collective, Transport, digest
 from meshwright.layout import pieces
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Region, Split, extent
 from meshwright.planner.decisions import ParameterPlan
 from meshwright.runtime.buckets import Bucket, Sharding, make_bucket, peer_axes
+from meshwright.runtime.exact_storage import ExactStorage
+from meshwright.runtime.exact_sums import FixedPoint, checksum
 from meshwright.runtime.offloaded_activations import ActivationOffloader
 from meshwright.runtime.storage import Storage
 from meshwright.runtime.zero import to_refresh
@@ -27,6 +29,7 @@ class Store:
     mesh, of which ZeRO leaves it a flat stretch. Optimizer state and gradients follow the share.
 
     Attributes:
+        scale: That of the gradients' sums, where the sharding is `exact`.
         offloader: Keeps the pinned memory for activations, which all of a run's Programs share.
         shown_gradients: The parameters that have a `grad`, each with it once it has been asked for.
         is_adding_up: The user's code runs between a backward pass and the sums over the ranks.
@@ -41,7 +44,13 @@ class Store:
         transport: Transport,
     ) -> None:
         self.plans, self.sharding, self.transport = plans, sharding, transport
-        self.buckets, self.storages = buckets, [Storage(bucket, transport) for bucket in buckets]
+        self.buckets, self.scale = buckets, FixedPoint()
+        self.storages = [
+            ExactStorage(bucket, transport, self.scale)
+            if bucket.exact
+            else Storage(bucket, transport)
+            for bucket in buckets
+        ]
         self.storage_of = {name: s for s in self.storages for name in s.bucket.members}
         self._everywhere = Layout.replicated(Mesh.of({"all": transport.world_size}))
         self._scattering: list[Storage] = []
@@ -67,6 +76,11 @@ class Store:
     def gradient(self, name: str) -> Tensor:
         storage = self.storage_of[name]
         return storage.owned(storage.gradients(), name)
+
+    def checksum(self, shares: Mapping[str, Tensor]) -> str:
+        """Of tensors that are shared out as these parameters are. Every rank calls this."""
+        counted = (name for name in shares if self.storage_of[name].bucket.counts)
+        return checksum(((digest(name), shares[name]) for name in counted), self.transport)
 
     def is_divided(self, name: str) -> bool:
         """Whether a rank that holds some of the parameter may hold less than all of it."""
@@ -180,6 +194,7 @@ class Store:
     def begin_step(self) -> None:
         self.shown_gradients, self._summed_terms, self.is_adding_up = {}, [], False
         self._postponed = {action: set() for action in self._postponed}
+        self.scale.begin_step()
         for storage in self.storages:
             storage.begin_step()
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from meshwright._torch import tree_map_only
 from meshwright.api.batch import Part
+from meshwright.api.bitwise import differences
 from meshwright.api.specification import Specification
 from meshwright.api.state.changed_buffers import changed_buffers, put_buffers
 from meshwright.api.state.coalescing import coalesced_boxes, is_coalesced
@@ -30,6 +31,7 @@ from meshwright.errors import (
     NotFiniteError,
     OtherModelError,
     WeightsOnlyCheckpointError,
+    warn,
 )
 from meshwright.ir.call import TensorType
 from meshwright.runtime.optimizer import Updater
@@ -172,6 +174,8 @@ class Saver:
             "extra": extra_states,
             "changed buffers": list(changed),
         }
+        if spec.strategy.bitwise:
+            rest["bitwise"] = {"exponent": self._store.scale.exponent, "facts": updater.decide_bits}
         background = background and drift is None
         write = CheckpointWrite(folder, tensors, rest, transport, background, omitted)
         if drift is not None:
@@ -257,10 +261,21 @@ class Saver:
                 self._updater.load_state(optimizer_state)
         for name in () if self._weights_only else COUNTERS:
             setattr(self._updater, name, rest["counters"][name])
-        if rest.get("kernel", [])[:-1] == self._machine():  # only then can the bits be the same
+        if spec.strategy.bitwise:
+            if "bitwise" in rest and not self._weights_only:
+                self._go_on_bitwise(rest["bitwise"], folder)
+        elif rest.get("kernel", [])[:-1] == self._machine():  # only then can the bits be the same
             self._updater.kernel = rest["kernel"][-1]
         self._updater.reload()
         return rest
+
+    def _go_on_bitwise(self, saved: Mapping[str, Any], folder: Path) -> None:
+        self._store.scale.exponent = saved["exponent"]
+        if found := differences(self._updater.decide_bits, saved["facts"]):
+            warn(
+                f"from {folder} on, this run has other bits than the one that saved it would have "
+                f"had, since {found}."
+            )
 
     def _machine(self) -> list[str]:
         """Rank 0's, on every rank."""

@@ -49,6 +49,7 @@ def sharded_state(spec: Specification, updater: Updater) -> dict[str, Any]:
         "where": _where(spec, updater),
         "whole": sorted(updater.whole),
         **{name: getattr(updater, name) for name in COUNTERS},
+        **({"exponent": updater.store.scale.exponent} if spec.strategy.bitwise else {}),
     }
 
 
@@ -147,6 +148,7 @@ def _restore(spec: Specification, updater: Updater, state: Mapping[str, Any]) ->
         updater.load_state(saved)
     for name, tensor in tensors.items():
         tensor.copy_(state["model"][name].reshape(tensor.shape))
+    updater.store.scale.exponent = state.get("exponent", updater.store.scale.exponent)
     for name in COUNTERS:
         setattr(updater, name, state[name])
     updater.reload()

@@ -28,6 +28,7 @@ class CpuBackend(Backend):
     masked_rows = 192
     chunk_rows = 512
     tile_rows = 16
+    cached_elements = 1 << 16
 
     def attention(self, *args: Any) -> tuple[Tensor, Tensor]:
         *qkv, bias, causal, scale = args
@@ -45,6 +46,10 @@ class CpuBackend(Backend):
 
     def scaled_mm(self, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> Tensor:
         return torch.mm(a.float() * a_scales, (b.float() * b_scales).T).bfloat16()
+
+    def make_repeatable(self) -> None:
+        """Kernels divide their sums among the threads, and ranks that share a host have fewer."""
+        torch.set_num_threads(1)
 
     def matmul_kernel(self, dtype: torch.dtype) -> str:
         return kernel_of_this_machine(dtype)

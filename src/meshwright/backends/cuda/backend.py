@@ -1,6 +1,7 @@
 """The `Backend` of NVIDIA GPUs."""
 
 import importlib.util
+import os
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -76,6 +77,12 @@ class CudaBackend(Backend):
 
         is_recent = torch.cuda.get_device_capability(operands[0].device)[0] in (9, 10)
         return is_recent and 0 < groups < 1024 and all(map(fits, operands))
+
+    def make_repeatable(self) -> None:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        torch.backends.cudnn.benchmark = False
 
     def lacks_for_compiling(self) -> str:
         return "Triton" if importlib.util.find_spec("triton") is None else ""
