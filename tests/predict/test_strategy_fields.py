@@ -29,6 +29,7 @@ PREDICTED = {
     "low_precision_ops": (BF16, "cross_entropy"),
     "clip_grad_norm": ({}, 1.0),
     "compile": ({}, False),
+    "bitwise": ({}, True),
 }
 """For each field, the keys under which it matters, and a value of it."""
 COSTS_NOTHING = {

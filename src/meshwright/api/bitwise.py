@@ -62,7 +62,7 @@ def what_decides_bits(
     found = {
         "device": ", ".join(sorted({name for name, _ in gathered})),
         "meshwright": VERSION,
-        "torch": torch.__version__,
+        "torch": str(torch.__version__),
         "python": ".".join(platform.python_version_tuple()[:2]),
         "TF32": on_gpu and [torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32],
         **{axis: mesh.sizes.get(axis, 1) for axis in ("tp", "cp", "ep")},

@@ -315,6 +315,10 @@ class DistModel:
         """The last step's gradients after clipping, as whole CPU tensors, less the unused ones."""
         return self._updater.full_gradients()
 
+    def gradient_norms(self) -> dict[str, float]:
+        """The norm of each of the last step's gradients, after clipping. None is gathered."""
+        return self._updater.gradient_norms()
+
     def checksum(self, gradients: bool = False) -> str:
         """Of the bits of the trained weights, or of the last step's gradients, on any layout."""
         self._require_shards("give a checksum")

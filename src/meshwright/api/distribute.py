@@ -189,9 +189,8 @@ def start_run(
         _warn_of_offloading_on_cpus(spec.strategy, transport.device)
 
     buckets = planning.buckets_for(spec, plan, sharding, transport.rank)
-    store = Store(
-        {name: plan.parameters[name] for name in spec.shapes}, buckets, sharding, transport
-    )
+    plans = {name: plan.parameters[name] for name in spec.shapes}
+    store = Store(plans, buckets, sharding, transport, spec.strategy.compile and transport.compiles)
     updater = Updater(
         store, spec.optimizer, spec.strategy, seed, choose_kernel(spec.strategy, transport)
     )

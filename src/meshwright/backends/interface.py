@@ -43,7 +43,7 @@ class Backend(ABC):
         masked_rows: The fewest queries in a tile of masked attention that keep its kernel busy.
         chunk_rows: How many rows of logits exist at a time. Each chunk reads the head's weight and
             adds to its gradient, so fewer rows would be bound by memory.
-        tile_rows: How many of those the loss takes at a time, to stay in a cache. None is all.
+        tile_rows: The fewest of those that the loss takes at a time, for a cache. None is all.
         cached_elements: How many several elementwise passes should take at a time. None is all.
         dispatch_parts: In how many parts rows travel to their experts, so that one part is
             computed while the next is under way.

@@ -62,6 +62,9 @@ def build_contender(
         return _stock(name == "compiled", case, config, mesh, same_kernel)
     if name == SILENT:
         name, mesh = "static", ProcessMesh.of(mesh.grid, _Silent(mesh.transport))
+    if name == "bitwise":
+        strategy = dataclasses.replace(case.strategy, bitwise=True)
+        name, case = "static", dataclasses.replace(case, strategy=strategy)
     run, _ = distribute_case(case, mesh, name)
     notes = []
     if not is_plain(run.strategy) and config.strategy.schedule == "auto" and name == "static":
@@ -75,7 +78,10 @@ def build_contender(
 def _stock(
     compiled: bool, case: Case, config: RunConfig, mesh: ProcessMesh, same_kernel: bool | None
 ) -> Contender:
-    strategy, notes = dataclasses.replace(config.strategy, compile=compiled, cuda_graphs=False), []
+    strategy, notes = (
+        dataclasses.replace(config.strategy, compile=compiled, cuda_graphs=False, bitwise=False),
+        [],
+    )
     if "pp" in config.parallel.mesh and not is_plain(strategy):
         strategy = dataclasses.replace(
             strategy, schedule="1f1b", virtual_stages=1, pipeline_cuts=()

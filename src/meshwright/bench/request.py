@@ -93,7 +93,7 @@ def load_request(
     if "out" in typed:
         config = config.replace(no_effect=config.no_effect | {"out": "bench writes no files"})
     has_layout = file is not None or bool(config.parallel.mesh) or "sharding_stage" in typed
-    contenders = dict.fromkeys(CONTENDERS, False)
+    contenders = {name: False for name in CONTENDERS if name != "bitwise"}
     if "mode" in typed:
         del contenders["dynamic" if config.parallel.mode == "static" else "static"]
     if not config.strategy.compile:

@@ -133,6 +133,8 @@ def build_variant(
     ranks = mesh.grid.sizes.get("dp", 1)
     model, batch = variant.model(), variant.batch(ranks)
     if name not in STOCK:
+        if name == "bitwise":
+            name, strategy = "static", replace(strategy, bitwise=True)
         optimizer = torch.optim.AdamW(model.parameters())
         run = distribute(
             model, optimizer, batch, mesh, forward_fn=_loss, strategy=strategy, mode=name

@@ -15,6 +15,7 @@ from meshwright.cli.bench import bench
 from meshwright.cli.export import export
 from meshwright.cli.plan import plan
 from meshwright.cli.prepare import prepare
+from meshwright.cli.replay import replay
 from meshwright.cli.sample import sample
 from meshwright.cli.train import evaluate, train
 from meshwright.cli.verify import verify
@@ -41,6 +42,7 @@ app.command("export")(export)
 app.command("prepare")(prepare)
 app.command("sample")(sample)
 app.command("bench")(bench)
+app.command("replay")(replay)
 
 
 def _show_version(asked: bool) -> None:

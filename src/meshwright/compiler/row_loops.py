@@ -22,6 +22,8 @@ from meshwright.ir.kernels import PIN_GRADIENT
 from meshwright.ir.node import Node, Value, consumers, depending_on, needed_for, producers
 from meshwright.layout.placement import Split
 
+_TILE_ELEMENTS = 1 << 18
+"""With few classes a tile gets more rows, up to this size, so that it is worth its call."""
 _NORMALISING = ("amax", "_softmax")
 
 
@@ -157,7 +159,12 @@ class _Rewriter:
         if not backend.is_asynchronous:  # The host would have to wait for the count of rows.
             guards = guards_of(steps, outputs, self._sizes, self._producer, self._placed.layouts)
         parts = tuple(inputs), tuple(views), steps, tuple(outputs), guards, self._compared(steps)
-        return Loop(self._sizes, *parts, backend.chunk_rows, backend.tile_rows)
+        tile = backend.tile_rows
+        while (
+            tile and tile < backend.chunk_rows and 2 * tile * self._sizes.classes <= _TILE_ELEMENTS
+        ):
+            tile *= 2
+        return Loop(self._sizes, *parts, backend.chunk_rows, tile)
 
     def _compared(self, steps: Sequence[RowStep]) -> frozenset[Value]:
         nodes = [step.node for step in steps]

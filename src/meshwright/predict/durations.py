@@ -84,6 +84,12 @@ def with_offloaded_state(hardware: Hardware, seconds: Any, size: Any) -> Any:
     return seconds + 2 * copy if hardware.device == "cpu" else np.maximum(seconds, copy)
 
 
+def fixed_point_seconds(hardware: Hardware, elements: int, adds: bool) -> float:
+    """To bound and scale an fp32 term, and write or add it as int64. A CPU's cache spares some."""
+    passes = (4 + 8 + 8 * adds) if hardware.device == "cpu" else (4 + 8 + 12 + 24 * adds)
+    return memory_seconds(hardware, elements * passes, 3 + adds)
+
+
 def count_hosts(hardware: Hardware, ranks: Collection[int]) -> int:
     return len({rank // hardware.devices_per_host for rank in ranks})
 

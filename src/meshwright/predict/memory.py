@@ -241,7 +241,7 @@ class MemoryTracker:
         number = self.bucket_of[name]
         bucket, adds = self._buckets[number], name in self._written[number]
         self._written[number].add(name)
-        master, compute = bucket.types.master.itemsize, bucket.types.compute.itemsize
+        master, compute = bucket.sum_type.itemsize, bucket.types.compute.itemsize
         width = self._sums[number][1] if number in self._sums else 0
         wanted = master if adds else width or (compute if self.is_narrow(bucket) else master)
         if wanted != width:
@@ -252,6 +252,10 @@ class MemoryTracker:
         if instruction.lookup is not None:
             terms = instruction.lookup.inputs[0].numel * master
             self._note(terms + (wanted != master) * elements * (master + compute))
+        elif bucket.exact:  # The term by itself, and on a GPU also scaled and as integers.
+            self._note(
+                elements * (4 * bool(instruction.left) + 12 * (self._setting.device != "cpu"))
+            )
         elif instruction.grouped:
             self._note((self._setting.device != "cpu") * elements * compute)
         elif instruction.left and self._setting.widens and compute == 2:
@@ -266,18 +270,21 @@ class MemoryTracker:
     def is_narrow(self, bucket: Bucket) -> bool:
         """Whether single terms stay in 16 bits, as they do between two ranks on a CPU."""
         ranks = bucket.sharers if bucket.stage else bucket.copies
-        return self._setting.device == "cpu" and len(ranks) == 2 and bool(bucket.first_sum())
+        is_pair = self._setting.device == "cpu" and len(ranks) == 2
+        return is_pair and not bucket.exact and bool(bucket.first_sum())
 
     def _of_bucket(self, instruction: code.Instruction) -> None:
         if isinstance(instruction, code.Update):
             self._scattering = {}
+            exact = (b.shard_size * b.types.master.itemsize for b in self._buckets if b.exact)
+            self._note(max(exact, default=0))  # Each bucket's floats take the place of its sums.
             if self._setting.offloaded:
                 self._update_in_pieces()
         if not isinstance(instruction, code.Gather | code.Release | code.Scatter | code.Reduce):
             return
         number = instruction.bucket
         bucket = self._buckets[number]
-        master, compute = bucket.types.master.itemsize, bucket.types.compute.itemsize
+        master, compute = bucket.sum_type.itemsize, bucket.types.compute.itemsize
         if isinstance(instruction, code.Gather):
             self._gathered[number] = _Buffer(self._weights, bucket.size * compute)
         elif isinstance(instruction, code.Release):
@@ -296,7 +303,7 @@ class MemoryTracker:
         for other in list(self._scattering):
             if other == number or self._buckets[other].label != bucket.label:
                 del self._scattering[other]
-        master = bucket.types.master.itemsize
+        master = bucket.sum_type.itemsize
         terms, width = self._sums.get(number) or (
             _Buffer(self._gradients, bucket.size * master),
             master,

@@ -93,6 +93,7 @@ def update_seconds(hardware: Hardware, buckets: Sequence[Bucket], setting: Setti
     for bucket in (bucket for bucket in buckets if bucket.types.trained and bucket.size):
         master, compute = bucket.types.master.itemsize, bucket.types.compute.itemsize
         casts = (master + compute) * (bucket.stage < 3 and master != compute)
+        casts += (8 + 3 * master) * bucket.exact
         moved += bucket.shard_size * (setting.update_passes * master + casts)
         tensors += len(bucket.members)
     return durations.memory_seconds(hardware, moved, tensors)
@@ -265,12 +266,14 @@ class _Walker:
             )
         elif not is_direct or (kept != compute and on_cpu):
             seconds += durations.memory_seconds(self._hardware, compute + kept * (1 + adds))
+        if bucket.exact:
+            seconds += durations.fixed_point_seconds(self._hardware, math.prod(shape), adds)
         self._known[instruction, adds] = seconds
         return seconds
 
     def _pass_over_shard(self, instruction: code.Gather | code.Scatter, reads: int) -> None:
         bucket = self._buckets[instruction.bucket]
-        width = reads * bucket.types.master.itemsize + instruction.dtype.itemsize
+        width = reads * bucket.sum_type.itemsize + instruction.dtype.itemsize
         self._work(reads and durations.memory_seconds(self._hardware, bucket.shard_size * width))
 
     def _start(self, instruction: code.Communicate) -> _Ticket:

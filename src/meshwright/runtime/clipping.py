@@ -28,7 +28,7 @@ def norm_over_ranks(own: Tensor, transport: Transport, order: float = 2) -> Tens
     """From each rank's `local_norm`, of a finite order. Every rank calls this."""
     if transport.world_size == 1:
         return own
-    everyone = Collective.all_reduce(tuple(range(transport.world_size)), ())
+    everyone = Collective.all_reduce(tuple(range(transport.world_size)), tuple(own.shape))
     return transport.start(everyone, [own**order], own.dtype)()[0] ** (1 / order)
 
 

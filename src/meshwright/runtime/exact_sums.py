@@ -7,6 +7,7 @@ non-negative numbers, such as a norm, need no scale: they keep one integer for e
 import math
 from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -89,29 +90,30 @@ class FixedPoint:
         is_finite: Whether all of their terms were.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device, compiles: bool = False) -> None:
         self.exponent = self.used = _FIRST_EXPONENT
         self.is_finite, self._largest = True, list[Tensor]()
+        self._device, self._stretch = device, backend_of(device.type).cached_elements
+        self._set, self._add, self._as_floats = _set, _add, _as_floats
+        if compiles:  # Each is then one pass over memory. Every operation in them is exact.
+            self._set, self._add, self._as_floats = _fused()
+            self._stretch = None
 
     def begin_step(self) -> None:
         self.used, self.is_finite, self._largest = self.exponent, True, []
+        self._factor = torch.full((), 2.0**self.used, dtype=torch.float32, device=self._device)
 
     def add(self, total: Tensor, term: Tensor, adds: bool) -> None:
         """`total` is set to the term, or grows by it."""
-        stretch = backend_of(term.device.type).cached_elements or max(term.numel(), 1)
-        extremes = []
-        for sums, part in zip(total.view(-1).split(stretch), term.reshape(-1).split(stretch)):
-            if len(part):
-                extremes += part.aminmax()
-                sums.add_(self.of(part)) if adds else sums.copy_(self._scaled(part))
-        if extremes:
-            self.note(torch.stack(extremes).abs().amax())
-
-    def _scaled(self, term: Tensor) -> Tensor:
-        return term.to(torch.promote_types(term.dtype, torch.float32)) * 2.0**self.used
+        if not term.numel():
+            return
+        parts = (t.reshape(-1).split(self._stretch or term.numel()) for t in (total, term))
+        kernel = self._add if adds else self._set
+        largest = [kernel(sums.data, part.data, self._factor) for sums, part in zip(*parts)]
+        self.note(torch.stack(largest).amax())
 
     def of(self, term: Tensor) -> Tensor:
-        return self._scaled(term).long()
+        return _as_integers(term, self._factor)
 
     def note(self, largest: Tensor) -> None:
         """A term has added no more than this to any element."""
@@ -129,4 +131,29 @@ class FixedPoint:
         return _TOO_COARSE < bits + self.used <= _FULL or self.exponent == self.used
 
     def as_floats(self, sums: Tensor, dtype: torch.dtype) -> Tensor:
-        return sums.to(dtype).mul_(2.0**-self.used if self.is_finite else math.nan)
+        factor = 2.0**-self.used if self.is_finite else math.nan
+        wide = torch.promote_types(dtype, torch.float32)
+        return self._as_floats(sums.data, sums.new_full((), factor, dtype=wide)).to(dtype)
+
+
+def _as_integers(term: Tensor, factor: Tensor) -> Tensor:
+    return (term.to(torch.promote_types(term.dtype, torch.float32)) * factor).long()
+
+
+def _set(total: Tensor, term: Tensor, factor: Tensor) -> Tensor:
+    total.copy_(_as_integers(term, factor))
+    return term.abs().amax()
+
+
+def _add(total: Tensor, term: Tensor, factor: Tensor) -> Tensor:
+    total.add_(_as_integers(term, factor))
+    return term.abs().amax()
+
+
+def _as_floats(sums: Tensor, factor: Tensor) -> Tensor:
+    return sums.to(factor.dtype).mul_(factor)
+
+
+@cache
+def _fused() -> list[Any]:
+    return [torch.compile(function, dynamic=True) for function in (_set, _add, _as_floats)]

@@ -206,6 +206,20 @@ class Updater:
         names = (n for n in store.plans if n in self.last_used or n in store.shown_gradients)
         return {n: store.whole(n, Gradient(self.access, n).share()).cpu() for n in names}
 
+    def gradient_norms(self) -> dict[str, float]:
+        """Those of the last step. Every rank calls this."""
+        store, transport = self.store, self.store.transport
+        self.access.agree("take the gradients' norms")
+        if not (names := [name for name in store.plans if name in self.last_used]):
+            return {}
+
+        def own(name: str) -> list[Tensor]:
+            counts = store.storage_of[name].bucket.counts and store.share(name).numel()
+            return [Gradient(self.access, name).share()] if counts else []
+
+        norms = torch.stack([local_norm(own(name), transport.device) for name in names])
+        return dict(zip(names, norm_over_ranks(norms, transport).tolist()))
+
     def checksum(self, of_gradients: bool) -> str:
         """Of the trained weights, or of the last step's gradients. Every rank calls this."""
         store = self.store

@@ -42,9 +42,13 @@ class Store:
         buckets: Sequence[Bucket],
         sharding: Sharding,
         transport: Transport,
+        compiles: bool = False,
     ) -> None:
         self.plans, self.sharding, self.transport = plans, sharding, transport
-        self.buckets, self.scale = buckets, FixedPoint()
+        self.buckets, self.scale = (
+            buckets,
+            FixedPoint(transport.device, compiles and sharding.exact),
+        )
         self.storages = [
             ExactStorage(bucket, transport, self.scale)
             if bucket.exact
@@ -194,7 +198,8 @@ class Store:
     def begin_step(self) -> None:
         self.shown_gradients, self._summed_terms, self.is_adding_up = {}, [], False
         self._postponed = {action: set() for action in self._postponed}
-        self.scale.begin_step()
+        if self.sharding.exact:
+            self.scale.begin_step()
         for storage in self.storages:
             storage.begin_step()
 

@@ -134,6 +134,32 @@ def load_evaluation_config(
     return config.replace(do_train=False, do_eval=True, test_batches=0)
 
 
+def load_replay_config(
+    folder: Path | None, flags: Mapping[str, Any], assignments: Sequence[str] = ()
+) -> RunConfig:
+    """The run in a folder, on the devices that are here. It keeps the axes that decide its bits."""
+    if folder is None or not folder.is_dir():
+        raise InputError("replay needs the folder of a run. Give the --out of one.")
+    source = read_config_file(folder)
+    if not source.values.get("bitwise"):
+        raise InputError(
+            f"the run in {folder} is not bitwise, so no other run has its bits. Go on with it by "
+            f"`meshwright train {folder} --bitwise`, and then its later steps can be replayed."
+        )
+    dropped = ("device", "hardware", *fields_where("per_mesh"))
+    values = {key: value for key, value in source.values.items() if key not in dropped}
+    kept = {axis: size for axis, size in values["mesh"].items() if axis not in ("pp", "dp")}
+    values["mesh"] = {"dp": -1, **kept}
+    config = load_run_config(dataclasses.replace(source, values=values), flags, assignments)
+    for key in sorted(config.typed & {"out", "overwrite", "resume_from", "bitwise", "steps"}):
+        raise InputError(f"replay takes {key} from the run in {folder}. Leave it out.")
+    if config.auto is not None:
+        raise InputError(
+            "replay keeps the run's micro-batch, so it does not search. Give a --mesh."
+        )
+    return config
+
+
 def as_toml(config: RunConfig) -> str:
     """A file that `load_run_config` reads as this config. It leaves out the defaults."""
     values = {

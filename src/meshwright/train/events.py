@@ -50,7 +50,10 @@ class Resumed:
 
 @dataclass(frozen=True)
 class Stepped:
-    """One optimizer step. With the task's own `metrics`, this is a line of metrics.jsonl."""
+    """One optimizer step. With the task's own `metrics`, this is a line of metrics.jsonl.
+
+    A bitwise run has `checksums`, of its weights and of its gradients.
+    """
 
     step: int
     loss: float
@@ -62,6 +65,7 @@ class Stepped:
     mfu: float | None = None
     peak_memory_bytes: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
+    checksums: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -104,8 +108,8 @@ Reporter = Callable[[Event], None]
 def as_record(event: Stepped | Evaluated) -> dict[str, Any]:
     """The event's fields, with its metrics among them."""
     values = dict(vars(event))
-    metrics = values.pop("metrics")
-    return values | metrics
+    metrics, checksums = values.pop("metrics"), values.pop("checksums", {})
+    return values | metrics | checksums
 
 
 @contextmanager

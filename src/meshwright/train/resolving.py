@@ -6,10 +6,11 @@ On 8 devices, `mesh="dp=-1,tp=2"` becomes `{"dp": 4, "tp": 2}`, and `rank_batch_
 
 import math
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from meshwright.data.tokens.sources import absolute
-from meshwright.errors import warn
+from meshwright.errors import InputError, warn
 from meshwright.layout.mesh import resolve_sizes
 from meshwright.limits import check_limit
 from meshwright.predict.hardware import named
@@ -42,7 +43,45 @@ def resolved(config: RunConfig, devices: int | None, earlier: RunFile | None = N
             f"on this mesh the config gives a global batch of {per_rank * ranks}, but the run in "
             f"{config.checkpoint.out} has {size}. It keeps that, with micro_batches = {count}."
         )
-    return config.replace(**changes, text_version=_text_version(config, earlier))
+    config = config.replace(**changes, text_version=_text_version(config, earlier))
+    keeps_bits = config.strategy.bitwise and before.get("bitwise") and not config.auto
+    return _with_micro_batch_of(config, before) if keeps_bits else config
+
+
+def micro_batches_to_keep_bits(config: RunConfig, before: Mapping[str, Any], dp: int) -> int | None:
+    """The count for each of `dp` ranks that cuts a batch as the config `before` did, if any."""
+    total = before["micro_batches"] * before["mesh"].get("dp", 1)
+    count = math.ceil(total / dp)
+    share = math.ceil(config.training.batch_size / config.parallel.mesh.get("ep", 1))
+    cuts_alike = math.ceil(share / total) == math.ceil(share / (count * dp))
+    return (
+        count if count * dp == total or (cuts_alike and config.task_config.has_fixed_rows) else None
+    )
+
+
+def on_ranks_that_keep_bits(config: RunConfig, earlier: RunFile) -> RunConfig:
+    """With as many of this machine's devices on `dp` as can keep the micro-batch of `earlier`."""
+    mesh = local_mesh(config.parallel.mesh, config.parallel.device)
+    sizes = range(mesh["dp"], 0, -1)
+    dp = next(size for size in sizes if micro_batches_to_keep_bits(config, earlier.config, size))
+    return config.replace(mesh=mesh | {"dp": dp})
+
+
+def _with_micro_batch_of(config: RunConfig, before: Mapping[str, Any]) -> RunConfig:
+    """A user who gives another count than the run had gets that, and with it other bits."""
+    given, dp = config.strategy.micro_batches, config.parallel.mesh.get("dp", 1)
+    if "micro_batches" in config.typed and given != before["micro_batches"]:
+        return config
+    if (count := micro_batches_to_keep_bits(config, before, dp)) is None:
+        total = before["micro_batches"] * before["mesh"].get("dp", 1)
+        raise InputError(
+            f"the bitwise run in {config.checkpoint.out} cuts a batch into {total} micro-batches, "
+            f"and {dp} ranks of dp cannot keep that cut. Give a dp that divides {total}. To go on "
+            f"with other bits, give --micro-batches {before['micro_batches'] + 1} or --no-bitwise."
+        )
+    if count != given:
+        warn(f"to keep the run's micro-batch and its bits, micro_batches is {count} on this mesh.")
+    return config.replace(micro_batches=count)
 
 
 def _text_version(config: RunConfig, earlier: RunFile | None) -> int:

@@ -27,7 +27,7 @@ from meshwright.train.config.run_config import RunConfig
 
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
 MODEL_FOLDER, TENSORBOARD, PLOT, PREVIEWS = "model", "tensorboard", "loss.png", "previews"
-LOCK, TRACKERS = ".lock", "trackers.json"
+LOCK, TRACKERS, BITS = ".lock", "trackers.json", "bitwise.jsonl"
 _INDEX = "checkpoint.json"
 STARTING_WEIGHTS = "checksum of the starting weights"
 _REMEDIES = ("lr", "min_lr", "warmup_steps", "warmup_ratio", "clip_grad_norm")
@@ -206,7 +206,8 @@ def delete_old_checkpoints(folder: Path, newest: int, keep: int, passing: Contai
 
 def own_files(folder: Path) -> list[Path]:
     """All that a run has written. The file that says which run it is comes last."""
-    names = (METRICS, EVALUATIONS, TENSORBOARD, TRACKERS, PLOT, PREVIEWS, MODEL_FOLDER, RUN_FILE)
+    logs = (METRICS, EVALUATIONS, BITS, TENSORBOARD, TRACKERS)
+    names = (*logs, PLOT, PREVIEWS, MODEL_FOLDER, RUN_FILE)
     return [*numbered_checkpoints(folder).values(), *(folder / name for name in names)]
 
 

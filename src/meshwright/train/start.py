@@ -58,6 +58,7 @@ def prepare(
     devices: int | None,
     report: Reporter,
     may_simulate: bool = False,
+    writes: bool = True,
 ) -> RunConfig:
     """The config with its mesh and batch sizes, after every check that needs no worker."""
     if place is not None and devices not in (None, place.world_size):
@@ -68,7 +69,12 @@ def prepare(
     earlier = earlier_run(out) if config.training.do_train and not overwrite else None
     config = resolved(config, place.world_size if place else devices, earlier)
     report(NoEffect(config.no_effect))
-    if out is not None and config.training.do_train and (place is None or place.rank == 0):
+    if (
+        writes
+        and out is not None
+        and config.training.do_train
+        and (place is None or place.rank == 0)
+    ):
         check_folder(out, overwrite)
     if place is None and not may_simulate:
         check_processes(config.parallel.world_size)

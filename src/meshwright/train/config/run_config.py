@@ -273,9 +273,11 @@ class TaskConfig(Section):
 
     Attributes:
         defaults: Values that keys of any section have in this task, unless they are given.
+        has_fixed_rows: Whether every step's batch has `batch_size` rows.
     """
 
     ema_by_default: ClassVar[bool] = False
+    has_fixed_rows: ClassVar[bool] = True
     defaults: ClassVar[Mapping[str, Any]] = {}
 
     @classmethod

@@ -191,6 +191,16 @@ class TrainingTask(ABC):
     def for_comparison(self, batch: Batch, seed: int) -> Batch:
         """A batch that a smaller model takes too, and that stock PyTorch reads as we do."""
 
+    def rows_of(self, batch: Batch, together: int = 1) -> list[tuple[int, Batch]]:
+        """For `replay`: each row's number and a batch of it, if all tensors have those rows."""
+        counts = {len(tensor) for tensor in batch.values()}
+        firsts = range(0, counts.pop(), together) if len(counts) == 1 else ()
+        return [(n, {key: t[n : n + together] for key, t in batch.items()}) for n in firsts]
+
+    def describe(self, row: Batch) -> str:
+        """A few words by which a user knows a row."""
+        return ", ".join(f"{key} {t.item()}" for key, t in row.items() if t.numel() == 1)
+
     def open_preview(self, mesh: ProcessMesh) -> DrawPreview | None:
         """The function that draws previews, or None if the config asks for none."""
         return None

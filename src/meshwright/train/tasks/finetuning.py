@@ -259,6 +259,12 @@ class Finetuning(LanguageTask):
         model = transformers.__version__, self.source.config.to_json_string()
         return Isolation(*json.loads(bytes(cached("packing", (model, longest, row), trial)[0])))
 
+    def rows_of(self, batch: Batch, together: int = 1) -> list[tuple[int, Batch]]:
+        """The two sides of a pair stay together."""
+        if self._all.has_images.any():
+            return []
+        return super().rows_of(batch, 1 if "position_ids" in batch else self.sides)
+
     def blank_batch(self, rows: int) -> Batch:
         """With no data to go by, every label counts."""
         batch = self.random_batch(rows, 0)

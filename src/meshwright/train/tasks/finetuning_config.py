@@ -36,6 +36,7 @@ _PACKING = Flag("", "For fine-tuning: put several examples into a row. Default: 
 class FinetuningConfig(LanguageConfig):
     layouts: ClassVar[Sequence[Layout]]
     defaults: ClassVar[Mapping[str, Any]] = {"epochs": 1.0}
+    has_fixed_rows: ClassVar[bool] = False
 
     seq_len: Annotated[Annotated[Whole, Field(ge=2)] | None, DECIDES, Limit("seq_len")] = None
     epochs: Annotated[Annotated[Real, Field(gt=0)] | None, INDIRECT, Limit("steps"), _EPOCHS] = None

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from meshwright.models.source import ModelSource
     from meshwright.models.tuning import Tuning
 
-_HEAD = 8
+_HEAD, _SHOWN_TOKENS = 8, 24
 _TOKEN_IDS = ("input_ids", "labels", "targets")
 _TOKENIZER_HELP = 'A hub name, a folder, or "bytes". Default: that of the model.'
 BASE_HELP = "Where the frozen weights of an adapter or of a run are, if not where it says."
@@ -208,6 +208,13 @@ class LanguageTask(TrainingTask):
         tokens = {name: batch[name] for name in _TOKEN_IDS if name in batch}
         size = self.source.vocab_size
         return {**batch, **{name: ids.where(ids < 0, ids % size) for name, ids in tokens.items()}}
+
+    def describe(self, row: Batch) -> str:
+        from meshwright.models.tokenizer import PretrainedTokenizer
+
+        is_trained = isinstance(self._tokenizer, PretrainedTokenizer)
+        tokenizer = self._tokenizer.tokenizer if is_trained else self._tokenizer
+        return repr(tokenizer.decode(row["input_ids"][0, :_SHOWN_TOKENS].tolist()))
 
     def identity(self) -> dict[str, Any]:
         from meshwright.checkpoint.pretrained import weights_checksum

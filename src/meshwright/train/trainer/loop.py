@@ -33,6 +33,7 @@ from meshwright.train.launch.watchdog import Watchdog, long_timeout
 from meshwright.train.run_folder import METRICS, PREVIEWS, TENSORBOARD, complete_checkpoints
 from meshwright.train.tasks.base import Batch, HeldOut, StepSize
 from meshwright.train.trainer import agreement, meters
+from meshwright.train.trainer.bits import checksums_of
 from meshwright.train.trainer.checkpoints import Checkpointer
 from meshwright.train.trainer.ema import using_ema
 from meshwright.train.trainer.evaluation import held_out_loss, raise_if_unreadable
@@ -89,6 +90,7 @@ class _Queued(NamedTuple):
     names: list[str]
     lr: float
     skipped: bool
+    checksums: dict[str, str]
 
 
 class _Status(NamedTuple):
@@ -256,12 +258,13 @@ class _Loop:
         assert run.grad_norm is not None
         # An overflow in fp16 is routine: the update is skipped, and the loss scale comes down.
         numbers = Download(loss, run.grad_norm, *run.metrics.values())
-        return _Queued(step, began, numbers, list(run.metrics), lr, run.steps == updates)
+        sums = checksums_of(run) if self._config.strategy.bitwise else {}
+        return _Queued(step, began, numbers, list(run.metrics), lr, run.steps == updates, sums)
 
     def _record(
         self, queued: _Queued, status: _Status, saves: Checkpointer, durably: bool = False
     ) -> None:
-        step, began, numbers, names, lr, skipped = queued
+        step, began, numbers, names, lr, skipped, checksums = queued
         loss, grad_norm, *others = numbers.wait()
         grad_norm, seconds = 0.0 if skipped else grad_norm, numbers.arrival.seconds_since(began)
         self._watchdog.expect(f"the save after step {step}", slow=True)
@@ -281,7 +284,17 @@ class _Loop:
         rate, mfu = size.tokens / seconds, share * self._ideal_seconds / seconds or None
         metrics = {**dict(zip(names, others)), **size.facts}
         event = Stepped(
-            step, loss, grad_norm, lr, seconds, rate, skipped, mfu, status.memory, metrics
+            step,
+            loss,
+            grad_norm,
+            lr,
+            seconds,
+            rate,
+            skipped,
+            mfu,
+            status.memory,
+            metrics,
+            checksums,
         )
         self._note(event, durably)
 

@@ -26,10 +26,10 @@ from meshwright.train.config.files import RUN_FILE, RUN_VERSION, RunFile
 from meshwright.train.config.keys import DECIDES
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.events import Reporter, Resumed, Started, Working
-from meshwright.train.tasks.base import DrawPreview, TaskData, TrainingTask, count_parameters
-from meshwright.train.tasks.local_rows import LocalRows
+from meshwright.train.tasks.base import Batch, DrawPreview, TaskData, TrainingTask, count_parameters
+from meshwright.train.tasks.local_rows import ALL_ROWS, LocalRows
 from meshwright.train.tasks.registry import open_task
-from meshwright.train.trainer import checkpoints
+from meshwright.train.trainer import bits, checkpoints
 from meshwright.train.trainer.build import build_run
 from meshwright.train.trainer.ema import drop_ema
 from meshwright.train.trainer.optimizer import schedule_by_steps
@@ -57,11 +57,13 @@ class PreparedRun:
     preview: DrawPreview | None = None
 
 
-def prepare_run(
-    config: RunConfig, mesh: ProcessMesh, local_ranks: int, report: Reporter, stack: ExitStack
-) -> PreparedRun:
-    """The run's folder stays locked until `stack` closes."""
-    transport, own = mesh.transport, LocalRows(mesh.grid, mesh.rank)
+def open_run(
+    config: RunConfig, mesh: ProcessMesh
+) -> tuple[RunConfig, TrainingTask, TaskData, RunFile, Batch]:
+    """The config with its steps, the task, its data, which run it is, and a batch to plan for."""
+    transport = mesh.transport
+    # In a bitwise run every rank needs the whole batch, and reading it spares an exchange.
+    own = ALL_ROWS if config.strategy.bitwise else LocalRows(mesh.grid, mesh.rank)
 
     def read() -> tuple[TrainingTask, TaskData]:
         task = open_task(config)
@@ -71,7 +73,6 @@ def prepare_run(
     config = config.replace(steps=data.steps or config.training.steps)
     with transport.failing_together():
         ours = _run_file(config, task, data)
-        preview = task.open_preview(mesh) if config.training.do_train else None
         rows = config.training.batch_size
         if data.example is not None:
             example = data.example
@@ -82,6 +83,17 @@ def prepare_run(
         else:
             example = data.batch(1)
     transport.require_alike(ours.run, "Give every host the same model and data.")
+    return config, task, data, ours, example
+
+
+def prepare_run(
+    config: RunConfig, mesh: ProcessMesh, local_ranks: int, report: Reporter, stack: ExitStack
+) -> PreparedRun:
+    """The run's folder stays locked until `stack` closes."""
+    config, task, data, ours, example = open_run(config, mesh)
+    transport = mesh.transport
+    with transport.failing_together():
+        preview = task.open_preview(mesh) if config.training.do_train else None
 
     folder, candidates, last = config.checkpoint.out, [], None
     with transport.failing_together():
@@ -133,6 +145,8 @@ def prepare_run(
             if loaded is not None and from_outside and not anew:
                 checkpoints.warn_of_other_run(loaded, ours, config)
             _take_over(folder, config, task, ours, done)
+            if config.strategy.bitwise:
+                bits.note_start(folder, done, run.bits_depend_on)
     return PreparedRun(config, task, data, run, optimizer, folder, done, ours, preview)
 
 

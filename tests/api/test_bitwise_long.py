@@ -1,0 +1,54 @@
+"""A hundred steps of four models on real processes, with the same bits on every layout."""
+
+import math
+from functools import cache, partial
+
+import pytest
+from support.bits import assert_same_bits, history
+from support.diffusion import DIFFUSION, latent_batch, tiny_dit
+from support.zoo import tiny_model, token_batch
+
+import meshwright as mw
+
+pytestmark = pytest.mark.slow
+STEPS = 100
+DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.1)
+four_layers = partial(tiny_model, num_hidden_layers=4)
+MODELS = {
+    "llama": four_layers,
+    "gpt2": partial(four_layers, "gpt2", tie_word_embeddings=True, pad_token_id=None, **DROPOUT),
+    "mixtral": partial(four_layers, "mixtral", num_local_experts=4),
+    "dit": partial(tiny_dit, num_layers=4),
+}
+LAYOUTS = {
+    "dp=2": ({"dp": 2}, {}),
+    "dp=3": ({"dp": 3}, {}),
+    "dp=4, ZeRO-3": ({"dp": 4}, {"sharding_stage": 3}),
+    **{name: ({"pp": 2}, {"schedule": name}) for name in ("1f1b", "gpipe", "zero_bubble", "zbv")},
+    "interleaved": ({"pp": 2}, {"schedule": "interleaved", "virtual_stages": 2}),
+    "dp2 x pp2": ({"pp": 2, "dp": 2}, {"sharding_stage": 1}),
+}
+
+
+def on_rank(sizes, model, steps, options):
+    if model == "dit":
+        batches, task = [latent_batch(rows=8, seed=seed) for seed in range(steps)], DIFFUSION
+    else:
+        batches, task = [token_batch(8, 8, seed, ragged=True) for seed in range(steps)], {}
+    return history(mw.init_mesh(**sizes), MODELS[model], batches, task=task, **options)
+
+
+@cache
+def alone(model, precision, compile):
+    return on_rank({"dp": 1}, model, STEPS, {"precision": precision, "compile": compile})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("compile", [False, True], ids=["uncompiled", "compiled"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("model", MODELS)
+def test_a_layout_ends_with_the_bits_of_one_device(workers, model, precision, compile, layout):
+    sizes, options = LAYOUTS[layout]
+    options = options | {"precision": precision, "compile": compile}
+    found = workers(math.prod(sizes.values())).run(on_rank, sizes, model, STEPS, options)
+    assert_same_bits(found, alone(model, precision, compile))
