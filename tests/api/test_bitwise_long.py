@@ -4,11 +4,14 @@ import math
 from functools import cache, partial
 
 import pytest
+import torch
+import torch.nn.functional as F
 from support.bits import assert_same_bits, history
 from support.diffusion import DIFFUSION, latent_batch, tiny_dit
 from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
+from meshwright.job.simulator import simulate
 
 pytestmark = pytest.mark.slow
 STEPS = 100
@@ -52,3 +55,45 @@ def test_a_layout_ends_with_the_bits_of_one_device(workers, model, precision, co
     options = options | {"precision": precision, "compile": compile}
     found = workers(math.prod(sizes.values())).run(on_rank, sizes, model, STEPS, options)
     assert_same_bits(found, alone(model, precision, compile))
+
+
+def paired(output, batch):
+    chosen, rejected = output.logits.mean((1, 2)).chunk(2)
+    return -F.logsigmoid(chosen - rejected).mean()
+
+
+def with_muon(model):
+    matrices = [p for name, p in model.named_parameters() if p.ndim == 2 and "layers" in name]
+    rest = [p for p in model.parameters() if all(p is not each for each in matrices)]
+    return [torch.optim.Muon(matrices, lr=0.01), torch.optim.AdamW(rest)]
+
+
+def on_meta():
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        return tiny_model()
+
+
+BALANCED = partial(tiny_model, "mixtral", num_local_experts=4, output_router_logits=True)
+OTHERS = {
+    "tp": ({"tp": 2}, {}),
+    "tp=3, sequence parallel": ({"tp": 3}, {"sequence_parallel": True}),
+    "cp": ({"cp": 2}, {}),
+    "ep and the balance loss": ({"ep": 2}, {"make_model": BALANCED}),
+    "recomputation": ({}, {"recompute": "full"}),
+    "fp8": ({}, {"precision": "fp8"}),
+    "pairs": ({}, {"task": {"loss_fn": paired}}),
+    "Muon": ({}, {"optimizer": with_muon}),
+    "fresh weights": ({}, {"make_model": on_meta}),
+    "chunks of logits": ({}, {"make_model": partial(tiny_model, vocab_size=1100)}),
+}
+
+
+@pytest.mark.parametrize("case", OTHERS)
+def test_other_axes_losses_and_optimizers_keep_their_bits(case):
+    axes, options = OTHERS[case]
+    batches = [token_batch(rows, 12, rows, ragged=True, padded=True) for rows in (8, 8, 6)]
+    script = partial(history, **{"make_model": tiny_model, "batches": batches} | options)
+    expected = simulate({"dp": 1, **axes}, script)[0]
+    found = simulate({"pp": 2, "dp": 2, **axes}, partial(script, sharding_stage=2))
+    assert_same_bits(found, expected)

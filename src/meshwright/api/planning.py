@@ -304,7 +304,8 @@ def partitioner_for(
 ) -> Partitioner:
     """`plans` has one for each pass."""
     last, strategy = None, spec.strategy
-    if strategy.context_exchange == "auto" and hardware is not None:
+    # The choice follows the network, and the two exchanges round differently.
+    if strategy.context_exchange == "auto" and hardware is not None and not strategy.bitwise:
         usual = with_usual_speeds(hardware) if hardware.name == LOCAL else hardware
         faster = faster_exchange(prepared.passes[-1], plans[-1], usual)
         strategy = replace(strategy, context_exchange=faster)
