@@ -175,7 +175,8 @@ def start_run(
         plan, captured = plan_dynamically(spec, mesh, call, given, transport)
     else:
         prepared = prepare_together(spec, mesh, step, call.batch.rows, given, transport)
-        plan = plan_together(spec, mesh, prepared.graph, given, transport)
+        unstaged = prepared.unstaged.get(prepared.graph)
+        plan = plan_together(spec, mesh, prepared.graph, given, transport, unstaged)
         spec.draws_on_host = bool(transport.largest(spec.draws_on_host)[0])
         captured = prepared.captured
     with transport.failing_together():

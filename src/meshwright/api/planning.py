@@ -1,7 +1,7 @@
 """From a call to its Graph and its Plan. No weight is touched, so this works with no devices."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -31,7 +31,7 @@ from meshwright.introspection.origins import repeated_modules
 from meshwright.introspection.python_state import leaving_no_trace
 from meshwright.ir.graph import Graph
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import REPLICATED
+from meshwright.layout.placement import REPLICATED, Layout
 from meshwright.planner import parameter_meshes
 from meshwright.planner.boundaries import with_fixed_boundaries
 from meshwright.planner.decisions import ParameterPlan
@@ -73,12 +73,14 @@ class Prepared:
     """A call's graph as it was `captured`, and in its stages and micro-batches.
 
     `passes` has what runs: that `graph`, or two, for which it only places the parameters.
+    In a bitwise pipeline, `unstaged` has for each of those the graph of a run with no pipeline.
     """
 
     captured: Graph
     graph: Graph
     stages: int
     passes: tuple[Graph, ...]
+    unstaged: Mapping[Graph, Graph] = field(default_factory=dict)
 
 
 def check_strategy(strategy: Strategy, mesh: Mesh, sharding: Sharding, is_dynamic: bool) -> None:
@@ -181,6 +183,19 @@ def arranged(
 
     `fixed` are the parameters' plans, once they are stored.
     """
+    found = _arranged(spec, mesh, captured, rows, fixed)
+    has_choices = any(size > 1 for name, size in mesh.sizes.items() if name not in ("pp", AXIS))
+    if not (spec.strategy.bitwise and has_choices and found.stages > 1):
+        return found
+    uncut = spec.with_strategy(replace(spec.strategy, pipeline_cuts=()), is_dynamic=False)
+    alone = _arranged(uncut, parameter_meshes.layers(mesh)[0], captured, rows, {})
+    pairs = zip((found.graph, *found.passes), (alone.graph, *alone.passes))
+    return replace(found, unstaged=dict(pairs))
+
+
+def _arranged(
+    spec: Specification, mesh: Mesh, captured: Graph, rows: int, fixed: Mapping[str, ParameterPlan]
+) -> Prepared:
     strategy = spec.strategy
     if strategy.bitwise and (_is_marked(captured) or spec.loose or spec.data_axis != AXIS):
         raise UnsupportedError(
@@ -274,8 +289,13 @@ def _in_stages(
     return meshes, staged(graph, meshes, stages, by_position=False, stored=fixed)
 
 
-def plan_for(spec: Specification, mesh: Mesh, graph: Graph, known: Plan | None) -> Plan:
-    """The plan of a graph. The parameters stay as `known` has them."""
+def plan_for(
+    spec: Specification, mesh: Mesh, graph: Graph, known: Plan | None, unstaged: Graph | None = None
+) -> Plan:
+    """The plan of a graph. The parameters stay as `known` has them.
+
+    It makes the choices that are made for the `unstaged` graph, where cuts might tip a tie.
+    """
     idle = AXIS if spec.strategy.bitwise else ""
     if known is not None and fits(known, graph) and not _splits_along(known, idle):
         return known
@@ -284,7 +304,18 @@ def plan_for(spec: Specification, mesh: Mesh, graph: Graph, known: Plan | None) 
     request = PlanRequest(
         mesh, spec.shapes, spec.marks, fixed, wish, spec.loose, spec.data_axis, idle
     )
-    return make_plan(graph, request)
+    if unstaged is None:
+        return make_plan(graph, request)
+    stage = parameter_meshes.layers(mesh)[0]
+
+    def there(layout: Layout) -> Layout:
+        return Layout(stage, layout.placements[-len(stage.shape) :])
+
+    fixed = {
+        n: replace(p, stored=there(p.stored), gradient=there(p.gradient)) for n, p in fixed.items()
+    }
+    model = make_plan(unstaged, replace(request, mesh=stage, fixed=fixed))
+    return make_plan(graph, replace(request, following=(unstaged, model)))
 
 
 def _splits_along(plan: Plan, axis: str) -> bool:

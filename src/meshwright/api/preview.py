@@ -130,8 +130,11 @@ class Predictor:
         spec = self.spec.with_strategy(self.as_run(strategy), self.is_dynamic)
         fixed = known.parameters if known else {}
         prepared = planning.arranged(spec, mesh, self.captured, self.rows, fixed)
-        plan = planning.plan_for(spec, mesh, prepared.graph, known)
-        plans = [planning.plan_for(spec, mesh, graph, plan) for graph in prepared.passes]
+        unstaged = prepared.unstaged.get
+        plan = planning.plan_for(spec, mesh, prepared.graph, known, unstaged(prepared.graph))
+        plans = [
+            planning.plan_for(spec, mesh, graph, plan, unstaged(graph)) for graph in prepared.passes
+        ]
         device = hardware.device if hardware else device
         partitioner = planning.partitioner_for(spec, prepared, plans, device, hardware)
         meshes = {node.mesh for node in prepared.graph.nodes if node.mesh is not None}

@@ -93,10 +93,15 @@ def prepare_together(
 
 
 def plan_together(
-    spec: Specification, mesh: Mesh, graph: Graph, known: Plan | None, transport: Transport
+    spec: Specification,
+    mesh: Mesh,
+    graph: Graph,
+    known: Plan | None,
+    transport: Transport,
+    unstaged: Graph | None,
 ) -> Plan:
     with transport.failing_together():
-        plan = None if transport.rank else plan_for(spec, mesh, graph, known)
+        plan = None if transport.rank else plan_for(spec, mesh, graph, known, unstaged)
     return plan_of_rank_0(plan, transport)
 
 
@@ -161,11 +166,13 @@ class StaticEngine(Engine):
         self._entries: dict[tuple[object, ...], _Entry] = {}
         self._latest: dict[Mode, _Entry] = {}
 
-    def _plan_of(self, graph: Graph) -> Plan:
+    def _plan_of(self, graph: Graph, unstaged: Graph | None) -> Plan:
         # A plan that is taken over depends on which shapes have come first.
         is_anew = self._spec.strategy.bitwise and self.captures
         if (plan := None if is_anew else self._plans.resized(graph)) is None:
-            plan = plan_together(self._spec, self._plan.mesh, graph, self._plan, self._transport)
+            plan = plan_together(
+                self._spec, self._plan.mesh, graph, self._plan, self._transport, unstaged
+            )
             self._plans.add(graph, plan)
         return plan
 
@@ -173,7 +180,7 @@ class StaticEngine(Engine):
         spec, transport, hardware = self._spec, self._transport, self._hardware
         buckets, lacks_room = self._store.buckets, False
         unsharded = may_stay_unsharded(spec.strategy, self._store.sharding, self._plan.mesh)
-        plans = list(map(self._plan_of, prepared.passes))
+        plans = [self._plan_of(graph, prepared.unstaged.get(graph)) for graph in prepared.passes]
         with transport.failing_together():
             partitioner = partitioner_for(spec, prepared, plans, transport.device.type, hardware)
             program = partitioner.program(buckets, transport.rank, unsharded)

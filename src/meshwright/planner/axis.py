@@ -1,7 +1,7 @@
 """Planning one mesh axis: which placements are fixed by marks, and which the solver may choose."""
 
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from meshwright.errors import ShardingError
 from meshwright.ir.call import Call
@@ -21,6 +21,7 @@ from meshwright.layout.placement import (
 )
 from meshwright.planner.candidates import Seed, Spread
 from meshwright.planner.costs import AxisCosts
+from meshwright.planner.decisions import OperationPlan
 from meshwright.planner.problem import Problem, Unit
 from meshwright.planner.solver import solve
 from meshwright.rules.rule import Attending, Choice, Routed
@@ -55,6 +56,7 @@ class AxisPlanner:
     batch_axes: Collection[str]
     sequence_parallel: bool | None
     given: Given
+    taken: Mapping[Unit, OperationPlan] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         """An axis that carries the batch divides its rows, or else its sequences."""
@@ -121,6 +123,8 @@ class AxisPlanner:
         source = unit.source
         if unit.rule is not None:
             sides = pinned_layouts(unit.rule.call, unit.mesh)
+            if unit in self.taken:
+                sides = self.taken[unit].inputs, self.taken[unit].outputs
             if sides is None:
                 return []
             return [Choice(*(tuple(self._on_axis(at) or REPLICATED for at in s) for s in sides))]

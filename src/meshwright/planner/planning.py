@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from meshwright.capture.marks import mesh_of_mark
 from meshwright.errors import warn
+from meshwright.ir.equivalence import value_hashes
 from meshwright.ir.graph import Graph, Input
 from meshwright.ir.node import Node, Value
 from meshwright.layout.mesh import Mesh
@@ -31,6 +32,7 @@ class PlanRequest:
         loose: Marks whose placements hold, by the axes' names, on whichever mesh reads them.
         data_axis: The axis that ZeRO shards over, which has to carry the batch.
         idle_axis: One that splits nothing, since its ranks each take whole micro-batches.
+        following: The same step with no stages, and its plan, whose choices are to be taken over.
     """
 
     mesh: Mesh
@@ -41,6 +43,7 @@ class PlanRequest:
     loose: Mapping[str, Layout] = field(default_factory=dict)
     data_axis: str = "dp"
     idle_axis: str = ""
+    following: tuple[Graph, Plan] | None = field(default=None, repr=False)
 
 
 def make_plan(graph: Graph, request: PlanRequest) -> Plan:
@@ -121,6 +124,9 @@ class _Planner:
         assert mesh is not None
         if fixed := self.request.fixed.get(name):
             stored, gradient = fixed.stored, fixed.gradient
+        elif self.request.following is not None:
+            own = self.request.following[1].parameters[name]
+            return Layout(mesh, own.stored.placements), Layout(mesh, own.gradient.placements)
         elif name in self.request.marks:
             return self.request.marks[name], None
         elif len(meshes := self.meshes[name]) > 1 and parameter_meshes.stacked(meshes) is None:
@@ -136,6 +142,24 @@ class _Planner:
         return parameter_meshes.seen_from(stored, mesh, name), parameter_meshes.seen_from(
             gradient, mesh, name
         )
+
+    def _taken_over(self) -> dict[Unit, OperationPlan]:
+        if self.request.following is None:
+            return {}
+
+        def keys(graph: Graph) -> list[tuple[object, ...]]:
+            hashes = value_hashes(graph)
+            return [
+                (hashes[n.outputs[0]], n.call, n.origin, n.phase, n.outputs[0].micro)
+                for n in graph.nodes
+            ]
+
+        graph, plan = self.request.following
+        known, pairs = (
+            dict(zip(keys(graph), plan.operations)),
+            zip(self.graph.nodes, keys(self.graph)),
+        )
+        return {self.problem.unit_of[node]: known[key] for node, key in pairs if key in known}
 
     def plan(self) -> Plan:
         graph, problem = self.graph, self.problem
@@ -153,11 +177,12 @@ class _Planner:
             assert unit.source is not None
             return self._given(unit.source.name, unit.mesh)
 
+        taken = self._taken_over()
         axes = {axis: None for unit in problem.units.values() for axis in unit.mesh.sizes.items()}
         for name, ranks in sorted(axes, key=lambda axis: axis[0] not in batch_axes):
             if ranks > 1 and name != self.request.idle_axis:
                 wish = self.request.sequence_parallel
-                AxisPlanner(problem, name, ranks, batch_axes, wish, given).plan()
+                AxisPlanner(problem, name, ranks, batch_axes, wish, given, taken).plan()
 
         layouts: dict[Value, Layout] = {
             i.value: _layouts(problem.unit_of[i.value], i.mesh)[1][0] for i in graph.inputs
