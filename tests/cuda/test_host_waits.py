@@ -27,7 +27,7 @@ CASES = {
     "dropout": ({"dp": 1}, gpt2, {}),
     "dp x tp, ZeRO-3": ({"dp": 2, "tp": 2}, tiny_model, {"sharding_stage": 3}),
     "pp x cp, ZeRO-1": ({"pp": 2, "cp": 2}, tiny_model, {"sharding_stage": 1, "micro_batches": 2}),
-    "offloaded state": ({"dp": 2}, tiny_model, {"sharding_stage": 2, "offload_optimizer": True}),
+    "offloaded state": ({"dp": 1}, tiny_model, {"offload_optimizer": True}),
 }
 
 

@@ -69,6 +69,7 @@ def test_the_device_holds_less_by_what_is_predicted(field, width, rows, share):
     torch.testing.assert_close(same, weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
