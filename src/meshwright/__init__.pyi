@@ -34,6 +34,10 @@ from .semi_auto.local_map import local_map as local_map
 from .semi_auto.optimizer import shard_optimizer as shard_optimizer
 from .semi_auto.optimizer import shard_scaler as shard_scaler
 from .semi_auto.parallelize import parallelize as parallelize
+from .semi_auto.pipelining import PipelineStage as PipelineStage
+from .semi_auto.pipelining import Schedule1F1B as Schedule1F1B
+from .semi_auto.pipelining import ScheduleFThenB as ScheduleFThenB
+from .semi_auto.pipelining import ScheduleVPP as ScheduleVPP
 from .semi_auto.record_collectives import record_collectives as record_collectives
 from .semi_auto.shard_tensor import dtensor_from_fn as dtensor_from_fn
 from .semi_auto.shard_tensor import shard_tensor as shard_tensor

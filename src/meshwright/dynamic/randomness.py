@@ -89,8 +89,8 @@ def rank_0s_host_generators(transport: Transport) -> Iterator[None]:
 
 
 def _of_running_model() -> RandomKeys | None:
-    for model in callsite.running_modules()[:1]:
-        for parameter in model.parameters():
-            if draws := vars(parameter).get("_meshwright_draws"):
-                return draws
-    return None
+    return keys_serving(p for model in callsite.running_modules()[:1] for p in model.parameters())
+
+
+def keys_serving(parameters: Iterable[Tensor]) -> RandomKeys | None:
+    return next(filter(None, (vars(p).get("_meshwright_draws") for p in parameters)), None)

@@ -2,15 +2,17 @@
 
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from meshwright import _torch
 from meshwright.comm.transport import Transport
 from meshwright.dynamic.randomness import RandomKeys
 from meshwright.dynamic.shards import Piece
+from meshwright.errors import BatchError
 from meshwright.introspection.python_state import PythonState
 from meshwright.ir.call import Call
 from meshwright.layout.placement import Layout, Shape
@@ -63,3 +65,15 @@ def entered(scope: Scope, transport: Transport) -> Iterator[None]:
         yield
     finally:
         del _scopes[transport]
+
+
+def settle_checks(checks: Sequence[tuple[str, Tensor]], transport: Transport) -> None:
+    """Those on the host cost one agreement. A GPU makes its own, and is not waited for."""
+    on_host = sorted((check for check in checks if check[1].is_cpu), key=lambda check: check[0])
+    if on_host:
+        left = (len(on_host) - n for n, (_, found) in enumerate(on_host) if found)
+        if failed := transport.largest(max(left, default=0))[0]:
+            raise BatchError(on_host[-failed][0])
+    for message, found in checks:
+        if not found.is_cpu:
+            _torch.assert_on_device(~found, message)

@@ -29,7 +29,7 @@ from meshwright.dynamic.micro_batches import MicroPipeline, MicroTransport
 from meshwright.dynamic.micro_threads import DIFFERENT_PATHS, MicroThreads, timetable
 from meshwright.dynamic.ops import recipes
 from meshwright.dynamic.randomness import RandomKeys, rank_0s_host_generators
-from meshwright.dynamic.scope import Scope, entered
+from meshwright.dynamic.scope import Scope, entered, settle_checks
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import MeshTensor, copy_in, plain_copy, shards_of, wrap
 from meshwright.dynamic.whole import job_mesh
@@ -312,16 +312,11 @@ class DynamicEngine(Engine):
         return plain_copy(wrap(local, shape, layout, self._transport)).clone()
 
     def _check(self, checks: Sequence[tuple[str, Tensor]]) -> None:
-        """Those on the host cost one agreement. A GPU makes its own, and is not waited for."""
-        on_host = sorted((check for check in checks if check[1].is_cpu), key=lambda check: check[0])
-        if on_host:
-            left = (len(on_host) - n for n, (_, found) in enumerate(on_host) if found)
-            if failed := self._transport.largest(max(left, default=0))[0]:
-                self._store.finish_sums()
-                raise BatchError(on_host[-failed][0])
-        for message, found in checks:
-            if not found.is_cpu:
-                _torch.assert_on_device(~found, message)
+        try:
+            settle_checks(checks, self._transport)
+        except BatchError:
+            self._store.finish_sums()
+            raise
 
 
 def _has_rows(call: RunCall, name: str) -> bool:
