@@ -23,6 +23,9 @@ from .hf_trainer.trainer import MeshTrainer as MeshTrainer
 from .job.process_mesh import ProcessMesh as ProcessMesh
 from .job.process_mesh import init_mesh as init_mesh
 from .planner.plan import Plan as Plan
+from .semi_auto.context_parallel import ContextParallel as ContextParallel
+from .semi_auto.context_parallel import PrepareContextParallel as PrepareContextParallel
+from .semi_auto.conv_parallel import ConvParallel as ConvParallel
 from .semi_auto.default_mesh import get_mesh as get_mesh
 from .semi_auto.default_mesh import set_mesh as set_mesh
 from .semi_auto.draw_layout import draw_layout as draw_layout
@@ -38,6 +41,7 @@ from .semi_auto.pipelining import PipelineStage as PipelineStage
 from .semi_auto.pipelining import Schedule1F1B as Schedule1F1B
 from .semi_auto.pipelining import ScheduleFThenB as ScheduleFThenB
 from .semi_auto.pipelining import ScheduleVPP as ScheduleVPP
+from .semi_auto.recompute import recompute as recompute
 from .semi_auto.record_collectives import record_collectives as record_collectives
 from .semi_auto.shard_tensor import dtensor_from_fn as dtensor_from_fn
 from .semi_auto.shard_tensor import shard_tensor as shard_tensor
@@ -53,5 +57,7 @@ from .semi_auto.styles import SequenceParallelDisable as SequenceParallelDisable
 from .semi_auto.styles import SequenceParallelEnable as SequenceParallelEnable
 from .semi_auto.styles import SequenceParallelEnd as SequenceParallelEnd
 from .semi_auto.styles import SplitPoint as SplitPoint
+from .semi_auto.sub_meshes import moe_global_mesh_tensor as moe_global_mesh_tensor
+from .semi_auto.sub_meshes import moe_sub_mesh_tensors as moe_sub_mesh_tensors
 from .strategy import Strategy as Strategy
 from .verification.verify import verify as verify

@@ -178,7 +178,7 @@ def test_bad_plans_are_refused_by_name():
         refusal(apply(MEGATRON, on=mesh), "pp_config")
         refusal(apply(MEGATRON, on=None), "set_mesh")
         refusal(apply(on=mesh, pp_config={"split_spec": "model.layers"}), "2 pipeline", "1 layers")
-        refusal(apply(cp_config={}), "cp_config")
+        refusal(apply(ep_config={}), "ep_config")
         refusal(apply(dp_config={"sharding_level": 4}), "sharding_level")
         refusal(apply(dp_config={"sharding_level": 1}), "needs the optimizer")
 

@@ -11,6 +11,7 @@ from torch import nn
 import meshwright as mw
 from meshwright import Replicate, Shard
 from meshwright.dynamic import lockstep
+from meshwright.job.simulator import simulate
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "pipeline_llama.py"
 
@@ -64,6 +65,14 @@ def trains_as_one_device(mesh, kind, count, sharding, rows, steps=2):
 )
 def test_a_schedule_trains_as_one_device(kind, count, sharding, rows):
     mw.simulate({"pp": 2, "dp": 2}, lambda m: trains_as_one_device(m, kind, count, sharding, rows))
+
+
+@pytest.mark.cuda
+def test_a_schedule_trains_as_one_device_on_cuda():
+    def script(mesh):
+        trains_as_one_device(mesh, mw.Schedule1F1B, 2, mw.ShardingStage1(), 8)
+
+    simulate({"pp": 2, "dp": 2}, script, device="cuda")
 
 
 @pytest.mark.slow

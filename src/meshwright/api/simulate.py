@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from meshwright.api.state_dicts import drop_saving, finish_saving
 from meshwright.errors import InputError, MeshError
 from meshwright.job import simulator
 from meshwright.job.current import as_rank
@@ -43,7 +44,12 @@ def simulate(
         rewind_generators()
         with as_rank(mesh.transport):
             mesh.open_groups()
-            return function(mesh)
+            try:
+                result = function(mesh)
+                finish_saving(mesh.transport)
+            finally:
+                drop_saving(mesh.transport)
+        return result
 
     try:
         return simulator.simulate(

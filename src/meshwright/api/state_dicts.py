@@ -1,11 +1,14 @@
 """Checkpoints for the user's own loop: nested dicts of plain and distributed tensors."""
 
+import atexit
 import os
+import sys
 from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from meshwright.checkpoint.boxes import Box, boxes_of, whole_box
@@ -14,18 +17,64 @@ from meshwright.checkpoint.reading import Reader
 from meshwright.checkpoint.writing import TENSOR, CheckpointWrite, TensorShards
 from meshwright.comm.transport import Transport
 from meshwright.dynamic.tensors import MeshTensor, layout_of, local_in, shards_of, wrap
-from meshwright.errors import CheckpointError
+from meshwright.errors import CheckpointError, warn
 from meshwright.ir.call import TensorType
 from meshwright.job.current import current_transport
 from meshwright.layout.placement import Layout
 
+_unfinished: dict[Transport, "AsyncSave"] = {}
 
-def save_state_dict(state_dict: Mapping[Any, Any], path: str | os.PathLike[str]) -> None:
+
+class AsyncSave:
+    """A checkpoint that a thread is writing. It can be loaded only once it is finished.
+
+    The next save or load finishes it, and so does the end of the script.
+    """
+
+    def __init__(self, write: CheckpointWrite, path: Path, transport: Transport) -> None:
+        self._write, self._transport, self.path = write, transport, path
+        self._error: CheckpointError | None = None
+
+    def result(self) -> None:
+        """Wait for every rank's part, and finish the checkpoint. Every rank calls this."""
+        if _unfinished.get(self._transport) is self:
+            del _unfinished[self._transport]
+            try:
+                self._write.finish()
+            except CheckpointError as error:
+                self._error = error
+        if self._error is not None:
+            raise self._error
+
+
+def finish_saving(transport: Transport) -> None:
+    if (save := _unfinished.get(transport)) is not None:
+        save.result()
+
+
+def drop_saving(transport: Transport) -> None:
+    """For a rank that has failed, or has left its job."""
+    if (save := _unfinished.pop(transport, None)) is not None:
+        warn(f"the checkpoint {save.path} is left unfinished. Call result() on its save earlier.")
+
+
+def _at_exit() -> None:
+    for transport in list(_unfinished):
+        if not hasattr(sys, "last_value") and (transport.world_size == 1 or dist.is_initialized()):
+            finish_saving(transport)
+        drop_saving(transport)
+
+
+def save_state_dict(
+    state_dict: Mapping[Any, Any], path: str | os.PathLike[str], *, async_save: bool = False
+) -> AsyncSave | None:
     """Write a checkpoint that any mesh can load. Every rank calls this, with one shared folder.
 
-    Plain tensors, and values that are not tensors, are taken from rank 0.
+    Plain tensors, and values that are not tensors, are taken from rank 0. With `async_save`, this
+    copies the tensors to the host and returns, and a thread writes them.
     """
     transport, tensors = _transport_of(state_dict), {}
+    finish_saving(transport)
     for name, tensor in _tensors(state_dict):
         boxes = (
             whole_box(tensor) if transport.rank == 0 and not isinstance(tensor, MeshTensor) else []
@@ -43,7 +92,15 @@ def save_state_dict(state_dict: Mapping[Any, Any], path: str | os.PathLike[str])
                     f"{name} holds NaN, and would replace the checkpoint in {path}. Load that one, "
                     "or save to another folder."
                 )
-    CheckpointWrite(Path(path), tensors, {"outline": _outline(state_dict)}, transport).finish()
+    folder, rest = Path(path), {"outline": _outline(state_dict)}
+    if not async_save:
+        CheckpointWrite(folder, tensors, rest, transport).finish()
+        return None
+    write = CheckpointWrite(folder.absolute(), tensors, rest, transport, background=True)
+    _unfinished[transport] = AsyncSave(write, folder, transport)
+    atexit.unregister(_at_exit)  # the last to be registered runs first, while the job is whole
+    atexit.register(_at_exit)
+    return _unfinished[transport]
 
 
 @torch.no_grad()
@@ -54,6 +111,7 @@ def load_state_dict(state_dict: MutableMapping[Any, Any], path: str | os.PathLik
     as whole plain tensors. A checkpoint that is damaged, or does not fit, changes nothing.
     """
     transport = _transport_of(state_dict)
+    finish_saving(transport)
     with transport.failing_together():
         reader = Reader(Path(path))
         changes = list(_changes(reader, state_dict, reader.rest().get("outline", {}), ""))

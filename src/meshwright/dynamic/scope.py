@@ -15,6 +15,7 @@ from meshwright.dynamic.shards import Piece
 from meshwright.errors import BatchError
 from meshwright.introspection.python_state import PythonState
 from meshwright.ir.call import Call
+from meshwright.ir.flops import KEPT_BY_SELECTIVE_RECOMPUTE
 from meshwright.layout.placement import Layout, Shape
 
 
@@ -24,10 +25,11 @@ class KeptMatmuls:
 
     kept: deque[tuple[Call, list[Piece]]]
     reuses: bool = False
+    names: frozenset[str] = frozenset(KEPT_BY_SELECTIVE_RECOMPUTE)
 
     def taken(self) -> "KeptMatmuls":
         """For the second run. It may stop early, so a third must not find what it leaves."""
-        taken = KeptMatmuls(self.kept.copy(), reuses=True)
+        taken = KeptMatmuls(self.kept.copy(), reuses=True, names=self.names)
         self.kept.clear()
         return taken
 
@@ -42,7 +44,7 @@ class Scope:
         states: The snapshots of Python's state that are to hear of each write to a tensor.
     """
 
-    draws: RandomKeys
+    draws: RandomKeys | None
     kernel: str = "aten"
     checks: list[tuple[str, Tensor]] = field(default_factory=list)
     matmuls: KeptMatmuls | None = None

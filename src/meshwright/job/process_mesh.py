@@ -92,7 +92,7 @@ class ProcessMesh:
             return 0
         if isinstance(dim, int) and -len(names) <= dim < len(names):
             return dim % len(names)
-        for name in (dim, {"mp": "tp", "tp": "mp"}.get(str(dim))):
+        for name in (dim, {"mp": "tp", "tp": "mp", "sep": "cp", "cp": "sep"}.get(str(dim))):
             if name in names:
                 return names.index(name)
         raise MeshError(f"the mesh {self.grid} has no axis {dim!r}. Name one of {list(names)}.")

@@ -20,6 +20,7 @@ from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.unmarked import on_one_device
 from meshwright.layout.placement import REPLICATED, Layout
 from meshwright.semi_auto import pipeline_stages
+from meshwright.semi_auto.context_parallel import ContextStyle
 from meshwright.semi_auto.default_mesh import mesh_or_default
 from meshwright.semi_auto.layers import FirstValidation, retie, ties
 from meshwright.semi_auto.optimizer import shard_optimizer
@@ -31,6 +32,7 @@ M = TypeVar("M", bound=nn.Module)
 _KEYS = {
     "dp_config": ("sharding_level", "sharding_mesh_dim"),
     "mp_config": ("parallelize_plan",),
+    "cp_config": ("parallelize_plan",),
     "pp_config": ("split_spec", "global_spec"),
 }
 _STAGES = {0: None, 1: ShardingStage1, 2: ShardingStage2, 3: ShardingStage3}
@@ -48,9 +50,11 @@ def parallelize(
     Args:
         model: Any module.
         optimizer: One that was built on the model's parameters.
-        mesh: With the axes `dp`, `tp` (or `mp`) and `pp`, as needed. The default is `get_mesh()`.
+        mesh: With the axes `dp`, `tp` (or `mp`), `cp` (or `sep`) and `pp`, as needed. The
+            default is `get_mesh()`.
         config: `dp_config` has `sharding_level` (0 to 3) and `sharding_mesh_dim`. `mp_config` has
             `parallelize_plan`, from regular expressions for whole module names to plans.
+            `cp_config` has the same, with the plans for a split sequence.
             `pp_config` has `split_spec`: the name of the list of layers, or names to `SplitPoint`.
     """
     if not config:
@@ -64,6 +68,7 @@ def parallelize(
     if plan:
         mesh.axis_number("tp")
     styles, dims = _matches(model, plan)
+    styles += _context_styles(model, config.get("cp_config", {}).get("parallelize_plan", {}), mesh)
 
     before = {tie[0].tensor: tie[0] for tie in ties(model)}
     for tie in ties(model):
@@ -143,6 +148,20 @@ def _matches(
                             f"other: they split {full} along different dimensions. Keep one."
                         )
     return styles, {name: dim for name, (dim, _) in dims.items()}
+
+
+def _context_styles(
+    model: nn.Module, plan: Mapping[str, Any], mesh: ProcessMesh
+) -> list[tuple[nn.Module, Style]]:
+    styles, dims = _matches(model, plan)
+    if dims or not all(isinstance(style, ContextStyle) for _, style in styles):
+        raise ShardingError(
+            "cp_config takes PrepareContextParallel and ContextParallel. "
+            "Move its other plans to mp_config."
+        )
+    if styles:
+        mesh.axis_number("cp")
+    return styles
 
 
 def _mark(

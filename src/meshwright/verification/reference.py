@@ -229,6 +229,7 @@ class OneDevice:
             )
             if self._draws:
                 scope = Scope(RandomKeys(self._seed, self._model))
+                assert scope.draws is not None
                 scope.draws.begin(step - 1)
                 stack.enter_context(entered(scope, self._transport))
                 stack.enter_context(PlainRandomMode(self._transport))

@@ -169,12 +169,11 @@ class DynamicEngine(Engine):
     ) -> _Pass:
         """The forward and backward pass of one micro-batch, or of the whole batch."""
         spec, training, device = self._spec, call.mode == "train", transport.device.type
-        scope = Scope(
-            RandomKeys(self._updater.seed + call.sample, spec.model), self._updater.kernel
-        )
+        draws = RandomKeys(self._updater.seed + call.sample, spec.model)
+        scope = Scope(draws, self._updater.kernel)
         if isinstance(transport, MicroTransport):
             scope.states.append(state)
-        scope.draws.begin(self._updater.attempts)
+        draws.begin(self._updater.attempts)
         plain = {name: part for name, part in call.batch.parts.items() if part.layout is None}
         writes = {name: _writes_to(inputs[name]) for name in plain}
         with ExitStack() as stack:

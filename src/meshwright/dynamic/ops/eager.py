@@ -104,7 +104,9 @@ def compute(call: Call, tensors: Sequence[Tensor]) -> list[Shards]:
     lead = operands.first_distributed(tensors)
     assert lead is not None
     scope = scope_of(lead.transport) if call.name in KEPT_BY_SELECTIVE_RECOMPUTE else None
-    matmuls = scope and scope.matmuls
+    matmuls = (
+        scope.matmuls if scope and scope.matmuls and call.name in scope.matmuls.names else None
+    )
     if matmuls and matmuls.reuses and matmuls.kept and matmuls.kept[0][0] == call:
         kept = zip(matmuls.kept.popleft()[1], call.outputs)
         return [Shards(piece, result.shape, lead.transport) for piece, result in kept]
