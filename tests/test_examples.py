@@ -140,3 +140,17 @@ def test_the_architecture_page_names_every_package_and_only_files_that_exist():
         assert f"`{package.parent.name}/`" in page
     for path in re.findall(r"`([\w/]+(?:\.pyi?|/))`", page):
         assert any(source.rglob(path)) or (ROOT / path).exists(), path
+
+
+def test_the_script_of_the_semi_automatic_page_learns_in_the_simulator(tmp_path, capsys):
+    (tmp_path / "net.py").write_text(blocks("semi-automatic.md", "python")[0])
+    mw.simulate(4, tmp_path / "net.py")
+    losses = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()]
+    assert len(losses) == 3 and losses[-1] < losses[0]
+
+
+@pytest.mark.slow
+def test_the_examples_run_in_the_simulator():
+    for name in "automatic_llama", "marked_mlp":
+        found = mw.simulate(4, ROOT / "examples" / f"{name}.py")[0]
+        assert found["static"] == pytest.approx(found["dynamic"], rel=1e-5)

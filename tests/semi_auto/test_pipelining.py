@@ -212,3 +212,22 @@ def test_the_example_trains_as_the_plain_llama():
     weight = names["parts"][1].lm_head.weight
     state = names["optimizer"].state[weight]["exp_avg"]
     assert (weight.process_mesh, state.placements) == (names["meshes"][1], (Shard(1), Shard(0)))
+
+
+def test_a_weight_that_two_stages_share_gets_both_gradients():
+    def tied():
+        model = blocks(2)
+        model[1][0].weight = model[0][0].weight
+        return model
+
+    reference, (x, y) = tied(), data(4)
+    F.mse_loss(reference(x), y).backward()
+
+    def script(mesh):
+        config = {"pp_config": {"split_spec": {"0": mw.SplitPoint.END}}}
+        model = mw.parallelize(tied(), None, mesh, config)[0]
+        stages = [mw.PipelineStage(part, i, 2, mesh[i]) for i, part in enumerate(model)]
+        mw.Schedule1F1B(stages, 2, F.mse_loss).step(x, target=y)
+        assert_same_model(model, reference)
+
+    mw.simulate({"pp": 2, "dp": 2}, script)

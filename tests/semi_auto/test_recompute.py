@@ -67,3 +67,20 @@ def test_the_second_run_draws_the_same_dropout_mask(scheduled):
         assert_same(blocks[1].first.weight.grad, mw.unshard_dtensor(blocks[0].first.weight.grad))
 
     mw.simulate(2, script)
+
+
+def test_it_trains_under_to_static_with_nothing_kept():
+    class Recomputed(Block):
+        def forward(self, x):
+            return mw.recompute(super().forward, x).sum()
+
+    reference = Block()
+    reference(given()).sum().backward()
+    torch.optim.SGD(reference.parameters(), lr=0.1).step()
+
+    def script(mesh):
+        model = mw.shard_layer(Recomputed(), mesh)
+        mw.to_static(model, [given()], None, torch.optim.SGD(model.parameters(), lr=0.1))(given())
+        assert_same_model(model, reference, gradients=False)
+
+    mw.simulate(2, script)
