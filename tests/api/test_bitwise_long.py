@@ -16,12 +16,11 @@ from meshwright.job.simulator import simulate
 pytestmark = pytest.mark.slow
 STEPS = 100
 DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.1)
-four_layers = partial(tiny_model, num_hidden_layers=4)
 MODELS = {
-    "llama": four_layers,
-    "gpt2": partial(four_layers, "gpt2", tie_word_embeddings=True, pad_token_id=None, **DROPOUT),
-    "mixtral": partial(four_layers, "mixtral", num_local_experts=4),
-    "dit": partial(tiny_dit, num_layers=4),
+    "llama": tiny_model,
+    "gpt2": partial(tiny_model, "gpt2", tie_word_embeddings=True, pad_token_id=None, **DROPOUT),
+    "mixtral": partial(tiny_model, "mixtral", num_local_experts=4),
+    "dit": lambda num_hidden_layers: tiny_dit(num_layers=num_hidden_layers),
 }
 LAYOUTS = {
     "dp=2": ({"dp": 2}, {}),
@@ -33,17 +32,18 @@ LAYOUTS = {
 }
 
 
-def on_rank(sizes, model, steps, options):
+def on_rank(sizes, model, layers, options):
     if model == "dit":
-        batches, task = [latent_batch(rows=8, seed=seed) for seed in range(steps)], DIFFUSION
+        batches, task = [latent_batch(rows=8, seed=seed) for seed in range(STEPS)], DIFFUSION
     else:
-        batches, task = [token_batch(8, 8, seed, ragged=True) for seed in range(steps)], {}
-    return history(mw.init_mesh(**sizes), MODELS[model], batches, task=task, **options)
+        batches, task = [token_batch(8, 8, seed, ragged=True) for seed in range(STEPS)], {}
+    make_model = partial(MODELS[model], num_hidden_layers=layers)
+    return history(mw.init_mesh(**sizes), make_model, batches, task=task, **options)
 
 
 @cache
-def alone(model, precision, compile):
-    return on_rank({"dp": 1}, model, STEPS, {"precision": precision, "compile": compile})
+def alone(model, layers, precision, compile):
+    return on_rank({"dp": 1}, model, layers, {"precision": precision, "compile": compile})
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -53,8 +53,9 @@ def alone(model, precision, compile):
 def test_a_layout_ends_with_the_bits_of_one_device(workers, model, precision, compile, layout):
     sizes, options = LAYOUTS[layout]
     options = options | {"precision": precision, "compile": compile}
-    found = workers(math.prod(sizes.values())).run(on_rank, sizes, model, STEPS, options)
-    assert_same_bits(found, alone(model, precision, compile))
+    layers = 2 * mw.Strategy(**options).stages_per_rank
+    found = workers(math.prod(sizes.values())).run(on_rank, sizes, model, layers, options)
+    assert_same_bits(found, alone(model, layers, precision, compile))
 
 
 def paired(output, batch):

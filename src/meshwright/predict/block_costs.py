@@ -149,7 +149,7 @@ class BlockCosts:
 
     def _measure(self, tp: int, recompute: str, rows: int) -> Costs:
         graph, plan = self._planned(tp, rows)
-        strategy = replace(self._strategy, recompute=recompute)  # type: ignore[arg-type]
+        strategy = replace(self._strategy, bitwise=False, recompute=recompute)  # type: ignore[arg-type]
         buckets = make_buckets(plan.parameters, self._types, (), Sharding(), 0)
         program = partition(graph, plan, 1, buckets, strategy, self.hardware.device, 0)
         steps = tuple(step for step in program.steps if not isinstance(step.instruction, Reduce))
