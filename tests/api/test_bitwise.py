@@ -104,6 +104,18 @@ def test_a_checkpoint_goes_on_with_the_same_bits_or_says_what_has_changed(tmp_pa
         simulate({"dp": 1}, partial(script, count=1))
 
 
+@pytest.mark.filterwarnings("error::meshwright.MeshwrightWarning")
+def test_another_example_batch_is_no_other_condition(tmp_path):
+    def started(rows):
+        model, strategy = Mlp(), mw.Strategy(bitwise=True, compile=False, micro_batches=2)
+        batch, mesh = vectors(1, rows)[0], mw.init_mesh(dp=1)
+        return mw.distribute(model, adamw(model), batch, mesh, loss_fn=mse, strategy=strategy)
+
+    (first := started(4)).save(tmp_path)
+    (second := started(6)).load(tmp_path)
+    assert first.checksum() == second.checksum()
+
+
 def test_what_cannot_be_exact_is_refused_by_name():
     def normed():
         return nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Linear(6, 6))

@@ -5,13 +5,15 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support.compare import check
+from support.compare import adamw, check
+from support.small import Mlp, mse, vectors
 from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
 from meshwright.api import schedule_choice
 from meshwright.api.preview import Predictor
 from meshwright.api.specification import Specification
+from meshwright.job.simulator import simulate
 from meshwright.layout.mesh import Mesh
 from meshwright.planner import stage_partition
 from meshwright.predict import calibration
@@ -98,3 +100,25 @@ def test_frozen_layers_that_need_no_backward_pass_count_for_less():
     plan = predictor_of(layers=6, frozen=3).preview(MESH, mw.Strategy(schedule="1f1b")).plan
     stages = [plan.parameters[f"model.layers.{n}.mlp.up_proj.weight"].stage for n in range(6)]
     assert stages == [0, 0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("sizes", [{"pp": 2}, {"pp": 2, "dp": 2}])
+def test_a_ranks_state_loads_wherever_the_pipeline_is_cut_now(sizes):
+    def script(mesh):
+        def started(seed, schedule):
+            model = Mlp(seed, blocks=4)
+            options = {"schedule": schedule, "micro_batches": 2, "sharding_stage": 1}
+            strategy = mw.Strategy(compile=False, **options)
+            return mw.distribute(
+                model, adamw(model), batches[0], mesh, loss_fn=mse, strategy=strategy
+            )
+
+        batches = vectors()
+        first, second = started(0, "1f1b"), started(1, "zbv")
+        first(batches[0])
+        second.set_state_dict(first.state_dict())
+        for run in (first, second):
+            run(batches[1])
+        torch.testing.assert_close(second.full_state_dict(), first.full_state_dict())
+
+    simulate(sizes, script)

@@ -1,5 +1,6 @@
 """What decides the bits of a run with `Strategy(bitwise=True)`, and what such a run refuses."""
 
+import math
 import platform
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -26,6 +27,7 @@ _LAYOUT_FIELDS = (
 )
 """Those of `Strategy` that change no bit. All others count, and so will new ones."""
 _COPIES = ("mw.take", "mw.join", "mw.filled")
+_EXAMPLE = "rows and shapes of the example batch"
 PROGRAMS, ROWS = "checksum of the kernels' calls", "rows in a micro-batch"
 
 
@@ -58,7 +60,8 @@ def what_decides_bits(
     gathered = transport.gather_object((device, {*map(digest, _calls(program, compiles))}))
     strategy = {k: v for k, v in vars(spec.strategy).items() if k not in _LAYOUT_FIELDS}
     strategy = {k: list(v) if isinstance(v, tuple) else v for k, v in strategy.items()}
-    del strategy["clip_grad_norm"]  # It decides the numbers, and not only their last bits.
+    if strategy["clip_grad_norm"] == math.inf:
+        strategy["clip_grad_norm"] = None
     found = {
         "device": ", ".join(sorted({name for name, _ in gathered})),
         "meshwright": VERSION,
@@ -67,6 +70,10 @@ def what_decides_bits(
         "TF32": on_gpu and [torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32],
         **{axis: mesh.sizes.get(axis, 1) for axis in ("tp", "cp", "ep")},
         ROWS: _rows_of_a_micro_batch(graph, rows, mesh),
+        _EXAMPLE: [
+            rows,
+            *map(list, sorted({i.value.shape for i in graph.inputs if i.kind == "batch"})),
+        ],
         **strategy,
         "compile": compiles,
         PROGRAMS: f"{digest(sorted(set().union(*(calls for _, calls in gathered)))):x}",
@@ -91,7 +98,12 @@ def _calls(program: Program, compiles: bool) -> Iterator[str]:
 
 
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
-    """In words. The kernels' calls follow from the rest, so they are named only if that agrees."""
-    keys = [key for key in ours if key in theirs and ours[key] != theirs[key]]
+    """In words. The kernels' calls follow from the rest, so they are named only if that agrees.
+
+    They and the rows are those for the example batch, which may be another in each start.
+    """
+    mine, other = ours[_EXAMPLE], theirs[_EXAMPLE]
+    unknown = [_EXAMPLE, *[PROGRAMS] * (mine != other), *[ROWS] * (mine[0] != other[0])]
+    keys = [key for key in ours if key not in unknown and theirs.get(key, ours[key]) != ours[key]]
     keys = [key for key in keys if key != PROGRAMS] or keys
     return "; ".join(f"{key} was {theirs[key]} and is {ours[key]}" for key in keys)

@@ -20,6 +20,7 @@ from meshwright.runtime.store import Store
 
 _WARM_UP = 2
 """Steps in which the libraries compile, allocate their workspaces and connect."""
+_PATIENCE = 30
 _RECORDABLE = {
     *(code.Compute, code.ComputeInTiles, code.Start, code.Wait, code.Select, code.Collect),
     *(code.Load, code.Accumulate, code.Gather, code.Release, code.Scatter, code.Reduce),
@@ -44,7 +45,7 @@ class GraphReplay:
     def __init__(self, store: Store) -> None:
         self._store, self._transport = store, store.transport
         self._key: Hashable = None
-        self._runs, self._serves = 0, False
+        self._runs, self._launched, self._serves = 0, 0, False
         self._recording: _Recording | None = None
 
     def run(
@@ -61,7 +62,9 @@ class GraphReplay:
             return executor.run(inputs)
         if self._key != (executor, version):
             self._key, self._runs, self._recording = (executor, version), 0, None
-        self._runs += 1
+        self._runs, self._launched = self._runs + 1, self._launched + 1
+        if self._launched == _PATIENCE and self._runs <= _WARM_UP:
+            warn("cuda_graphs has no effect, since the steps keep changing shape. Leave it out.")
         if self._runs == _WARM_UP:
             self._serves = self._agree(self._obstacle(executor.program, inputs))
         if self._runs <= _WARM_UP or not self._serves:
@@ -72,6 +75,7 @@ class GraphReplay:
         for slot, tensor in inputs.items():
             recording.inputs[slot].copy_(tensor)
         recording.replay()
+        self._launched = 0
         for storage, buffers in zip(self._store.storages, recording.buffers):
             storage.take_gradient_buffers(buffers)
         return recording.results

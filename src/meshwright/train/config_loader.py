@@ -146,7 +146,7 @@ def load_replay_config(
             f"the run in {folder} is not bitwise, so no other run has its bits. Go on with it by "
             f"`meshwright train {folder} --bitwise`, and then its later steps can be replayed."
         )
-    dropped = ("device", "hardware", *fields_where("per_mesh"))
+    dropped = {"device", "hardware", *fields_where("per_mesh")} - {"context_exchange"}
     values = {key: value for key, value in source.values.items() if key not in dropped}
     kept = {axis: size for axis, size in values["mesh"].items() if axis not in ("pp", "dp")}
     values["mesh"] = {"dp": -1, **kept}

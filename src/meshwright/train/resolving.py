@@ -51,12 +51,12 @@ def resolved(config: RunConfig, devices: int | None, earlier: RunFile | None = N
 def micro_batches_to_keep_bits(config: RunConfig, before: Mapping[str, Any], dp: int) -> int | None:
     """The count for each of `dp` ranks that cuts a batch as the config `before` did, if any."""
     total = before["micro_batches"] * before["mesh"].get("dp", 1)
-    count = math.ceil(total / dp)
+    if not config.task_config.has_fixed_rows:
+        return None if total % dp else total // dp
     share = math.ceil(config.training.batch_size / config.parallel.mesh.get("ep", 1))
-    cuts_alike = math.ceil(share / total) == math.ceil(share / (count * dp))
-    return (
-        count if count * dp == total or (cuts_alike and config.task_config.has_fixed_rows) else None
-    )
+    counts = (math.ceil(total / dp), max(total // dp, 1))
+    rows = math.ceil(share / total)
+    return next((count for count in counts if math.ceil(share / (count * dp)) == rows), None)
 
 
 def on_ranks_that_keep_bits(config: RunConfig, earlier: RunFile) -> RunConfig:
@@ -68,16 +68,14 @@ def on_ranks_that_keep_bits(config: RunConfig, earlier: RunFile) -> RunConfig:
 
 
 def _with_micro_batch_of(config: RunConfig, before: Mapping[str, Any]) -> RunConfig:
-    """A user who gives another count than the run had gets that, and with it other bits."""
+    """It overrides the count that is given, since a job that restarts repeats its first command."""
     given, dp = config.strategy.micro_batches, config.parallel.mesh.get("dp", 1)
-    if "micro_batches" in config.typed and given != before["micro_batches"]:
-        return config
     if (count := micro_batches_to_keep_bits(config, before, dp)) is None:
         total = before["micro_batches"] * before["mesh"].get("dp", 1)
         raise InputError(
             f"the bitwise run in {config.checkpoint.out} cuts a batch into {total} micro-batches, "
             f"and {dp} ranks of dp cannot keep that cut. Give a dp that divides {total}. To go on "
-            f"with other bits, give --micro-batches {before['micro_batches'] + 1} or --no-bitwise."
+            "with other bits, give --no-bitwise."
         )
     if count != given:
         warn(f"to keep the run's micro-batch and its bits, micro_batches is {count} on this mesh.")

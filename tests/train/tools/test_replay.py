@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import time
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -17,6 +18,7 @@ import meshwright as mw
 from meshwright.job.launcher import RankInfo
 from meshwright.runtime.optimizer import Updater
 from meshwright.train.config_loader import load_replay_config
+from meshwright.train.resolving import micro_batches_to_keep_bits
 from meshwright.train.tools.replay import replay
 
 KEYS = {"bitwise": True, "micro_batches": 4, "steps": 6, "save_every": 2, "do_eval": False}
@@ -60,9 +62,27 @@ def test_one_flipped_bit_in_a_past_gradient_is_found(tiny_folder, tmp_path, monk
 
 
 def test_other_conditions_are_not_blamed_on_the_hardware(sound):
-    found = replayed(sound, 1, micro_batches=1)
-    assert found.first_difference[0] == 1 and "suspect" not in str(found)
-    assert "rows in a micro-batch was 1 and is 4" in str(found)
+    found = replayed(sound, 1, recompute="full")
+    assert "recompute was none and is full" in found.other_conditions
+    assert "suspect" not in str(replace(found, first_difference=(1, "loss")))
+
+
+def test_steps_are_replayed_with_the_clipping_that_they_had(sound, tmp_path):
+    shutil.copytree(sound, tmp_path, dirs_exist_ok=True)
+    saved = json.loads((tmp_path / "run.json").read_text())
+    saved["run"]["clip_grad_norm"] = saved["config"]["strategy"]["clip_grad_norm"] = 0.01
+    (tmp_path / "run.json").write_text(json.dumps(saved))
+    assert replayed(tmp_path, 1).first_difference is None
+
+
+@pytest.mark.filterwarnings("ignore:to keep the run's micro-batch")
+def test_the_micro_batch_is_kept_whatever_count_a_restart_gives(sound):
+    def count(dp, total, rows=4):
+        before = {"micro_batches": total, "mesh": {"dp": 1}}
+        return micro_batches_to_keep_bits(configured(sound).replace(batch_size=rows), before, dp)
+
+    assert configured(sound, mesh="dp=2", micro_batches=1).strategy.micro_batches == 2
+    assert [count(3, 4), count(4, 6, rows=8), count(3, 4, rows=16)] == [2, 1, None]
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import operator
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -13,8 +12,10 @@ from meshwright._torch import tree_map_only
 from meshwright.api.specification import Specification
 from meshwright.comm.transport import Collective
 from meshwright.errors import InputError
+from meshwright.layout import pieces
 from meshwright.runtime.optimizer import Updater
 from meshwright.runtime.optimizer_kinds import UNSHARDED_STATES, parameters_of
+from meshwright.runtime.store import Store
 
 VERSION = 2
 """In version 1, ZeRO did not shard over `ep` and `cp`."""
@@ -53,45 +54,75 @@ def sharded_state(spec: Specification, updater: Updater) -> dict[str, Any]:
     }
 
 
-def _recut(spec: Specification, updater: Updater, old: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The state, with the flat stretches that ZeRO gives this rank now. All ranks call this."""
-    store, transport, where = updater.store, updater.store.transport, _where(spec, updater)
-    layouts = (
-        {n: (at["shape"], at["indices"]) for n, at in w.items()} for w in (where, old["where"])
+def _may_recut(spec: Specification, updater: Updater, old: Mapping[str, Any]) -> bool:
+    """Whether it differs from this run in ZeRO's stretches, or in the stages that have a weight.
+
+    The former goes for version 1 alone. The cuts of a pipeline may change from start to start.
+    """
+    where, transport = _where(spec, updater), updater.store.transport
+    pairs = [(at, old["where"].get(name)) for name, at in where.items()]
+    is_other = len(where) != len(old["where"]) or any(
+        b is None or a["shape"] != b["shape"] for a, b in pairs
     )
-    if transport.largest(operator.ne(*layouts))[0]:
-        return old  # which is then refused
+    held = (
+        []
+        if is_other
+        else [[at["range"][1] > 0 or all(at["indices"]) for at in pair] for pair in pairs]
+    )
+    moves = [a["indices"] != b["indices"] for a, b in pairs] if held else []
+    is_other = is_other or any(differs and all(both) for differs, both in zip(moves, held))
+    is_foreign, has_moved, is_old = transport.largest(is_other, any(moves), old["version"] == 1)
+    has_stages = any(
+        len(p.stored.mesh.ranks) < transport.world_size for p in updater.store.plans.values()
+    )
+    return not is_foreign and bool(has_stages if has_moved else is_old)
+
+
+def _recut(spec: Specification, updater: Updater, old: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The state, with the parts that this rank has now. All ranks call this."""
+    store, transport, where = updater.store, updater.store.transport, _where(spec, updater)
     new = {**old, "model": dict(old["model"]), "optimizer": copy.copy(old["optimizer"])}
     states = dict(old["optimizer"]["state"]) if old["optimizer"] else {}
     groups = spec.optimizer.param_groups if spec.optimizer is not None else ()
     numbers = {id(p): n for n, p in enumerate(p for group in groups for p in group["params"])}
-    for name, storage in store.storage_of.items():
+    for name in store.plans:
         if not transport.largest(old["where"][name] != where[name])[0]:
             continue
-        number, bucket = numbers.get(id(updater.handles[name])), storage.bucket
+        number = None if name in old.get("whole", ()) else numbers.get(id(updater.handles[name]))
         own = {None: old["model"][name], **states.get(number, {})}
         # A stretch of no elements had no optimizer state, so ask what the others have.
         outline: dict[Any, Any] = {k: v if _is_scalar(k, v) else None for k, v in own.items()}
         outline = {k: v for each in transport.all_gather_object(outline) for k, v in each.items()}
-        for key in (key for key, value in outline.items() if value is None and bucket.size):
-            flat = storage.master.new_full((math.prod(bucket.members[name].shape),), -math.inf)
-            if key in own:
-                flat[slice(*old["where"][name]["range"])] = own[key].reshape(-1)
-            largest = Collective.all_reduce(bucket.sharers, (len(flat),), "max")
-            if len(bucket.sharers) > 1:
-                (flat,) = transport.start(largest, [flat], flat.dtype)()
-            outline[key] = flat[slice(*where[name]["range"])].view_as(store.share(name)).clone()
-        with transport.failing_together():
-            new["model"][name] = weights = outline.pop(None) if bucket.size else own[None]
-            if weights.isneginf().any():
-                raise InputError(
-                    f"the ranks' states do not hold all of {name}. Give each rank its own state."
-                )
+        for key in (key for key, value in outline.items() if value is None):
+            outline[key] = _share_of(store, name, own.get(key), old["where"][name])
+        new["model"][name] = weights = outline.pop(None)
         states.pop(number, None)
         states |= {number: outline} if outline and weights.numel() else {}
     if new["optimizer"]:
         new["optimizer"]["state"] = states
     return new | {"where": where}
+
+
+def _share_of(store: Store, name: str, part: Tensor | None, at: Mapping[str, Any]) -> Tensor:
+    """This rank's share of a tensor, of which each rank has had a `part`."""
+    transport, share = store.transport, torch.empty_like(store.share(name))
+    whole, (start, stop) = share.new_full(at["shape"], -math.inf), at["range"]
+    if part is not None and part.numel() == stop - start > 0:
+        region = tuple(tuple(map(tuple, runs)) for runs in at["indices"])
+        places = pieces.take(torch.arange(whole.numel()).view(whole.shape), region)
+        whole.view(-1)[places.reshape(-1)[start:stop]] = part.reshape(-1).to(whole)
+    if transport.world_size > 1:
+        largest = Collective.all_reduce(
+            tuple(range(transport.world_size)), tuple(whole.shape), "max"
+        )
+        (whole,) = transport.start(largest, [whole], whole.dtype)()
+    if whole.isneginf().any():
+        raise InputError(
+            f"the ranks' states do not hold all of {name}. Give each rank its own state, and name "
+            "the schedule and the pipeline_cuts that it had."
+        )
+    store.fill_from_whole(name, share, whole)
+    return share
 
 
 def _is_scalar(key: str | None, value: Any) -> bool:
@@ -113,7 +144,7 @@ def _restore(spec: Specification, updater: Updater, state: Mapping[str, Any]) ->
                 f"this is not a state of version 1 or {VERSION} from run.state_dict(). To load "
                 "whole weights, call model.load_state_dict inside `with run.gathered() as model:`."
             )
-    if transport.largest(state["version"] == 1)[0]:
+    if _may_recut(spec, updater, state):
         state = _recut(spec, updater, state)
     with transport.failing_together():
         where = _where(spec, updater)

@@ -47,6 +47,8 @@ def replay(config: RunConfig, last: int, place: RankInfo, report: Callable[[Any]
         recorded = {record["step"]: record for record in read_records(folder / run_folder.METRICS)}
         candidates = checkpoints.starting_points(config, folder, last - 1)
     candidates = transport.broadcast_object(candidates)
+    for start in bits.starts_between(folder, last, last):  # A run that has diverged may change it.
+        config = config.replace(clip_grad_norm=start["clip_grad_norm"])
     report(Working("planning"))
     run, optimizer = build_run(task, config, example, mesh, place.local_world_size)
     assert optimizer is not None

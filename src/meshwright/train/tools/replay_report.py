@@ -73,7 +73,9 @@ class Replay:
         return "\n".join([*lines, "", self._verdict()])
 
     def to_json(self) -> str:
-        content = {"version": VERSION, "agrees": self.first_difference is None, **asdict(self)}
+        is_known = self.first_difference is not None or self.compared_to > self.from_step
+        agrees = self.first_difference is None if is_known else None
+        content = {"version": VERSION, "agrees": agrees, **asdict(self)}
         return to_json(content, indent=2, inf_nan_mode="null").decode()
 
 
