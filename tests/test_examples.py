@@ -26,6 +26,7 @@ def losses_of(path):
     return found["dynamic"], found["static"]
 
 
+@pytest.mark.slow
 def test_the_examples_learn_and_their_modes_agree(workers):
     losses = {}
     for path in sorted((ROOT / "examples").glob("[am]*_*.py")):

@@ -190,7 +190,7 @@ def test_a_run_that_cannot_be_carried_out(message, action, sizes):
         {"micro_batches": True},
         {"sharding_stage": 4},
         {"sharding_degree": 2},
-        {"schedule": "zbv"},
+        {"schedule": "zbv", "virtual_stages": 1},
         {"schedule": "1F1B "},
         {"precision": "half"},
         {"autocast": True},

@@ -101,6 +101,7 @@ def test_an_fp16_overflow_skips_the_update_and_the_run_goes_on(tiny_folder, tmp_
     assert "skipped" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_ctrl_c_ends_every_rank(tiny_folder, tmp_path):
     screen, terminal = pty.openpty()
     options = ["--model", tiny_folder, "--steps", "100000", "--out", tmp_path]

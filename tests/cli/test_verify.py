@@ -63,6 +63,7 @@ def test_a_difference_has_the_exit_status_1(here, tiny_folder, monkeypatch):
     assert status == 1 and "half the reference, and dp is 2" in out
 
 
+@pytest.mark.slow
 def test_a_large_model_is_shrunk_and_the_report_says_so(here):
     options = ("--mesh", "pp=2,tp=2", "--micro-batches", 8, "--batch-size", 16, "--steps", 2)
     status, out, _ = here("--model", "qwen-7b", *options, "--simulate", "--json")

@@ -215,6 +215,7 @@ def later_normalised(model, hidden, y):
 
 
 @pytest.mark.parametrize("is_run", [False, True])
+@pytest.mark.slow
 def test_real_ranks_hash_differently_and_a_late_loop_over_a_set_is_caught(workers, is_run):
     def script():
         mesh, batches = mw.init_mesh(dp=2), small.vectors(lockstep.FIRST_STEPS + 2)

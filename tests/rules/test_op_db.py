@@ -31,6 +31,7 @@ def check(workers, choose, **options):
     return outcomes
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_operations(workers):
     outcomes = check(workers, lambda db: [*ONCE_WRONG, *db.drawn(30, seed=0)], dynamic=4, static=1)
     assert outcomes["right"] > 10 * outcomes["refused"]

@@ -44,6 +44,7 @@ def test_the_reference_is_plain_pytorch_and_every_tensor_is_compared():
     assert "8 ranks were simulated" in str(report)
 
 
+@pytest.mark.slow
 def test_the_tolerance_follows_the_precision():
     found = {}
     for precision, changes in ("fp32", {}), ("fp16", {"loss_scale": 2.0**19}), ("bf16", {}):
@@ -117,6 +118,7 @@ def test_a_rounding_at_the_kink_of_a_relu_is_no_difference():
         assert report.same and any("Rounding alone" in note for note in report.notes), report
 
 
+@pytest.mark.slow
 def test_marks_are_off_in_the_reference():
     def by_hand():
         return marked.mark_llama(marked.llama(), mw.get_mesh())[0]

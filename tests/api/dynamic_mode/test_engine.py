@@ -68,6 +68,7 @@ def test_an_unmarked_model_matches_one_device_with_a_quarter_of_the_work(archite
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "phi3"])
+@pytest.mark.slow
 def test_a_block_has_megatrons_traffic_on_real_processes(workers, architecture):
     make_model = partial(tiny_model, architecture)
     options = {"make_optimizer": adamw, "clip": 1.0, "look": traffic_of_a_block}

@@ -75,6 +75,7 @@ def test_twenty_steps_on_eight_processes(workers, architecture, tied, options):
 @pytest.mark.parametrize(
     "schedule", ["interleaved", *(pytest.param(name, marks=slow) for name in ("gpipe", "1f1b"))]
 )
+@pytest.mark.slow
 def test_each_schedule_takes_changing_lengths_and_evaluation(workers, schedule):
     batches = [token_batch(4, length, length, padded=True) for length in (8, 16, 5)]
     make_model = partial(tiny_model, num_hidden_layers=4, tie_word_embeddings=True)
