@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import pairwise
+from multiprocessing import resource_tracker
 from pathlib import Path
 from unittest import mock
 
@@ -81,6 +82,8 @@ def _run_module(arguments, environment, kept):
     edges = [2, *sorted(kept), os.sysconf("SC_OPEN_MAX")]
     for low, high in pairwise(edges):
         os.closerange(low + 1, high)
+    # The tracker's pipe is closed now. Its messages would go to whatever socket takes its number.
+    resource_tracker._resource_tracker.__init__()
     gc.enable()
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # as a new interpreter does
     atexit._clear()
@@ -96,9 +99,7 @@ def _run_module(arguments, environment, kept):
     except BaseException:
         traceback.print_exc()
         status = 1
-    for thread in threading.enumerate():
-        if not thread.daemon and thread is not threading.current_thread():
-            thread.join()
+    threading._shutdown()  # As Python does at exit: it stops idle thread pools, then joins.
     atexit._run_exitfuncs()
     sys.stdout.flush()
     sys.stderr.flush()
