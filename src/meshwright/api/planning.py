@@ -54,7 +54,7 @@ from meshwright.planner.stages import by_marks, staged
 from meshwright.planner.two_passes import in_two_passes
 from meshwright.predict.calibration import with_usual_speeds
 from meshwright.predict.context_exchange import faster_exchange
-from meshwright.predict.hardware import LOCAL, Hardware
+from meshwright.predict.hardware import Hardware
 from meshwright.program import schedules
 from meshwright.runtime.buckets import Bucket, Sharding, make_buckets
 from meshwright.strategy import Strategy, changed_fields
@@ -337,8 +337,7 @@ def partitioner_for(
     last, strategy = None, spec.strategy
     # The choice follows the network, and the two exchanges round differently.
     if strategy.context_exchange == "auto" and hardware is not None and not strategy.bitwise:
-        usual = with_usual_speeds(hardware) if hardware.name == LOCAL else hardware
-        faster = faster_exchange(prepared.passes[-1], plans[-1], usual)
+        faster = faster_exchange(prepared.passes[-1], plans[-1], with_usual_speeds(hardware))
         strategy = replace(strategy, context_exchange=faster)
     for graph, plan in zip(prepared.passes, plans, strict=True):
         last = Partitioner(graph, plan, prepared.stages, strategy, device, prepared.captured, last)

@@ -106,7 +106,7 @@ class Predictor:
         choices = schedule_choice.options(strategy, mesh, self.is_dynamic, known)
         if hardware is None or self.is_dynamic:
             return choices[0]
-        usual = with_usual_speeds(hardware) if hardware.name == LOCAL else hardware
+        usual = with_usual_speeds(hardware)
 
         def predict(choice: Strategy) -> Prediction:
             """By shapes alone, as a run's ranks do, none of which may have the whole batch."""

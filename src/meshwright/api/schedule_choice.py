@@ -10,12 +10,11 @@ from contextlib import suppress
 from typing import TypeVar
 
 from meshwright.errors import MeshwrightWarning, ShardingError
-from meshwright.ir.flops import multiply_adds
 from meshwright.ir.graph import Graph
 from meshwright.layout.mesh import Mesh
 from meshwright.planner import parameter_meshes
 from meshwright.planner.plan import Plan
-from meshwright.planner.stage_partition import cut_work
+from meshwright.planner.stage_partition import cut_work, products_of
 from meshwright.predict.memory import is_comfortable
 from meshwright.predict.prediction import Prediction
 from meshwright.program import schedules
@@ -64,10 +63,7 @@ def fastest(
 ) -> Strategy:
     """The work of the stages shows which are worth a prediction from their Programs."""
     plain, ranks = choices[0], mesh.sizes["pp"]
-    work = sum(
-        multiply_adds(node.call.name, [t.shape for t in node.call.inputs], node.outputs[0].shape)
-        for node in graph.nodes
-    )
+    work = sum(map(products_of, graph.nodes))
     is_small = work < _LEAST_MULTIPLY_ADDS * len(mesh.ranks) * plain.micro_batches
     if len(choices) == 1 or plain.micro_batches == 1 or is_small:
         return plain

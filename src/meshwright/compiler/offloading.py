@@ -14,6 +14,7 @@ from itertools import pairwise
 
 from meshwright.errors import UnsupportedError
 from meshwright.ir.graph import Graph
+from meshwright.planner.boundaries import has_blocks
 from meshwright.program.program import Compute, Offload, Prefetch, Step, Wait
 
 _FEWEST_BYTES = 1024
@@ -22,7 +23,7 @@ _FEWEST_BLOCKS_APART = 4
 
 
 def check_has_blocks(graph: Graph) -> None:
-    if len({node.origin.block for node in graph.nodes} - {""}) < 2:
+    if not has_blocks(graph):
         raise UnsupportedError(
             "offload_activations moves a block's activations while the next block runs, and this "
             "model has no repeated modules. Put its layers into a ModuleList, or leave it out."

@@ -238,7 +238,9 @@ def work_of(runs: list[list[Node]], graph: Graph | None = None) -> list[float]:
     """Of the forward pass. With the `graph`, a frozen module counts for less than a trained one."""
     passes: dict[bool, Counter[tuple[str, int]]] = {False: Counter(), True: Counter()}
     for node in graph.nodes if graph else ():
-        passes[node.phase == "backward"][node.origin.block, node.origin.position] += _products(node)
+        passes[node.phase == "backward"][node.origin.block, node.origin.position] += products_of(
+            node
+        )
 
     def share(node: Node) -> float:
         place = node.origin.block, node.origin.position
@@ -253,7 +255,7 @@ def work_of(runs: list[list[Node]], graph: Graph | None = None) -> list[float]:
     return [float(sum(_work(node) * share(node) for node in run)) for run in runs]
 
 
-def _products(node: Node) -> int:
+def products_of(node: Node) -> int:
     shapes = [tensor.shape for tensor in node.call.inputs]
     return multiply_adds(node.call.name, shapes, node.call.outputs[0].shape)
 
@@ -261,7 +263,7 @@ def _products(node: Node) -> int:
 def _work(node: Node) -> int:
     """Multiply-adds, with each element that is written counted as 32 of them."""
     call, result = node.call, node.call.outputs[0]
-    products = _products(node)
+    products = products_of(node)
     is_causal = call.name == "attention" and call.args[-2]
     return products // (2 if is_causal else 1) + result.numel * (0 if call.op in VIEWS else 32)
 

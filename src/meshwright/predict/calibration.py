@@ -59,7 +59,12 @@ def with_local_memory(device: torch.device, ranks: int) -> Hardware:
 
 
 def with_usual_speeds(hardware: Hardware) -> Hardware:
-    """For choices that must come out alike in every run, which measurements would not."""
+    """For choices that must come out alike in every run, which measurements would not.
+
+    Hardware that the user has described is not measured, and so keeps its speeds.
+    """
+    if hardware.name != LOCAL:
+        return hardware
     kept = {name: getattr(hardware, name) for name in ("name", "device", "memory_gib")}
     speeds = {"between_hosts_gb_per_second": UNMEASURED_GB_PER_SECOND}
     own = _USUAL_CORE if hardware.device == "cpu" else {}
