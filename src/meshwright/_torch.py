@@ -495,8 +495,15 @@ def profiler_operations() -> list[Any]:
 
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 """A mode's own handler runs outside that mode."""
+transforms_are_active = torch._C._are_functorch_transforms_active
+"""Whether this code runs inside `vmap` or another of `torch.func`'s transforms."""
 is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 """Whether a tensor belongs to `vmap` or another of `torch.func`'s transforms."""
+
+
+def in_forward_mode() -> bool:
+    """Whether this code runs inside `forward_ad.dual_level`."""
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -637,7 +644,7 @@ def _diverting_forward(current: Callable[[], Any]) -> Callable[[type, str], Any]
     applying = threading.local()
 
     def attribute(cls: type, name: str) -> Any:
-        if name == "_backward_cls" and not torch._C._are_functorch_transforms_active():
+        if name == "_backward_cls" and not transforms_are_active():
             applying.next, applying.has_grad = (
                 (current() and cls, "forward"),
                 torch.is_grad_enabled(),
@@ -668,6 +675,19 @@ def _diverting_forward(current: Callable[[], Any]) -> Callable[[type, str], Any]
 def in_backward() -> bool:
     """Whether autograd's engine is running this code."""
     return torch._C._current_graph_task_id() != -1
+
+
+backward_pass_number = torch._C._current_graph_task_id
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Have it called at the end of the backward pass that is running, as DDP does for itself."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def leaf_being_accumulated() -> Any:
+    """In a hook on a leaf's gradient, that leaf. The hook is given the gradient alone."""
+    return getattr(torch._C._current_autograd_node(), "variable", None)
 
 
 def backward_keeps_graph() -> bool:

@@ -106,11 +106,6 @@ def check_strategy(strategy: Strategy, mesh: Mesh, sharding: Sharding, is_dynami
 
 
 def _check_for_dynamic_mode(strategy: Strategy) -> None:
-    if schedules.splits_backward(strategy):
-        raise UnsupportedError(
-            f'dynamic mode does not carry out schedule="{strategy.schedule}". '
-            'Give "1f1b", "gpipe" or "interleaved", or mode="static".'
-        )
     if strategy.precision == "fp8":
         raise UnsupportedError(
             'dynamic mode does not carry out precision="fp8". Give "bf16", or mode="static".'

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from meshwright.api.distribute import choose_kernel
-from meshwright.bench.results import SILENT, STOCK
+from meshwright.bench.marks import MarkedRun
+from meshwright.bench.results import MARKS, SILENT, STOCK
 from meshwright.bench.stock_kernels import with_our_kernels
 from meshwright.comm.transport import Collective, Pieces, Transport, Wait
 from meshwright.job.process_mesh import ProcessMesh
@@ -25,6 +26,7 @@ from meshwright.train.trainer.optimizer import make_optimizer
 from meshwright.verification.case import Case
 from meshwright.verification.from_config import case_of
 from meshwright.verification.parallel_runs import distribute_case, manual_run
+from meshwright.verification.reference import plain_model
 
 T = TypeVar("T")
 Setting = Callable[[], AbstractContextManager[Any]]
@@ -58,8 +60,8 @@ def build_contender(
 ) -> Contender:
     batch = task.for_comparison(task.random_batch(config.training.batch_size, 0), 0)
     case = case_of(task, config, [batch])
-    if name in STOCK:
-        return _stock(name == "compiled", case, config, mesh, same_kernel)
+    if name in (*STOCK, MARKS):
+        return _by_hand(name, case, config, mesh, same_kernel)
     if name == SILENT:
         name, mesh = "static", ProcessMesh.of(mesh.grid, _Silent(mesh.transport))
     if name == "bitwise":
@@ -75,9 +77,11 @@ def build_contender(
     return Contender(run, batch, run.plan, notes)
 
 
-def _stock(
-    compiled: bool, case: Case, config: RunConfig, mesh: ProcessMesh, same_kernel: bool | None
+def _by_hand(
+    name: str, case: Case, config: RunConfig, mesh: ProcessMesh, same_kernel: bool | None
 ) -> Contender:
+    """Stock PyTorch, or the loop with marks. That has torch's kernels too."""
+    compiled = name == "compiled"
     strategy, notes = (
         dataclasses.replace(config.strategy, compile=compiled, cuda_graphs=False, bitwise=False),
         [],
@@ -93,7 +97,10 @@ def _stock(
     check_supported(case.make_model(), batch := case.batches[0], config.parallel.mesh, strategy)
     fused = partial(make_optimizer, config=config, fused=True)
     case = dataclasses.replace(case, strategy=strategy, make_optimizer=fused)
-    run = manual_run(case, mesh, mesh.device)
+    if name == MARKS:
+        run: Any = MarkedRun(plain_model(case, mesh.device).model, fused, mesh, strategy)
+    else:
+        run = manual_run(case, mesh, mesh.device)
     is_lent = strategy.precision != "fp32" if same_kernel is None else same_kernel
     about_kernels, setting = lent_kernels(strategy, mesh, is_lent)
     return Contender(run, batch, None, [*notes, *about_kernels], setting)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from meshwright.bench.results import CONTENDERS, SILENT
+from meshwright.bench.results import CONTENDERS, MARKS, SILENT
 from meshwright.errors import InputError
 from meshwright.train.config.run_config import RunConfig
 from meshwright.train.config_loader import load_run_config, only_steps, typed_keys
@@ -63,8 +63,8 @@ class BenchRequest:
         taken = {*WORKLOAD_SIZES, *vars(self.config.strategy), "mesh", "steps", "device", "mode"}
         for key in sorted(self.given - taken):
             raise InputError(f"a workload has its own model and batch. Leave out {key}.")
-        if self.contenders.get(SILENT):
-            raise InputError(f'a workload has no contender "{SILENT}". Leave it out.')
+        for name in filter(self.contenders.get, (SILENT, MARKS)):
+            raise InputError(f'a workload has no contender "{name}". Leave it out.')
         unasked = {SILENT} if "mode" in self.given else {SILENT, "dynamic"}
         names = {
             name: asked for name, asked in self.contenders.items() if asked or name not in unasked
@@ -93,7 +93,7 @@ def load_request(
     if "out" in typed:
         config = config.replace(no_effect=config.no_effect | {"out": "bench writes no files"})
     has_layout = file is not None or bool(config.parallel.mesh) or "sharding_stage" in typed
-    contenders = {name: False for name in CONTENDERS if name != "bitwise"}
+    contenders = {name: False for name in CONTENDERS if name not in ("bitwise", MARKS)}
     if "mode" in typed:
         del contenders["dynamic" if config.parallel.mode == "static" else "static"]
     if not config.strategy.compile:

@@ -12,7 +12,8 @@ from meshwright.layout.mesh import format_sizes
 
 FORMAT, VERSION = "meshwright-benchmark", 1
 OURS, STOCK, SILENT = ("static", "bitwise", "dynamic"), ("compiled", "eager"), "silent"
-CONTENDERS = (*OURS, *STOCK, SILENT)
+MARKS = "marks"
+CONTENDERS = (*OURS, MARKS, *STOCK, SILENT)
 
 _LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2, "fp16": 2e-2, "fp8": 5e-2}
 

@@ -153,7 +153,7 @@ def _race(
     lanes = []
     for lane, (_, tokens) in entries.items():
         own = {name: timing for (of, name), timing in timings.items() if of == lane}
-        plan = next((contenders[lane, name].plan for name in own if name not in STOCK), None)
+        plan = next(filter(None, (contenders[lane, name].plan for name in own)), None)
         ideal = model_flops(plan) / (transport.world_size * flops) if plan else None
         lanes.append(Lane(lane, config.parallel.mesh, tokens, ideal, own))
     return lanes

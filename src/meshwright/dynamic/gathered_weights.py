@@ -30,4 +30,4 @@ class GatheredShards(Shards):
         return self._piece.layout
 
     def read(self, layout: Layout) -> Tensor:
-        return self.moved(self.piece, layout)
+        return self._fetch() if layout == self.layout else self.moved(self.piece, layout)

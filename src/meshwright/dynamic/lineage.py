@@ -21,7 +21,7 @@ from meshwright.dynamic.lockstep import Lockstep
 from meshwright.dynamic.plain_inputs import summary_of
 from meshwright.ir.schemas import mutated, op_name
 
-_PRIME = (1 << 61) - 1
+PRIME = (1 << 61) - 1
 _COPIES = frozenset({"clone", "_to_copy", "detach", "alias"})
 _FACTORIES = frozenset(
     {"empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros", "new_empty_strided"}
@@ -58,7 +58,7 @@ def named(name: str) -> int:
 
 
 def total(*terms: int) -> int:
-    return sum(terms) % _PRIME
+    return sum(terms) % PRIME
 
 
 def of(item: Any, watch: Lockstep) -> int:
@@ -195,7 +195,7 @@ def _of_result(traits: _Traits, args: list[Any], writes: bool, watch: Lockstep) 
     if name in _COPIES:
         return of(first, watch)
     if name in _ARITHMETIC and len(args) == 2:
-        return _ARITHMETIC[name](of(first, watch), of(args[1], watch)) % _PRIME
+        return _ARITHMETIC[name](of(first, watch), of(args[1], watch)) % PRIME
     return hash((named(name), of(args, watch)))
 
 

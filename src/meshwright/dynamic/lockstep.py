@@ -38,9 +38,9 @@ _of_transport: "weakref.WeakKeyDictionary[Transport, Lockstep]" = weakref.WeakKe
 
 
 def of(transport: Transport) -> "Lockstep":
-    real = transport.real if isinstance(transport, MicroTransport) else transport
-    if (found := _of_transport.get(real)) is None:
-        found = _of_transport[real] = Lockstep(real)
+    if (found := _of_transport.get(transport)) is None:
+        found = of(transport.real) if isinstance(transport, MicroTransport) else Lockstep(transport)
+        _of_transport[transport] = found
     return found
 
 
@@ -59,13 +59,14 @@ class Lockstep:
         is_strict: Whether this is one of the first steps. Plain tensors are then read, too.
         backward: None, or a sum over what the backward passes since the last update computed.
         key: That of the latest random operation.
+        failures: How often the ranks have parted. What each had noted of that step may differ.
     """
 
     def __init__(self, transport: Transport) -> None:
         self._transport = weakref.proxy(transport)
         self.is_on = self.is_strict = self.is_in_run = False
         self.backward: int | None = None
-        self.key = 0
+        self.key = self.failures = 0
         self.summaries: deque[plain_inputs.Fingerprint] = deque(maxlen=_SUMMARIES_KEPT)
         self._hashes_differ: bool | None = None
         self._has_lineages = True
@@ -212,7 +213,7 @@ class Lockstep:
         self._has_lineages = False
 
     def _failure(self, unlike: tuple[int, plain_inputs.Fingerprint | None] | None) -> InputError:
-        self._put_off = set(self._put_off_for_good)
+        self._put_off, self.failures = set(self._put_off_for_good), self.failures + 1
         self._trail, self._block, self.backward = 0, 0, None
         self.summaries.clear()
         if unlike is None or (summary := unlike[1]) is None:

@@ -153,17 +153,23 @@ class MicroTransport(Transport):
         mesh = _with_axis(layout.mesh, self._threads.count, self.real.world_size)
         return Layout(mesh, (placement, *layout.placements))
 
-    def note(self, func: Any, args: Sequence[Any]) -> None:
+    def note(self, func: Any, args: Sequence[Any] = (), writes: bool = False) -> None:
         """All micro-batches must do the same, or they are not parts of one batch."""
-        numbers = [item for item in args if isinstance(item, int | float)]
-        for item in args[func._schema.is_mutable :]:
-            if type(item) is Tensor and item.is_cpu and item.numel() == 1:
+        numbers = []
+        for position, item in enumerate(args):
+            if isinstance(item, (int, float)):
+                numbers.append(item)
+            elif type(item) is Tensor and position >= writes and item.is_cpu and item.numel() == 1:
                 numbers.append(item.item())
         paths = self._pipeline.paths
-        paths[self.micro] = hash((paths[self.micro], func, repr(numbers)))
+        paths[self.micro] = hash((paths[self.micro], id(func), repr(numbers) if numbers else 0))
 
     def wait_for_backward(self) -> None:
         self._threads.wait_for(Action("backward", len(self._pipeline.stages) - 1, self.micro))
+
+    def put_off_weight_gradient(self, work: Callable[[], None]) -> None:
+        action = self._threads.action_of(self.micro)
+        self._threads.do_at(action._replace(phase="weight gradient"), work)
 
     def redistribute(self, local: Tensor, shape: Shape, source: Layout, target: Layout) -> Tensor:
         """As `comm.redistribute`."""
@@ -188,7 +194,10 @@ class MicroTransport(Transport):
     def _next_action(self, source: Mesh, target: Mesh) -> Action | None:
         """The action that begins, if this move takes the pass on to its next stage."""
         action, stages = self._threads.action_of(self.micro), self._pipeline.stages
-        stage = action.stage + (1 if action.phase == "forward" else -1)
+        step = 1 if action.phase == "forward" else -1
+        stage = action.stage + step
+        if 0 <= stage < len(stages) and stages[stage] == stages[action.stage]:
+            stage += step  # Where ZBV turns round, two stages on the same ranks run as one.
         if 0 <= stage < len(stages) and (source, target) == (stages[action.stage], stages[stage]):
             return (
                 action._replace(stage=stage) if set(source.ranks).isdisjoint(target.ranks) else None

@@ -8,10 +8,10 @@ skips through the turns of other stages, which is what lets the stages work at t
 
 import contextvars
 import heapq
+import math
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -30,12 +30,18 @@ DIFFERENT_PATHS = (
 
 @lru_cache(maxsize=16)
 def timetable(strategy: Strategy, stages: int) -> Mapping[Action, int]:
-    """When each stage's forward and backward pass of each micro-batch begins."""
-    if stages % strategy.stages_per_rank:  # marks have decided the stages
-        strategy = replace(strategy, virtual_stages=1)
+    """When each stage's passes over each micro-batch begin.
 
+    The weights' gradients have a time of their own only where the schedule puts them off.
+    """
+    splits = stages > 1 and schedules.splits_backward(strategy)
+    if stages % strategy.stages_per_rank:  # marks have decided the stages
+        name = "zero_bubble" if strategy.schedule == "zbv" else strategy.schedule
+        strategy = schedules.with_schedule(strategy, name, 1)
     lanes = schedules.lanes(strategy, stages)
-    passes = [[action for action in lane if action.phase != "weight gradient"] for lane in lanes]
+    passes = [
+        [each for each in lane if splits or each.phase != "weight gradient"] for lane in lanes
+    ]
     return schedules.timeline(passes, partial(schedules.chain_needs, stages))
 
 
@@ -50,6 +56,7 @@ class MicroThreads:
         self.count, self._times = count, times
         self._actions = [Action("forward", 0, micro) for micro in range(count)]
         self._ready: list[tuple[int, int]] = []
+        self._put_off: dict[int, list[Callable[[], None]]] = {}
         self._gates: dict[int, threading.Semaphore] = {}
         self._handed_back = threading.Semaphore(0)
         self._waiting: dict[int, tuple[object, Any]] = {}
@@ -64,7 +71,8 @@ class MicroThreads:
         for micro in range(self.count):
             self._enqueue(micro)
         while self._ready and self._error is None:
-            micro = heapq.heappop(self._ready)[1]
+            time, micro = heapq.heappop(self._ready)
+            self._catch_up(time)
             with turn_of(micro):
                 if micro in self._gates:
                     self._gates[micro].release()
@@ -75,6 +83,7 @@ class MicroThreads:
                 self._handed_back.acquire()
         if self._error is None and self._waiting:
             self._error = UnsupportedError(DIFFERENT_PATHS)
+        self._catch_up(math.inf)
         for micro, gate in list(self._gates.items()):
             with turn_of(micro):
                 gate.release()
@@ -83,6 +92,16 @@ class MicroThreads:
             wait()
         if self._error is not None:
             raise self._error
+
+    def _catch_up(self, time: float) -> None:
+        """Do what was put off until before this time."""
+        try:
+            for due in sorted(each for each in self._put_off if each < time):
+                works = self._put_off.pop(due)
+                while works and self._error is None:
+                    works.pop(0)()
+        except BaseException as error:
+            self._error = error
 
     def _work(self, work: Callable[[int], None], micro: int) -> None:
         try:
@@ -112,6 +131,13 @@ class MicroThreads:
         self._actions[action.micro] = action
         self._enqueue(action.micro)
         self._hand_back(action.micro)
+
+    def do_at(self, action: Action, work: Callable[[], None]) -> None:
+        """At that action's time, between two turns. If the schedule has no such action, now."""
+        if action in self._times:
+            self._put_off.setdefault(self._times[action], []).append(work)
+        else:
+            work()
 
     def meet(self, micro: int, key: object, item: Any, combine: Callable[[list[Any]], Any]) -> Any:
         """Wait until every micro-batch has given its item for `key`, and give them combined."""

@@ -13,7 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -56,6 +56,19 @@ class View(NamedTuple):
     apply: Callable[[Piece], Piece]
 
 
+class Prefetched(Protocol):
+    """Has a weight that ZeRO stage 3 shards along `axis` all-gathered ahead, in a bucket."""
+
+    @property
+    def axis(self) -> int: ...
+
+    def gathered(self, shards: "Shards") -> Tensor | None:
+        """Its local tensor, whole along that axis. With None it has to be gathered by itself."""
+
+    def for_cast(self, weight: "Shards", cast: "Shards") -> "Prefetched | None":
+        """What does the same for a copy of it in another type."""
+
+
 class Shards:
     """The value of a distributed tensor. Tensors that are detached from each other share one.
 
@@ -64,10 +77,28 @@ class Shards:
             one of an activation. None for activations.
         stored: Others hold the local tensor and may write to it, as an optimizer does.
         updated_in: For a parameter, the layout of its optimizer state, where that is another.
+        gradient_buckets: For a parameter of the user's own loop, what its gradient is sent in.
         lineage: A hash of how it was made. `edits` is a sum of such hashes, of the writes since.
         block: For a weight of ZeRO stage 3 and its views, a hash of what is gathered with it.
         before_write: Of a root: what is called before the next write to it, or to a view of it.
+        readers: Of a root: tensors that are yet to be computed from its present value.
     """
+
+    # Every operation makes one, so it sets only the fields that differ from these.
+    prices: tuple[float, ...] | None = None
+    updated_in: Layout | None = None
+    gradient_buckets: Any = None
+    prefetched: Prefetched | None = None
+    before_write: "Callable[[Shards], None] | None" = None
+    readers: "tuple[weakref.ref[Shards], ...]" = ()
+    stored = is_parameter = False
+    edits = block = _writes = _changes = 0
+    _view: View | None = None
+    _root: "Shards | None" = None
+    _arrival: Callable[[], Tensor] | None = None
+    _lent: tuple[tuple[Tensor, int], ...] = ()
+    _copy: tuple[Piece, int] | None = None
+    _recipe: "tuple[Callable[[], Shards], int] | None" = None
 
     def __init__(
         self,
@@ -79,18 +110,12 @@ class Shards:
         stored: bool = False,
     ) -> None:
         self._piece, self.shape, self.transport = piece, shape, transport
-        self._view, self.stored = view, stored
-        self._root: Shards | None = view.base.root if view else None
-        self._lent: list[tuple[Tensor, int]] = []
-        self.prices: tuple[float, ...] | None = None
-        self.updated_in: Layout | None = None
-        self._writes: int = self.root._writes if view else 0
-        self._copy: tuple[Piece, int] | None = None
-        self._changes = 0
-        self.lineage, self.edits, self.is_parameter = lineage.current(), 0, False
-        self.block = 0
-        self.before_write: Callable[[Shards], None] | None = None
-        self._recipe: tuple[Callable[[], Shards], int] | None = None
+        self.lineage = lineage.current()
+        if view is not None:
+            self._view, self._root = view, view.base._root or view.base
+            self._writes = self._root._writes
+        if stored:
+            self.stored = True
 
     @property
     def recipe(self) -> "Callable[[], Shards] | None":
@@ -111,7 +136,7 @@ class Shards:
     @property
     def label(self) -> int:
         """What the ranks compare before they exchange this value."""
-        return lineage.total(self.lineage, self.root.edits)
+        return (self.lineage + (self._root or self).edits) % lineage.PRIME
 
     @property
     def root(self) -> "Shards":
@@ -120,20 +145,22 @@ class Shards:
 
     @property
     def piece(self) -> Piece:
-        view = self._view
-        if view is not None and self._writes != (writes := self.root._writes):
+        if (view := self._view) is None:
+            if self._arrival is not None:
+                self.arrive()
+        elif self._writes != (writes := (self._root or self)._writes):
             layout = view.needs(view.base.layout)
             self._piece, self._writes = view.apply(Piece(view.base.read(layout), layout)), writes
         return self._piece
 
     @property
     def last_piece(self) -> Piece:
-        """As `piece`, but never communicates: a view that had to gather may be out of date."""
+        """As `piece`, but never communicates or waits. It may be out of date, or empty."""
         return self._piece
 
     @property
     def layout(self) -> Layout:
-        return self.piece.layout
+        return (self._piece if self._view is None else self.piece).layout
 
     @property
     def mesh(self) -> Mesh:
@@ -142,8 +169,9 @@ class Shards:
     def lend(self) -> Tensor:
         """The local tensor, for the user. If they write to it, a gathered copy is out of date."""
         local, root = self.piece.local, self.root
+        root._serve_readers()
         if not (root.stored or local.is_inference() or any(local is t for t, _ in root._lent)):
-            root._lent.append((local, local._version))
+            root._lent += ((local, local._version),)
         return local.detach()
 
     def moved(self, piece: Piece, layout: Layout) -> Tensor:
@@ -182,9 +210,18 @@ class Shards:
         A sum that is finished here stays finished. Readers that follow each other share one
         gather, even through different views: the query, key and value projections do.
         """
-        if (own := self.layout) is layout or own == layout:
-            return self._piece.local
-        if layout.mesh != self.mesh or self.root.stored:
+        local, own = self.piece
+        if own is layout or own == layout:
+            return local
+        if layout.mesh != self.mesh:
+            return self.moved(self._piece, layout)
+        if (ahead := self.root.prefetched) is not None and (
+            ahead.axis in own.axes(Split)
+            and layout.placements[ahead.axis] == REPLICATED
+            and self._rearranges_root()
+        ):
+            return self.moved(self._replicated_along((ahead.axis,)), layout)
+        if self.root.stored:
             return self.moved(self._piece, layout)
         whole = layout.axes(Replicated) if self._rearranges_root() else ()
         self.settle([axis for axis in self.layout.axes(Pending) if axis in whole])
@@ -206,7 +243,11 @@ class Shards:
     def _replicated_along(self, axes: tuple[int, ...]) -> Piece:
         view = self._view
         if view is None:
-            return self._copy_in(_replicated(self.layout, axes))
+            layout, ahead = _replicated(self.layout, axes), self.prefetched
+            if ahead is None or axes != (ahead.axis,):
+                return self._copy_in(layout)
+            local = ahead.gathered(self)
+            return Piece(self.moved(self.piece, layout) if local is None else local, layout)
         whole = view.base._replicated_along(axes)
         layout = view.needs(whole.layout)
         return view.apply(Piece(view.base.moved(whole, layout), layout))
@@ -219,14 +260,32 @@ class Shards:
         if len(holders) == COPIES_KEPT and (oldest := holders.popleft()()) is not None:
             oldest._copy = None
         holders.append(weakref.ref(self))
-        self._copy = (Piece(self.moved(self._piece, layout), layout), edits)
+        self._copy = (Piece(self.moved(self.piece, layout), layout), edits)
         return self._copy[0]
 
     def replace(self, piece: Piece) -> None:
         """Give a tensor that is not a view new memory, in any layout on its mesh."""
         assert self._view is None
-        self._piece, self._lent = piece, []
+        self._piece, self._lent, self._arrival = piece, (), None
         self.written()
+
+    def expect(self, layout: Layout, arrival: Callable[[], Tensor]) -> None:
+        """As `replace`, with the same value. The first read calls `arrival` for the local tensor.
+
+        That may wait for an exchange, but must not start one, since one rank alone may read.
+        """
+        self.replace(Piece(self._piece.local.new_empty(0), layout))
+        self._arrival = arrival
+        self._changes -= 1
+
+    def arrive(self) -> None:
+        if self._arrival is not None:
+            self._piece, self._arrival = Piece(self._arrival(), self._piece.layout), None
+
+    def _serve_readers(self) -> None:
+        if self.readers:
+            for reader in filter(None, (each() for each in vars(self).pop("readers"))):
+                reader.arrive()
 
     def settle(self, axes: Iterable[int] | None = None) -> None:
         """Carry out the pending reductions for good: all of them, or those along some axes."""
@@ -238,6 +297,7 @@ class Shards:
 
     def prepare_write(self) -> None:
         root = self.root
+        root._serve_readers()
         if root.before_write is not None:
             root.before_write(root)
             root.before_write = None

@@ -69,7 +69,6 @@ class MeshTensor(_Base):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        _torch.allow_lazy_conjugation()
         return cls.dispatcher.torch_dispatch(func, args, kwargs or {})
 
     @property
@@ -133,6 +132,7 @@ class MeshTensor(_Base):
 
     def __repr__(self) -> str:  # type: ignore[override]
         """Does not communicate, so one rank alone may print."""
+        self._shards.arrive()
         local, layout = self._shards.last_piece
         placements = list(to_placements(layout, self._shards.shape))
         return (
@@ -162,6 +162,15 @@ class MeshTensor(_Base):
         raise UnsupportedError(
             "torch.compile cannot trace a distributed tensor of meshwright. Use to_static."
         )
+
+
+def new_result(shards: Shards, strides: Shape | None, like: Tensor) -> MeshTensor:
+    """A quicker `MeshTensor(shards)` for an operation's result. `like` has its type and device."""
+    tensor = _torch.strided_wrapper(
+        MeshTensor, shards.shape, strides, None, None, like.dtype, torch.strided, like.device
+    )
+    tensor._shards = shards
+    return tensor
 
 
 _NOT_COPIED = ("_shards", "_meshwright_marked_from")

@@ -159,8 +159,9 @@ def _filled(item: Any, tensors: Sequence[Any], device: torch.device) -> Any:
 
 def tensors_in(result: Any) -> list[Tensor]:
     """The outputs of an operation, less those that it left out."""
-    items = result if isinstance(result, tuple | list) else [result]
-    return [item for item in items if item is not None]
+    if isinstance(result, (tuple, list)):
+        return [item for item in result if item is not None]
+    return [] if result is None else [result]
 
 
 def tensors_among(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -35,6 +35,10 @@ def _written(op: Any) -> dict[str, int]:
     return mutated(op) | {a.name: at for at, a in arguments if a.name.startswith("running_")}
 
 
+def may_write(op: Any) -> bool:
+    return bool(_written(op))
+
+
 def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
     """The tensors that a call is about to write to."""
     for name, position in _written(op).items():
@@ -57,8 +61,12 @@ def _defaults(op: Any) -> list[tuple[str, Any]]:
 
 def draws_numbers(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether a call is random. Attention has the tag even where it has no dropout."""
-    is_tagged = torch.Tag.nondeterministic_seeded in op.tags
-    return is_tagged and bool(arguments_of(op, args, kwargs).get("dropout_p", True))
+    return _is_seeded(op) and bool(arguments_of(op, args, kwargs).get("dropout_p", True))
+
+
+@cache
+def _is_seeded(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
 
 
 @cache

@@ -38,6 +38,17 @@ def take(tensor: Tensor, region: Region) -> Tensor:
     return tensor
 
 
+def put(tensor: Tensor, region: Region, piece: Tensor) -> None:
+    """Write `piece` to the positions that `take` reads."""
+    for dim, runs in enumerate(region):
+        if len(runs) > 1:
+            parts = piece.split([stop - start for start, stop in runs], dim)
+            for run, part in zip(runs, parts):
+                put(tensor, (*region[:dim], (run,), *region[dim + 1 :]), part)
+            return
+    take(tensor, region).copy_(piece)
+
+
 def join(pieces: Sequence[Tensor], regions: Sequence[Region], shape: Shape) -> Tensor:
     """The tensor of `shape` that has each piece at its positions. The regions tile it as a grid."""
     filled = [(piece, region) for piece, region in zip(pieces, regions) if all(extent(region))]

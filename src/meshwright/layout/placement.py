@@ -133,7 +133,7 @@ class Layout:
         return _region(self, shape, rank)
 
     def local_shape(self, shape: Shape, rank: int) -> Shape:
-        return extent(self.region(shape, rank))
+        return _local_shape(self, shape, rank)
 
     def is_first_replica(self, rank: int) -> bool:
         """Whether `rank` is the one that speaks for its shard, among those that hold it."""
@@ -187,6 +187,11 @@ def _region(layout: Layout, shape: Shape, rank: int) -> Region:
             mine = cuts.held(placement.cut, shape[placement.dim], index)
             region[placement.dim] = cuts.common(region[placement.dim], mine)
     return tuple(region)
+
+
+@lru_cache(maxsize=16384)
+def _local_shape(layout: Layout, shape: Shape, rank: int) -> Shape:
+    return extent(_region(layout, shape, rank))
 
 
 def describe(placement: Placement, shape: Shape, ranks: int) -> str:

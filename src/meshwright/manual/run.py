@@ -47,7 +47,7 @@ def check_supported(
 
     It needs no process group, and the model may be on the meta device.
     """
-    _check_batch(_family(model, sizes, strategy), example_batch)
+    _check_batch(family_of(model, sizes, strategy), example_batch)
 
 
 class ManualRun:
@@ -72,7 +72,7 @@ class ManualRun:
         strategy: Strategy,
         device: torch.device | str,
     ) -> None:
-        self._family = family = _family(model, sizes, strategy)
+        self._family = family = family_of(model, sizes, strategy)
         _check_batch(family, example_batch)
         for parameter in model.parameters():  # FSDP2 wants one type, even for frozen weights.
             parameter.data = parameter.data.float()
@@ -199,7 +199,7 @@ class ManualRun:
         return gathered
 
 
-def _family(model: nn.Module, sizes: Mapping[str, int], strategy: Strategy) -> Family:
+def family_of(model: nn.Module, sizes: Mapping[str, int], strategy: Strategy) -> Family:
     if type(model) not in _FAMILIES:
         known = ", ".join(kind.__name__ for kind in _FAMILIES)
         raise UnsupportedError(

@@ -21,6 +21,11 @@ BucketAction = Literal["gather", "release", "scatter", "reduce"]
 """An all-gather of weights, freeing those, a reduce-scatter of gradients, or an all-reduce."""
 
 
+def is_due(stage: int, is_last: bool) -> bool:
+    """Gradients travel once a step. From stage 2 on, they travel after each micro-batch."""
+    return is_last or stage >= 2
+
+
 class ZeroSchedule:
     """One rank's traffic for one step. Buckets go by their numbers, which all ranks share.
 
@@ -66,8 +71,7 @@ class ZeroSchedule:
             self._unreduced.add(number)
 
     def is_due(self, stage: int, is_last: bool) -> bool:
-        """Gradients travel once a step. From stage 2 on, they travel after each micro-batch."""
-        return is_last or (stage >= 2 and not self._unsharded)
+        return is_due(0 if self._unsharded else stage, is_last)
 
     def gradients_ready(self, number: int, is_last: bool) -> None:
         """A micro-batch has added its last term to this bucket, and the backward pass goes on."""

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from meshwright.dynamic import lockstep, whole
-from meshwright.dynamic.partial_sums import settle_together
+from meshwright.dynamic import whole
+from meshwright.dynamic.buckets import Redistribution, carry_out
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, copy_in, layout_of, plain_copy, shards_of
 from meshwright.errors import InputError
@@ -23,22 +23,29 @@ def in_common_order(parameters: Iterable[Tensor]) -> list[Tensor]:
     )
 
 
-def finish_gradient_early(parameter: Tensor) -> None:
-    """In the backward pass, unless the ranks come to their gradients in different orders."""
-    shards = shards_of(parameter)
-    if lockstep.of(shards.transport).meet(shards.lineage, kind="gradients"):
-        finish_gradients([parameter])
+def redistributions(parameters: Iterable[Tensor]) -> list[Redistribution]:
+    """What brings the gradients on their parameters' meshes into the layouts of the update."""
+    moves: dict[Shards, Layout] = {}
+    for parameter in parameters:
+        gradient, layout = parameter.grad, update_layout(parameter)
+        if not isinstance(gradient, MeshTensor) or layout is None:
+            continue
+        shards = shards_of(gradient)
+        if shards.layout == layout or shards.mesh != layout.mesh:
+            continue
+        if shards.layout.reduced() == layout:
+            moves[shards.root] = shards.root.layout.reduced()
+        else:
+            own = Shards(shards.piece, shards.shape, shards.transport)
+            own.lineage, moves[own] = shards.label, layout
+            parameter.grad = MeshTensor(own)
+    return [Redistribution(*each) for each in moves.items()]
 
 
 def finish_gradients(parameters: Iterable[Tensor]) -> None:
     """Bring each gradient into the layout in which its parameter is updated."""
     used = in_common_order(parameter for parameter in parameters if parameter.grad is not None)
-    settle_together(
-        shards_of(parameter.grad)
-        for parameter in used
-        if isinstance(parameter.grad, MeshTensor)
-        and layout_of(parameter.grad).reduced() == update_layout(parameter)
-    )
+    carry_out(redistributions(used))
     for parameter in used:
         gradient, layout = parameter.grad, update_layout(parameter)
         assert gradient is not None

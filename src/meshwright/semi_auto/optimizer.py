@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from meshwright import _torch
 from meshwright.comm.checksums import checksum
 from meshwright.comm.transport import Transport, digest
-from meshwright.dynamic import lockstep
+from meshwright.dynamic import buckets, lockstep
+from meshwright.dynamic.buckets import Redistribution
 from meshwright.dynamic.randomness import RandomKeys
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, copy_in, layout_of, mesh_of, name_of, shards_of
@@ -23,7 +25,9 @@ from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.unmarked import on_one_device
 from meshwright.layout.placement import Layout
 from meshwright.runtime.optimizer_kinds import AnyOptimizer, each_of
+from meshwright.semi_auto.gradient_buckets import GradientBuckets
 from meshwright.semi_auto.gradients import finish_gradients, in_common_order, update_layout
+from meshwright.semi_auto.prefetching import Prefetcher
 from meshwright.semi_auto.shard_tensor import marked_from
 from meshwright.semi_auto.sharding_stages import ShardingStage1, share_out
 
@@ -41,7 +45,7 @@ def shard_optimizer(
 ) -> O:
     """Prepare an optimizer for distributed parameters, in place. Every rank calls this.
 
-    Each `step` then sums the ranks' gradients in a few large collectives, and the state has the
+    The ranks' gradients are then summed in buckets, during the backward pass. The state has the
     layout of its parameter. Plain parameters take rank 0's values, and random operations in the
     model take rank 0's seed.
 
@@ -50,7 +54,7 @@ def shard_optimizer(
         shard_fn: `ShardingStage1()`, `ShardingStage2()` or `ShardingStage3()`. Or a function
             `shard_fn(name, parameter, state)`, which marks a state of its parameter's shape.
         gradient_accumulation_steps: How many backward passes precede a step. Any number may,
-            whatever is given here: sums wait until `step`.
+            whatever is given here: the optimizer counts them.
     """
     if not isinstance(optimizer, Optimizer):
         raise InputError(
@@ -77,6 +81,7 @@ def shard_optimizer(
             )
         if isinstance(shard_fn, ShardingStage1):
             hooks.state_layouts = share_out(shard_fn, _parameters(optimizer))
+            hooks.gradients.stage = shard_fn.stage
         hooks.sharding = shard_fn
     return optimizer
 
@@ -131,6 +136,7 @@ class _Hooks:
         self._whole: dict[Shards, Piece] = {}
         self._draws = RandomKeys(transport.broadcast_object(torch.initial_seed()))
         self._draws.serve(parameters)
+        self.gradients = GradientBuckets(parameters)
         self.handles = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
@@ -141,28 +147,38 @@ class _Hooks:
     @torch.no_grad()
     def _before(self, optimizer: Optimizer, *_: Any) -> None:
         parameters = _parameters(optimizer)
-        finish_gradients(parameters)
-        self._lockstep.before_update()
-        self._place_state(optimizer)
-        for parameter in parameters:
-            layout = update_layout(parameter)
-            if parameter.grad is not None and layout and layout != layout_of(parameter):
-                shards = shards_of(parameter)
-                self._whole[shards] = shards.piece
-                shards.replace(Piece(shards.read(layout), layout))
+        marked = [shards_of(p) for p in parameters if isinstance(p, MeshTensor)]
+        for prefetcher in dict.fromkeys(shards.prefetched for shards in marked):
+            if isinstance(prefetcher, Prefetcher):
+                prefetcher.end_step()
+        self.gradients.end_step()
+        with _torch.without_torch_function():
+            finish_gradients(parameters)
+            self._lockstep.before_update()
+            self._place_state(optimizer, parameters)
+            for parameter in parameters:
+                layout = update_layout(parameter)
+                if parameter.grad is not None and layout and layout != layout_of(parameter):
+                    shards = shards_of(parameter)
+                    self._whole[shards] = shards.piece
+                    shards.replace(Piece(shards.read(layout), layout))
 
     @torch.no_grad()
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
-        for shards, whole in self._whole.items():
-            whole.local.copy_(shards.read(whole.layout))
+        """The new weights arrive before `step` ends, since the user may hold their pieces."""
+        wholes = self._whole.items()
+        gathers = [Redistribution(own, whole.layout, into=whole.local) for own, whole in wholes]
+        buckets.carry_out(gathers, buckets.start)
+        for shards, whole in wholes:
             shards.replace(whole)
         self._whole.clear()
-        self._place_state(optimizer)
+        with _torch.without_torch_function():
+            self._place_state(optimizer, _parameters(optimizer))
         self._draws.begin(self._draws.step + 1)
 
-    def _place_state(self, optimizer: Optimizer) -> None:
+    def _place_state(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         """State that was loaded, or made from a plain parameter, may be in another layout."""
-        for parameter in _parameters(optimizer):
+        for parameter in parameters:
             usual = self.state_layouts.get(parameter) or _place_of(parameter)
             state = optimizer.state.get(parameter, {})
             for name, item in state.items():
@@ -178,7 +194,8 @@ class _Hooks:
     ) -> tuple[Layout, ProcessMesh] | None:
         """Where the user's function puts a state. It is asked once for each."""
         if callable(self.sharding) and (parameter, name) not in self._marks:
-            marked = self.sharding(name, parameter, state)
+            with _torch.with_torch_function():
+                marked = self.sharding(name, parameter, state)
             if not isinstance(marked, Tensor) or marked.shape != state.shape:
                 raise ShardingError(
                     f'shard_fn gives {name_of(marked)} for the state "{name}" of '

@@ -3,7 +3,8 @@
 import threading
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,6 +31,16 @@ def record_collectives(mesh: ProcessMesh | None = None) -> Iterator[Traffic]:
         yield traffic
 
 
+def are_alike(first: Traffic, second: Traffic) -> bool:
+    """Whether two lists differ at most in their bytes, and in the places of the backward pass."""
+
+    def outline(each: Exchange) -> tuple[str, ...]:
+        place = () if each.phase == "backward" else (each.module, each.source)
+        return each.kind, each.axis, each.phase, *place
+
+    return list(map(outline, first)) == list(map(outline, second))
+
+
 class _Trail:
     """Where a thread's autograd nodes were made, and what it is doing for no line of the model."""
 
@@ -40,11 +51,21 @@ class _Trail:
 
 
 class CollectiveLog(TorchFunctionMode):
-    """As a mode, it notes where each autograd node is made. Autograd numbers them in that order."""
+    """As a mode, it notes where each autograd node is made. Autograd numbers them in that order.
 
-    def __init__(self, transport: Transport, mesh: Mesh | None, model: nn.Module | None = None):
+    That walks the stack in every operation. So given an earlier list, it is no mode. If the
+    collectives then turn out to be `like` those, the backward pass's get their places from there.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        mesh: Mesh | None,
+        model: nn.Module | None = None,
+        like: Traffic | None = None,
+    ) -> None:
         super().__init__()
-        self._transport, self._mesh = transport, mesh
+        self._transport, self._mesh, self._like = transport, mesh, like
         self._paths = callsite.Paths(model)
         self._first, self._of_thread = _Trail(), threading.local()
 
@@ -68,9 +89,11 @@ class CollectiveLog(TorchFunctionMode):
         traffic = Traffic()
         with (
             self._transport.observed_by(lambda *started: traffic.append(self._exchange(*started))),
-            self,
+            self if self._like is None else nullcontext(),
         ):
             yield traffic
+        if self._like is not None and are_alike(traffic, self._like):
+            traffic[:] = (replace(old, bytes=new.bytes) for old, new in zip(self._like, traffic))
 
     @contextmanager
     def labelled(self, phase: str, module: str) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """ZeRO in the user's own loop, where `shard_optimizer` splits each tensor along the data axis.
 
 A run shards flat buckets instead. Here each state stays a distributed tensor with placements, so
-that any optimizer works on it, and the user can read it.
+that any optimizer works on it, and the user can read it. Tensors share a bucket only to travel.
 """
 
 import warnings
@@ -11,14 +11,16 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from meshwright.dynamic.buckets import bucket_bytes
 from meshwright.dynamic.shards import Piece, weight_prices
 from meshwright.dynamic.tensors import MeshTensor, layout_of, mesh_of, name_of, shards_of
 from meshwright.errors import MeshError, MeshwrightWarning, ShardingError
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.layout import cuts
+from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, Layout, Shape, Split
 from meshwright.semi_auto.default_mesh import get_mesh
-from meshwright.semi_auto.gradients import finish_gradient_early
+from meshwright.semi_auto.prefetching import Prefetcher
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class ShardingStage2(ShardingStage1):
 
 
 class ShardingStage3(ShardingStage1):
-    """As stage 2, and parameters stay in parts. An operation gathers one when it reads it."""
+    """As stage 2, and parameters stay in parts. They are gathered just ahead of their use."""
 
     stage = 3
 
@@ -81,10 +83,15 @@ def share_out(
         if isinstance(parameter, MeshTensor):
             own = layout_of(parameter).reduced()
         found[parameter] = (_cut_further(own, tuple(parameter.shape), axis), mesh)
+    limit, prefetchers = bucket_bytes(map(shards_of, marked)), dict[Mesh, Prefetcher]()
     for parameter in marked:
-        _prepare(
-            parameter, found[parameter][0], mesh_of(parameter).axis_number(name), sharding.stage
-        )
+        shards, (layout, mesh) = shards_of(parameter), found[parameter]
+        shards.updated_in = layout
+        if sharding.stage == 3:
+            axis = mesh.axis_number(name)
+            shards.replace(Piece(shards.read(layout).clone(), layout))
+            shards.prices, shards.is_parameter = weight_prices(layout.mesh, axis), True
+            shards.prefetched = prefetchers.setdefault(layout.mesh, Prefetcher(axis, limit))
     return found
 
 
@@ -104,13 +111,3 @@ def _cut_further(layout: Layout, shape: Shape, axis: int) -> Layout:
         options.append(Split(dim, cuts.shortest(tuple(cuts.chunked(n, ranks)[0] for n in pieces))))
     options.sort(key=lambda split: cuts.largest_share(split.cut))
     return layout.along(axis, options[0]) if options else layout
-
-
-def _prepare(parameter: MeshTensor, layout: Layout, axis: int, stage: int) -> None:
-    shards = shards_of(parameter)
-    shards.updated_in = layout
-    if stage >= 2 and parameter.requires_grad:
-        parameter.register_post_accumulate_grad_hook(finish_gradient_early)
-    if stage == 3:
-        shards.replace(Piece(shards.read(layout).clone(), layout))
-        shards.prices, shards.is_parameter = weight_prices(layout.mesh, axis), True

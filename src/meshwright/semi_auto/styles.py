@@ -175,5 +175,6 @@ def changed_first(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:
     first = next((leaf for leaf in _torch.tree_leaves(tree) if isinstance(leaf, Tensor)), None)
     if first is None:
         return tree
-    changed = change(first)
+    if (changed := change(first)) is first:
+        return tree
     return _torch.tree_map(lambda leaf: changed if leaf is first else leaf, tree)

@@ -274,9 +274,7 @@ def test_bad_input_raises_on_every_rank_and_changes_no_weight():
     def script(mesh):
         model = tiny_model()
         start = partial(mw.distribute, model, sgd(model), BATCHES[0], mesh, mode="dynamic")
-        for name in ("zero_bubble", "zbv"):
-            strategy = mw.Strategy(schedule=name, virtual_stages=2)
-            refusal(partial(start, strategy=strategy), name, 'mode="static"')
+        refusal(partial(start, strategy=mw.Strategy(precision="fp8")), "fp8", 'mode="static"')
         run, bad = start(), token_batch()
         bad["labels"][3, 5] = VOCABULARY
         refusal(lambda: run(bad), f"outside the {VOCABULARY} classes")

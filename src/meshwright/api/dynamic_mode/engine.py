@@ -44,7 +44,7 @@ from meshwright.planner.plan import Plan
 from meshwright.program.program import Program
 from meshwright.program.traffic import Traffic
 from meshwright.runtime.optimizer import Updater
-from meshwright.semi_auto.record_collectives import CollectiveLog
+from meshwright.semi_auto.record_collectives import CollectiveLog, are_alike
 
 _Left = Tensor | tuple[Piece, Shape]
 """A plain tensor, or this rank's piece of a distributed one."""
@@ -74,6 +74,7 @@ class DynamicEngine(Engine):
         self._boundaries = {} if spec.marks else boundaries_of(spec.model, plan)
         self._copies, self._stages = copies_of(spec.model, plan), stage_meshes(spec, plan)
         self._traffic, self._calls = Traffic(), Counter[str]()
+        self._latest: dict[Mode, tuple[Traffic, bool]] = {}
 
     def traffic(self) -> Traffic:
         return self._traffic
@@ -94,7 +95,8 @@ class DynamicEngine(Engine):
         spec, transport, training = self._spec, self._transport, call.mode == "train"
         micro = MicroBatches.of(call.batch.rows, self._mesh, DATA_AXES, spec.strategy.micro_batches)
         rows, count = micro.rows, micro.count
-        log = CollectiveLog(transport, self._mesh, spec.model)
+        earlier, is_steady = self._latest.get(call.mode, (None, False))
+        log = CollectiveLog(transport, self._mesh, spec.model, earlier if is_steady else None)
         self._originals = Originals(spec.model)
         # A hook must see the whole gradient, and not that of one stage's copy.
         copies = {n: c for n, c in self._copies.items() if not self._originals.has_hooks(n)}
@@ -141,6 +143,8 @@ class DynamicEngine(Engine):
         if weights.writes.commit():
             self._updater.reload()
         self._calls[call.mode] += 1
+        repeats = earlier is not None and are_alike(self._traffic, earlier)
+        self._latest[call.mode] = self._traffic, repeats
         return Outcome(results, passes[0].nesting, frozenset(weights.used))
 
     def _snapshot(self, repeats: bool) -> AbstractContextManager[PythonState]:
@@ -170,7 +174,7 @@ class DynamicEngine(Engine):
         """The forward and backward pass of one micro-batch, or of the whole batch."""
         spec, training, device = self._spec, call.mode == "train", transport.device.type
         draws = RandomKeys(self._updater.seed + call.sample, spec.model)
-        scope = Scope(draws, self._updater.kernel)
+        scope = Scope(draws, self._updater.kernel, defers=True)
         if isinstance(transport, MicroTransport):
             scope.states.append(state)
         draws.begin(self._updater.attempts)

@@ -69,16 +69,17 @@ class LentParameters(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        options = {name: self._replaced(item) for name, item in (kwargs or {}).items()}
+        given = list(map(self._replaced, args))
+        options = {name: self._replaced(item) for name, item in kwargs.items()} if kwargs else {}
         if not torch.is_grad_enabled() and _writes_to_inference_tensor(func, args, options):
             with torch.inference_mode():  # The run has left its caller's inference mode.
-                return func(*map(self._replaced, args), **options)
-        return func(*map(self._replaced, args), **options)
+                return func(*given, **options)
+        return func(*given, **options)
 
     def _replaced(self, item: Any) -> Any:
-        if type(item) in (list, tuple):
-            return type(item)(map(self._replaced, item))
-        if type(item) is Tensor and (name := getattr(item, VIEW_OF, None)):
+        if (kind := type(item)) is list or kind is tuple:
+            return kind(map(self._replaced, item))
+        if kind is Tensor and (name := getattr(item, VIEW_OF, None)):
             raise UnsupportedError(
                 f"the code {callsite.here()} reads a tensor that shared its memory with {name}, "
                 "and that would not follow the training. Read the parameter from its module."

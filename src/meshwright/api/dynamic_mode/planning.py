@@ -1,7 +1,7 @@
 """The Plan of a dynamic run. It needs only to place the weights well, so any model gets one."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +16,7 @@ from meshwright.api.preview import Predictor, may_stay_unsharded
 from meshwright.api.specification import Specification
 from meshwright.capture.trie import Traces
 from meshwright.comm.transport import Transport
-from meshwright.errors import CaptureError, MeshwrightWarning, warn
+from meshwright.errors import CaptureError, MeshwrightWarning, ShardingError, warn
 from meshwright.ir.graph import Graph, Input
 from meshwright.layout.mesh import Mesh
 from meshwright.planner import parameter_meshes
@@ -26,6 +26,7 @@ from meshwright.planner.planning import unplanned
 from meshwright.predict.hardware import Hardware
 from meshwright.program import schedules
 from meshwright.runtime.buckets import Sharding
+from meshwright.strategy import Strategy
 
 
 def stage_meshes(spec: Specification, plan: Plan) -> list[Mesh]:
@@ -51,8 +52,17 @@ def plan_dynamically(
     with transport.failing_together():
         if transport.rank == 0:
             plan, captured = _plan(spec, mesh, call)
-            schedules.check_micro_batches(spec.strategy, len(set(stage_meshes(spec, plan))))
+            _check_schedule(spec.strategy, stage_meshes(spec, plan))
     return planning.plan_of_rank_0(plan, transport), captured
+
+
+def _check_schedule(strategy: Strategy, stages: Sequence[Mesh]) -> None:
+    schedules.check_micro_batches(strategy, len(set(stages)))
+    if strategy.schedule == "zbv" and len(stages) > 1 and list(stages) != list(stages[::-1]):
+        raise ShardingError(
+            'the schedule "zbv" goes through the meshes and back again, and the marks do not. '
+            'Give "zero_bubble".'
+        )
 
 
 def room_to_stay_unsharded(

@@ -17,7 +17,7 @@ from meshwright.dynamic.ops.plain_random import PlainRandomMode
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, set_shards, shards_of
 from meshwright.introspection.python_state import Branch, PythonState
-from meshwright.ir.schemas import written_by
+from meshwright.ir.schemas import may_write, written_by
 
 
 class WatchingMode(PlainRandomMode):
@@ -28,7 +28,9 @@ class WatchingMode(PlainRandomMode):
         self._states = states
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in written_by(func, args, kwargs or {}) if self._states else ():
+        for tensor in (
+            written_by(func, args, kwargs or {}) if self._states and may_write(func) else ()
+        ):
             root = shards_of(tensor).root if isinstance(tensor, MeshTensor) else None
             for state in self._states:
                 if root is None:

@@ -19,7 +19,8 @@ from meshwright.comm.redistribute import redistribute
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import lineage, lockstep
 from meshwright.dynamic.gathered_weights import GatheredShards
-from meshwright.dynamic.micro_batches import lifted
+from meshwright.dynamic.micro_batches import MicroTransport, lifted
+from meshwright.dynamic.ops.linear import UnreadProduct
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import MeshTensor, local_in, shards_of, wrap
 from meshwright.introspection.tensor_swap import wrapping_forward
@@ -175,7 +176,6 @@ class Weights:
         with self._log.labelled(phase, self._store.buckets[number].label):
             self._store.act(action, number)
 
-    @torch.no_grad()
     def _take_gradient(
         self,
         name: str,
@@ -184,21 +184,45 @@ class Weights:
         awaited: Mapping[Storage, set[Any]],
         parameter: Tensor,
     ) -> None:
+        """A zero-bubble schedule puts off the product that gives a linear layer's gradient."""
+        with _torch.without_function_modes(), torch.no_grad():
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is None or name not in self._trained:
+                return
+            self.used.add(name)
+            layout = parameter_meshes.seen_from(self._store.plans[name].gradient, mesh, name)
+            add = partial(self._add, name, layout, awaited)
+            wanted, shards = lifted(layout, transport, SUMMED), getattr(gradient, "_shards", None)
+            if not (isinstance(shards, UnreadProduct) and shards.layout == wanted):
+                with self._log.labelled("gradients", name):
+                    term = local_in(gradient, wanted, transport)
+                add(term)
+            elif isinstance(transport, MicroTransport):
+                transport.put_off_weight_gradient(partial(add, shards))
+            else:
+                add(shards)
+
+    def _add(
+        self,
+        name: str,
+        layout: Layout,
+        awaited: Mapping[Storage, set[Any]],
+        term: Tensor | UnreadProduct,
+    ) -> None:
         """A bucket's exchange begins with its last gradient, while the backward pass goes on."""
-        storage, inside = self._store.storage_of[name], self._transport.rank in mesh
-        gradient, parameter.grad = parameter.grad, None
-        if gradient is None or name not in self._trained:
-            return
-        layout = parameter_meshes.seen_from(self._store.plans[name].gradient, mesh, name)
-        with self._log.labelled("gradients", name):
-            term = local_in(gradient, lifted(layout, transport, SUMMED), transport)
-        self.used.add(name)
-        if self._finished[storage] == self._micro_batches:
-            # A nested backward pass, as a reentrant checkpoint makes, or a use outside the module.
-            self._late.append((name, term, layout))
-            return
-        if inside:
-            storage.accumulate(name, term)
+        storage, mesh = self._store.storage_of[name], layout.mesh
+        is_late = self._finished[storage] == self._micro_batches
+        with _torch.without_sole_dispatch_mode(), _torch.without_autocast():
+            if isinstance(term, UnreadProduct) and term.factors and not is_late:
+                storage.accumulate_product(name, term.kernel, *term.factors)
+            else:
+                local = term if isinstance(term, Tensor) else term.piece.local
+                if is_late:
+                    # A nested backward pass, as a reentrant checkpoint makes, or a use outside
+                    # the module.
+                    return self._late.append((name, local, layout))
+                if self._transport.rank in mesh:
+                    storage.accumulate(name, local)
         self._schedule.add_gradient(self._numbers[storage])
         if (name, mesh) in awaited[storage]:
             awaited[storage].remove((name, mesh))

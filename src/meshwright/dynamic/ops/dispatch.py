@@ -6,7 +6,7 @@ follow the same rule table. Every rank of the job takes the same path, also outs
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ from meshwright.rules.decompositions.table import decomposition_of
 aten = torch.ops.aten
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
 
+_DETACH = aten.detach.default
 _FACTORIES = frozenset(
     {"empty_like", "zeros_like", "ones_like", "full_like"}
     | {"new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided"}
@@ -41,43 +42,57 @@ _ONLY_ON_CUDA = ("cudnn_batch_norm_backward", "_fused_rms_norm", "_fused_rms_nor
 """Fused forms, which torch can write with operations that have rules."""
 
 
+class _Operation(NamedTuple):
+    """What is known of an operation before its arguments are."""
+
+    handler: Handler
+    in_micro_batch: Handler
+    writes: bool
+
+
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.without_torch_function():
-        if _writes(func):
+        if func is _DETACH:  # Autograd makes many, and they change nothing that is followed.
+            return views.alias(func, args, kwargs)
+        handler, in_micro_batch, writes = _operation(func)
+        if writes:
             for tensor in written_by(func, args, kwargs):
                 if isinstance(tensor, MeshTensor):
                     tensor._shards.prepare_write()
-        operation = _handler(func) if micro_batches.running() is None else _in_micro_batch
-        return lineage.following(operation, func, args, kwargs)
-
-
-def _in_micro_batch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    running = micro_batches.running()
-    assert running is not None
-    running.note(func, args)
-    repeatable, writes = _effects(func)
-    operation = partial(_handler(func), func)
-    return recipes.following(operation, args, kwargs, repeatable=repeatable, writes=writes)
+        handler = handler if micro_batches.running() is None else in_micro_batch
+        return lineage.following(handler, func, args, kwargs)
 
 
 @cache
-def _writes(func: Any) -> bool:
-    return func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
-
-
-@cache
-def _effects(func: Any) -> tuple[bool, bool]:
-    """Whether a recipe can repeat the operation, and whether it writes to its first operand."""
-    written = list(mutated(func))
+def _operation(func: Any) -> _Operation:
+    handler, written = _handler(func), list(mutated(func))
+    if handler not in (_by_shortcut, views.view):
+        handler = partial(_conjugating, handler)
     unusual = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & set(func.tags)
-    return func.namespace == "aten" and not unusual and written in ([], ["self"]), bool(written)
+    repeatable = func.namespace == "aten" and not unusual and written in ([], ["self"])
+    operation = partial(handler, func)
+
+    def in_micro_batch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        running = micro_batches.running()
+        assert running is not None
+        running.note(func, args, bool(written))
+        return recipes.following(
+            operation, args, kwargs, repeatable=repeatable, writes=bool(written)
+        )
+
+    writes = bool(written) and torch.Tag.inplace_view not in func.tags
+    return _Operation(handler, in_micro_batch, writes)
 
 
-@cache
+def _conjugating(handler: Handler, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    _torch.allow_lazy_conjugation()
+    return handler(func, args, kwargs)
+
+
 def _handler(func: Any) -> Handler:
     name = op_name(func)
     special: dict[str, Handler] = {
-        "detach": views.alias,
+        "to": _cast,
         "alias": views.alias,
         "as_strided": views.as_strided,
         "clone": _copy,
@@ -113,6 +128,13 @@ def _batch_norm(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, .
     return *aten.native_batch_norm(*args), args[0].new_empty(0, dtype=torch.uint8)
 
 
+def _cast(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    """Decompositions often ask for the type that a tensor has already."""
+    if len(args) == 2 and args[1] is args[0].dtype and not kwargs:
+        return args[0]
+    return _torch.composite_kernel(func, args, kwargs)
+
+
 def _copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     source, like = args[0]._shards, operands.predict(func, args, kwargs)
     layout = source.layout
@@ -128,6 +150,8 @@ def _copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         local = local.contiguous()
     shards = Shards(Piece(local, layout), source.shape, source.transport)
     shards.prices = operands.prices_of(args[0])
+    if source.prefetched and like.dtype != args[0].dtype and local.device == args[0].device:
+        shards.prefetched = source.prefetched.for_cast(source, shards)
     return MeshTensor(shards, like)
 
 
@@ -151,8 +175,8 @@ def _fill(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
 
 
 def _by_shortcut(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    result = None if kwargs else fast_path.take(func, args)
-    return _operate(func, args, kwargs) if result is None else result
+    result = fast_path.take(func, args, kwargs)
+    return _conjugating(_operate, func, args, kwargs) if result is None else result
 
 
 def _operate(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

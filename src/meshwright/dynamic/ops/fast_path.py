@@ -1,40 +1,47 @@
 """A cache for the usual operation, which is the same call on each rank's pieces and moves nothing.
 
-A choice that moves nothing wins at any price, so only shapes and layouts decide it.
+A choice that moves nothing wins at any price, so only shapes and layouts decide it. An operation
+that has a decomposition may come here too, where torch's own kernel will do for the pieces.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from meshwright.backends import matmul
 from meshwright.dynamic.ops import layout_hints, operands, propagation
 from meshwright.dynamic.scope import scope_of
 from meshwright.dynamic.shards import Piece, Shards
-from meshwright.dynamic.tensors import MeshTensor
+from meshwright.dynamic.tensors import MeshTensor, new_result
 from meshwright.ir.call import Call, TensorType, call_of
-from meshwright.layout.placement import Layout, Pending, Shape, Split
+from meshwright.ir.schemas import mutated, op_name, out_of_place
+from meshwright.layout.placement import SUMMED, Layout, Pending, Placement, Shape, Split
 from meshwright.rules.decompositions.table import decomposition_of
 from meshwright.rules.table import rule_for
 
 aten = torch.ops.aten
-_MM = aten.mm.default
+_MM, _SUM, _CAT = aten.mm.default, aten.sum.dim_IntList, aten.cat.default
+_SLICE_BACKWARD = aten.slice_backward.default
 _ALONG = {
-    aten.sum.dim_IntList: 1,
-    aten.mean.dim: 1,
-    aten._log_softmax.default: 1,
-    aten._log_softmax_backward_data.default: 2,
+    **dict.fromkeys((_SUM, _CAT, aten.mean.dim, aten._log_softmax.default), 1),
+    **dict.fromkeys((_SLICE_BACKWARD, aten._log_softmax_backward_data.default), 2),
 }
-"""Torch's kernel will do for these where the dimensions in that argument are not split."""
+"""These work along the dimensions in that argument, and treat the others apart."""
 
 
 class _Shortcut(NamedTuple):
-    call: Call
+    """The result. If the operation `writes`, that is its first operand."""
+
     layout: Layout
     shape: Shape
-    like: Tensor
+    strides: Shape
+    dtype: torch.dtype
+    writes: bool = False
+    has_plain_operands: bool = False
 
 
 @cache
@@ -44,73 +51,123 @@ def is_pointwise(func: Any) -> bool:
     return torch.Tag.pointwise in func.tags and not has_out and not unusual & set(func.tags)
 
 
+@cache
+def _pure_form(func: Any) -> Any:
+    """`add` for `add_`. None for an operation that writes to more than its first operand."""
+    if not (written := list(mutated(func))):
+        return func
+    packet = getattr(aten, out_of_place(op_name(func)), None) if written == ["self"] else None
+    return getattr(packet, str(func).split(".")[2], None)
+
+
 def may_serve(func: Any) -> bool:
-    is_plain = func.namespace == "aten" and not func._schema.is_mutable
-    return (
-        func is _MM
-        or func in _ALONG
-        or (is_plain and is_pointwise(func) and decomposition_of(func) is None)
-    )
+    if func is _MM or func in _ALONG:
+        return True
+    forms = func, _pure_form(func) if func.namespace == "aten" else None
+    return all(form and is_pointwise(form) and decomposition_of(form) is None for form in forms)
 
 
-def take(func: Any, args: Sequence[Any]) -> Tensor | None:
+def take(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """The result of an operation that this path `may_serve`, or None where there is none."""
-    tensors = [item for item in args if isinstance(item, Tensor)]
-    lead = operands.first_distributed(tensors)
-    assert lead is not None
-    transport, scope = lead.transport, scope_of(lead.transport) if func is _MM else None
-    if layout_hints.is_any() or (scope and scope.matmuls):
+    if layout_hints.is_any():
         return None
-    layouts = tuple([t._shards.layout if isinstance(t, MeshTensor) else None for t in tensors])
-    key = func, torch.get_default_dtype(), layouts, operands.signature(args, False)
-    found = operands.remembered(key, lambda: _find(func, args, layouts, lead) or False)
-    if not found:
+    tensors: list[Tensor] = []
+    signature = operands.placed_signature(args, False, tensors)
+    if (lead := operands.first_distributed(tensors)) is None:
         return None
-    operands.keep_gradients_plain(tensors)
-    if transport.rank in found.layout.mesh:
-        target = found.call.target_with(scope.kernel) if scope else func
-        local = target(*[a._shards.piece.local if isinstance(a, MeshTensor) else a for a in args])
+    transport = lead.transport
+    hint = layout_hints.of_slice(transport) if func is _SLICE_BACKWARD else None
+    options = operands.signature(kwargs, False) if kwargs else None
+    key = func, torch.get_default_dtype(), signature, options, hint
+    found = operands.remembered(key, _find, func, args, kwargs, tensors, hint)
+    scope = scope_of(transport) if func is _MM else None
+    if not found or (scope and scope.matmuls):
+        return None
+    layout, shape, strides, dtype, writes, has_plain_operands = found
+    if has_plain_operands:
+        operands.keep_gradients_plain(tensors)
+    if transport.rank in layout.mesh:
+        locals_ = [t._shards.piece.local if isinstance(t, MeshTensor) else t for t in args]
+        if func is _CAT:
+            locals_[0] = [t._shards.piece.local for t in args[0]]
+        elif func is _SLICE_BACKWARD:
+            locals_[1] = layout.local_shape(shape, transport.rank)
+        local = matmul.product(scope.kernel, *locals_) if scope else func(*locals_, **kwargs)
     else:
-        local = lead.last_piece.local.new_empty(0, dtype=found.like.dtype)
-    shards = Shards(Piece(local, found.layout), found.shape, transport)
+        local = lead.last_piece.local.new_empty(0, dtype=dtype)
+    if writes:
+        lead.written()
+        return args[0]
+    shards = Shards(Piece(local, layout), shape, transport)
     shards.prices = operands.inherited_prices(tensors)
-    return MeshTensor(shards, found.like)
+    return new_result(shards, strides, local)
 
 
 def _find(
-    func: Any, args: Sequence[Any], given: Sequence[Layout | None], lead: Shards
-) -> _Shortcut | None:
+    func: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    tensors: Sequence[Tensor],
+    hint: layout_hints.Hint | None,
+) -> _Shortcut | tuple[()]:
     """It holds for any value of a float among the arguments."""
-    layouts = tuple(layout or Layout.replicated(lead.mesh) for layout in given)
-    like = operands.try_to_predict(func, args, {})
+    given = [t._shards.layout if isinstance(t, MeshTensor) else None for t in tensors]
+    mesh, pure = next(filter(None, given)).mesh, _pure_form(func)
+    layouts = tuple(layout or Layout.replicated(mesh) for layout in given)
+    others = (*args, *kwargs.values())
+    if any(isinstance(item, Tensor) for item in kwargs.values()):
+        return ()
+    like = operands.try_to_predict(pure, args, kwargs)
     if (
         not isinstance(like, Tensor)
         or like.numel() <= 1
-        or any(layout.mesh != lead.mesh for layout in layouts)
+        or any(tensor.is_complex() for tensor in (like, *tensors))
+        or any(layout.mesh != mesh for layout in layouts)
         or (
             any(layout.axes(Pending) for layout in layouts)
-            and any(isinstance(item, float | complex) for item in args)
+            and any(isinstance(item, float | complex) for item in others)
         )
     ):
-        return None
-    call = call_of(str(func), args, {}, [TensorType.of(like)])
+        return ()
     if func in _ALONG:
-        is_local = _keeps_rows_apart(args[_ALONG[func]], args[0].ndim, like.ndim, layouts)
-        is_local = is_local and None not in given and like.is_floating_point()
-        return _Shortcut(call, layouts[0], call.outputs[0].shape, like) if is_local else None
+        is_usual = not kwargs and None not in given and like.is_floating_point()
+        layout = _along(func, args, tensors, layouts, like) if is_usual else None
+    else:
+        layout = _unmoved(call_of(str(pure), args, kwargs, [TensorType.of(like)]), layouts)
+    if layout is None or (hint and not {*hint[1].axes(Split)} <= {*layout.axes(Split)}):
+        return ()
+    first = given[0] if tensors[0] is args[0] else None
+    if pure is not func and (first, TensorType.of(args[0])) != (layout, TensorType.of(like)):
+        return ()
+    shape, strides = tuple(like.shape), like.stride()
+    return _Shortcut(layout, shape, strides, like.dtype, pure is not func, None in given)
+
+
+def _unmoved(call: Call, layouts: tuple[Layout, ...]) -> Layout | None:
     if rule_for(call) is None:
         return None
     step = propagation.choose(call, layouts, (None,) * len(layouts))
-    if step.inputs != layouts:
-        return None
-    return _Shortcut(call, step.outputs[0], call.outputs[0].shape, like)
+    return None if step.moves else step.outputs[0]
 
 
-def _keeps_rows_apart(dims: Any, ndim: int, result_ndim: int, layouts: Sequence[Layout]) -> bool:
+def _along(
+    func: Any,
+    args: Sequence[Any],
+    tensors: Sequence[Tensor],
+    layouts: Sequence[Layout],
+    like: Tensor,
+) -> Layout | None:
+    """The layout of the result. Only a sum may go along a split dimension."""
+    dims, ndim = (*args, 0)[_ALONG[func]], tensors[0].ndim
     along = {dim % ndim for dim in ([dims] if isinstance(dims, int) else dims or range(ndim))}
-    return (
-        ndim == result_ndim
-        and len(set(layouts)) == 1
-        and not any(isinstance(p, Pending) for p in layouts[0].placements)
-        and not any(isinstance(p, Split) and p.dim in along for p in layouts[0].placements)
-    )
+    if len(set(layouts)) > 1 or not all(t.ndim == ndim and t.numel() for t in tensors):
+        return None
+    placements: list[Placement] = []
+    for own in layouts[0].placements:
+        is_cut = isinstance(own, Split) and own.dim in along
+        if isinstance(own, Pending) or (is_cut and func is not _SUM):
+            return None
+        if isinstance(own, Split) and like.ndim < ndim:
+            own = replace(own, dim=own.dim - sum(dim < own.dim for dim in along))
+        placements.append(SUMMED if is_cut else own)
+    return replace(layouts[0], placements=tuple(placements))

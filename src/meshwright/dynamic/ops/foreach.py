@@ -1,19 +1,21 @@
 """The operations on lists of tensors that optimizers and `GradScaler` use."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshwright.dynamic import lockstep
+from meshwright.dynamic.buckets import settle_together
 from meshwright.dynamic.ops import operands
 from meshwright.dynamic.ops.eager import Eager
 from meshwright.dynamic.ops.fallback import on_whole_tensors
-from meshwright.dynamic.partial_sums import settle_together
 from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, local_in, plain_copy
 from meshwright.ir.call import tensors_among
 from meshwright.ir.schemas import foreach_row, is_elementwise_op, op_name, written_by
+from meshwright.layout.placement import Pending
 
 _FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 
@@ -23,15 +25,56 @@ def is_list_operation(name: str) -> bool:
 
 
 def for_each(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """One position of the lists at a time, since each may have a mesh of its own."""
+    """The positions whose tensors lie alike share one call, and the others take one each."""
     if func is torch.ops.aten._foreach_norm.Scalar:
         order, dtype = (*args[1:], 2)[0], (*args[2:], kwargs.get("dtype"))[0]
         return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in args[0]]
-    count, results = len(args[0]), list[Tensor]()
-    for index in range(count):
+    count, results = len(args[0]), dict[int, Tensor]()
+    columns = [item for item in args if isinstance(item, list) and len(item) == count]
+    others = tensors_among([item for item in args if not isinstance(item, list)], kwargs)
+    may_share = _is_elementwise(func) and all(type(t) is Tensor and not t.ndim for t in others)
+    alike = [n for n, row in enumerate(zip(*columns)) if may_share and _lie_alike(row)]
+    if alike:
+        chosen = [[a[n] for n in alike] if isinstance(a, list) and a else a for a in args]
+        results.update(zip(alike, _on_pieces(func, chosen, kwargs)))
+    for index in sorted({*range(count)}.difference(alike)):
         row = [foreach_row(item, index, count) for item in args]
-        results += _one_position(func, row, kwargs) or []
-    return results if func._schema.returns else None
+        results.update(zip([index], _one_position(func, row, kwargs) or []))
+    return [results[index] for index in range(count)] if func._schema.returns else None
+
+
+def _is_elementwise(func: Any) -> bool:
+    return op_name(func) in _FUSED_STEPS or is_elementwise_op(op_name(func).rstrip("_"))
+
+
+def _lie_alike(row: Sequence[Any]) -> bool:
+    """Whether the call on the pieces will do. The others must be numbers, such as a step count."""
+    if not isinstance(row[0], MeshTensor) or row[0]._shards.layout.axes(Pending):
+        return False
+    first = row[0]._shards
+    return all(
+        (item._shards.shape, item._shards.layout) == (first.shape, first.layout)
+        if isinstance(item, MeshTensor)
+        else not getattr(item, "ndim", 0) and bool(first.shape)
+        for item in row
+    )
+
+
+def _on_pieces(func: Any, args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    # Fused kernels read their operands' memory in order, whatever the strides.
+    distributed = (t for t in tensors_among(args, {}) if isinstance(t, MeshTensor))
+    locals_ = {id(tensor): tensor._local_tensor.contiguous() for tensor in distributed}
+    results = func(*operands.mapped(lambda tensor: locals_.get(id(tensor), tensor), args), **kwargs)
+    for tensor in written_by(func, args, kwargs):
+        if isinstance(tensor, MeshTensor):
+            if locals_[id(tensor)] is not tensor._shards.last_piece.local:
+                tensor._shards.last_piece.local.copy_(locals_[id(tensor)])
+            tensor._shards.written()
+    firsts = [tensor._shards for tensor in args[0]]
+    return [
+        MeshTensor(Shards(Piece(local, first.layout), first.shape, first.transport))
+        for local, first in zip(results or (), firsts)
+    ]
 
 
 def _one_position(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -41,8 +84,7 @@ def _one_position(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
     context = Eager(lead.transport, lead)
     shapes = {tensor.shape for tensor in tensors if tensor.ndim}
-    is_elementwise = op_name(func) in _FUSED_STEPS or is_elementwise_op(op_name(func).rstrip("_"))
-    if not (is_elementwise and isinstance(first, MeshTensor) and shapes == {first.shape}):
+    if not (_is_elementwise(func) and isinstance(first, MeshTensor) and shapes == {first.shape}):
         return on_whole_tensors(context, func, args, kwargs)
 
     written = list(written_by(func, args, kwargs))

@@ -29,8 +29,9 @@ _sliced: "weakref.WeakKeyDictionary[Transport, OrderedDict[int, Hint]]" = (
 
 def _slices_of(transport: Transport) -> OrderedDict[int, Hint]:
     """A run's notes end with its pass. In a loop of the user's own, the latest are kept."""
-    scope = scope_of(transport)
-    return scope.sliced if scope else _sliced.setdefault(transport, OrderedDict())
+    if scope := scope_of(transport):
+        return scope.sliced
+    return _sliced.get(transport) or _sliced.setdefault(transport, OrderedDict())
 
 
 def note_slice(base: Shards) -> None:
@@ -41,12 +42,17 @@ def note_slice(base: Shards) -> None:
         by_node.popitem(last=False)
 
 
+def of_slice(transport: Transport) -> Hint | None:
+    """What the slice was taken from, whose backward pass is running."""
+    return _slices_of(transport).get(_torch.autograd_node_number())
+
+
 @contextmanager
 def during(name: str, args: Any, transport: Transport) -> Iterator[None]:
     """For the decomposition of the operation `name`."""
     hint, model = _hint.get(), None
     if name == "slice_backward":
-        hint = _slices_of(transport).get(_torch.autograd_node_number())
+        hint = of_slice(transport)
     elif name == "embedding_dense_backward":
         model = _torch.leaf_in_backward()
     elif name.startswith("nll_loss"):  # or else each rank would compare labels with all classes

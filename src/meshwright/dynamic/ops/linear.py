@@ -1,10 +1,11 @@
 """`F.linear` as one operation, where torch would make a dozen of its forward and backward pass.
 
-It serves where a product moves nothing. Anything else takes torch's own way, view by view.
+A product that moves nothing is one local call. Any other takes torch's own way, view by view.
 """
 
 import math
-from functools import lru_cache
+import weakref
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +14,14 @@ from torch import Tensor
 
 from meshwright import _torch
 from meshwright.backends import matmul
-from meshwright.dynamic import lineage, micro_batches
+from meshwright.dynamic import lineage, lockstep, micro_batches
 from meshwright.dynamic.ops import operands, propagation
 from meshwright.dynamic.scope import scope_of
 from meshwright.dynamic.shards import Piece, Shards
-from meshwright.dynamic.tensors import MeshTensor
+from meshwright.dynamic.tensors import MeshTensor, new_result
 from meshwright.ir import call as calls
 from meshwright.ir.call import Call, Operand, TensorType
-from meshwright.layout.placement import Layout, Shape
+from meshwright.layout.placement import REPLICATED, Layout, Shape
 
 
 class _Form(NamedTuple):
@@ -30,11 +31,36 @@ class _Form(NamedTuple):
     shape: Shape
 
 
+class _Way(NamedTuple):
+    """The layouts of a product's factors, and that of its result if neither has to move."""
+
+    factors: tuple[Layout, ...]
+    result: Layout | None
+
+
+class UnreadProduct(Shards):
+    """A weight's gradient, computed at its first read. A run has it written into a bucket instead.
+
+    Attributes:
+        factors: This rank's two matrices, until they have been multiplied.
+    """
+
+    def __init__(self, layout: Layout, shape: Shape, kernel: str, *operands: Shards) -> None:
+        transport, locals_ = operands[0].transport, [each.piece.local for each in operands]
+        super().__init__(Piece(locals_[0].new_empty(0), layout), shape, transport)
+        self.kernel, self.factors = kernel, list[Tensor]()
+        if transport.rank not in layout.mesh:
+            return
+        self.factors = _matrices(_Form((True, False), shape), *locals_)
+        self.expect(layout, partial(_local_product, kernel, self.factors))
+        for each in operands:
+            each.root.readers += (weakref.ref(self),)
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Any) -> Tensor:
+    """No layout decides between the two ways: a checkpoint's second run may find others."""
     x = input
-    if out:
-        return F.linear(x, weight, bias, **out)
-    if not (
+    if out or not (
         isinstance(x, MeshTensor)
         and isinstance(weight, MeshTensor)
         and x.ndim > 1
@@ -42,19 +68,25 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Any
         and x.shape[-1] == weight.shape[1]
         and (bias is None or (bias.shape, bias.dtype) == (weight.shape[:1], weight.dtype))
         and x.is_floating_point()
+        and operands.prices_of(x) is None
+        and not (_torch.transforms_are_active() or _torch.in_forward_mode())
     ):
-        return F.linear(x, weight, bias)
-    device, given = x.device.type, x
-    # A checkpoint's second run may find the input in another layout, and must save the same.
-    if scope_of(x._shards.transport) is None or _torch.saved_tensors_hooks(True):
-        return F.linear(x, weight, bias)
-    if torch.is_autocast_enabled(device):
-        if weight.dtype != torch.get_autocast_dtype(device) or x.dtype == torch.float64:
+        return F.linear(x, weight, bias, **out)
+    if torch.is_autocast_enabled(device := x.device.type):
+        low = torch.get_autocast_dtype(device)
+        is_cached = (
+            weight.dtype != low and weight.requires_grad and torch.is_autocast_cache_enabled()
+        )
+        if is_cached or torch.float64 in (x.dtype, weight.dtype):
             return F.linear(x, weight, bias)
-        x = x.to(weight.dtype)
+        x, weight, bias = x.to(low), weight.to(low), None if bias is None else bias.to(low)
+    if x.dtype != weight.dtype:
+        return F.linear(x, weight, bias)  # torch words the error
     form = _Form((False, True), (*x.shape[:-1], weight.shape[0]))
-    if operands.prices_of(given) is not None or _layout(form, x, weight) is None:
-        return F.linear(x, weight, bias)
+    if (way := _way(form, x, weight)) is not None and way.result is None:
+        for tensor, layout in zip((x, weight), way.factors):
+            if tensor.requires_grad and isinstance(tensor, MeshTensor):
+                operands.scatter_gradient(tensor, layout)
     result = _Linear.apply(x, weight, form)
     return result if bias is None else result + bias
 
@@ -72,34 +104,54 @@ class _Linear(torch.autograd.Function):
         if ctx.shards not in (None, weight._shards):  # torch saves a view, which `.data =` leaves
             weight = MeshTensor(ctx.shards)
         of_x = of_weight = None
-        with _torch.without_torch_function():
+        with _torch.without_torch_function(), _torch.without_autocast():
             if ctx.needs_input_grad[1]:
-                of_weight = _product(_Form((True, False), tuple(weight.shape)), gradient, x)
+                form = _Form((True, False), weight._shards.shape)
+                of_weight = _product(form, gradient, x, may_wait=ctx.shards is not None)
             if ctx.needs_input_grad[0]:
-                of_x = _product(_Form((False, False), tuple(x.shape)), gradient, weight)
+                of_x = _product(_Form((False, False), x._shards.shape), gradient, weight)
         return of_x, of_weight, None
 
 
-def _product(form: _Form, a: Any, b: Any) -> Tensor:
-    with lineage.making("linear", (a, b, form.transposes), b._shards.transport):
-        return _multiplied(form, a, b)
+def _product(form: _Form, a: Any, b: Any, may_wait: bool = False) -> Tensor:
+    transport = b._shards.transport
+    if not lockstep.of(transport).is_on:
+        return _multiplied(form, a, b, may_wait)
+    with lineage.making("linear", (a, b, form.transposes), transport):
+        return _multiplied(form, a, b, may_wait)
 
 
-def _multiplied(form: _Form, a: Any, b: Any) -> Tensor:
-    layout = None if torch.is_grad_enabled() else _layout(form, a, b)
-    if layout is None:
-        return torch.mm(*_matrices(form, a, b)).view(form.shape)
-    transport = a._shards.transport
+def _multiplied(form: _Form, a: Any, b: Any, may_wait: bool) -> Tensor:
+    transport = b._shards.transport
+    way, scope = None if torch.is_grad_enabled() else _way(form, a, b), scope_of(transport)
+    if way is None or (layout := way.result) is None or (scope and scope.matmuls):
+        product = torch.mm(*_matrices(form, a, b))
+        # Autograd refuses a later write to a view that a function's `forward` has made.
+        return torch.ops.aten._unsafe_view(product, form.shape)
     if (running := micro_batches.running()) is not None:
-        running.note(torch.ops.aten.mm.default, ())
-    if transport.rank in layout.mesh:
-        scope, pieces = scope_of(transport), (a._shards.piece.local, b._shards.piece.local)
-        with _torch.without_sole_dispatch_mode(), _torch.without_autocast():
-            local = matmul.product(scope.kernel if scope else "aten", *_matrices(form, *pieces))
+        running.note(torch.mm)
+    left, right, kernel = a._shards, b._shards, scope.kernel if scope else "aten"
+    inside = transport.rank in layout.mesh
+    # Others may write to a stored tensor unseen.
+    if may_wait and scope and scope.defers and not (left.root.stored or right.root.stored):
+        with _torch.without_sole_dispatch_mode():
+            shards: Shards = UnreadProduct(layout, form.shape, kernel, left, right)
+        return new_result(shards, None, shards.last_piece.local)
+    second = right.read(way.factors[1])
+    with _torch.without_sole_dispatch_mode():
+        if inside:
+            local = _local_product(kernel, _matrices(form, left.piece.local, second))
             local = local.view(layout.local_shape(form.shape, transport.rank))
-    else:
-        local = a._shards.last_piece.local.new_empty(0)
-    return MeshTensor(Shards(Piece(local, layout), form.shape, transport))
+        else:
+            local = left.last_piece.local.new_empty(0)
+    return new_result(Shards(Piece(local, layout), form.shape, transport), None, local)
+
+
+def _local_product(kernel: str, matrices: list[Tensor]) -> Tensor:
+    with _torch.without_autocast():
+        product = matmul.product(kernel, *matrices)
+    matrices.clear()
+    return product
 
 
 def _matrices(form: _Form, *tensors: Tensor) -> list[Tensor]:
@@ -107,28 +159,37 @@ def _matrices(form: _Form, *tensors: Tensor) -> list[Tensor]:
     return [matrix.t() if turned else matrix for matrix, turned in zip(flat, form.transposes)]
 
 
-def _layout(form: _Form, a: Tensor, b: Tensor) -> Layout | None:
+def _way(form: _Form, a: Tensor, b: Tensor) -> _Way | None:
+    """A weight that ZeRO has all-gathered ahead counts as being whole, if it has to be."""
     if not (isinstance(a, MeshTensor) and isinstance(b, MeshTensor) and a.dtype == b.dtype):
         return None
     left, right = a._shards, b._shards
     if left.transport is not right.transport:
         return None
-    return _unmoved(form, a.dtype, (left.shape, left.layout), (right.shape, right.layout))
+    first, prices = (left.shape, left.layout), operands.prices_of(b)
+    way = _through_the_rules(form, a.dtype, prices, first, (right.shape, right.layout))
+    if way is None:
+        return None
+    if way.result is None and right.prefetched is not None:
+        whole = right.layout.along(right.prefetched.axis, REPLICATED)
+        gathered = _through_the_rules(form, a.dtype, prices, first, (right.shape, whole))
+        return gathered if gathered and gathered.result else way
+    return way
 
 
 @lru_cache(maxsize=4096)
-def _unmoved(form: _Form, dtype: torch.dtype, *factors: tuple[Shape, Layout]) -> Layout | None:
-    """The layout of the result, if the rules reach it with every operand where it is."""
-
-    def through(call: Call, *layouts: Layout | None) -> Layout | None:
-        known = tuple(layout for layout in layouts if layout is not None)
-        if len(known) < len(layouts):
-            return None
-        step = propagation.choose(call, known, (None,) * len(known))
-        return step.outputs[0] if step.inputs == known else None
-
+def _through_the_rules(
+    form: _Form, dtype: torch.dtype, prices: propagation.Prices, *factors: tuple[Shape, Layout]
+) -> _Way | None:
+    """Of factors that move, the layouts are those of their matrices."""
     if factors[0][1].mesh != factors[1][1].mesh or math.prod(form.shape) <= 1:
         return None
+    steps: list[propagation.OpSharding] = []
+
+    def through(call: Call, *layouts: Layout) -> Layout:
+        steps.append(propagation.choose(call, layouts, (None, prices)[: len(layouts)]))
+        return steps[-1].outputs[0]
+
     types, layouts = [], []
     for (shape, given), turned in zip(factors, form.transposes):
         call = calls.reshape(TensorType(shape, dtype), (math.prod(shape[:-1]), shape[-1]))
@@ -140,4 +201,7 @@ def _unmoved(form: _Form, dtype: torch.dtype, *factors: tuple[Shape, Layout]) ->
         layouts.append(layout)
     result = TensorType((types[0].shape[0], types[1].shape[1]), dtype)
     mm = Call("aten.mm.default", (Operand(0), Operand(1)), {}, tuple(types), (result,))
-    return through(calls.reshape(result, form.shape), through(mm, *layouts))
+    layout = through(calls.reshape(result, form.shape), through(mm, *layouts))
+    if any(step.moves for step in steps):
+        return _Way(steps[-2].inputs, None)
+    return _Way(tuple(given for _, given in factors), layout)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -35,7 +36,10 @@ def mapped(change: Callable[[Tensor], Any], item: Any) -> Any:
 
 
 def first_distributed(tensors: Sequence[Tensor]) -> Shards | None:
-    return next((t._shards for t in tensors if isinstance(t, MeshTensor)), None)
+    for tensor in tensors:
+        if isinstance(tensor, MeshTensor):
+            return tensor._shards
+    return None
 
 
 def on_one_mesh(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -102,6 +106,8 @@ def scatter_gradient(tensor: MeshTensor, gathered: Layout) -> None:
     base = tensor if tensor._base is None else tensor._base
     if not isinstance(base, MeshTensor) or base.is_leaf or not torch.is_grad_enabled():
         return
+    if base._shards.prefetched:  # a weight's cast, whose gradient is going to be in a bucket
+        return
     layout = base._shards.layout
     hooks = (base._backward_hooks or {}).values()
     if set(layout.axes(Split)) - set(gathered.axes(Split)) and _Scatter(layout) not in hooks:
@@ -132,8 +138,13 @@ def prices_of(tensor: Tensor) -> tuple[float, ...] | None:
 
 def inherited_prices(tensors: Sequence[Tensor]) -> tuple[float, ...] | None:
     """What is computed from weights alone, such as a cast, counts as a weight."""
-    prices = {prices_of(t) for t in tensors if isinstance(t, MeshTensor) or t.ndim}
-    return prices.pop() if len(prices) == 1 else None
+    found = None
+    for tensor in tensors:
+        if isinstance(tensor, MeshTensor) or tensor.ndim:
+            if (own := prices_of(tensor)) is None or found not in (None, own):
+                return None
+            found = own
+    return found
 
 
 def signature(item: Any, exact: bool = True) -> Any:
@@ -149,30 +160,55 @@ def signature(item: Any, exact: bool = True) -> Any:
     return type(item), item
 
 
-def remembered(key: Hashable, compute: Callable[[], Any]) -> Any:
+def placed_signature(items: Sequence[Any], exact: bool, tensors: list[Tensor]) -> tuple[Any, ...]:
+    """`signature` with the layouts. It appends the tensors that it finds to `tensors`."""
+    key: list[Any] = []
+    for item in items:
+        if (kind := type(item)) is MeshTensor:
+            shards = item._shards
+            key.append((shards.layout, shards.shape, item.stride(), item.dtype))
+            tensors.append(item)
+        elif kind is int:
+            key.append(item)
+        elif kind is list or kind is tuple:
+            key.append(placed_signature(item, exact, tensors))
+        elif isinstance(item, Tensor):
+            layout = item._shards.layout if isinstance(item, MeshTensor) else None
+            key.append((layout, item.shape, item.stride(), item.dtype))
+            tensors.append(item)
+        else:
+            key.append(signature(item, exact))
+    return tuple(key)
+
+
+def remembered(key: Hashable, compute: Callable[..., Any], *args: Any) -> Any:
     found = _predictions.get(key)
     if found is None:
         if len(_predictions) >= _SIGNATURES_KEPT:
             _predictions.clear()
-        found = _predictions[key] = compute()
+        found = _predictions[key] = compute(*args)
     return found
 
 
 def predict(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The results on the meta device, with the strides that they have on one device."""
+    exact = not _is_pointwise(func)
+    key = func, torch.get_default_dtype(), signature(args, exact), signature(kwargs, exact)
+    return remembered(key, _on_meta, func, args, kwargs)
 
-    def compute() -> Any:
-        def blank(t: Tensor) -> Tensor:
-            return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
 
-        options = {
-            k: "meta" if k == "device" else v for k, v in kwargs.items() if k != "pin_memory"
-        }
-        with _torch.outside_dispatch_modes():
-            return func(*mapped(blank, args), **mapped(blank, options))
+@cache
+def _is_pointwise(func: Any) -> bool:
+    return torch.Tag.pointwise in func.tags
 
-    exact = torch.Tag.pointwise not in func.tags
-    return remembered((func, torch.get_default_dtype(), signature((args, kwargs), exact)), compute)
+
+def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def blank(t: Tensor) -> Tensor:
+        return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
+
+    options = {k: "meta" if k == "device" else v for k, v in kwargs.items() if k != "pin_memory"}
+    with _torch.outside_dispatch_modes():
+        return func(*mapped(blank, args), **mapped(blank, options))
 
 
 def try_to_predict(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -24,10 +24,10 @@ class PlainRandomMode(_torch.TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        _torch.allow_lazy_conjugation()
         kwargs = kwargs or {}
         if types == (MeshTensor,) and not _torch.dispatch_mode_count():
             return dispatch.run(func, args, kwargs)  # which saves a second trip through torch
+        _torch.allow_lazy_conjugation()
         if not draws_numbers(func, args, kwargs):
             return func(*args, **kwargs)
         tensors = tensors_among(args, kwargs)

@@ -34,23 +34,27 @@ _MOST_SEGMENTS = 64
 
 @dataclass(frozen=True)
 class OpSharding:
-    """The layouts in which a call reads its operands and leaves its results."""
+    """The layouts in which a call reads its operands and leaves its results.
+
+    It `moves` if an operand arrives in another.
+    """
 
     call: Call
     inputs: tuple[Layout, ...]
     outputs: tuple[Layout, ...]
+    moves: bool
     _local: dict[int, Call] = field(default_factory=dict, compare=False)
 
     def evaluate(
         self, inputs: Sequence[Tensor], rank: int, device: torch.device, kernel: str = "aten"
     ) -> list[Tensor]:
-        if rank not in self.outputs[0].mesh:
-            return [torch.empty(0, dtype=t.dtype, device=device) for t in self.call.outputs]
-        if rank not in self._local:
+        if (local := self._local.get(rank)) is None:
+            if rank not in self.outputs[0].mesh:
+                return [torch.empty(0, dtype=t.dtype, device=device) for t in self.call.outputs]
             sides = ((self.inputs, self.call.inputs), (self.outputs, self.call.outputs))
             regions = ([at.region(t.shape, rank) for at, t in zip(*side)] for side in sides)
-            self._local[rank] = local_call(self.call, *regions)
-        return self._local[rank].evaluate(inputs, device, kernel)
+            local = self._local[rank] = local_call(self.call, *regions)
+        return local.evaluate(inputs, device, kernel)
 
 
 @lru_cache(maxsize=16384)
@@ -84,7 +88,7 @@ def choose(
     outputs = tuple(
         Layout(mesh, tuple(c.outputs[i] for c in choices)) for i in range(len(call.outputs))
     )
-    return OpSharding(call, inputs, outputs)
+    return OpSharding(call, inputs, outputs, inputs != layouts)
 
 
 def _options(

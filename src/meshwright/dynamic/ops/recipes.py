@@ -68,8 +68,7 @@ def following(
 ) -> Any:
     """`operation(args, kwargs)` in a micro-batch. It `writes` to its first operand, or to none."""
     tensors = tensors_among(args, kwargs)
-    _require_own(tensors)
-    given = _ingredients(tensors) if repeatable else None
+    given = _ingredients(tensors) if _have_a_recipe(tensors) and repeatable else None
     results = operation(args, kwargs)
     if given is None:
         return results
@@ -85,14 +84,19 @@ def following(
     return results
 
 
-def _require_own(tensors: list[Tensor]) -> None:
-    transport = micro_batches.running()
-    if any(isinstance(t, MeshTensor) and t._shards.transport is not transport for t in tensors):
-        raise UnsupportedError(
-            f"the code {callsite.here()} reads a distributed tensor of another micro-batch, or "
-            "from outside the step. Keep it on the model (from step to step, as a buffer), or give "
-            "micro_batches=1."
-        )
+def _have_a_recipe(tensors: list[Tensor]) -> bool:
+    """Whether any has. It also refuses those that are not this micro-batch's own."""
+    transport, found = micro_batches.running(), False
+    for tensor in tensors:
+        if isinstance(tensor, MeshTensor):
+            if tensor._shards.transport is not transport:
+                raise UnsupportedError(
+                    f"the code {callsite.here()} reads a distributed tensor of another "
+                    "micro-batch, or from outside the step. Keep it on the model (from step to "
+                    "step, as a buffer), or give micro_batches=1."
+                )
+            found = found or tensor._shards.recipe is not None
+    return found
 
 
 def _is_divided(tensor: Tensor) -> bool:

@@ -39,6 +39,8 @@ def set_data(tensor: Tensor, value: Tensor) -> None:
         new.lineage, new.edits = old.lineage, lineage.total(new.label, -old.lineage)
     if (new.shape, new.layout) == (old.shape, before):
         new.stored, new.prices, new.updated_in = old.stored, old.prices, old.updated_in
+        if old.is_parameter:
+            new.gradient_buckets, new.prefetched = old.gradient_buckets, old.prefetched
     new.is_parameter |= old.is_parameter
 
 

@@ -10,7 +10,7 @@ from meshwright import _torch
 from meshwright.dynamic.gathered_weights import GatheredShards
 from meshwright.dynamic.ops import layout_hints, operands, propagation
 from meshwright.dynamic.shards import Piece, Shards, View
-from meshwright.dynamic.tensors import MeshTensor, name_of
+from meshwright.dynamic.tensors import MeshTensor, name_of, new_result
 from meshwright.errors import UnsupportedError
 from meshwright.introspection import callsite
 from meshwright.ir.call import VIEWS, Call, TensorType, call_of, tensors_in
@@ -27,21 +27,23 @@ def is_view(func: Any, name: str) -> bool:
 
 def view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     base = args[0]
-    key = ("view", func, operands.signature((*args, kwargs) if kwargs else args))
-    predicted, chains = operands.remembered(key, partial(_chains, func, args, kwargs))
-    prices = operands.prices_of(base)
-    remaining = iter(chains)
+    rest = operands.placed_signature((*args[1:], kwargs) if kwargs else args[1:], True, [])
+    key = func, base._shards.shape, base.stride(), base.dtype, rest
+    predicted, chains = operands.remembered(key, _chains, func, args, kwargs)
     if func is _SLICE and base.requires_grad and torch.is_grad_enabled():
         layout_hints.note_slice(base._shards)
+    if type(predicted) is Tensor:
+        return _viewed(base, chains[0], predicted)
+    remaining = iter(chains)
+    return operands.mapped(lambda like: _viewed(base, next(remaining), like), predicted)
 
-    def make(like: Tensor) -> Tensor:
-        shards = base._shards
-        for viewer in next(remaining):
-            shards = viewer.of(shards)
-            shards.prices, shards.block = prices, base._shards.block
-        return _beside(base, shards, like)
 
-    return operands.mapped(make, predicted)
+def _viewed(base: MeshTensor, chain: list["_Viewer"], like: Tensor) -> Tensor:
+    shards, prices, block = base._shards, operands.prices_of(base), base._shards.block
+    for viewer in chain:
+        shards = viewer.of(shards)
+        shards.prices, shards.block = prices, block
+    return _beside(base, shards, like)
 
 
 def alias(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -80,11 +82,9 @@ def view_in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
 
 
 def _beside(base: Tensor, shards: Shards, like: Tensor) -> MeshTensor:
-    if torch.is_inference_mode_enabled() == base.is_inference():
-        return MeshTensor(shards, like)
-    with torch.inference_mode(
-        base.is_inference()
-    ):  # autograd wants a view to be of its base's kind
+    if torch.is_inference_mode_enabled() == (is_inference := base.is_inference()):
+        return new_result(shards, like.stride(), shards.last_piece.local)
+    with torch.inference_mode(is_inference):  # Autograd wants a view to be of its base's kind.
         return MeshTensor(shards, like)
 
 
@@ -107,6 +107,7 @@ class _Viewer:
 
     def __init__(self, call: Call) -> None:
         self._call, self._steps = call, dict[Layout, propagation.OpSharding]()
+        self._copies = call.op not in VIEWS
 
     def _step(self, layout: Layout) -> propagation.OpSharding:
         if (step := self._steps.get(layout)) is None:
@@ -117,20 +118,24 @@ class _Viewer:
         return self._step(layout).inputs[0]
 
     def _apply(self, rank: int, piece: Piece) -> Piece:
-        step = self._step(piece.layout)
-        local = piece.local if self._call.op in VIEWS else piece.local.contiguous()
+        return self._on(self._step(piece.layout), rank, piece.local)
+
+    def _on(self, step: propagation.OpSharding, rank: int, local: Tensor) -> Piece:
+        local = local.contiguous() if self._copies else local
         return Piece(step.evaluate([local], rank, local.device)[0], step.outputs[0])
 
     def of(self, base: Shards) -> Shards:
-        layout, (shape, dtype) = self._needs(base.layout), self._call.outputs[0]
-        apply = partial(self._apply, base.transport.rank)
+        step, (shape, dtype) = self._step(base.layout), self._call.outputs[0]
+        layout, rank = step.inputs[0], base.transport.rank
+        if step.moves:
+            step = self._step(layout)
         if isinstance(base, GatheredShards):
-            local = base.last_piece.local.new_empty(0, dtype=dtype)
-            blank = Piece(local, self._step(layout).outputs[0])
+            blank = Piece(base.last_piece.local.new_empty(0, dtype=dtype), step.outputs[0])
             fetched = GatheredShards(
-                lambda: apply(Piece(base.read(layout), layout)).local, blank, shape, base.transport
+                lambda: self._on(step, rank, base.read(layout)).local, blank, shape, base.transport
             )
             fetched.before_write = base.before_write
             return fetched
-        piece = apply(Piece(base.read(layout), layout))
-        return Shards(piece, shape, base.transport, view=View(base, self._needs, apply))
+        piece = self._on(step, rank, base.read(layout))
+        view = View(base, self._needs, partial(self._apply, rank))
+        return Shards(piece, shape, base.transport, view=view)
