@@ -475,11 +475,8 @@ def give_memory(wrapper: torch.Tensor, whole: torch.Tensor) -> None:
         wrapper.set_(memory.untyped_storage(), 0, shape, strides)
 
 
-def without_torch_function() -> Any:
-    """Inside, subclasses' `__torch_function__` is not called."""
-    return torch._C.DisableTorchFunctionSubclass()
-
-
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+"""Inside, subclasses' `__torch_function__` is not called."""
 is_mask_left_aligned = torch._nested_tensor_from_mask_left_aligned
 set_grad_enabled = torch._C._set_grad_enabled
 with_torch_function = torch._C._EnableTorchFunction

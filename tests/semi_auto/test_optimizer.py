@@ -91,7 +91,9 @@ def test_each_stage_holds_its_share(workers, stage):
         loss_of(model, 1).backward()
 
         def share(tensors):
-            held = sum(memory.nbytes() for memory in {t.to_local().untyped_storage() for t in tensors})
+            held = sum(
+                memory.nbytes() for memory in {t.to_local().untyped_storage() for t in tensors}
+            )
             return held / sum(t.numel() * 8 for t in tensors)
 
         used = [p for p in model.parameters() if p.grad is not None]

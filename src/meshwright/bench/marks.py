@@ -1,6 +1,7 @@
 """The contender "marks": a training loop of the user's own, on the model parts of the stock run."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -71,7 +72,8 @@ class MarkedRun:
         rows = [mw.Shard(0) if name == "dp" else mw.Replicate() for name in self._first.dim_names]
         given = [read[name] for name in ("x", "targets", "attention_mask") if name in read]
         self._optimizer.zero_grad()
-        with with_cudas_table(self._mesh.device):
+        is_mixed = self._strategy.precision == "bf16"
+        with with_cudas_table(self._mesh.device) if is_mixed else nullcontext():
             inputs = (mw.reshard(tensor, self._first, rows) for tensor in given)
             if len(self._modules) > 1 or self._strategy.micro_batches > 1:
                 loss = self._schedule.step(*inputs, target=labels)
@@ -104,6 +106,9 @@ def _mark(part: ModelPart, mesh: ProcessMesh) -> None:
                     setattr(module, key, mw.shard_tensor(parameter, mesh, places))
 
     stage: Any = part.module
-    rotary, stage.model.rotary_emb = stage.model.rotary_emb, None  # Stages share it: it stays plain.
+    rotary, stage.model.rotary_emb = (
+        stage.model.rotary_emb,
+        None,
+    )  # Stages share it: it stays plain.
     mw.shard_layer(stage, mesh, mark)
     stage.model.rotary_emb, stage.summed_loss = rotary.to(mesh.device), _summed_loss

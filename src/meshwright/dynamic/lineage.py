@@ -7,8 +7,7 @@ order of terms. Nothing here hashes a string with `hash`, which differs between 
 
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -63,6 +62,10 @@ def total(*terms: int) -> int:
 
 def of(item: Any, watch: Lockstep) -> int:
     """That of an argument. In the first steps, that of a plain tensor stands for its numbers."""
+    if (kind := type(item)) is int:
+        return item
+    if kind is list or kind is tuple:
+        return hash(tuple([inner if type(inner) is int else of(inner, watch) for inner in item]))
     if isinstance(item, Tensor):
         if (shards := item.__dict__.get("_shards")) is not None:
             if shards.block:
@@ -73,26 +76,30 @@ def of(item: Any, watch: Lockstep) -> int:
             return hash(tuple(item.shape))
         watch.summaries.append(summary := summary_of(item))
         return summary.digest()
-    if isinstance(item, list | tuple):
-        return hash(tuple([of(inner, watch) for inner in item]))
     if isinstance(item, float):
         return zlib.crc32(b"%.6g" % item)  # Python may have summed it in another order
+    if isinstance(item, list | tuple):
+        return of(tuple(item), watch)
     return item if isinstance(item, int) else 1
 
 
-@contextmanager
-def making(name: str, operands: Sequence[Any], transport: Any) -> Iterator[None]:
+class making:
     """Around an operation that does not go through torch's dispatcher. A copy has no `name`."""
-    watch, outer = lockstep.of(transport), _running.lineage
-    if watch.is_on and outer is None:
-        lineage = hash((named(name), of(operands, watch))) if name else of(operands[0], watch)
-        _running.lineage = lineage
-        if _torch.in_backward() and (name or not _is_distributed(operands[0])):
-            watch.backward = (watch.backward or 0) + lineage
-    try:
-        yield
-    finally:
-        _running.lineage = outer
+
+    def __init__(self, name: str, operands: Sequence[Any], transport: Any) -> None:
+        watch, self._outer = lockstep.of(transport), _running.lineage
+        self._lineage = self._outer
+        if watch.is_on and self._outer is None:
+            own = hash((named(name), of(operands, watch))) if name else of(operands[0], watch)
+            self._lineage = own
+            if _torch.in_backward() and (name or not _is_distributed(operands[0])):
+                watch.backward = (watch.backward or 0) + own
+
+    def __enter__(self) -> None:
+        _running.lineage = self._lineage
+
+    def __exit__(self, *_: object) -> None:
+        _running.lineage = self._outer
 
 
 def tell_apart(results: Sequence[Any]) -> None:
@@ -119,24 +126,38 @@ def _traits(func: Any) -> _Traits:
     return _Traits(name, {} if is_view else written, is_view, is_random, is_for_each)
 
 
-def following(operation: Callable[..., Any], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def following(
+    operation: Callable[..., Any], func: Any, args: Any, kwargs: dict[str, Any], watch: Lockstep
+) -> Any:
     """`operation(func, args, kwargs)`, with a lineage for what it makes or writes to."""
-    if _running.lineage is not None or (lead := _first_shards(args)) is None:
-        return operation(func, args, kwargs)
-    if not (watch := lockstep.of(lead.transport)).is_on:
+    if _running.lineage is not None:
         return operation(func, args, kwargs)
     traits, in_backward = _traits(func), _torch.in_backward()
+    if traits.written or traits.is_random or traits.is_for_each:
+        return _following_effects(operation, func, args, kwargs, watch)
+    own = _of_result(traits, [*args, *kwargs.values()], False, watch)
+    if in_backward and traits.name not in _IN_ANY_NUMBER:
+        watch.backward = (watch.backward or 0) + own
+    _running.lineage = own
+    try:
+        results = operation(func, args, kwargs)
+    finally:
+        _running.lineage = None
+    if not isinstance(results, Tensor):
+        _number(results, args, lambda index: hash((own, index)))
+    return results
+
+
+def _following_effects(
+    operation: Callable[..., Any], func: Any, args: Any, kwargs: dict[str, Any], watch: Lockstep
+) -> Any:
+    traits, in_backward = _traits(func), _torch.in_backward()
     written = [args[i] if i < len(args) else kwargs.get(name) for name, i in traits.written.items()]
-    if (
-        written
-        and not in_backward
-        and (target := _first_shards(written))
-        and target.root.is_parameter
-    ):
+    if not in_backward and (target := first_shards(written)) and target.root.is_parameter:
         watch.before_update()
     rows = _rows(args) if traits.is_for_each else [_read(args, kwargs, traits)]
     lineages = [_of_result(traits, row, bool(written), watch) for row in rows]
-    if in_backward and not written and traits.name not in _IN_ANY_NUMBER:
+    if in_backward and not written:
         watch.backward = (watch.backward or 0) + sum(lineages)
     _running.lineage, watch.key = (0 if traits.is_for_each else lineages[0]), 0
     try:
@@ -148,23 +169,30 @@ def following(operation: Callable[..., Any], func: Any, args: Any, kwargs: dict[
     for item in written:
         for tensor, lineage in zip(item if isinstance(item, list) else [item], lineages):
             _note_write(tensor, lineage, traits.name, in_backward)
-    if not written and (traits.is_random or isinstance(results, list | tuple)):
-        for index, result in enumerate(results if isinstance(results, list | tuple) else [results]):
-            if _is_distributed(result) and result._shards is not lead:
-                own = lineages[index] if traits.is_for_each else hash((lineages[0], index))
-                result._shards.lineage = own
+    if not written:
+        _number(
+            results, args, lambda n: lineages[n] if traits.is_for_each else hash((*lineages, n))
+        )
     return results
+
+
+def _number(results: Any, args: Any, lineage_of: Callable[[int], int]) -> None:
+    """Give each new tensor among the results a lineage of its own."""
+    lead = first_shards(args)
+    for index, result in enumerate(results if isinstance(results, list | tuple) else [results]):
+        if _is_distributed(result) and result._shards is not lead:
+            result._shards.lineage = lineage_of(index)
 
 
 def _is_distributed(item: Any) -> bool:
     return isinstance(item, Tensor) and "_shards" in item.__dict__
 
 
-def _first_shards(items: Sequence[Any]) -> Any:
+def first_shards(items: Sequence[Any]) -> Any:
     for item in items:
         if _is_distributed(item):
             return item._shards
-        if isinstance(item, list | tuple) and (found := _first_shards(item)) is not None:
+        if isinstance(item, list | tuple) and (found := first_shards(item)) is not None:
             return found
     return None
 

@@ -23,7 +23,15 @@ from meshwright.errors import UnsupportedError
 from meshwright.introspection import callsite
 from meshwright.layout import cuts, pieces
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import REPLICATED, Layout, Pending, Placement, Shape, Split
+from meshwright.layout.placement import (
+    REPLICATED,
+    Layout,
+    Pending,
+    Placement,
+    Shape,
+    Split,
+    interned,
+)
 from meshwright.layout.routes import Hop
 from meshwright.program.schedules import Action
 
@@ -32,9 +40,15 @@ AXIS = "micro-batch"
 """The first axis of every mesh inside a micro-batch."""
 
 _SENDS_UNDER_WAY = 2
-_running = threading.local()
 _abandoned: list[Wait] = []
 """Exchanges that a failed step has left behind. The back end may still write to their memory."""
+
+
+class _Running(threading.local):
+    transport: "MicroTransport | None" = None
+
+
+_running = _Running()
 
 
 def has_axis(mesh: Mesh) -> bool:
@@ -53,7 +67,7 @@ def placed_like(layout: Layout, other: Layout) -> Layout:
 
 def running() -> "MicroTransport | None":
     """The micro-batch that this thread runs."""
-    return getattr(_running, "transport", None)
+    return _running.transport
 
 
 def refuse(call: str) -> None:
@@ -68,6 +82,13 @@ def refuse(call: str) -> None:
 def _with_axis(mesh: Mesh, count: int, world: int) -> Mesh:
     ranks = tuple(micro * world + rank for micro in range(count) for rank in mesh.ranks)
     return Mesh((AXIS, *mesh.names), (count, *mesh.shape), ranks)
+
+
+@lru_cache(maxsize=4096)
+def _lifted(layout: Layout, placement: Placement, count: int, world: int) -> Layout:
+    if has_axis(layout.mesh):
+        return layout
+    return interned(Layout(_with_axis(layout.mesh, count, world), (placement, *layout.placements)))
 
 
 @lru_cache(maxsize=256)
@@ -148,10 +169,7 @@ class MicroTransport(Transport):
 
     def lift(self, layout: Layout, placement: Placement = REPLICATED) -> Layout:
         """A layout on a real mesh, with the micro-batches' axis added."""
-        if has_axis(layout.mesh):
-            return layout
-        mesh = _with_axis(layout.mesh, self._threads.count, self.real.world_size)
-        return Layout(mesh, (placement, *layout.placements))
+        return _lifted(layout, placement, self._threads.count, self.real.world_size)
 
     def note(self, func: Any, args: Sequence[Any] = (), writes: bool = False) -> None:
         """All micro-batches must do the same, or they are not parts of one batch."""

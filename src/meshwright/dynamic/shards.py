@@ -24,7 +24,15 @@ from meshwright.dynamic import lineage, lockstep, micro_batches
 from meshwright.dynamic.micro_batches import MicroTransport, placement_of
 from meshwright.errors import ShardingError
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import REPLICATED, Layout, Pending, Replicated, Shape, Split
+from meshwright.layout.placement import (
+    REPLICATED,
+    Layout,
+    Pending,
+    Replicated,
+    Shape,
+    Split,
+    interned,
+)
 from meshwright.layout.routes import hop_groups, route
 
 COPIES_KEPT = 2
@@ -274,7 +282,7 @@ class Shards:
 
         That may wait for an exchange, but must not start one, since one rank alone may read.
         """
-        self.replace(Piece(self._piece.local.new_empty(0), layout))
+        self.replace(Piece(self._piece.local.new_empty(0), interned(layout)))
         self._arrival = arrival
         self._changes -= 1
 
@@ -292,7 +300,7 @@ class Shards:
         root = self.root
         layout = root.layout.reduced() if axes is None else _replicated(root.layout, axes)
         if layout != root.layout:
-            root.replace(Piece(root.moved(root.piece, layout), layout))
+            root.replace(Piece(root.moved(root.piece, layout), interned(layout)))
             root._changes -= 1  # the value is the same
 
     def prepare_write(self) -> None:

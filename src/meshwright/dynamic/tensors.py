@@ -19,7 +19,7 @@ from meshwright.job.current import current_transport
 from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.process_transport import ProcessTransport
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import Layout, Shape
+from meshwright.layout.placement import Layout, Shape, interned
 from meshwright.runtime.stored_tensors import StoredTensor
 
 if TYPE_CHECKING:
@@ -173,6 +173,13 @@ def new_result(shards: Shards, strides: Shape | None, like: Tensor) -> MeshTenso
     return tensor
 
 
+def as_parameter(shards: Shards, requires_grad: bool) -> Tensor:
+    """What `nn.Parameter` makes of a subclass, without its copy."""
+    tensor = new_result(shards, None, shards.last_piece.local).requires_grad_(requires_grad)
+    vars(tensor)["_is_param"] = True
+    return tensor
+
+
 _NOT_COPIED = ("_shards", "_meshwright_marked_from")
 
 
@@ -200,7 +207,7 @@ def wrap(local: Tensor, shape: Shape, layout: Layout, transport: Transport) -> M
 
     Nothing is communicated, and autograd records nothing.
     """
-    piece = Piece(local.detach(), layout)
+    piece = Piece(local.detach(), interned(layout))
     return MeshTensor(Shards(piece, tuple(shape), transport, stored=True))
 
 
@@ -239,7 +246,7 @@ def copy_in(tensor: Tensor, layout: Layout, transport: Transport) -> MeshTensor:
     """A distributed or plain tensor in some layout, in memory of its own, unseen by autograd."""
     with lineage.making("", [tensor], transport):
         source = tensor._local_tensor if isinstance(tensor, MeshTensor) else tensor
-        piece = whole.owned(Piece(local_in(tensor, layout, transport), layout), source)
+        piece = whole.owned(Piece(local_in(tensor, layout, transport), interned(layout)), source)
         shards = Shards(piece, tuple(tensor.shape), transport)
     shards.recipe = tensor._shards.recipe if isinstance(tensor, MeshTensor) else None
     return MeshTensor(shards)

@@ -25,6 +25,7 @@ Changes = Mapping[Holder, Content]
 
 _SMALL_BYTES = 1 << 18
 _MOST_SUBSTITUTED = 1 << 16
+_INDIRECT = frozenset({int, tuple, frozenset})
 _GENERATORS = (
     State(random.getstate, random.setstate),
     State(np.random.get_state, np.random.set_state),
@@ -49,6 +50,7 @@ class PythonState:
             self.tensors = self._reach.tensors
             self._unwritten = {t.untyped_storage() for t in self.tensors if has_memory(t)}
         self._written: set[torch.UntypedStorage] = set()
+        self._referring: dict[frozenset[int], Changes] = {}
 
     def before_write(self, tensor: Tensor, *, reached: bool = False) -> None:
         """Add a tensor's memory to the snapshot, if it was `reached` or the search found it."""
@@ -73,14 +75,14 @@ class PythonState:
     def changes(self) -> Changes:
         """What differs from the snapshot now."""
         with _unseen():
-            return {h: h.read() for h, content in self._contents.items() if not h.holds(content)}
+            return {holder: holder.read() for holder in self._reach.changed()}
 
     def load(self, changes: Changes | None = None, *, now: Changes | None = None) -> None:
         """Go back to the snapshot, and on to `changes`. `now` saves a call of `self.changes()`."""
         changes = changes or {}
         with _unseen():
             if now is None:
-                now = {h: () for h, content in self._contents.items() if not h.holds(content)}
+                now = dict.fromkeys(self._reach.changed(), ())
             for holder in {**now, **changes}:
                 holder.write(changes.get(holder, self._contents[holder]))
 
@@ -100,7 +102,9 @@ class PythonState:
     @contextmanager
     def substituting(self, pairs: Sequence[tuple[object, object]]) -> Iterator[None]:
         """Inside, all that referred to the first of a pair, or to its id, refers to the second."""
-        _substitute(self._contents, {id(old): new for old, new in pairs})
+        olds = frozenset(id(old) for old, _ in pairs)
+        candidates = self._referring.get(olds, self._contents)
+        self._referring[olds] = _substitute(candidates, {id(old): new for old, new in pairs})
         try:
             yield
         finally:
@@ -109,8 +113,8 @@ class PythonState:
             _substitute(contents, {id(new): old for old, new in pairs})
 
 
-def _substitute(contents: Changes, substitutes: Mapping[int, Any]) -> None:
-    """`substitutes` are for the objects with these ids."""
+def _substitute(contents: Changes, substitutes: Mapping[int, Any]) -> Changes:
+    """`substitutes` are for the objects with these ids. Gives the contents that had any."""
 
     def substituted(item: Any) -> Any:
         kind = type(item)
@@ -121,12 +125,20 @@ def _substitute(contents: Changes, substitutes: Mapping[int, Any]) -> None:
             return kind(items) if any(map(is_not, items, item)) else item
         return substitutes.get(id(item), item)
 
+    found = {}
     with _unseen():
         for holder, content in contents.items():
             if 0 < len(content) <= _MOST_SUBSTITUTED and not isinstance(holder, State):
-                new = list(map(substituted, content))
+                new = [
+                    substituted(item)
+                    if type(item) in _INDIRECT or id(item) in substitutes
+                    else item
+                    for item in content
+                ]
                 if any(map(is_not, new, content)):
                     holder.write(new)
+                    found[holder] = content
+    return found
 
 
 class Branch:

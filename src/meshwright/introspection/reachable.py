@@ -16,12 +16,13 @@ import sysconfig
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
+from itertools import chain, compress, count, islice, repeat
 from multiprocessing.process import BaseProcess
-from operator import is_
+from operator import is_, is_not, methodcaller, ne
 from types import (
     BuiltinMethodType,
     CellType,
@@ -46,6 +47,7 @@ _MOST_ITEMS_FOLLOWED = 2048
 """A longer container is taken for data. It is reset, and of its items only the last ones are."""
 _MOST_BYTES_COPIED = 1 << 22
 _ABSENT = object()
+_VALUES = methodcaller("values")
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _WORKERS = (threading.Thread, BaseProcess)
 _SHARED = (
@@ -70,7 +72,8 @@ class Holder(ABC):
     def write(self, content: Content) -> None: ...
 
     def holds(self, content: Content) -> bool:
-        return _same(self.read(), content)
+        now = self.read()
+        return len(now) == len(content) and all(map(is_, now, content))
 
 
 def _same(first: Content, second: Content) -> bool:
@@ -86,10 +89,10 @@ class _Dict(Holder):
         return OrderedDict if isinstance(self.owner, OrderedDict) else dict
 
     def read(self) -> Content:
-        if not dict.__len__(self.owner):
-            return ()
+        if type(owner := self.owner) is dict:
+            return (*owner, *owner.values())
         base = self._base()
-        return (*base.keys(self.owner), *base.values(self.owner))
+        return (*base.keys(owner), *base.values(owner))
 
     def write(self, content: Content) -> None:
         base, half = self._base(), len(content) // 2
@@ -226,6 +229,9 @@ class _GradientSettings(Holder):
         _Dict(hooks).write(content[1:])
 
 
+_CONTAINERS: dict[type, type[Holder]] = {dict: _Dict, OrderedDict: _Dict, list: _Items, set: _Items}
+
+
 def has_memory(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not _torch.has_own_dispatch(tensor)
 
@@ -239,11 +245,41 @@ def _same_view(first: Tensor | None, second: Tensor | None) -> bool:
     )
 
 
+class _Tables:
+    """The plain dicts among some holders. They are most of a model, and are compared in one loop.
+
+    Attributes:
+        others: The remaining holders with their contents, of the first `seen`.
+    """
+
+    def __init__(self, contents: Mapping[Holder, Content]) -> None:
+        plain = {
+            h: c for h, c in contents.items() if type(h) is _Dict and type(h.owner) in _CONTAINERS
+        }
+        self.seen, self.others = len(contents), [e for e in contents.items() if e[0] not in plain]
+        self._holders, self._owners = list(plain), [holder.owner for holder in plain]
+        self._sizes = [len(content) // 2 for content in plain.values()]
+        halves = [(c[:size], c[size:]) for c, size in zip(plain.values(), self._sizes)]
+        self._keys, self._values = ([*chain(*(half[n] for half in halves))] for n in (0, 1))
+        self._holder_of = [*chain(*map(repeat, plain, self._sizes))]
+
+    def changed(self) -> list[Holder]:
+        owners, found = self._owners.copy(), dict[Holder, None]()
+        for at in compress(count(), map(ne, map(len, self._owners), self._sizes)):
+            # A stand-in of the old size keeps the items that follow at their places.
+            owners[at], found[self._holders[at]] = dict.fromkeys(range(self._sizes[at])), None
+        for now, before in (owners, self._keys), (map(_VALUES, owners), self._values):
+            differs = map(is_not, chain.from_iterable(now), before)
+            found.update(dict.fromkeys(compress(self._holder_of, differs)))
+        return list(found)
+
+
 class Reach:
     """All that can be reached from the roots. Torch functions must be off while it is searched.
 
     Attributes:
         contents: Each holder, with what it held.
+        empty: Empty containers, which have no holder yet. A module has a dozen, for its hooks.
         iterators: Those whose position cannot be read or set, such as generators.
         large_arrays: NumPy's arrays that are too large to copy.
     """
@@ -251,19 +287,39 @@ class Reach:
     def __init__(self, roots: Iterable[Any], beyond: "Reach | None" = None) -> None:
         """What is in `beyond` is left out."""
         self.contents: dict[Holder, Content] = {}
+        self.empty: list[Any] = []
+        self._tables: _Tables | None = None
         self.tensors: list[Tensor] = []
         self.iterators: list[Iterator[Any]] = []
         self.large_arrays: list[np.ndarray] = []
         self._pending = deque(roots)
         self._seen: dict[int, Any] = dict(beyond._seen) if beyond else {}
         self._named: dict[int, set[str]] = {}
-        own = {_package_of(root) for root in self._pending} - _FRAMEWORKS - sys.stdlib_module_names
+        if beyond is None:
+            own = set(map(_package_of, self._pending)) - _FRAMEWORKS - sys.stdlib_module_names
         self._own_packages: set[str] = beyond._own_packages if beyond else own
-        while self._pending:
-            item = self._pending.popleft()
-            if type(item) not in _ATOMS and id(item) not in self._seen:
-                self._seen[id(item)] = item
-                self._visit(item)
+        pending, seen = self._pending, self._seen
+        while pending:
+            item = pending.popleft()
+            if (kind := type(item)) not in _ATOMS and id(item) not in seen:
+                seen[id(item)] = item
+                if kind not in _CONTAINERS:
+                    self._visit(item)
+                elif item:
+                    self._hold(_CONTAINERS[kind](item))
+                else:
+                    self.empty.append(item)
+
+    def changed(self) -> list[Holder]:
+        """The holders that hold something else now."""
+        if any(self.empty):
+            self.contents.update({_CONTAINERS[type(c)](c): () for c in self.empty if c})
+            self.empty = [container for container in self.empty if not container]
+        if self._tables is None:
+            self._tables = _Tables(self.contents)
+        others = islice(self.contents.items(), self._tables.seen, None)
+        unlike = (h for h, content in (*self._tables.others, *others) if not h.holds(content))
+        return [*self._tables.changed(), *unlike]
 
     def _hold(self, holder: Holder, follow: bool = True) -> Content:
         content = self.contents[holder] = holder.read()
@@ -278,10 +334,8 @@ class Reach:
 
     def _visit(self, item: Any) -> None:
         kind = type(item)  # `isinstance` would ask a proxy for its `__class__`
-        if kind is dict or kind is OrderedDict:
-            self._hold(_Dict(item))
-        elif kind is list or kind is set:
-            self._hold(_Items(item))
+        if issubclass(kind, nn.Module) or kind is tuple:
+            self._visit_object(item)
         elif kind is FunctionType:
             self._visit_function(item)
         elif kind is CellType:
@@ -336,7 +390,7 @@ class Reach:
     def _visit_object(self, item: Any) -> None:
         kind: Any = type(item)
         is_module, is_users = issubclass(kind, nn.Module), self._is_users(kind.__module__)
-        if _package_of(kind) == "meshwright" and not is_module:
+        if not is_module and str(kind.__module__).partition(".")[0] == "meshwright":
             if issubclass(kind, Holder):
                 self._hold(item, follow=False)
             return

@@ -162,6 +162,12 @@ class Layout:
                 )
 
 
+@lru_cache(maxsize=4096)
+def interned(layout: Layout) -> Layout:
+    """An equal layout that was seen before. A cache compares the same object at no cost."""
+    return layout
+
+
 def extent(region: Region) -> Shape:
     return tuple(map(cuts.count, region))
 

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,17 +18,24 @@ from meshwright.runtime.earlier_views import VIEW_OF
 from meshwright.runtime.optimizer_state import LENT_FOR
 
 _HOOKING = ("register_hook", "register_post_accumulate_grad_hook")
+_OURS = frozenset({"_shards", "_is_param", *_HOOKING})
 
 
 def stand_for(lent: Tensor, parameter: Tensor) -> None:
     """`lent` lasts for one step. Its hooks and its optimizer state are the parameter's."""
     vars(lent)[LENT_FOR] = weakref.ref(parameter)
-    vars(lent).update({name: partial(_unreplaced, getattr(parameter, name)) for name in _HOOKING})
+    vars(lent).update({name: _Unreplaced(parameter, name) for name in _HOOKING})
 
 
-def _unreplaced(register: Callable[..., Any], hook: Callable[..., Any]) -> Any:
-    with _torch.without_function_modes():
-        return register(hook)
+class _Unreplaced:
+    """A method of the parameter itself, which `LentParameters` must not divert."""
+
+    def __init__(self, parameter: Tensor, name: str) -> None:
+        self._parameter, self._name = parameter, name
+
+    def __call__(self, hook: Callable[..., Any]) -> Any:
+        with _torch.without_function_modes():
+            return getattr(self._parameter, self._name)(hook)
 
 
 @contextmanager
@@ -55,7 +61,7 @@ def _users_attributes(tensor: Tensor) -> dict[str, Any]:
     return {
         name: item
         for name, item in vars(tensor).items()
-        if name not in ("_shards", "_is_param", *_HOOKING) and not name.startswith("_meshwright")
+        if name not in _OURS and not name.startswith("_meshwright")
     }
 
 

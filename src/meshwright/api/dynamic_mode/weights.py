@@ -21,11 +21,11 @@ from meshwright.dynamic import lineage, lockstep
 from meshwright.dynamic.gathered_weights import GatheredShards
 from meshwright.dynamic.micro_batches import MicroTransport, lifted
 from meshwright.dynamic.ops.linear import UnreadProduct
-from meshwright.dynamic.shards import Piece
-from meshwright.dynamic.tensors import MeshTensor, local_in, shards_of, wrap
+from meshwright.dynamic.shards import Piece, Shards
+from meshwright.dynamic.tensors import as_parameter, local_in
 from meshwright.introspection.tensor_swap import wrapping_forward
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import SUMMED, Layout, Shape
+from meshwright.layout.placement import SUMMED, Layout, Shape, interned
 from meshwright.planner import parameter_meshes
 from meshwright.planner.plan import Plan
 from meshwright.runtime.storage import Storage
@@ -105,10 +105,11 @@ class Weights:
             for name, plan in self._store.plans.items():
                 copies = self.copies.get(name, {})
                 meshes = set(copies.values()) or {plan.stored.mesh}
-                on = {
-                    mesh: self._parameter(name, mesh, transport, awaited, stack)
-                    for mesh in {plan.stored.mesh, *meshes}
-                }
+                with _torch.without_function_modes():
+                    on = {
+                        mesh: self._parameter(name, mesh, transport, awaited, stack)
+                        for mesh in {plan.stored.mesh, *meshes}
+                    }
                 parameters[name] = on[plan.stored.mesh]
                 if name in self._trained:
                     storage = self._store.storage_of[name]
@@ -127,24 +128,24 @@ class Weights:
         stack: ExitStack,
     ) -> Tensor:
         plan, storage = self._store.plans[name], self._store.storage_of[name]
-        layout = lifted(parameter_meshes.seen_from(plan.stored, mesh, name), transport)
-        nothing = storage.master.new_empty(0, dtype=storage.bucket.types.compute)
-        if self._transport.rank not in mesh:
-            tensor = wrap(nothing, plan.shape, layout, transport)
-        elif storage.bucket.stage == 3:
-            fetch = partial(self._fetch, name)
-            tensor = MeshTensor(
-                GatheredShards(fetch, Piece(nothing, layout), plan.shape, transport)
+        layout = interned(lifted(parameter_meshes.seen_from(plan.stored, mesh, name), transport))
+        if self._transport.rank in mesh and storage.bucket.stage < 3:
+            local = storage.weight(name)
+        else:
+            local = storage.master.new_empty(0, dtype=storage.bucket.types.compute)
+        piece = Piece(local, layout)
+        if self._transport.rank in mesh and storage.bucket.stage == 3:
+            shards: Shards = GatheredShards(
+                partial(self._fetch, name), piece, plan.shape, transport
             )
         else:
-            tensor = wrap(storage.weight(name), plan.shape, layout, transport)
-        shards_of(tensor).lineage = lineage.named(name)
+            shards = Shards(piece, plan.shape, transport, stored=True)
+        shards.lineage = lineage.named(name)
         if self._store.sharding.stage == 3:
-            shards_of(tensor).block = lineage.named(f"block {storage.bucket.label}")
-        self.writes.watch(name, shards_of(tensor))
+            shards.block = lineage.named(f"block {storage.bucket.label}")
+        self.writes.watch(name, shards)
         own = self._parameters[name]
-        with _torch.without_function_modes():
-            parameter = nn.Parameter(tensor, own.requires_grad)
+        parameter = as_parameter(shards, own.requires_grad)
         stack.callback(self._pass_on_flag, name, parameter, parameter.requires_grad)
         if parameter.requires_grad:
             take = partial(self._take_gradient, name, mesh, transport, awaited)
@@ -155,11 +156,11 @@ class Weights:
 
     def _pass_on_flag(self, name: str, parameter: Tensor, required_grad: bool) -> None:
         """A step that freezes a parameter, or unfreezes it, does so for the later ones too."""
-        if parameter.requires_grad != required_grad:
-            with _torch.without_function_modes():
+        with _torch.without_function_modes():
+            if parameter.requires_grad != required_grad:
                 self._parameters[name].requires_grad_(parameter.requires_grad)
-        if not required_grad and parameter.grad is not None:
-            self.unfrozen.add(name)
+            if not required_grad and parameter.grad is not None:
+                self.unfrozen.add(name)
 
     def _fetch(self, name: str) -> Tensor:
         """The block that comes next is the neighbour in the direction of the pass."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.dynamic import lineage, micro_batches
+from meshwright.dynamic import lineage, lockstep, micro_batches
 from meshwright.dynamic.ops import (
     fast_path,
     foreach,
@@ -60,7 +60,10 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 if isinstance(tensor, MeshTensor):
                     tensor._shards.prepare_write()
         handler = handler if micro_batches.running() is None else in_micro_batch
-        return lineage.following(handler, func, args, kwargs)
+        lead = args[0]._shards if type(args[0]) is MeshTensor else lineage.first_shards(args)
+        if lead is None or not (watch := lockstep.of(lead.transport)).is_on:
+            return handler(func, args, kwargs)
+        return lineage.following(handler, func, args, kwargs, watch)
 
 
 @cache

@@ -128,10 +128,12 @@ def _compute(call: Call, tensors: Sequence[Tensor], lead: Shards) -> list[Shards
         local = (
             t._shards.read(layout) if isinstance(t, MeshTensor) else whole.cut(t, layout, transport)
         )
-        if layout != arriving and t.requires_grad and isinstance(t, MeshTensor):
-            operands.scatter_gradient(t, layout)
-        # Some backward kernels take for granted that what their forward saved is contiguous.
-        inputs.append(local if layout == arriving else local.contiguous())
+        if step.moves and layout != arriving:
+            if t.requires_grad and isinstance(t, MeshTensor):
+                operands.scatter_gradient(t, layout)
+            # Some backward kernels take for granted that what their forward saved is contiguous.
+            local = local.contiguous()
+        inputs.append(local)
     scope = scope_of(transport)
     device, kernel = lead.last_piece.local.device, scope.kernel if scope else "aten"
     outputs = step.evaluate(inputs, transport.rank, device, kernel)

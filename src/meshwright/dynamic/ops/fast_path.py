@@ -19,7 +19,7 @@ from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, new_result
 from meshwright.ir.call import Call, TensorType, call_of
 from meshwright.ir.schemas import mutated, op_name, out_of_place
-from meshwright.layout.placement import SUMMED, Layout, Pending, Placement, Shape, Split
+from meshwright.layout.placement import SUMMED, Layout, Pending, Placement, Shape, Split, interned
 from meshwright.rules.decompositions.table import decomposition_of
 from meshwright.rules.table import rule_for
 
@@ -170,4 +170,4 @@ def _along(
         if isinstance(own, Split) and like.ndim < ndim:
             own = replace(own, dim=own.dim - sum(dim < own.dim for dim in along))
         placements.append(SUMMED if is_cut else own)
-    return replace(layouts[0], placements=tuple(placements))
+    return interned(replace(layouts[0], placements=tuple(placements)))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from meshwright import _torch
 from meshwright.backends import matmul
-from meshwright.dynamic import lineage, lockstep, micro_batches
+from meshwright.dynamic import lineage, micro_batches
 from meshwright.dynamic.ops import operands, propagation
 from meshwright.dynamic.scope import scope_of
 from meshwright.dynamic.shards import Piece, Shards
@@ -114,10 +114,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _product(form: _Form, a: Any, b: Any, may_wait: bool = False) -> Tensor:
-    transport = b._shards.transport
-    if not lockstep.of(transport).is_on:
-        return _multiplied(form, a, b, may_wait)
-    with lineage.making("linear", (a, b, form.transposes), transport):
+    with lineage.making("linear", (a, b, form.transposes), b._shards.transport):
         return _multiplied(form, a, b, may_wait)
 
 
@@ -154,9 +151,9 @@ def _local_product(kernel: str, matrices: list[Tensor]) -> Tensor:
     return product
 
 
-def _matrices(form: _Form, *tensors: Tensor) -> list[Tensor]:
-    flat = (tensor.flatten(0, -2) for tensor in tensors)
-    return [matrix.t() if turned else matrix for matrix, turned in zip(flat, form.transposes)]
+def _matrices(form: _Form, a: Tensor, b: Tensor) -> list[Tensor]:
+    a, b = a if a.ndim == 2 else a.flatten(0, -2), b if b.ndim == 2 else b.flatten(0, -2)
+    return [a.t() if form.transposes[0] else a, b.t() if form.transposes[1] else b]
 
 
 def _way(form: _Form, a: Tensor, b: Tensor) -> _Way | None:

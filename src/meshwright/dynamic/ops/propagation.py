@@ -18,7 +18,15 @@ from meshwright.dynamic import micro_batches
 from meshwright.errors import warn
 from meshwright.ir.call import ADD, EXPAND, Call
 from meshwright.layout import cuts
-from meshwright.layout.placement import REPLICATED, SUMMED, Layout, Pending, Placement, Split
+from meshwright.layout.placement import (
+    REPLICATED,
+    SUMMED,
+    Layout,
+    Pending,
+    Placement,
+    Split,
+    interned,
+)
 from meshwright.layout.routes import hop_kinds
 from meshwright.rules.local import local_call
 from meshwright.rules.rule import Choice, Rule, Windows, end_to_end
@@ -84,9 +92,12 @@ def choose(
             choices.append(min(options, key=lambda choice: _meetings(choice, arriving, recipes)))
         else:
             choices.append(min(options, key=lambda choice: _cost(rule, choice, arriving, weights)))
-    inputs = tuple(Layout(mesh, tuple(c.inputs[i] for c in choices)) for i in range(len(layouts)))
+    inputs = tuple(
+        interned(Layout(mesh, tuple(c.inputs[i] for c in choices))) for i in range(len(layouts))
+    )
     outputs = tuple(
-        Layout(mesh, tuple(c.outputs[i] for c in choices)) for i in range(len(call.outputs))
+        interned(Layout(mesh, tuple(c.outputs[i] for c in choices)))
+        for i in range(len(call.outputs))
     )
     return OpSharding(call, inputs, outputs, inputs != layouts)
 
