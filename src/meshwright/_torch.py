@@ -498,6 +498,11 @@ is_functorch_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 """Whether a tensor belongs to `vmap` or another of `torch.func`'s transforms."""
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` less its Python, which is for `torch.func`'s transforms. None may be on."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def in_forward_mode() -> bool:
     """Whether this code runs inside `forward_ad.dual_level`."""
     return torch.autograd.forward_ad._current_level >= 0

@@ -50,18 +50,27 @@ class Piece(NamedTuple):
     layout: Layout
 
 
-class View(NamedTuple):
-    """How a view is made.
+class Viewer(Protocol):
+    """An operation that makes a view."""
 
-    Attributes:
-        base: What it is a view of.
-        needs: The layout in which the operation can read a base that has the given one.
-        apply: The operation itself, on a piece in such a layout. It does not communicate.
-    """
+    def needs(self, layout: Layout) -> Layout:
+        """The layout in which it can read a base that has the given one."""
+
+    def apply(self, rank: int, piece: Piece) -> Piece:
+        """The operation itself, on a piece in such a layout. It does not communicate."""
+
+
+class View(NamedTuple):
+    """What a view is of, and how it is made."""
 
     base: "Shards"
-    needs: Callable[[Layout], Layout]
-    apply: Callable[[Piece], Piece]
+    viewer: Viewer
+
+    def needs(self, layout: Layout) -> Layout:
+        return self.viewer.needs(layout)
+
+    def apply(self, piece: Piece) -> Piece:
+        return self.viewer.apply(self.base.transport.rank, piece)
 
 
 class Prefetched(Protocol):

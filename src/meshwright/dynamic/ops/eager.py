@@ -12,11 +12,11 @@ from meshwright.comm.transport import Transport
 from meshwright.dynamic import lockstep, micro_batches, randomness, whole
 from meshwright.dynamic.ops import layout_hints, operands, propagation, recipes
 from meshwright.dynamic.scope import scope_of
-from meshwright.dynamic.shards import Piece, Shards, shares_memory
-from meshwright.dynamic.tensors import MeshTensor, local_in, plain_copy
+from meshwright.dynamic.shards import Piece, Shards
+from meshwright.dynamic.tensors import MeshTensor, local_in, new_result, plain_copy
 from meshwright.errors import BatchError
 from meshwright.introspection import callsite
-from meshwright.ir.call import Call, TensorType, call_of, tensors_among
+from meshwright.ir.call import Call, TensorType, call_of
 from meshwright.ir.flops import KEPT_BY_SELECTIVE_RECOMPUTE
 from meshwright.ir.kernels import KERNELS
 from meshwright.layout import pieces
@@ -47,12 +47,13 @@ class Eager:
         )
 
     def _emit(self, op: str, args: Sequence[Any], results: Sequence[TensorType]) -> list[Tensor]:
-        tensors = operands.on_one_mesh(op, tensors_among(args, {}))
-        key = (op, operands.signature(args))
-        call = operands.remembered(key, lambda: call_of(op, args, {}, results))
+        tensors: list[Tensor] = []
+        key = op, operands.placed_signature(args, True, tensors)
+        call, has_one_mesh = operands.remembered(key, _emitted, op, args, results, tensors)
+        tensors = tensors if has_one_mesh else operands.on_one_mesh(op, tensors)
         if operands.first_distributed(tensors) is None:
             return call.evaluate(tensors, tensors[0].device)
-        return [MeshTensor(shards) for shards in compute(call, tensors)]
+        return [new_result(each, None, each.last_piece.local) for each in compute(call, tensors)]
 
     def assign(self, target: Tensor, source: Tensor) -> Tensor:
         if not isinstance(target, MeshTensor):
@@ -99,6 +100,13 @@ class Eager:
         return torch.full((), key, dtype=torch.int64, device=device)
 
 
+def _emitted(
+    op: str, args: Sequence[Any], results: Sequence[TensorType], tensors: Sequence[Tensor]
+) -> tuple[Call, bool]:
+    meshes = {tensor._shards.mesh for tensor in tensors if isinstance(tensor, MeshTensor)}
+    return call_of(op, args, {}, results), len(meshes) < 2
+
+
 def compute(call: Call, tensors: Sequence[Tensor]) -> list[Shards]:
     """Run a canonical operation in the way that needs the least communication."""
     lead = operands.first_distributed(tensors)
@@ -118,16 +126,14 @@ def compute(call: Call, tensors: Sequence[Tensor]) -> list[Shards]:
 
 
 def _compute(call: Call, tensors: Sequence[Tensor], lead: Shards) -> list[Shards]:
-    transport, replicated = lead.transport, Layout.replicated(lead.mesh)
-    layouts = tuple(t._shards.layout if isinstance(t, MeshTensor) else replicated for t in tensors)
+    transport, shards = lead.transport, [getattr(tensor, "_shards", None) for tensor in tensors]
+    layouts = tuple([own.layout if own else Layout.replicated(lead.mesh) for own in shards])
     hint = layout_hints.for_result(lead.mesh, call.outputs[0].shape)
-    known = tuple(isinstance(t, MeshTensor) and bool(t._shards.recipe) for t in tensors)
+    known = tuple([bool(own and own.recipe) for own in shards])
     step = propagation.choose(call, layouts, tuple(map(operands.prices_of, tensors)), hint, known)
     inputs = []
-    for t, arriving, layout in zip(tensors, layouts, step.inputs):
-        local = (
-            t._shards.read(layout) if isinstance(t, MeshTensor) else whole.cut(t, layout, transport)
-        )
+    for t, own, arriving, layout in zip(tensors, shards, layouts, step.inputs):
+        local = own.read(layout) if own else whole.cut(t, layout, transport)
         if step.moves and layout != arriving:
             if t.requires_grad and isinstance(t, MeshTensor):
                 operands.scatter_gradient(t, layout)
@@ -138,16 +144,17 @@ def _compute(call: Call, tensors: Sequence[Tensor], lead: Shards) -> list[Shards
     device, kernel = lead.last_piece.local.device, scope.kernel if scope else "aten"
     outputs = step.evaluate(inputs, transport.rank, device, kernel)
     prices, results = operands.inherited_prices(tensors), []
+    memories = [local.untyped_storage() for local in inputs]
     for local, layout, result in zip(outputs, step.outputs, call.outputs):
-        if not all(local.stride()) or any(shares_memory(local, other) for other in inputs):
+        if not all(local.stride()) or local.untyped_storage() in memories:
             local = local.clone(memory_format=torch.contiguous_format)
-        results.append(shards := Shards(Piece(local, layout), result.shape, transport))
-        shards.prices = prices
+        results.append(made := Shards(Piece(local, layout), result.shape, transport))
+        made.prices = prices
         if result.numel == 1 and layout.axes(Pending):
             # So that a rank holds the loss, or a micro-batch's part of it, and not a term of that.
             finished = micro_batches.placed_like(layout.reduced(), layout)
-            if shards.meet(layout, finished, "numbers"):
-                shards.settle(range(micro_batches.has_axis(layout.mesh), len(layout.placements)))
+            if made.meet(layout, finished, "numbers"):
+                made.settle(range(micro_batches.has_axis(layout.mesh), len(layout.placements)))
     return results
 
 

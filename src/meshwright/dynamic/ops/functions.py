@@ -1,7 +1,7 @@
 """The few torch functions that are caught whole, before torch picks a kernel for the device."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import torch
@@ -14,10 +14,11 @@ from meshwright.dynamic import lineage, micro_batches, reshard
 from meshwright.dynamic.ops import linear, operands, set_data
 from meshwright.dynamic.ops.eager import Eager
 from meshwright.dynamic.scope import scope_of
-from meshwright.dynamic.tensors import MeshTensor, shards_of
+from meshwright.dynamic.tensors import MeshTensor, new_result, shards_of
 from meshwright.errors import UnsupportedError
 from meshwright.introspection import callsite
 from meshwright.ir.call import TensorType, tensors_among
+from meshwright.layout.placement import Shape
 from meshwright.rules.decompositions.attention import Emitter, attention
 
 
@@ -55,9 +56,15 @@ class _EagerAttention(Emitter):
                 emitted = Eager(lead.transport, lead).emit(op, args, results)
             lineage.tell_apart(emitted)
             if op == "mw.attention":
-                like = torch.empty_strided(args[0].shape, args[0].stride(), device="meta")
-                emitted[0] = MeshTensor(shards_of(emitted[0]), torch.empty_like(like))
+                strides = _dense_strides(args[0].shape, args[0].stride())
+                emitted[0] = new_result(shards_of(emitted[0]), strides, emitted[0])
             return emitted
+
+
+@lru_cache(maxsize=1024)
+def _dense_strides(shape: Shape, strides: Shape) -> Shape:
+    with _torch.outside_dispatch_modes():
+        return torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
 
 
 def _require_gradient(tensor: MeshTensor, requires_grad: bool = True) -> Tensor:

@@ -60,19 +60,19 @@ class UnreadProduct(Shards):
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Any) -> Tensor:
     """No layout decides between the two ways: a checkpoint's second run may find others."""
     x = input
-    if out or not (
-        isinstance(x, MeshTensor)
-        and isinstance(weight, MeshTensor)
-        and x.ndim > 1
-        and weight.ndim == 2
-        and x.shape[-1] == weight.shape[1]
-        and (bias is None or (bias.shape, bias.dtype) == (weight.shape[:1], weight.dtype))
+    if out or not (isinstance(x, MeshTensor) and isinstance(weight, MeshTensor)):
+        return F.linear(x, weight, bias, **out)
+    rows, matrix = x._shards.shape, weight._shards.shape
+    if not (
+        len(rows) > 1
+        and matrix[1:] == rows[-1:]
+        and (bias is None or (bias.shape, bias.dtype) == (matrix[:1], weight.dtype))
         and x.is_floating_point()
         and operands.prices_of(x) is None
         and not (_torch.transforms_are_active() or _torch.in_forward_mode())
     ):
-        return F.linear(x, weight, bias, **out)
-    if torch.is_autocast_enabled(device := x.device.type):
+        return F.linear(x, weight, bias)
+    if _torch.is_any_autocast_on() and torch.is_autocast_enabled(device := x.device.type):
         low = torch.get_autocast_dtype(device)
         is_cached = (
             weight.dtype != low and weight.requires_grad and torch.is_autocast_cache_enabled()
@@ -82,21 +82,21 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Any
         x, weight, bias = x.to(low), weight.to(low), None if bias is None else bias.to(low)
     if x.dtype != weight.dtype:
         return F.linear(x, weight, bias)  # torch words the error
-    form = _Form((False, True), (*x.shape[:-1], weight.shape[0]))
+    form = _Form((False, True), (*rows[:-1], matrix[0]))
     if (way := _way(form, x, weight)) is not None and way.result is None:
         for tensor, layout in zip((x, weight), way.factors):
             if tensor.requires_grad and isinstance(tensor, MeshTensor):
                 operands.scatter_gradient(tensor, layout)
-    result = _Linear.apply(x, weight, form)
+    result = _apply_linear(x, weight, (form, way))
     return result if bias is None else result + bias
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, form: _Form) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, how: tuple[_Form, _Way | None]) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.shards = weight._shards if "_is_param" in vars(weight) else None  # type: ignore[attr-defined]
-        return _product(form, x, weight)
+        return _product(*how, x, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -104,44 +104,46 @@ class _Linear(torch.autograd.Function):
         if ctx.shards not in (None, weight._shards):  # torch saves a view, which `.data =` leaves
             weight = MeshTensor(ctx.shards)
         of_x = of_weight = None
-        with _torch.without_torch_function(), _torch.without_autocast():
-            if ctx.needs_input_grad[1]:
-                form = _Form((True, False), weight._shards.shape)
-                of_weight = _product(form, gradient, x, may_wait=ctx.shards is not None)
-            if ctx.needs_input_grad[0]:
-                of_x = _product(_Form((False, False), x._shards.shape), gradient, weight)
+        needs_x, needs_weight, _ = ctx.needs_input_grad
+        with _torch.without_torch_function():
+            if needs_weight:
+                form, is_leaf = _Form((True, False), weight._shards.shape), ctx.shards is not None
+                of_weight = _product(
+                    form, _way_back(form, gradient, x), gradient, x, may_wait=is_leaf
+                )
+            if needs_x:
+                form = _Form((False, False), x._shards.shape)
+                of_x = _product(form, _way_back(form, gradient, weight), gradient, weight)
         return of_x, of_weight, None
 
 
-def _product(form: _Form, a: Any, b: Any, may_wait: bool = False) -> Tensor:
-    with lineage.making("linear", (a, b, form.transposes), b._shards.transport):
-        return _multiplied(form, a, b, may_wait)
+_apply_linear = _torch.direct_apply(_Linear)
 
 
-def _multiplied(form: _Form, a: Any, b: Any, may_wait: bool) -> Tensor:
+def _product(form: _Form, way: _Way | None, a: Any, b: Any, may_wait: bool = False) -> Tensor:
     transport = b._shards.transport
-    way, scope = None if torch.is_grad_enabled() else _way(form, a, b), scope_of(transport)
-    if way is None or (layout := way.result) is None or (scope and scope.matmuls):
-        product = torch.mm(*_matrices(form, a, b))
-        # Autograd refuses a later write to a view that a function's `forward` has made.
-        return torch.ops.aten._unsafe_view(product, form.shape)
-    if (running := micro_batches.running()) is not None:
-        running.note(torch.mm)
-    left, right, kernel = a._shards, b._shards, scope.kernel if scope else "aten"
-    inside = transport.rank in layout.mesh
-    # Others may write to a stored tensor unseen.
-    if may_wait and scope and scope.defers and not (left.root.stored or right.root.stored):
-        with _torch.without_sole_dispatch_mode():
-            shards: Shards = UnreadProduct(layout, form.shape, kernel, left, right)
-        return new_result(shards, None, shards.last_piece.local)
-    second = right.read(way.factors[1])
-    with _torch.without_sole_dispatch_mode():
-        if inside:
-            local = _local_product(kernel, _matrices(form, left.piece.local, second))
-            local = local.view(layout.local_shape(form.shape, transport.rank))
-        else:
-            local = left.last_piece.local.new_empty(0)
-    return new_result(Shards(Piece(local, layout), form.shape, transport), None, local)
+    scope = scope_of(transport)
+    with lineage.making("linear", (a, b, form.transposes), transport):
+        if way is None or (layout := way.result) is None or (scope and scope.matmuls):
+            product = torch.mm(*_matrices(form, a, b))
+            # Autograd refuses a later write to a view that a function's `forward` has made.
+            return torch.ops.aten._unsafe_view(product, form.shape)
+        if (running := micro_batches.running()) is not None:
+            running.note(torch.mm)
+        left, right, kernel = a._shards, b._shards, scope.kernel if scope else "aten"
+        first, second = left.piece.local, right.read(way.factors[1])
+        with _torch.without_sole_dispatch_mode(), _torch.without_autocast():
+            # Others may write to a stored tensor unseen.
+            if may_wait and scope and scope.defers and not (left.root.stored or right.root.stored):
+                shards = UnreadProduct(layout, form.shape, kernel, left, right)
+                return new_result(shards, None, first)
+            if transport.rank not in layout.mesh:
+                local = first.new_empty(0)
+            else:
+                local = matmul.product(kernel, *_matrices(form, first, second))
+                if len(form.shape) > 2:
+                    local = local.view(*layout.local_shape(form.shape, transport.rank))
+        return new_result(Shards(Piece(local, layout), form.shape, transport), None, local)
 
 
 def _local_product(kernel: str, matrices: list[Tensor]) -> Tensor:
@@ -154,6 +156,11 @@ def _local_product(kernel: str, matrices: list[Tensor]) -> Tensor:
 def _matrices(form: _Form, a: Tensor, b: Tensor) -> list[Tensor]:
     a, b = a if a.ndim == 2 else a.flatten(0, -2), b if b.ndim == 2 else b.flatten(0, -2)
     return [a.t() if form.transposes[0] else a, b.t() if form.transposes[1] else b]
+
+
+def _way_back(form: _Form, gradient: Tensor, b: Tensor) -> _Way | None:
+    """For a second derivative, autograd has to see the product."""
+    return None if torch.is_grad_enabled() else _way(form, gradient, b)
 
 
 def _way(form: _Form, a: Tensor, b: Tensor) -> _Way | None:

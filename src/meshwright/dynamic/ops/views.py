@@ -1,6 +1,5 @@
 """Views of distributed tensors. Each remembers how it was made, so that writes reach its base."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -114,10 +113,10 @@ class _Viewer:
             step = self._steps[layout] = propagation.choose(self._call, (layout,), (None,))
         return step
 
-    def _needs(self, layout: Layout) -> Layout:
+    def needs(self, layout: Layout) -> Layout:
         return self._step(layout).inputs[0]
 
-    def _apply(self, rank: int, piece: Piece) -> Piece:
+    def apply(self, rank: int, piece: Piece) -> Piece:
         return self._on(self._step(piece.layout), rank, piece.local)
 
     def _on(self, step: propagation.OpSharding, rank: int, local: Tensor) -> Piece:
@@ -137,5 +136,4 @@ class _Viewer:
             fetched.before_write = base.before_write
             return fetched
         piece = self._on(step, rank, base.read(layout))
-        view = View(base, self._needs, partial(self._apply, rank))
-        return Shards(piece, shape, base.transport, view=view)
+        return Shards(piece, shape, base.transport, view=View(base, self))

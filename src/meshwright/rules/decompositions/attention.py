@@ -7,6 +7,7 @@ kernel takes, such as one with dropout, is written with matrix products and a so
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -41,7 +42,7 @@ def attention(
 ) -> Tensor:
     """Torch's function. With no `emitter` it is unfused. `dropout_p` may be the dropout itself."""
     q, k, v, mask, device = query, key, value, attn_mask, query.device.type
-    if torch.is_autocast_enabled(device) and q.dtype != torch.float64:
+    if (casts := torch.is_autocast_enabled(device)) and q.dtype != torch.float64:
         q, k, v = (x.to(torch.get_autocast_dtype(device)) for x in (q, k, v))
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
     if dropout_p:
@@ -49,7 +50,7 @@ def attention(
             "attention with dropout runs unfused, because fused kernels draw masks that "
             "depend on the mesh. Set the attention dropout to 0 to save time and memory."
         )
-    with torch.autocast(device, enabled=False):
+    with torch.autocast(device, enabled=False) if casts else nullcontext():
         is_plain = not dropout_p and not (mask is not None and is_causal)
         if emitter is None or not (is_plain and _is_fusible(q, k, v, mask, enable_gqa)):
             return _unfused(q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
