@@ -32,10 +32,10 @@ def record_collectives(mesh: ProcessMesh | None = None) -> Iterator[Traffic]:
 
 
 def are_alike(first: Traffic, second: Traffic) -> bool:
-    """Whether two lists differ at most in their bytes, and in the places of the backward pass."""
+    """Whether two lists differ at most in their bytes, and in places outside the model's forward."""
 
     def outline(each: Exchange) -> tuple[str, ...]:
-        place = () if each.phase == "backward" else (each.module, each.source)
+        place = (each.module, each.source) if each.module and each.phase != "backward" else ()
         return each.kind, each.axis, each.phase, *place
 
     return list(map(outline, first)) == list(map(outline, second))
@@ -93,7 +93,9 @@ class CollectiveLog(TorchFunctionMode):
         ):
             yield traffic
         if self._like is not None and are_alike(traffic, self._like):
-            traffic[:] = (replace(old, bytes=new.bytes) for old, new in zip(self._like, traffic))
+            for at, (old, new) in enumerate(zip(self._like, traffic)):
+                if new.phase == "backward":
+                    traffic[at] = replace(old, bytes=new.bytes)
 
     @contextmanager
     def labelled(self, phase: str, module: str) -> Iterator[None]:
