@@ -4,7 +4,7 @@ import json
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -558,18 +558,26 @@ def without_autocast() -> Any:
     return torch._C._DisableAutocast()
 
 
-def modes_of_this_thread() -> Callable[[], None]:
-    """What gives a new thread this one's modes, such as a default device or a profiler."""
+def modes_of_this_thread() -> Callable[[], AbstractContextManager[None]]:
+    """What lends another thread this one's modes, such as a default device or a profiler."""
     from torch.overrides import _get_current_function_mode_stack
     from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
     functions, dispatches = _get_current_function_mode_stack(), _get_current_dispatch_mode_stack()
 
-    def adopt() -> None:
+    @contextmanager
+    def adopt() -> Iterator[None]:
         for mode in functions:
             torch._C._push_on_torch_function_stack(mode)
         for mode in dispatches:
             torch._C._push_on_torch_dispatch_stack(mode)
+        try:
+            yield
+        finally:
+            while torch._C._len_torch_function_stack():
+                torch._C._pop_torch_function_stack()
+            while dispatch_mode_count():
+                torch._C._pop_torch_dispatch_stack(None)
 
     return adopt
 

@@ -12,6 +12,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
 from typing import TypeVar
 
 from meshwright import _torch
@@ -19,6 +21,10 @@ from meshwright import _torch
 T = TypeVar("T")
 _TASKS = "/proc/self/task"
 _POLL_SECONDS, _GRACE_SECONDS = 1e-5, 0.2
+_Inbox = SimpleQueue[tuple[Callable[[], object], threading.Event]]
+_idle: list[_Inbox] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
 
 
 def run(work: Callable[[], T]) -> T:
@@ -50,6 +56,29 @@ def start(work: Callable[[], T]) -> Callable[[], T]:
         return results.pop()
 
     return wait
+
+
+def start_on_an_idle_one(work: Callable[[], object]) -> Callable[[], object]:
+    """As `start`, for work that raises nothing, and that leaves its thread as it has found it.
+
+    MKL keeps a record of each thread that ever multiplied, so new ones in every step would leak.
+    These never end, and so cannot abort the exit either.
+    """
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        start(partial(_serve, inbox := SimpleQueue()))
+    inbox.put((work, done := threading.Event()))
+    return done.wait
+
+
+def _serve(inbox: _Inbox) -> None:
+    while True:
+        work, done = inbox.get()
+        work()
+        del work
+        _idle.append(inbox)
+        done.set()
 
 
 def _outlast(thread: threading.Thread) -> None:

@@ -33,6 +33,15 @@ def test_the_contenders_take_turns_and_reach_one_loss(tiny_folder):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_loop_with_marks_reaches_the_loss_of_stock_pytorch_in_every_lane(precision):
+    sizes = ("--set", "hidden_size=64", "--set", "intermediate_size=96", "--lr", 0.01)
+    chosen = ("--contenders", "marks,eager", "--precision", precision)
+    answer = json.loads(run("bench", *SMALL, *sizes, *chosen, "--json").stdout)
+    assert answer["same_loss"] and len(answer["lanes"]) == 5
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["dp=1", "dp=2"])
 def test_a_workload_is_compared_with_its_baseline_and_with_stock_pytorch(mesh):
     sizes = ("--seq-len", 32, "--set", "hidden_size=64", "--steps", 2, "--no-compile")

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.eager import assert_same, mesh_of, random_placements, whole
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
@@ -345,6 +346,27 @@ def test_an_operation_that_comes_again_follows_its_new_layouts_and_numbers():
                 assert_same((split + number) * number @ w, (x + number) * number @ w)
 
     simulate({"tp": 2}, script)
+
+
+def test_linear_layers_serve_second_derivatives_and_forward_mode(workers):
+    def derivatives(x, w):
+        (slope,) = torch.autograd.grad(F.linear(x, w).tanh().sum(), x, create_graph=True)
+        with forward_ad.dual_level():
+            dual = F.linear(forward_ad.make_dual(x.detach(), x.detach().cos()), w.detach())
+            tangent = forward_ad.unpack_dual(dual).tangent
+        return *torch.autograd.grad(slope.square().sum(), (x, w)), tangent, F.linear(x, w).relu_()
+
+    def script():
+        mesh = mw.init_mesh(tp=4)
+        torch.manual_seed(0)
+        plain = [torch.randn(shape, requires_grad=True) for shape in ((3, 2, 4), (5, 4))]
+        for dims in (0, None), (None, 0), (2, 1), (1, 0):
+            places = ([mw.Replicate() if dim is None else mw.Shard(dim)] for dim in dims)
+            split = [mw.shard_tensor(t, mesh, at) for t, at in zip(plain, places)]
+            for ours, theirs in zip(derivatives(*split), derivatives(*plain), strict=True):
+                assert_same(ours, theirs.detach())
+
+    workers(4).run(script)
 
 
 def test_the_largest_of_each_tensor_in_a_list_is_that_of_the_whole_tensor():

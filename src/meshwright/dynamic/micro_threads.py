@@ -79,7 +79,9 @@ class MicroThreads:
                 else:
                     self._gates[micro] = threading.Semaphore(0)
                     inherit = contextvars.copy_context().run
-                    ends.append(threads.start(partial(inherit, self._work, work, micro)))
+                    ends.append(
+                        threads.start_on_an_idle_one(partial(inherit, self._work, work, micro))
+                    )
                 self._handed_back.acquire()
         if self._error is None and self._waiting:
             self._error = UnsupportedError(DIFFERENT_PATHS)

@@ -32,7 +32,7 @@ def record_collectives(mesh: ProcessMesh | None = None) -> Iterator[Traffic]:
 
 
 def are_alike(first: Traffic, second: Traffic) -> bool:
-    """Whether two lists differ at most in their bytes, and in places outside the model's forward."""
+    """Whether two lists differ at most in bytes, and in places outside the model's forward."""
 
     def outline(each: Exchange) -> tuple[str, ...]:
         place = (each.module, each.source) if each.module and each.phase != "backward" else ()

@@ -18,12 +18,14 @@ from support.compare import (
     sgd,
 )
 from support.eager import refusal
+from support.small import start, vectors
 from support.zoo import ARCHITECTURES, VOCABULARY, tiny_model, token_batch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
+from meshwright import _torch
 from meshwright.dynamic.tensors import MeshTensor
 from meshwright.job.simulator import simulate
 
@@ -283,3 +285,17 @@ def test_bad_input_raises_on_every_rank_and_changes_no_weight():
 
     expected = tiny_model()(**BATCHES[0]).loss.item()
     assert simulate({"dp": 2, "tp": 2}, script) == pytest.approx([expected] * 4, rel=1e-5)
+
+
+def test_later_calls_name_the_backward_lines_without_walking_the_stack_in_each_operation():
+    def script(mesh):
+        run, lists, modes = start(mesh, mode="dynamic"), [], []
+        noting = lambda *_: modes.append(len(_torch.function_modes()))  # noqa: E731
+        run._spec.model.register_forward_pre_hook(noting)
+        for batch in vectors(3):
+            run(batch)
+            lists.append(run.collectives())
+        assert lists[0] == lists[2] and modes[2] == modes[0] - 1
+        return {e.module for e in lists[2] if e.phase == "backward"}
+
+    assert simulate({"tp": 2}, script) == [{"blocks.0.down"}] * 2

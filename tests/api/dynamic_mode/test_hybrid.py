@@ -1,6 +1,7 @@
 """Schedules, ZeRO and recomputation in dynamic mode, alone and together."""
 
 import random
+import threading
 import weakref
 from collections import Counter
 from datetime import timedelta
@@ -27,6 +28,8 @@ SCHEDULES = {
     "gpipe": {"schedule": "gpipe"},
     "1f1b": {"schedule": "1f1b"},
     "interleaved": {"schedule": "interleaved", "virtual_stages": 2},
+    "zero_bubble": {"schedule": "zero_bubble"},
+    "zbv": {"schedule": "zbv"},
 }
 check_dynamic = partial(check, mode="dynamic")
 slow = pytest.mark.slow
@@ -72,9 +75,7 @@ def test_twenty_steps_on_eight_processes(workers, architecture, tied, options):
     )
 
 
-@pytest.mark.parametrize(
-    "schedule", ["interleaved", *(pytest.param(name, marks=slow) for name in ("gpipe", "1f1b"))]
-)
+@pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.slow
 def test_each_schedule_takes_changing_lengths_and_evaluation(workers, schedule):
     batches = [token_batch(4, length, length, padded=True) for length in (8, 16, 5)]
@@ -141,6 +142,80 @@ def test_each_rank_works_in_the_order_of_the_schedule():
         "a0 a1 c0 c1 a2 C0 a3 C1 c2 A0 c3 A1 C2 C3 A2 A3",
         "b0 b1 d0 D0 d1 D1 b2 B0 b3 B1 d2 D2 d3 D3 B2 B3",
     ]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ({"pp": 2, "dp": 2}, {"schedule": "zero_bubble", "sharding_stage": 3}),
+        ({"pp": 2, "tp": 2}, {"schedule": "zbv", "recompute": "selective"}),
+        ({"pp": 2}, {"schedule": "zero_bubble", "virtual_stages": 2}),
+        ({"dp": 2}, {"schedule": "zbv", "sharding_stage": 2}),
+    ],
+)
+def test_zero_bubble_schedules_match_one_device(sizes, options):
+    make_model = partial(Mlp, blocks=4)
+    check_dynamic(sizes, make_model, vectors(2, 9), loss_fn=mse, micro_batches=4, **options)
+
+
+def test_a_zero_bubble_schedule_puts_off_the_weights_gradients():
+    """Before the backward pass of each micro-batch: how many have had their gradients computed."""
+
+    def script(mesh, schedule):
+        model, batch, seen = Mlp(bias=False), vectors(rows=8)[0], Notes()
+        strategy = mw.Strategy(schedule=schedule, micro_batches=4)
+        options = {"loss_fn": mse, "mode": "dynamic", "strategy": strategy}
+        run, products = mw.distribute(model, sgd(model), batch, mesh, **options), Notes()
+        storage = run._updater.store.storage_of[f"blocks.{mesh.rank}.down.weight"]
+        own = storage.accumulate_product
+        storage.accumulate_product = lambda name, *rest: (products.append(name), own(name, *rest))
+
+        def note(module, args, output):
+            output.register_hook(lambda _: seen.append(sum("down" in name for name in products)))
+
+        model.blocks[mesh.rank].down.register_forward_hook(note)
+        run(batch)
+        return list(seen), sum("down" in name for name in products)
+
+    assert simulate({"pp": 2}, partial(script, schedule="1f1b"))[1] == ([0, 1, 2, 3], 4)
+    assert simulate({"pp": 2}, partial(script, schedule="zero_bubble"))[1] == ([0, 0, 1, 2], 4)
+
+
+class Overwrites(torch.autograd.Function):
+    """Its backward pass writes to the gradient, and to the input of the next layer."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(doubled := 2 * x)
+        return doubled
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.saved_tensors[0].data.zero_()
+        return gradient.mul_(2)
+
+
+def test_a_gradient_that_is_put_off_is_not_changed_by_later_writes():
+    def make_model():
+        model = Mlp()
+        model.blocks[1].down.register_forward_pre_hook(lambda _, args: Overwrites.apply(*args))
+        model.blocks[1].up.weight.register_hook(lambda gradient: gradient * 3)
+        return model
+
+    options = {"schedule": "zero_bubble", "micro_batches": 2}
+    check_dynamic({"pp": 2}, make_model, vectors(2), loss_fn=mse, **options)
+
+
+def test_later_steps_start_no_thread():
+    def script(mesh):
+        run, threads = start(mesh, mode="dynamic", micro_batches=3), Notes()
+        hook = lambda *_: threads.append(threading.current_thread())  # noqa: E731
+        run._spec.model.register_forward_hook(hook)
+        for batch in vectors(4):
+            run(batch)
+        return len(set(threads))
+
+    assert simulate({"dp": 1}, script)[0] <= 3
 
 
 @pytest.mark.parametrize("schedule", [pytest.param("gpipe", marks=slow), "1f1b"])

@@ -257,11 +257,11 @@ class DynamicEngine(Engine):
         def work(index: int) -> None:
             transport = MicroTransport(pipeline, index)
             log.follow_this_thread()
-            adopt_modes()
             torch.init_num_threads()
             adopt_stream()
             # Autograd's one thread for a GPU could not wait between stages for each micro-batch.
             with (
+                adopt_modes(),
                 torch.autograd.set_multithreading_enabled(False),
                 transport.in_this_thread(),
             ):
