@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from emulated.waits import counting_host_waits
 from support.compare import (
     adamw,
     assert_same_run,
@@ -15,12 +16,13 @@ from support.compare import (
     on_one_device,
     sgd,
 )
-from support.cuda import COMPILED, only_on_a_gpu
+from support.cuda import COMPILED, only_emulated, only_on_a_gpu
 from support.diffusion import DIFFUSION, latent_batch, tiny_dit
 from support.eager import assert_same_model
 from support.marked import MEGATRON, llama, mark_llama
 from support.marked import batches as marked_batches
 from support.multimodal import image_batch, vision_language_model
+from support.small import Mlp
 from support.zoo import tiny_model, token_batch
 
 import meshwright as mw
@@ -154,6 +156,34 @@ def test_marked_tensors_train_as_on_one_cpu():
         assert_same_model(model, reference)
 
     simulate({"pp": 2, "dp": 2, "tp": 2}, script, device="cuda")
+
+
+@only_emulated
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_later_step_of_your_own_loop_does_not_wait_for_the_device(stage):
+    def make_model():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Embedding(7, 6), Mlp())
+
+    def step(model, optimizer, ids):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten()).backward()
+        optimizer.step()
+
+    def script(mesh):
+        model, reference, ids = make_model(), make_model(), torch.arange(12).view(4, 3) % 6
+        config = {"dp_config": {"sharding_level": stage}}
+        ours, theirs = mw.parallelize(model, sgd(model), mesh, config), (reference, sgd(reference))
+        rows = mw.reshard(ids, mesh, [mw.Shard(0)])
+        for _ in range(4):
+            step(*theirs, ids)
+            with counting_host_waits() as waits:
+                step(*ours, rows)
+            mesh.transport.largest(0)
+        assert_same_model(model, reference)
+        return waits
+
+    assert not any(simulate({"dp": 2}, script, device="cuda"))
 
 
 def test_a_marked_model_goes_static():

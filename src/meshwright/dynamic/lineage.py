@@ -8,7 +8,7 @@ order of terms. Nothing here hashes a string with `hash`, which differs between 
 import threading
 import zlib
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -62,10 +62,6 @@ def total(*terms: int) -> int:
 
 def of(item: Any, watch: Lockstep) -> int:
     """That of an argument. In the first steps, that of a plain tensor stands for its numbers."""
-    if (kind := type(item)) is int:
-        return item
-    if kind is list or kind is tuple:
-        return hash(tuple([inner if type(inner) is int else of(inner, watch) for inner in item]))
     if isinstance(item, Tensor):
         if (shards := item.__dict__.get("_shards")) is not None:
             if shards.block:
@@ -78,8 +74,8 @@ def of(item: Any, watch: Lockstep) -> int:
         return summary.digest()
     if isinstance(item, float):
         return zlib.crc32(b"%.6g" % item)  # Python may have summed it in another order
-    if isinstance(item, list | tuple):
-        return of(tuple(item), watch)
+    if isinstance(item, (list, tuple)):
+        return hash(tuple([inner if type(inner) is int else of(inner, watch) for inner in item]))
     return item if isinstance(item, int) else 1
 
 
@@ -126,37 +122,43 @@ def _traits(func: Any) -> _Traits:
     return _Traits(name, {} if is_view else written, is_view, is_random, is_for_each)
 
 
-def following(
-    operation: Callable[..., Any], func: Any, args: Any, kwargs: dict[str, Any], watch: Lockstep
-) -> Any:
-    """`operation(func, args, kwargs)`, with a lineage for what it makes or writes to."""
-    if _running.lineage is not None:
-        return operation(func, args, kwargs)
-    traits, in_backward = _traits(func), _torch.in_backward()
+def following(operation: Callable[..., Any], func: Any) -> Callable[..., Any]:
+    """What calls `operation(func, args, kwargs)`, with a lineage for what it makes or writes to."""
+    traits = _traits(func)
     if traits.written or traits.is_random or traits.is_for_each:
-        return _following_effects(operation, func, args, kwargs, watch)
-    own = _of_result(traits, [*args, *kwargs.values()], False, watch)
-    if in_backward and traits.name not in _IN_ANY_NUMBER:
-        watch.backward = (watch.backward or 0) + own
-    _running.lineage = own
-    try:
-        results = operation(func, args, kwargs)
-    finally:
-        _running.lineage = None
-    if not isinstance(results, Tensor):
-        _number(results, args, lambda index: hash((own, index)))
-    return results
+        return partial(_following_effects, operation, func)
+    formula, is_counted = _formula(traits), traits.name not in _IN_ANY_NUMBER
+
+    def follow(args: Any, kwargs: dict[str, Any], watch: Lockstep) -> Any:
+        if _running.lineage is not None:
+            return operation(func, args, kwargs)
+        own = formula((*args, *kwargs.values()) if kwargs else args, watch)
+        if is_counted and _torch.in_backward():
+            watch.backward = (watch.backward or 0) + own
+        _running.lineage = own
+        try:
+            results = operation(func, args, kwargs)
+        finally:
+            _running.lineage = None
+        if not isinstance(results, Tensor):
+            _number(results, args, lambda index: hash((own, index)))
+        return results
+
+    return follow
 
 
 def _following_effects(
     operation: Callable[..., Any], func: Any, args: Any, kwargs: dict[str, Any], watch: Lockstep
 ) -> Any:
+    if _running.lineage is not None:
+        return operation(func, args, kwargs)
     traits, in_backward = _traits(func), _torch.in_backward()
     written = [args[i] if i < len(args) else kwargs.get(name) for name, i in traits.written.items()]
     if not in_backward and (target := first_shards(written)) and target.root.is_parameter:
         watch.before_update()
     rows = _rows(args) if traits.is_for_each else [_read(args, kwargs, traits)]
-    lineages = [_of_result(traits, row, bool(written), watch) for row in rows]
+    formula = partial(_of_write, traits.name) if written else _formula(traits)
+    lineages = [formula(row, watch) for row in rows]
     if in_backward and not written:
         watch.backward = (watch.backward or 0) + sum(lineages)
     _running.lineage, watch.key = (0 if traits.is_for_each else lineages[0]), 0
@@ -207,24 +209,42 @@ def _rows(args: Sequence[Any]) -> list[list[Any]]:
     return [list(row) for row in zip(*columns)]
 
 
-def _of_result(traits: _Traits, args: list[Any], writes: bool, watch: Lockstep) -> int:
-    """For a write, it leaves out what the target held, so that writes to its parts commute."""
-    name, first = traits.name, args[0]
+def _formula(traits: _Traits) -> Callable[[Any, Lockstep], int]:
+    """What gives the lineage of a new tensor from the operation's arguments."""
+    name, own = traits.name, named(traits.name)
+    if name in _FACTORIES:
+        return lambda args, watch: own
+    if traits.is_view:
+        return partial(_without_what_it_holds, own)
+    if name in _COPIES:
+        return lambda args, watch: of(args[0], watch)
+    combine, may_skip = _ARITHMETIC.get(name), name in _MAY_NOT_READ_THE_FIRST
+
+    def formula(args: Any, watch: Lockstep) -> int:
+        if combine is not None and len(args) == 2:
+            return combine(of(args[0], watch), of(args[1], watch)) % PRIME
+        if may_skip and not _is_distributed(args[0]):
+            return _without_what_it_holds(own, args, watch)
+        return hash((own, *[item if type(item) is int else of(item, watch) for item in args]))
+
+    return formula
+
+
+def _of_write(name: str, args: Any, watch: Lockstep) -> int:
+    """It leaves out what the target held, so that writes to its parts commute."""
     if name in _FACTORIES:
         return named(name)
-    if writes and name == "copy" and _owns_its_memory(first):
+    if name == "copy" and _owns_its_memory(args[0]):
         return of(args[1], watch)
-    if writes or traits.is_view or name in _MAY_NOT_READ_THE_FIRST:
-        if len(args) == 2 and name in ("add", "sub") and _owns_its_memory(first):
-            return _ARITHMETIC[name](0, of(args[1], watch))
-        if writes or traits.is_view or not _is_distributed(first):
-            own = first._shards.lineage if _is_distributed(first) else 0
-            return hash((named(name), own, of(args[1:], watch)))
-    if name in _COPIES:
-        return of(first, watch)
-    if name in _ARITHMETIC and len(args) == 2:
-        return _ARITHMETIC[name](of(first, watch), of(args[1], watch)) % PRIME
-    return hash((named(name), of(args, watch)))
+    if len(args) == 2 and name in ("add", "sub") and _owns_its_memory(args[0]):
+        return _ARITHMETIC[name](0, of(args[1], watch))
+    return _without_what_it_holds(named(name), args, watch)
+
+
+def _without_what_it_holds(name: int, args: Any, watch: Lockstep) -> int:
+    """Of the first operand only the origin counts, and not the writes since."""
+    own = args[0]._shards.lineage if _is_distributed(args[0]) else 0
+    return hash((name, own, *[item if type(item) is int else of(item, watch) for item in args[1:]]))
 
 
 def _owns_its_memory(item: Any) -> bool:

@@ -33,9 +33,13 @@ class RandomKeys:
     def begin(self, step: int) -> None:
         self.step = step
         self._calls: Counter[str] = Counter()
+        self._paths_in: dict[nn.Module, callsite.Paths] = {}
 
     def next_key(self) -> int:
-        module = (self._paths or callsite.Paths()).running()
+        paths = self._paths
+        for model in () if paths else callsite.running_modules()[:1]:
+            paths = self._paths_in.setdefault(model, callsite.Paths())  # Each lists a model once.
+        module = paths.running() if paths else ""
         self._calls[module] += 1
         return draw_key(self.seed, self.step, f"{module}#{self._calls[module] - 1}")
 

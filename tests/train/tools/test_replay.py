@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 import torch
 from cli.harness import MESHWRIGHT, environment, run
+from support import chats
 from train.in_process import checkpoints, configured, logged, train, warned
 
 import meshwright as mw
@@ -98,6 +99,28 @@ def test_a_resumed_run_keeps_its_micro_batch_or_says_why_it_cannot(sound, tmp_pa
     for key in ("loss", "grad_norm", "checksum", "gradient_checksum"):
         assert logged(folder, key) == logged(sound, key)
     assert logged(folder, "step", "bitwise.jsonl") == [1, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rows", "keys"),
+    [
+        (chats.conversations(9), {"packing": True, "use_ema": True}),
+        (chats.conversations(9), {"packing": False, "lora_rank": 2}),
+        (chats.preferences(9), {"packing": True}),
+        (chats.preferences(9), {"packing": False, "lora_rank": 2}),
+    ],
+    ids=["packed, with EMA", "LoRA", "DPO", "DPO with LoRA"],
+)
+def test_fine_tuning_keeps_its_bits_on_other_layouts(tmp_path, workers, rows, keys):
+    model = chats.write_chat_model(tmp_path / "model", vocab_size=1100)
+    keys = keys | {"model": str(model), "data": chats.write_rows(tmp_path / "rows.jsonl", rows)}
+    keys |= {"seq_len": None, "steps": 3, "batch_size": 8}
+    trained(**keys, out=tmp_path / "alone")
+    for mesh, more in ("dp=2", {"micro_batches": 2, "sharding_stage": 3}), ("pp=2", {}):
+        trained(workers, **keys, **more, mesh=mesh, out=tmp_path / mesh)
+        for key in ("loss", "checksum", "gradient_checksum"):
+            assert logged(tmp_path / mesh, key) == logged(tmp_path / "alone", key)
 
 
 @pytest.mark.slow

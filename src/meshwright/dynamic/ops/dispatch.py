@@ -24,7 +24,7 @@ from meshwright.dynamic.ops import (
 from meshwright.dynamic.ops.eager import Eager, compute
 from meshwright.dynamic.ops.fallback import on_whole_tensors
 from meshwright.dynamic.shards import Piece, Shards
-from meshwright.dynamic.tensors import MeshTensor, plain_copy
+from meshwright.dynamic.tensors import MeshTensor, new_result, plain_copy
 from meshwright.ir.call import TensorType, call_of, tensors_among, tensors_in
 from meshwright.ir.schemas import is_only_composite, mutated, op_name, out_of_place, written_by
 from meshwright.layout.placement import SUMMED, Layout, Pending
@@ -43,10 +43,13 @@ _ONLY_ON_CUDA = ("cudnn_batch_norm_backward", "_fused_rms_norm", "_fused_rms_nor
 
 
 class _Operation(NamedTuple):
-    """What is known of an operation before its arguments are."""
+    """What is known of an operation before its arguments are.
 
-    handler: Handler
-    in_micro_batch: Handler
+    Attributes:
+        handlers: Outside a micro-batch and inside one, each with its form that follows lineages.
+    """
+
+    handlers: tuple[tuple[Handler, Callable[..., Any]], ...]
     writes: bool
 
 
@@ -54,23 +57,26 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.without_torch_function():
         if func is _DETACH:  # Autograd makes many, and they change nothing that is followed.
             return views.alias(func, args, kwargs)
-        handler, in_micro_batch, writes = _operation(func)
+        handlers, writes = _operation(func)
         if writes:
             for tensor in written_by(func, args, kwargs):
                 if isinstance(tensor, MeshTensor):
                     tensor._shards.prepare_write()
-        handler = handler if micro_batches.running() is None else in_micro_batch
-        lead = args[0]._shards if type(args[0]) is MeshTensor else lineage.first_shards(args)
+        handler, following = handlers[micro_batches.running() is not None]
+        lead = (
+            args[0]._shards if args and type(args[0]) is MeshTensor else lineage.first_shards(args)
+        )
         if lead is None or not (watch := lockstep.of(lead.transport)).is_on:
             return handler(func, args, kwargs)
-        return lineage.following(handler, func, args, kwargs, watch)
+        return following(args, kwargs, watch)
 
 
 @cache
 def _operation(func: Any) -> _Operation:
-    handler, written = _handler(func), list(mutated(func))
-    if handler not in (_by_shortcut, views.view):
-        handler = partial(_conjugating, handler)
+    own, written = _handler(func), list(mutated(func))
+    handler = own if own is views.view else partial(_conjugating, own)
+    if own is _operate and fast_path.may_serve(func):
+        handler = partial(fast_path.take, handler)
     unusual = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & set(func.tags)
     repeatable = func.namespace == "aten" and not unusual and written in ([], ["self"])
     operation = partial(handler, func)
@@ -84,7 +90,8 @@ def _operation(func: Any) -> _Operation:
         )
 
     writes = bool(written) and torch.Tag.inplace_view not in func.tags
-    return _Operation(handler, in_micro_batch, writes)
+    handlers = (handler, in_micro_batch)
+    return _Operation(tuple((each, lineage.following(each, func)) for each in handlers), writes)
 
 
 def _conjugating(handler: Handler, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -121,8 +128,6 @@ def _handler(func: Any) -> Handler:
         return views.view_in_place
     if name in _FACTORIES and not func._schema.is_mutable:
         return _fill
-    if fast_path.may_serve(func):
-        return _by_shortcut
     return foreach.for_each if foreach.is_list_operation(name) else _operate
 
 
@@ -155,7 +160,7 @@ def _copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     shards.prices = operands.prices_of(args[0])
     if source.prefetched and like.dtype != args[0].dtype and local.device == args[0].device:
         shards.prefetched = source.prefetched.for_cast(source, shards)
-    return MeshTensor(shards, like)
+    return new_result(shards, like.stride(), local)
 
 
 def _assign(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -175,11 +180,6 @@ def _fill(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     size = layout.local_shape(shape, rank) if rank in layout.mesh else (0,)
     local = torch.full(size, fill, dtype=like.dtype, device=kwargs.get("device") or args[0].device)
     return MeshTensor(Shards(Piece(local, layout), shape, model.transport), like)
-
-
-def _by_shortcut(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    result = fast_path.take(func, args, kwargs)
-    return _conjugating(_operate, func, args, kwargs) if result is None else result
 
 
 def _operate(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

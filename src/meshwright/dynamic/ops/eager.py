@@ -89,6 +89,8 @@ class Eager:
         ).any()
         if (scope := scope_of(self.transport)) is not None:
             scope.checks.append((f"{callsite.here()}, {message}", found))
+        elif not found.is_cpu:  # As torch's own kernels do, so that the host need not wait.
+            _torch.assert_on_device(~found, f"{callsite.here()}, {message}")
         elif (distributed and not lockstep.same_everywhere(int(found), self.transport)) or found:
             raise BatchError(f"{callsite.here()}, {message}")
 

@@ -4,9 +4,9 @@ A choice that moves nothing wins at any price, so only shapes and layouts decide
 that has a decomposition may come here too, where torch's own kernel will do for the pieces.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, new_result
 from meshwright.ir.call import Call, TensorType, call_of
 from meshwright.ir.schemas import mutated, op_name, out_of_place
+from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import SUMMED, Layout, Pending, Placement, Shape, Split, interned
 from meshwright.rules.decompositions.table import decomposition_of
 from meshwright.rules.table import rule_for
@@ -37,6 +38,7 @@ class _Shortcut(NamedTuple):
     """The result. If the operation `writes`, that is its first operand."""
 
     layout: Layout
+    ranks: Container[int]
     shape: Shape
     strides: Shape
     dtype: torch.dtype
@@ -67,26 +69,25 @@ def may_serve(func: Any) -> bool:
     return all(form and is_pointwise(form) and decomposition_of(form) is None for form in forms)
 
 
-def take(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """The result of an operation that this path `may_serve`, or None where there is none."""
-    if layout_hints.is_any():
-        return None
-    tensors: list[Tensor] = []
+def take(otherwise: Callable[..., Any], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of an operation that this path `may_serve`. Most of a step's come here."""
+    tensors: list[Any] = []
     signature = operands.placed_signature(args, False, tensors)
-    if (lead := operands.first_distributed(tensors)) is None:
-        return None
+    lead = tensors[0]._shards if type(tensors[0]) is MeshTensor else None
+    if (lead := lead or operands.first_distributed(tensors)) is None or layout_hints.current():
+        return otherwise(func, args, kwargs)
     transport = lead.transport
     hint = layout_hints.of_slice(transport) if func is _SLICE_BACKWARD else None
     options = operands.signature(kwargs, False) if kwargs else None
-    key = func, torch.get_default_dtype(), signature, options, hint
+    key = id(func), torch.get_default_dtype(), signature, options, hint
     found = operands.remembered(key, _find, func, args, kwargs, tensors, hint)
     scope = scope_of(transport) if func is _MM else None
     if not found or (scope and scope.matmuls):
-        return None
-    layout, shape, strides, dtype, writes, has_plain_operands = found
+        return otherwise(func, args, kwargs)
+    layout, ranks, shape, strides, dtype, writes, has_plain_operands = found
     if has_plain_operands:
         operands.keep_gradients_plain(tensors)
-    if transport.rank in layout.mesh:
+    if transport.rank in ranks:
         locals_ = [t._shards.piece.local if isinstance(t, MeshTensor) else t for t in args]
         if func is _CAT:
             locals_[0] = [t._shards.piece.local for t in args[0]]
@@ -99,7 +100,8 @@ def take(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | Non
         lead.written()
         return args[0]
     shards = Shards(Piece(local, layout), shape, transport)
-    shards.prices = operands.inherited_prices(tensors)
+    if (prices := operands.inherited_prices(tensors)) is not None:
+        shards.prices = prices
     return new_result(shards, strides, local)
 
 
@@ -140,7 +142,14 @@ def _find(
     if pure is not func and (first, TensorType.of(args[0])) != (layout, TensorType.of(like)):
         return ()
     shape, strides = tuple(like.shape), like.stride()
-    return _Shortcut(layout, shape, strides, like.dtype, pure is not func, None in given)
+    return _Shortcut(
+        layout, _ranks_of(mesh), shape, strides, like.dtype, pure is not func, None in given
+    )
+
+
+@lru_cache(maxsize=256)
+def _ranks_of(mesh: Mesh) -> frozenset[int]:
+    return frozenset(mesh.ranks)
 
 
 def _unmoved(call: Call, layouts: tuple[Layout, ...]) -> Layout | None:

@@ -22,6 +22,7 @@ from meshwright.layout.placement import Layout, Shape
 Hint = tuple[Shape, Layout]
 _SLICES_KEPT = 1 << 14
 _hint: ContextVar[Hint | None] = ContextVar("layout hint", default=None)
+current = _hint.get
 _sliced: "weakref.WeakKeyDictionary[Transport, OrderedDict[int, Hint]]" = (
     weakref.WeakKeyDictionary()
 )
@@ -64,10 +65,6 @@ def during(name: str, args: Any, transport: Transport) -> Iterator[None]:
         yield
     finally:
         _hint.reset(token)
-
-
-def is_any() -> bool:
-    return _hint.get() is not None
 
 
 def for_result(mesh: Mesh, shape: Shape) -> Layout | None:

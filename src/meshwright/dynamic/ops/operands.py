@@ -170,6 +170,8 @@ def placed_signature(items: Sequence[Any], exact: bool, tensors: list[Tensor]) -
             tensors.append(item)
         elif kind is int:
             key.append(item)
+        elif kind is float and not exact:
+            key.append(float)
         elif kind is list or kind is tuple:
             key.append(placed_signature(item, exact, tensors))
         elif isinstance(item, Tensor):

@@ -27,7 +27,7 @@ def is_view(func: Any, name: str) -> bool:
 def view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     base = args[0]
     rest = operands.placed_signature((*args[1:], kwargs) if kwargs else args[1:], True, [])
-    key = func, base._shards.shape, base.stride(), base.dtype, rest
+    key = id(func), base._shards.shape, base.stride(), base.dtype, rest
     predicted, chains = operands.remembered(key, _chains, func, args, kwargs)
     if func is _SLICE and base.requires_grad and torch.is_grad_enabled():
         layout_hints.note_slice(base._shards)
@@ -41,7 +41,8 @@ def _viewed(base: MeshTensor, chain: list["_Viewer"], like: Tensor) -> Tensor:
     shards, prices, block = base._shards, operands.prices_of(base), base._shards.block
     for viewer in chain:
         shards = viewer.of(shards)
-        shards.prices, shards.block = prices, block
+        if prices or block:
+            shards.prices, shards.block = prices, block
     return _beside(base, shards, like)
 
 
