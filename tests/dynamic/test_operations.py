@@ -369,6 +369,16 @@ def test_linear_layers_serve_second_derivatives_and_forward_mode(workers):
     workers(4).run(script)
 
 
+def test_a_list_operation_writes_through_views_that_overlap():
+    def script(mesh):
+        plain = torch.arange(12.0).view(3, 4)
+        for x in (split := mw.shard_tensor(plain, mesh, [mw.Shard(0)]), plain):
+            torch._foreach_add_([x[0], x[0], x[:2], x[1:]], 1.0)
+        assert_same(split, plain)
+
+    simulate({"tp": 4}, script)
+
+
 def test_the_largest_of_each_tensor_in_a_list_is_that_of_the_whole_tensor():
     def script(mesh):
         x = mw.shard_tensor(torch.arange(8.0), mesh, [mw.Shard(0)])

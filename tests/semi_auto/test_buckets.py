@@ -1,5 +1,7 @@
 """ZeRO in the user's own loop sends buckets, ahead of their use or during the backward pass."""
 
+import gc
+import weakref
 from collections import Counter
 from functools import partial
 
@@ -11,7 +13,7 @@ from support.small import Mlp, mse, vectors
 from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
-from meshwright.dynamic import buckets
+from meshwright.dynamic import buckets, lockstep
 from meshwright.job.simulator import simulate
 
 BLOCK_BYTES = 4 * (2 * 6 * 12 + 12 + 6)
@@ -120,27 +122,87 @@ def test_stage_3_fetches_buckets_for_casts_and_for_recomputation(forward):
     torch.testing.assert_close(weights, simulate({"dp": 2}, partial(script, stage=0))[0][1])
 
 
-@pytest.mark.parametrize("write", ["in place", "to the piece", "a new tensor"])
-def test_a_weight_that_was_fetched_ahead_follows_a_write(write):
+WRITES = {
+    "in place": lambda weight, piece: weight.mul_(2),
+    "to the piece": lambda weight, piece: piece.mul_(2),
+    "a new tensor": lambda weight, piece: setattr(weight, "data", weight.data * 2),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_weight_that_was_fetched_ahead_follows_a_write_in_the_same_pass(write):
     def script(mesh):
-        models, x = pair(mesh, 3), vectors()[0][0]
-        found = []
-        for model, optimizer in models:
+        models, found = pair(mesh, 3), []
+        for (model, optimizer), piece_of in zip(models, (mw.dtensor_to_local, lambda p: p)):
             step(model, optimizer)
             weight = model.blocks[1].up.weight
-            with torch.no_grad():
-                hidden = model.blocks[0](x)
-                if write == "a new tensor":
-                    weight.data = weight.data * 2
-                elif write == "to the piece" and model is models[0][0]:
-                    weight.to_local().mul_(2)
-                else:
-                    weight.mul_(2)
-                found.append([model.blocks[1](hidden), model.blocks[2](x), model(x)])
+
+            def hook(*_, weight=weight, piece=piece_of(weight.detach())):  # noqa: B008
+                WRITES[write](weight, piece)
+
+            with torch.no_grad(), model.blocks[0].register_forward_hook(hook):
+                found.append(model(vectors()[0][0]))
             step(model, optimizer)
-        for ours, theirs in zip(*found):
-            assert_same(ours, theirs)
+        assert_same(*found)
         assert_same_model(models[0][0], models[1][0])
+
+    simulate({"dp": 2}, script)
+
+
+def test_one_rank_may_write_to_its_piece_between_the_passes():
+    def script(mesh):
+        ours, theirs = pair(mesh, 3)
+        for _ in range(3):
+            for model, optimizer in ours, theirs:
+                step(model, optimizer)
+                with torch.no_grad():
+                    model(vectors()[0][0])
+            theirs[0].blocks[0].up.weight.data[0] /= 2
+            if mesh.is_main:
+                ours[0].blocks[0].up.weight.to_local().data[0] /= 2
+        assert_same_model(ours[0], theirs[0])
+
+    simulate({"dp": 2}, script)
+
+
+def test_a_model_that_is_cast_frees_its_old_weights():
+    def script(mesh):
+        (model, optimizer), _ = pair(mesh, 3)
+        old = weakref.ref(model.blocks[0].up.weight.to_local().untyped_storage())
+        model.double()
+        for _ in range(2):
+            step(model, optimizer, forward=lambda model, x: model(x.double()).float())
+        gc.collect()
+        return old() is None
+
+    assert all(simulate({"dp": 2}, script))
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_gradients_that_are_kept_stay_the_same_objects(stage):
+    def script(mesh):
+        (model, optimizer), _ = pair(mesh, stage, blocks=1)
+        step(model, optimizer)
+        held = [parameter.grad for parameter in model.parameters()]
+        step(model, optimizer, 2, set_to_none=False)
+        return all(parameter.grad is each for parameter, each in zip(model.parameters(), held))
+
+    assert all(simulate({"dp": 2}, script))
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_gradients_may_begin_to_come_in_different_orders_at_any_step(stage):
+    def script(mesh):
+        def side_by_side(order, model, x):
+            found = {n: model.blocks[n](x) for n in order}
+            return found[0] * found[1].tanh()
+
+        ours, theirs = pair(mesh, stage, blocks=2)
+        for number, passes in enumerate([1] * (lockstep.FIRST_STEPS + 2) + [2, 1]):
+            order = (1, 0) if mesh.rank and number > lockstep.FIRST_STEPS else (0, 1)
+            for model, optimizer in ours, theirs:
+                step(model, optimizer, passes, partial(side_by_side, order))
+        assert_same_model(ours[0], theirs[0])
 
     simulate({"dp": 2}, script)
 

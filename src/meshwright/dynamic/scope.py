@@ -40,14 +40,14 @@ class Scope:
 
     Attributes:
         checks: Messages, each with whether this rank has found a reason for it.
-        defers: Whether the gradients of linear layers' weights wait for their first read.
+        is_of_a_run: If not, it is that of a schedule or of `recompute` in the user's own loop.
         sliced: What each slice was taken from, by the number of its autograd node.
         states: The snapshots of Python's state that are to hear of each write to a tensor.
     """
 
     draws: RandomKeys | None
     kernel: str = "aten"
-    defers: bool = False
+    is_of_a_run: bool = False
     checks: list[tuple[str, Tensor]] = field(default_factory=list)
     matmuls: KeptMatmuls | None = None
     sliced: OrderedDict[int, tuple[Shape, Layout]] = field(default_factory=OrderedDict)

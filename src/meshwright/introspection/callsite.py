@@ -43,6 +43,12 @@ def running_modules() -> list[nn.Module]:
     return [frame.f_locals["self"] for frame in _frames() if frame.f_code is _MODULE_CALL][::-1]
 
 
+def outermost_call() -> object:
+    """An object that is the same for as long as the outermost module's call lasts."""
+    calls = [frame for frame in _frames() if frame.f_code is _MODULE_CALL]
+    return calls[-1].f_locals.setdefault("_meshwright_call", object()) if calls else object()
+
+
 class Paths:
     """The names of the modules in `model`, or by default in the outermost one that is running."""
 

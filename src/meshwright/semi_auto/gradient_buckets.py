@@ -1,11 +1,12 @@
 """In the user's own loop, gradients are summed in buckets while the backward pass goes on.
 
-From ZeRO stage 2 on, that happens in every backward pass. Before that it happens in a step's last
-one, which is taken to come after as many as any earlier step has had. If a further one follows, its
-terms are summed again, so a wrong guess costs traffic and changes no value.
+From ZeRO stage 2 on, that happens in every backward pass, in the order in which the gradients come.
+Before that it happens in a step's last pass, which is taken to come after as many as the last step
+had. If a further one follows, its terms are summed again, so a wrong guess changes no value. There
+the order is that of rank 0's first step, since the ranks need not come to their gradients in one.
 """
 
-from collections import Counter
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from meshwright import _torch
+from meshwright.comm.transport import Transport
 from meshwright.dynamic import buckets, lockstep
 from meshwright.dynamic.shards import Piece
 from meshwright.dynamic.tensors import MeshTensor, shards_of
@@ -20,17 +22,20 @@ from meshwright.layout import pieces
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import REPLICATED, SUMMED, Pending, within
 from meshwright.runtime.zero import is_due
-from meshwright.semi_auto.gradients import redistributions
+from meshwright.semi_auto.gradients import make_root, redistributions
 
 
 class GradientBuckets:
     """Those of one optimizer. A later optimizer of the same parameters takes them over."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.stage = 0
+    def __init__(self, parameters: Sequence[Tensor], transport: Transport) -> None:
+        self.stage, self._transport = 0, transport
         marked = [p for p in parameters if isinstance(p, MeshTensor) and p.requires_grad]
         self._filling = buckets.Filling[Tensor](buckets.bucket_bytes(map(shards_of, marked)))
-        self._terms, self._most_terms = Counter[int](), Counter[int]()
+        self._numbers = {id(parameter): number for number, parameter in enumerate(marked)}
+        self._terms, self._usual_terms = dict[int, int](), dict[int, int]()
+        self._order: list[int] | None = None
+        self._unsent, self._ready = deque[int](), dict[int, Tensor]()
         self._travelling: dict[Mesh, Callable[[], None]] = {}
         self._pass, self._failures = -1, 0
         for parameter in marked:
@@ -41,22 +46,31 @@ class GradientBuckets:
 
     def add(self, parameter: Tensor) -> None:
         """Its gradient has got another term."""
-        shards, key = shards_of(parameter), id(parameter)
-        watch = lockstep.of(shards.transport)
+        watch, number = lockstep.of(self._transport), self._numbers.get(id(parameter))
         if self._failures != watch.failures:
             self._failures = watch.failures
-            self._filling.rest()
-            self._terms.clear()
-        self._terms[key] += 1
-        is_last = self._terms[key] == self._most_terms[key] and not torch.is_grad_enabled()
-        if not is_due(self.stage, is_last) or not (self.stage or _is_partial(parameter.grad)):
+            self._forget()
+        if number is None:
             return
-        # The ranks may come to their gradients in different orders. The step then sums them.
-        if watch.meet(shards.lineage, kind="gradients"):
-            if self._pass != (running := _torch.backward_pass_number()):
-                self._pass = running
-                _torch.after_backward(self._finish)
-            self._send(self._filling.add(parameter, shards))
+        self._terms[number] = count = self._terms.pop(number, 0) + 1
+        is_last = count == self._usual_terms.get(number) and not torch.is_grad_enabled()
+        if not is_due(self.stage, is_last):
+            return
+        if self._pass != (running := _torch.backward_pass_number()):
+            self._pass = running
+            _torch.after_backward(self._finish)
+        if self.stage >= 2:
+            # Where the ranks come to their gradients in different orders, the step sums them.
+            if watch.meet(shards_of(parameter).lineage, kind="gradients"):
+                self._send(self._filling.add(parameter, shards_of(parameter)))
+            return
+        self._ready[number] = parameter
+        while self._unsent and self._unsent[0] in self._ready:
+            following = self._ready.pop(self._unsent.popleft())
+            full = [self._filling.add(following, shards_of(following))]
+            for bucket in filter(None, full if self._unsent else full + self._filling.rest()):
+                if watch.meet(shards_of(bucket[0]).lineage, kind="gradients"):
+                    self._send(bucket)
 
     def _send(self, parameters: Sequence[Tensor]) -> None:
         """One bucket of a mesh travels at a time, so few gradients are held in full."""
@@ -66,23 +80,29 @@ class GradientBuckets:
 
     def _finish(self) -> None:
         with _torch.without_torch_function():
-            for parameters in self._filling.rest():
+            for parameters in self._filling.rest() if self.stage >= 2 else ():
                 self._send(parameters)
         while self._travelling:
             self._travelling.popitem()[1]()
 
+    def _forget(self) -> None:
+        self._filling.rest()
+        self._terms, self._ready, self._unsent = {}, {}, deque()
+
     def end_step(self) -> None:
-        self._most_terms |= self._terms
-        self._terms.clear()
-
-
-def _is_partial(gradient: Tensor | None) -> bool:
-    return isinstance(gradient, MeshTensor) and bool(shards_of(gradient).layout.axes(Pending))
+        """Every rank calls this."""
+        if self._order is None:
+            self._order = self._transport.broadcast_object(list(self._terms))
+        self._usual_terms = self._terms
+        self._forget()
+        self._unsent.extend(number for number in self._order if number in self._usual_terms)
 
 
 def _after_adding(parameter: Tensor) -> None:
     if (own := shards_of(parameter).gradient_buckets) is not None:
         with _torch.without_torch_function():
+            if isinstance(parameter.grad, MeshTensor):
+                make_root(parameter.grad)
             own.add(parameter)
 
 
@@ -95,8 +115,9 @@ def _before_adding(term: Tensor | None) -> None:
         return
     shards, layout = shards_of(earlier), shards_of(term).layout
     local, own = shards.piece
-    if own == layout or own.mesh != layout.mesh or shards.root is not shards:
+    if own == layout or own.mesh != layout.mesh:
         return
+    shards = make_root(earlier)
     pairs = list(enumerate(zip(own.placements, layout.placements)))
     changed = {axis: old for axis, (old, new) in pairs if old != new}
     if any(layout.placements[a] != SUMMED or isinstance(p, Pending) for a, p in changed.items()):

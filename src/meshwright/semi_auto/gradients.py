@@ -8,7 +8,14 @@ from torch import Tensor
 from meshwright.dynamic import whole
 from meshwright.dynamic.buckets import Redistribution, carry_out
 from meshwright.dynamic.shards import Piece, Shards
-from meshwright.dynamic.tensors import MeshTensor, copy_in, layout_of, plain_copy, shards_of
+from meshwright.dynamic.tensors import (
+    MeshTensor,
+    copy_in,
+    layout_of,
+    plain_copy,
+    set_shards,
+    shards_of,
+)
 from meshwright.errors import InputError
 from meshwright.layout.mesh import Mesh
 from meshwright.layout.placement import Layout, Split
@@ -21,6 +28,14 @@ def in_common_order(parameters: Iterable[Tensor]) -> list[Tensor]:
         dict.fromkeys(parameters),
         key=lambda p: shards_of(p).lineage if isinstance(p, MeshTensor) else 0,
     )
+
+
+def make_root(gradient: MeshTensor) -> Shards:
+    """Autograd often gives a view, whose layout would have to follow that of its base."""
+    if (shards := shards_of(gradient)).root is not shards:
+        set_shards(gradient, Shards(shards.piece, shards.shape, shards.transport))
+        shards_of(gradient).lineage = shards.label
+    return shards_of(gradient)
 
 
 def redistributions(parameters: Iterable[Tensor]) -> list[Redistribution]:
@@ -36,9 +51,7 @@ def redistributions(parameters: Iterable[Tensor]) -> list[Redistribution]:
         if shards.layout.reduced() == layout:
             moves[shards.root] = shards.root.layout.reduced()
         else:
-            own = Shards(shards.piece, shards.shape, shards.transport)
-            own.lineage, moves[own] = shards.label, layout
-            parameter.grad = MeshTensor(own)
+            moves[make_root(gradient)] = layout
     return [Redistribution(*each) for each in moves.items()]
 
 

@@ -25,9 +25,9 @@ from meshwright.job.process_mesh import ProcessMesh
 from meshwright.job.unmarked import on_one_device
 from meshwright.layout.placement import Layout
 from meshwright.runtime.optimizer_kinds import AnyOptimizer, each_of
+from meshwright.semi_auto import prefetching
 from meshwright.semi_auto.gradient_buckets import GradientBuckets
 from meshwright.semi_auto.gradients import finish_gradients, in_common_order, update_layout
-from meshwright.semi_auto.prefetching import Prefetcher
 from meshwright.semi_auto.shard_tensor import marked_from
 from meshwright.semi_auto.sharding_stages import ShardingStage1, share_out
 
@@ -136,7 +136,7 @@ class _Hooks:
         self._whole: dict[Shards, Piece] = {}
         self._draws = RandomKeys(transport.broadcast_object(torch.initial_seed()))
         self._draws.serve(parameters)
-        self.gradients = GradientBuckets(parameters)
+        self.gradients = GradientBuckets(parameters, transport)
         self.handles = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
@@ -147,14 +147,11 @@ class _Hooks:
     @torch.no_grad()
     def _before(self, optimizer: Optimizer, *_: Any) -> None:
         parameters = _parameters(optimizer)
-        marked = [shards_of(p) for p in parameters if isinstance(p, MeshTensor)]
-        for prefetcher in dict.fromkeys(shards.prefetched for shards in marked):
-            if isinstance(prefetcher, Prefetcher):
-                prefetcher.end_step()
-        self.gradients.end_step()
+        prefetching.end_step(shards_of(p) for p in parameters if isinstance(p, MeshTensor))
         with _torch.without_torch_function():
             finish_gradients(parameters)
             self._lockstep.before_update()
+            self.gradients.end_step()
             self._place_state(optimizer, parameters)
             for parameter in parameters:
                 layout = update_layout(parameter)

@@ -3,14 +3,16 @@
 An optimizer knows no blocks. So each step notes the order in which it reads the weights, and the
 next one cuts that list into buckets. A weight that is on no list is gathered by itself.
 
-A gathered weight is dropped after as many reads as the list has. No bucket is fetched ahead from
-one pass into the other. So between the passes, where the user's code may write, no copy is left.
+A gathered weight serves only the pass that fetched it: one call of the outermost module, or a
+backward pass. So whatever the user's code writes between the passes is seen, however it is written.
 """
 
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,10 +22,12 @@ from meshwright.comm.transport import Wait
 from meshwright.dynamic import buckets, lockstep
 from meshwright.dynamic.buckets import Redistribution
 from meshwright.dynamic.shards import Shards
+from meshwright.introspection import callsite
 from meshwright.layout.placement import REPLICATED
 from meshwright.runtime.zero import BucketAction, ZeroSchedule
 
 _READS_KEPT = 1 << 16
+_BACKWARD = object()
 Read = tuple[Shards, torch.dtype]
 """A weight, and the type in which it is read."""
 Stamp = tuple[int, int]
@@ -55,13 +59,21 @@ class _Gathered:
         return local if self._stamps[read] == _stamp(read[0]) else None
 
 
+class _Bucket(NamedTuple):
+    """`reads` are how often each weight is read. It may follow another bucket of the same pass."""
+
+    in_backward: bool
+    reads: Counter[Read]
+    follows_another: bool
+
+
 class Prefetcher:
     """For the weights on one mesh. Every rank of the job reads them in the same order."""
 
     def __init__(self, axis: int, limit: int) -> None:
         self.axis, self._limit = axis, limit
-        self._reads: deque[tuple[bool, Read]] = deque(maxlen=_READS_KEPT)
-        self._buckets: list[tuple[bool, Counter[Read]]] = []
+        self._reads: deque[tuple[object, Read]] = deque(maxlen=_READS_KEPT)
+        self._buckets: list[_Bucket] = []
         self._present: dict[int, _Gathered] = {}
         self._schedule = ZeroSchedule((), self._act, unsharded=False)
         self._now, self._failures = -1, 0
@@ -80,38 +92,56 @@ class Prefetcher:
             self._reads.clear()
             self.end_step()
         watch.meet(read[0].lineage, mesh=read[0].mesh)
-        self._reads.append((in_backward := _torch.in_backward(), read))
+        running = _BACKWARD if _torch.in_backward() else callsite.outermost_call()
+        if self._reads and self._reads[-1][0] is not running:
+            self._schedule.release()
+        self._reads.append((running, read))
         if self._now not in self._present or not self._present[self._now].left[read]:
-            count, earlier = len(self._buckets), self._now
-            for number in ((earlier + step) % count for step in range(1, count + 1)):
-                if self._buckets[number][0] == in_backward and read in self._buckets[number][1]:
-                    break
-            else:
+            if (number := self._next_with(read, running is _BACKWARD)) is None:
                 return None
+            self._schedule.release(self._present.keys() & {self._now})
             self._now, following = number, self._buckets[number + 1 : number + 2]
-            self._schedule.release(self._present.keys() & {earlier})
-            self._schedule.use([number], [number + 1 for of, _ in following if of == in_backward])
+            self._schedule.use([number], [number + 1 for b in following if b.follows_another])
         return self._present[self._now].take(read)
+
+    def _next_with(self, read: Read, in_backward: bool) -> int | None:
+        count = len(self._buckets)
+        for number in ((self._now + step) % count for step in range(1, count + 1)):
+            bucket = self._buckets[number]
+            if bucket.in_backward == in_backward and read in bucket.reads:
+                return number
+        return None
 
     def _act(self, action: BucketAction, number: int) -> None:
         if action == "gather":
-            self._present[number] = _Gathered(self._buckets[number][1], self.axis)
+            self._present[number] = _Gathered(self._buckets[number].reads, self.axis)
         else:
             self._present.pop(number).finish()
 
     def end_step(self) -> None:
-        """Before the update."""
         self._schedule.release()
         self._buckets, self._now = [], -1
-        for in_backward, reads in groupby(self._reads, itemgetter(0)):
+        for running, reads in groupby(self._reads, itemgetter(0)):
             bucket, size = Counter[Read](), self._limit
             for _, read in reads:
                 if size >= self._limit and read not in bucket:
-                    self._buckets.append((in_backward, bucket := Counter[Read]()))
-                    size = 0
+                    follows, bucket, size = bool(bucket), Counter(), 0
+                    self._buckets.append(_Bucket(running is _BACKWARD, bucket, follows))
                 size += 0 if read in bucket else buckets.bytes_of(read[0])
                 bucket[read] += 1
         self._reads.clear()
+
+
+def end_step(weights: Iterable[Shards]) -> None:
+    """Before the update of these."""
+    prefetchers: dict[Prefetcher, None] = {}
+    for shards in weights:
+        if isinstance(shards.prefetched, _Cast):  # `Module.to` has made a cast the weight itself
+            shards.prefetched = shards.prefetched.prefetcher
+        if isinstance(shards.prefetched, Prefetcher):
+            prefetchers[shards.prefetched] = None
+    for prefetcher in prefetchers:
+        prefetcher.end_step()
 
 
 @dataclass(frozen=True)

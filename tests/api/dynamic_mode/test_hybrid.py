@@ -200,6 +200,7 @@ def test_a_gradient_that_is_put_off_is_not_changed_by_later_writes():
         model = Mlp()
         model.blocks[1].down.register_forward_pre_hook(lambda _, args: Overwrites.apply(*args))
         model.blocks[1].up.weight.register_hook(lambda gradient: gradient * 3)
+        model.blocks[0].down.weight.register_hook(lambda gradient: gradient.zero_())
         return model
 
     options = {"schedule": "zero_bubble", "micro_batches": 2}

@@ -94,7 +94,10 @@ OFFLOADED = {"offload_optimizer": True}
         ({"recompute": 1, "recompute_granularity": "core_attn"}, {"recompute": "selective"}),
         ({"gradient_accumulation_steps": 4}, {"micro_batches": 4}),
         (PIPELINE | {"pipeline_schedule_mode": "FThenB"}, {"schedule": "gpipe"}),
-        (PIPELINE | {"pipeline_schedule_mode": "ZBH1"}, {"schedule": "zero_bubble"}),
+        (
+            PIPELINE | {"pipeline_schedule_mode": "ZBH1", "to_static": 0},
+            {"schedule": "zero_bubble"},
+        ),
         (
             PIPELINE | {"pipeline_schedule_mode": "VPP"},
             {"schedule": "interleaved", "virtual_stages": 3},
@@ -135,7 +138,6 @@ def test_a_run_keeps_its_global_batch_on_fewer_devices(load):
         ({"use_flash_attention": 0}, "use_flash_attention"),
         ({"bf16": 1, "scale_loss": 1024}, "scale_loss"),
         (PIPELINE, "virtual_pp_degree"),
-        (PIPELINE | {"to_static": 0, "pipeline_schedule_mode": "ZBVPP"}, "pipeline_schedule_mode"),
         ({"recompute": 1, "offload_recompute_inputs": 1}, "offload_recompute_inputs"),
         ({"tensor_parallel_config": "enable_anything"}, "enable_anything"),
         ({"sharding": "stage1", "sharding_parallel_config": "enable_overlap"}, "enable_overlap"),

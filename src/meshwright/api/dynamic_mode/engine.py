@@ -174,7 +174,7 @@ class DynamicEngine(Engine):
         """The forward and backward pass of one micro-batch, or of the whole batch."""
         spec, training, device = self._spec, call.mode == "train", transport.device.type
         draws = RandomKeys(self._updater.seed + call.sample, spec.model)
-        scope = Scope(draws, self._updater.kernel, defers=True)
+        scope = Scope(draws, self._updater.kernel, is_of_a_run=True)
         if isinstance(transport, MicroTransport):
             scope.states.append(state)
         draws.begin(self._updater.attempts)

@@ -214,8 +214,8 @@ class Weights:
         storage, mesh = self._store.storage_of[name], layout.mesh
         is_late = self._finished[storage] == self._micro_batches
         with _torch.without_sole_dispatch_mode(), _torch.without_autocast():
-            if isinstance(term, UnreadProduct) and term.factors and not is_late:
-                storage.accumulate_product(name, term.kernel, *term.factors)
+            if isinstance(term, UnreadProduct) and term.product and not is_late:
+                storage.accumulate_product(name, *term.product)
             else:
                 local = term if isinstance(term, Tensor) else term.piece.local
                 if is_late:

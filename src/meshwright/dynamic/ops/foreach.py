@@ -1,5 +1,6 @@
 """The operations on lists of tensors that optimizers and `GradScaler` use."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,7 +34,10 @@ def for_each(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     columns = [item for item in args if isinstance(item, list) and len(item) == count]
     others = tensors_among([item for item in args if not isinstance(item, list)], kwargs)
     may_share = _is_elementwise(func) and all(type(t) is Tensor and not t.ndim for t in others)
-    alike = [n for n, row in enumerate(zip(*columns)) if may_share and _lie_alike(row)]
+    written = written_by(func, args, kwargs)
+    roots = Counter(tensor._shards.root for tensor in written if isinstance(tensor, MeshTensor))
+    rows = enumerate(zip(*columns) if may_share else ())
+    alike = [number for number, row in rows if _lie_alike(row, roots)]
     if alike:
         chosen = [[a[n] for n in alike] if isinstance(a, list) and a else a for a in args]
         results.update(zip(alike, _on_pieces(func, chosen, kwargs)))
@@ -47,13 +51,17 @@ def _is_elementwise(func: Any) -> bool:
     return op_name(func) in _FUSED_STEPS or is_elementwise_op(op_name(func).rstrip("_"))
 
 
-def _lie_alike(row: Sequence[Any]) -> bool:
-    """Whether the call on the pieces will do. The others must be numbers, such as a step count."""
+def _lie_alike(row: Sequence[Any], writes: Counter[Shards]) -> bool:
+    """Whether the call on the pieces will do. Plain items must be numbers, such as a step count.
+
+    Two views of one tensor may each have memory of their own, and so take turns.
+    """
     if not isinstance(row[0], MeshTensor) or row[0]._shards.layout.axes(Pending):
         return False
     first = row[0]._shards
     return all(
         (item._shards.shape, item._shards.layout) == (first.shape, first.layout)
+        and writes[item._shards.root] < 2
         if isinstance(item, MeshTensor)
         else not getattr(item, "ndim", 0) and bool(first.shape)
         for item in row

@@ -39,22 +39,21 @@ class _Way(NamedTuple):
 
 
 class UnreadProduct(Shards):
-    """A weight's gradient, computed at its first read. A run has it written into a bucket instead.
-
-    Attributes:
-        factors: This rank's two matrices, until they have been multiplied.
-    """
+    """A weight's gradient, computed at its first read. A run writes it into a bucket instead."""
 
     def __init__(self, layout: Layout, shape: Shape, kernel: str, *operands: Shards) -> None:
         transport, locals_ = operands[0].transport, [each.piece.local for each in operands]
         super().__init__(Piece(locals_[0].new_empty(0), layout), shape, transport)
-        self.kernel, self.factors = kernel, list[Tensor]()
-        if transport.rank not in layout.mesh:
-            return
-        self.factors = _matrices(_Form((True, False), shape), *locals_)
-        self.expect(layout, partial(_local_product, kernel, self.factors))
-        for each in operands:
-            each.root.readers += (weakref.ref(self),)
+        if transport.rank in layout.mesh:
+            matrices = _matrices(_Form((True, False), shape), *locals_)
+            self.expect(layout, partial(_local_product, kernel, *matrices))
+            for each in operands:
+                each.root.readers += (weakref.ref(self),)
+
+    @property
+    def product(self) -> tuple[Any, ...]:
+        """The kernel and this rank's two matrices. Empty once it has been read or overwritten."""
+        return getattr(self._arrival, "args", ())
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Any) -> Tensor:
@@ -93,26 +92,30 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Any
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, how: tuple[_Form, _Way | None]) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.shards = weight._shards if "_is_param" in vars(weight) else None  # type: ignore[attr-defined]
+    def forward(ctx: Any, x: Any, weight: Any, how: tuple[_Form, _Way | None]) -> Tensor:
+        needs_x, needs_weight, _ = ctx.needs_input_grad
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+        ctx.shapes = x._shards.shape, weight._shards.shape
+        ctx.shards = weight._shards if "_is_param" in vars(weight) else None
         return _product(*how, x, weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        if ctx.shards not in (None, weight._shards):  # torch saves a view, which `.data =` leaves
-            weight = MeshTensor(ctx.shards)
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         of_x = of_weight = None
-        needs_x, needs_weight, _ = ctx.needs_input_grad
+        if gradient is None:
+            return None, None, None
+        x, weight = ctx.saved_tensors
         with _torch.without_torch_function():
-            if needs_weight:
-                form, is_leaf = _Form((True, False), weight._shards.shape), ctx.shards is not None
-                of_weight = _product(
-                    form, _way_back(form, gradient, x), gradient, x, may_wait=is_leaf
-                )
-            if needs_x:
-                form = _Form((False, False), x._shards.shape)
+            if x is not None:
+                form, is_leaf = _Form((True, False), ctx.shapes[1]), ctx.shards is not None
+                way = _way_back(form, gradient, x)
+                of_weight = _product(form, way, gradient, x, may_wait=is_leaf)
+            if weight is not None:
+                # Torch saves a view of a parameter, which `.data =` leaves as it was.
+                if "_is_param" in vars(weight) and weight._shards is not ctx.shards:
+                    weight = weight if torch.is_grad_enabled() else MeshTensor(ctx.shards)
+                form = _Form((False, False), ctx.shapes[0])
                 of_x = _product(form, _way_back(form, gradient, weight), gradient, weight)
         return of_x, of_weight, None
 
@@ -123,8 +126,11 @@ _apply_linear = _torch.direct_apply(_Linear)
 def _product(form: _Form, way: _Way | None, a: Any, b: Any, may_wait: bool = False) -> Tensor:
     transport = b._shards.transport
     scope = scope_of(transport)
+    in_run = scope is not None and scope.is_of_a_run
+    # A run has one dispatch mode. Any other, as selective checkpointing has, must see the product.
+    is_watched = _torch.dispatch_mode_count() > in_run or (scope and scope.matmuls)
     with lineage.making("linear", (a, b, form.transposes), transport):
-        if way is None or (layout := way.result) is None or (scope and scope.matmuls):
+        if way is None or (layout := way.result) is None or is_watched:
             product = torch.mm(*_matrices(form, a, b))
             # Autograd refuses a later write to a view that a function's `forward` has made.
             return torch.ops.aten._unsafe_view(product, form.shape)
@@ -132,9 +138,9 @@ def _product(form: _Form, way: _Way | None, a: Any, b: Any, may_wait: bool = Fal
             running.note(torch.mm)
         left, right, kernel = a._shards, b._shards, scope.kernel if scope else "aten"
         first, second = left.piece.local, right.read(way.factors[1])
-        with _torch.without_sole_dispatch_mode(), _torch.without_autocast():
+        with _torch.without_dispatch(), _torch.without_autocast():
             # Others may write to a stored tensor unseen.
-            if may_wait and scope and scope.defers and not (left.root.stored or right.root.stored):
+            if may_wait and in_run and not (left.root.stored or right.root.stored):
                 shards = UnreadProduct(layout, form.shape, kernel, left, right)
                 return new_result(shards, None, first)
             if transport.rank not in layout.mesh:
@@ -146,11 +152,9 @@ def _product(form: _Form, way: _Way | None, a: Any, b: Any, may_wait: bool = Fal
         return new_result(Shards(Piece(local, layout), form.shape, transport), None, local)
 
 
-def _local_product(kernel: str, matrices: list[Tensor]) -> Tensor:
+def _local_product(kernel: str, a: Tensor, b: Tensor) -> Tensor:
     with _torch.without_autocast():
-        product = matmul.product(kernel, *matrices)
-    matrices.clear()
-    return product
+        return matmul.product(kernel, a, b)
 
 
 def _matrices(form: _Form, a: Tensor, b: Tensor) -> list[Tensor]:

@@ -72,11 +72,6 @@ def _conditions(keys: PaddleKeys, config: RunConfig) -> Iterator[tuple[str, bool
         "the axes are always in the order pp, dp, tp",
     )
     yield "pipeline_schedule_mode", mode == "eager1f1b", "1F1B runs in its place"
-    yield (
-        "pipeline_schedule_mode",
-        mode.startswith("zb") and config.parallel.mode == "dynamic",
-        f'dynamic mode has no zero-bubble schedule, so "{strategy.schedule}" runs in its place',
-    )
     yield "virtual_pp_degree", not mode.endswith("vpp"), "the schedule is not VPP"
     for key in "pipeline_schedule_mode", "virtual_pp_degree":
         yield key, config.parallel.mesh.get("pp", 1) == 1, "there is no pipeline"

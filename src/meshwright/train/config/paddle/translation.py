@@ -119,8 +119,6 @@ def refinements(keys: PaddleKeys, given: Collection[str], ours: Mapping[str, Any
     mode = keys.pipeline_schedule_mode
     if "schedule" not in ours and "pipeline_schedule_mode" in given:
         found["schedule"] = _SCHEDULES.get(mode, "1f1b")
-        if ours.get("mode") == "dynamic" and mode.startswith("zb"):
-            found["schedule"] = "interleaved" if mode == "zbvpp" else "1f1b"
         if mode.endswith("vpp"):
             found["virtual_stages"] = max(keys.virtual_pp_degree, 1)
     return found
