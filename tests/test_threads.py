@@ -1,10 +1,8 @@
-"""A thread that has been waited for is gone, so it cannot abort the interpreter's exit."""
+"""A thread that has been waited for is gone or idle, so it cannot abort the interpreter's exit."""
 
-import os
-import queue
+import gc
 import subprocess
 import sys
-import threading
 import time
 
 import pytest
@@ -48,10 +46,9 @@ def test_what_torch_keeps_for_a_thread_is_freed_before_the_wait_ends():
     assert len(freed) == 2
 
 
-@on_linux
-def test_no_micro_batch_outlives_its_step():
+def test_the_threads_of_micro_batches_keep_no_mode_of_their_step():
     def script(mesh):
-        model, ids = small.Mlp(), queue.Queue()  # no snapshot covers a queue
+        model, freed = small.Mlp(), []
         run = mw.distribute(
             model,
             small.sgd(model),
@@ -61,11 +58,12 @@ def test_no_micro_batch_outlives_its_step():
             strategy=mw.Strategy(micro_batches=2),
             mode="dynamic",
         )
-        model.register_forward_hook(lambda *_: ids.put(threading.get_native_id()))
-        run(small.vectors()[0])
-        return [os.path.exists(f"/proc/self/task/{each}") for each in ids.queue]
+        with SlowToFree(freed):
+            run(small.vectors()[0])
+        gc.collect()
+        return freed
 
-    assert simulate({"dp": 1}, script) == [[False, False]]
+    assert simulate({"dp": 1}, script) == [[True]]
 
 
 SCRIPT = """
