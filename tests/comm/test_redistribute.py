@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 import torch
-from support.routes import check_random_routes
+from support.routes import check_random_buckets, check_random_routes
 
 from meshwright.backends.cpu.shared_memory import SharedMemory, find_links
 from meshwright.comm.redistribute import move
@@ -17,6 +17,10 @@ from meshwright.layout.routes import route
 
 def test_any_layout_reaches_any_other_in_the_simulator():
     assert simulate({"dp": 6}, lambda mesh: check_random_routes(mesh.transport, 600)) == [600] * 6
+
+
+def test_tensors_that_move_together_arrive_as_they_would_alone():
+    assert simulate({"dp": 6}, lambda mesh: check_random_buckets(mesh.transport, 40)) == [40] * 6
 
 
 @pytest.mark.parametrize(
@@ -33,9 +37,9 @@ def test_any_layout_reaches_any_other_on_real_processes(workers, hosts, native):
             patch.setattr(transport, "shared_memory", neighbours)
             patch.setattr(transport, "native", native)
             with closing(neighbours):
-                return check_random_routes(transport, 250)
+                return check_random_routes(transport, 250), check_random_buckets(transport, 20)
 
-    assert workers(4).run(script) == [250] * 4
+    assert workers(4).run(script) == [(250, 20)] * 4
 
 
 @pytest.mark.parametrize("size", range(10))

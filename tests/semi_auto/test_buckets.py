@@ -190,6 +190,19 @@ def test_gradients_that_are_kept_stay_the_same_objects(stage):
     assert all(simulate({"dp": 2}, script))
 
 
+def test_gradients_that_are_views_of_the_users_buffer_stay_in_it():
+    def script(mesh):
+        ours, theirs = pair(mesh, 0, blocks=1)
+        buffers = mw.shard_tensor(torch.zeros(72), mesh, []), torch.zeros(72)
+        for (model, optimizer), flat in zip((ours, theirs), buffers):
+            model.blocks[0].up.weight.grad = flat.view(12, 6)
+            for _ in range(2):
+                step(model, optimizer, 2, set_to_none=False)
+        assert_same(*buffers)
+
+    simulate({"dp": 2}, script)
+
+
 @pytest.mark.parametrize("stage", [0, 1])
 def test_gradients_may_begin_to_come_in_different_orders_at_any_step(stage):
     def script(mesh):

@@ -5,6 +5,7 @@ import random
 
 import torch
 
+from meshwright.comm.coalesced import Item, start_together
 from meshwright.comm.redistribute import redistribute
 from meshwright.layout import cuts, pieces
 from meshwright.layout.mesh import Mesh
@@ -72,4 +73,22 @@ def check_random_routes(transport, cases):
             target,
         )
         assert torch.equal(local, before)
+    return cases
+
+
+def check_random_buckets(transport, cases):
+    """Tensors that move together, of which some end in a tensor that is given."""
+    rng = random.Random(0)
+    for _ in range(cases):
+        mesh, items, expected = random_mesh(rng, transport.world_size), [], []
+        for _ in range(8):
+            shape = tuple(rng.choice([0, 1, 2, 3, 5, 8]) for _ in range(rng.randint(0, 2)))
+            value = torch.arange(1.0, math.prod(shape) + 1, device=transport.device).reshape(shape)
+            source, target = (random_layout(rng, mesh, shape) for _ in range(2))
+            expected.append(piece_of(value, target := target.reduced(), transport.rank))
+            into = rng.choice([None, torch.empty_like(expected[-1])]) if source != target else None
+            items.append(Item(piece_of(value, source, transport.rank), shape, source, target, into))
+        found = start_together(items, transport)()
+        assert all(map(torch.equal, found, expected))
+        assert all(item.into is None or item.into is each for item, each in zip(items, found))
     return cases

@@ -137,6 +137,14 @@ class Transport(ABC):
         self, collective: Collective, tensors: Pieces, dtype: torch.dtype, into: Pieces | None
     ) -> Wait: ...
 
+    def all_reduce(self, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
+        """Over all ranks of the job. With only one, it is the tensor itself."""
+        if self.world_size == 1:
+            return tensor
+        everyone = tuple(range(self.world_size))
+        collective = Collective.all_reduce(everyone, tuple(tensor.shape), reduction)
+        return self.start(collective, [tensor], tensor.dtype)()[0]
+
     @contextmanager
     def observed_by(self, observer: Callable[[Collective, torch.dtype], None]) -> Iterator[None]:
         """Inside, `observer` hears of each exchange that this rank starts. One rank may do this."""

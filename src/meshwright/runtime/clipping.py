@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from meshwright.comm.transport import Collective, Transport
+from meshwright.comm.transport import Transport
 
 _ROW = 1024
 
@@ -28,8 +28,7 @@ def norm_over_ranks(own: Tensor, transport: Transport, order: float = 2) -> Tens
     """From each rank's `local_norm`, of a finite order. Every rank calls this."""
     if transport.world_size == 1:
         return own
-    everyone = Collective.all_reduce(tuple(range(transport.world_size)), tuple(own.shape))
-    return transport.start(everyone, [own**order], own.dtype)()[0] ** (1 / order)
+    return transport.all_reduce(own**order) ** (1 / order)
 
 
 def clip_factor(norm: Tensor, limit: float) -> Tensor:

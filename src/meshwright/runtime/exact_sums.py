@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from meshwright.backends.registry import backend_of
-from meshwright.comm.transport import Collective, Transport
+from meshwright.comm.transport import Transport
 
 ROW = 64
 """Parameters and their shards begin at multiples of this, so no layout divides such a row."""
@@ -30,7 +30,7 @@ def exact_total(numbers: Iterable[Tensor], transport: Transport) -> Tensor:
         exponents = (bits >> _MANTISSA_BITS) & (_EXPONENTS - 1)
         leading = exponents.clamp(max=1) << _MANTISSA_BITS
         bins.index_add_(0, exponents, (bits & ((1 << _MANTISSA_BITS) - 1)) | leading)
-    bins = _over_ranks(bins, transport)
+    bins = transport.all_reduce(bins)
     total = (bins[:-1] * _units(transport.device)).sum()
     return torch.where(bins[-1] > 0, math.nan, total)
 
@@ -40,13 +40,6 @@ def _units(device: torch.device) -> Tensor:
     """What the last bit of a mantissa is worth, for each exponent of a finite number."""
     exponents = torch.arange(_EXPONENTS - 1, device=device).clamp(min=1) - 127 - _MANTISSA_BITS
     return ((exponents + 1023) << 52).view(torch.float64)
-
-
-def _over_ranks(integers: Tensor, transport: Transport) -> Tensor:
-    if transport.world_size == 1:
-        return integers
-    everyone = Collective.all_reduce(tuple(range(transport.world_size)), tuple(integers.shape))
-    return transport.start(everyone, [integers], integers.dtype)()[0]
 
 
 def exact_norm(shards: Iterable[Tensor], transport: Transport) -> Tensor:
@@ -76,7 +69,7 @@ def checksum(shares: Iterable[tuple[int, Tensor]], transport: Transport) -> str:
             part = part.int()
             own = torch.stack([part.sum(dtype=torch.int32), (part * part).sum(dtype=torch.int32)])
             sums = (sums + own.long() * (number % (1 << 30) | 1)) & low
-    return "".join(f"{each & low:08x}" for each in _over_ranks(sums, transport).tolist())
+    return "".join(f"{each & low:08x}" for each in transport.all_reduce(sums).tolist())
 
 
 class FixedPoint:

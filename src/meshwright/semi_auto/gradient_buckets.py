@@ -16,11 +16,11 @@ from torch.utils.hooks import unserializable_hook
 from meshwright import _torch
 from meshwright.comm.transport import Transport
 from meshwright.dynamic import buckets, lockstep
-from meshwright.dynamic.shards import Piece
+from meshwright.dynamic.shards import Piece, Shards
 from meshwright.dynamic.tensors import MeshTensor, shards_of
 from meshwright.layout import pieces
 from meshwright.layout.mesh import Mesh
-from meshwright.layout.placement import REPLICATED, SUMMED, Pending, within
+from meshwright.layout.placement import REPLICATED, SUMMED, Layout, Pending, within
 from meshwright.runtime.zero import is_due
 from meshwright.semi_auto.gradients import make_root, redistributions
 
@@ -37,15 +37,22 @@ class GradientBuckets:
         self._order: list[int] | None = None
         self._unsent, self._ready = deque[int](), dict[int, Tensor]()
         self._travelling: dict[Mesh, Callable[[], None]] = {}
-        self._pass, self._failures = -1, 0
+        self._pass, self._failures, self._is_new = -1, 0, False
         for parameter in marked:
             shards_of(parameter).gradient_buckets = self
             if _before_adding not in _torch.gradient_hooks(parameter)[0].values():
                 parameter.register_hook(_before_adding)
                 parameter.register_post_accumulate_grad_hook(_after_adding)
 
+    def before_adding(self, earlier: Tensor | None, term: Tensor | None) -> None:
+        self._is_new = earlier is None
+        if isinstance(earlier, MeshTensor) and isinstance(term, MeshTensor):
+            _make_a_term(shards_of(earlier), shards_of(term).layout)
+
     def add(self, parameter: Tensor) -> None:
         """Its gradient has got another term."""
+        if self._is_new and isinstance(parameter.grad, MeshTensor):
+            make_root(parameter.grad)
         watch, number = lockstep.of(self._transport), self._numbers.get(id(parameter))
         if self._failures != watch.failures:
             self._failures = watch.failures
@@ -101,23 +108,25 @@ class GradientBuckets:
 def _after_adding(parameter: Tensor) -> None:
     if (own := shards_of(parameter).gradient_buckets) is not None:
         with _torch.without_torch_function():
-            if isinstance(parameter.grad, MeshTensor):
-                make_root(parameter.grad)
             own.add(parameter)
 
 
 @unserializable_hook
 def _before_adding(term: Tensor | None) -> None:
-    """A gradient that has been summed becomes a term again, so that adding to it sends nothing."""
-    with _torch.without_torch_function():
-        earlier = getattr(_torch.leaf_being_accumulated(), "grad", None)
-    if not (isinstance(earlier, MeshTensor) and isinstance(term, MeshTensor)):
-        return
-    shards, layout = shards_of(earlier), shards_of(term).layout
+    parameter = _torch.leaf_being_accumulated()
+    if isinstance(parameter, MeshTensor) and (own := shards_of(parameter).gradient_buckets):
+        with _torch.without_torch_function():
+            own.before_adding(parameter.grad, term)
+
+
+def _make_a_term(shards: Shards, layout: Layout) -> None:
+    """A gradient that has been summed becomes a term again, so that adding to it sends nothing.
+
+    One that the user has made, such as a view of a flat buffer, must stay in its memory.
+    """
     local, own = shards.piece
-    if own == layout or own.mesh != layout.mesh:
+    if own == layout or own.mesh != layout.mesh or shards.stored or shards.root is not shards:
         return
-    shards = make_root(earlier)
     pairs = list(enumerate(zip(own.placements, layout.placements)))
     changed = {axis: old for axis, (old, new) in pairs if old != new}
     if any(layout.placements[a] != SUMMED or isinstance(p, Pending) for a, p in changed.items()):

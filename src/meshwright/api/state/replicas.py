@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.comm.transport import Collective, digest
+from meshwright.comm.transport import digest
 from meshwright.layout.placement import Split
 from meshwright.runtime.store import Store
 
@@ -55,8 +55,7 @@ def find_drift(
             terms.append(term * (1 - replicas * is_first))
             held.append((which, sums) if replicas > 1 else None)
     own = torch.tensor(terms, dtype=torch.int64, device="cpu").to(transport.device)
-    everyone = Collective.all_reduce(tuple(range(transport.world_size)), (len(terms),))
-    (totals,) = transport.start(everyone, [own], own.dtype)()
+    totals = transport.all_reduce(own)
     wrong = next((position for position, total in enumerate(totals.tolist()) if total), None)
     if wrong is None:
         return None

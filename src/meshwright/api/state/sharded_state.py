@@ -10,7 +10,6 @@ from torch import Tensor
 
 from meshwright._torch import tree_map_only
 from meshwright.api.specification import Specification
-from meshwright.comm.transport import Collective
 from meshwright.errors import InputError
 from meshwright.layout import pieces
 from meshwright.runtime.optimizer import Updater
@@ -111,11 +110,7 @@ def _share_of(store: Store, name: str, part: Tensor | None, at: Mapping[str, Any
         region = tuple(tuple(map(tuple, runs)) for runs in at["indices"])
         places = pieces.take(torch.arange(whole.numel()).view(whole.shape), region)
         whole.view(-1)[places.reshape(-1)[start:stop]] = part.reshape(-1).to(whole)
-    if transport.world_size > 1:
-        largest = Collective.all_reduce(
-            tuple(range(transport.world_size)), tuple(whole.shape), "max"
-        )
-        (whole,) = transport.start(largest, [whole], whole.dtype)()
+    whole = transport.all_reduce(whole, "max")
     if whole.isneginf().any():
         raise InputError(
             f"the ranks' states do not hold all of {name}. Give each rank its own state, and name "
