@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,18 +25,13 @@ _OURS = frozenset({"_shards", "_is_param", *_HOOKING})
 def stand_for(lent: Tensor, parameter: Tensor) -> None:
     """`lent` lasts for one step. Its hooks and its optimizer state are the parameter's."""
     vars(lent)[LENT_FOR] = weakref.ref(parameter)
-    vars(lent).update({name: _Unreplaced(parameter, name) for name in _HOOKING})
+    # Through these, a snapshot that reaches `lent` also reaches the parameter and its hooks.
+    vars(lent).update({name: partial(_unreplaced, getattr(parameter, name)) for name in _HOOKING})
 
 
-class _Unreplaced:
-    """A method of the parameter itself, which `LentParameters` must not divert."""
-
-    def __init__(self, parameter: Tensor, name: str) -> None:
-        self._parameter, self._name = parameter, name
-
-    def __call__(self, hook: Callable[..., Any]) -> Any:
-        with _torch.without_function_modes():
-            return getattr(self._parameter, self._name)(hook)
+def _unreplaced(register: Callable[..., Any], hook: Callable[..., Any]) -> Any:
+    with _torch.without_function_modes():
+        return register(hook)
 
 
 @contextmanager
