@@ -240,7 +240,7 @@ def test_real_ranks_hash_differently_and_a_late_loop_over_a_set_is_caught(worker
     workers(2).run(script)
 
 
-@pytest.mark.parametrize("mode", ["static", "dynamic"])
+@pytest.mark.parametrize("mode", [pytest.param("static", marks=pytest.mark.slow), "dynamic"])
 def test_modern_bert_which_loops_over_a_set_trains_on_real_ranks(workers, mode):
     def make():
         from transformers import ModernBertDecoderConfig, ModernBertDecoderForCausalLM

@@ -93,7 +93,11 @@ def test_a_split_sequence_turns_the_all_reduces_into_gathers_and_scatters():
         ({"dp": 4}, {"sharding_stage": 2, "sharding_degree": 2}),
         ({"dp": 2, "tp": 3}, {"sharding_stage": 3}),
         ({"pp": 2, "dp": 2}, {"sharding_stage": 3}),
-        ({"pp": 2, "dp": 2, "tp": 2}, {"sharding_stage": 1, "sequence_parallel": True}),
+        pytest.param(
+            {"pp": 2, "dp": 2, "tp": 2},
+            {"sharding_stage": 1, "sequence_parallel": True},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=str,
 )
