@@ -72,8 +72,7 @@ class Holder(ABC):
     def write(self, content: Content) -> None: ...
 
     def holds(self, content: Content) -> bool:
-        now = self.read()
-        return len(now) == len(content) and all(map(is_, now, content))
+        return _same(self.read(), content)
 
 
 def _same(first: Content, second: Content) -> bool:
@@ -390,7 +389,7 @@ class Reach:
     def _visit_object(self, item: Any) -> None:
         kind: Any = type(item)
         is_module, is_users = issubclass(kind, nn.Module), self._is_users(kind.__module__)
-        if not is_module and str(kind.__module__).partition(".")[0] == "meshwright":
+        if not is_module and _package_of(kind) == "meshwright":
             if issubclass(kind, Holder):
                 self._hold(item, follow=False)
             return
